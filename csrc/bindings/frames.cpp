@@ -1,0 +1,115 @@
+#include "bindings/frames.h"
+
+#include <frameobject.h>
+#include <pybind11/stl.h>
+
+#include "torch/origin.h"
+
+namespace convscope {
+namespace {
+
+namespace py = pybind11;
+
+enum FrameKind { kOrdinary, kModuleCall, kGenerated };
+constexpr size_t kMostCacheEntries = 50'000;
+
+// Guarded by the GIL, and never destroyed.
+struct FrameWatcher {
+  struct KnownLayer {
+    py::weakref innermost, outermost;  // an address alone could be a later module's
+    LayerPtr layer;
+  };
+
+  py::object classify, describe;
+  py::str self{"self"};
+  LayerPtr generated = std::make_shared<Layer>(Layer{{}, std::nullopt, "", true});
+  std::unordered_map<PyObject*, std::pair<py::object, int>> kinds = {};
+  std::map<std::pair<PyObject*, PyObject*>, KnownLayer> layers = {};
+
+  int kind_of(PyFrameObject* frame) {
+    const auto code =
+        py::reinterpret_steal<py::object>(reinterpret_cast<PyObject*>(PyFrame_GetCode(frame)));
+    if (const auto found = kinds.find(code.ptr()); found != kinds.end())
+      return found->second.second;
+    const int kind = classify(code).cast<int>();
+    if (kinds.size() >= kMostCacheEntries) kinds.clear();
+    kinds[code.ptr()] = {code, kind};
+    return kind;
+  }
+
+  py::object module_of(const py::object& frame) {
+#if PY_VERSION_HEX >= 0x030C0000
+    PyObject* module = PyFrame_GetVar(reinterpret_cast<PyFrameObject*>(frame.ptr()), self.ptr());
+    if (!module) throw py::error_already_set();
+    return py::reinterpret_steal<py::object>(module);
+#else
+    return frame.attr("f_locals")[self];
+#endif
+  }
+
+  LayerPtr running_layer() {
+    std::vector<py::object> calls;
+    auto frame = py::reinterpret_borrow<py::object>(reinterpret_cast<PyObject*>(PyEval_GetFrame()));
+    while (frame) {
+      auto* raw = reinterpret_cast<PyFrameObject*>(frame.ptr());
+      const int kind = kind_of(raw);
+      if (kind == kGenerated && calls.empty()) return generated;
+      if (kind == kModuleCall) calls.push_back(frame);
+      frame = py::reinterpret_steal<py::object>(reinterpret_cast<PyObject*>(PyFrame_GetBack(raw)));
+    }
+    if (calls.empty()) return nullptr;
+
+    const py::object innermost = module_of(calls.front()), outermost = module_of(calls.back());
+    const auto key = std::pair(innermost.ptr(), outermost.ptr());
+    if (const auto found = layers.find(key); found != layers.end()) {
+      const KnownLayer& known = found->second;
+      if (known.innermost().is(innermost) && known.outermost().is(outermost)) return known.layer;
+    }
+    auto layer = std::make_shared<Layer>();
+    py::list modules;
+    for (const py::object& call : calls) {
+      const py::object module = module_of(call);
+      modules.append(module);
+      layer->owners.push_back(reinterpret_cast<uintptr_t>(module.ptr()));
+    }
+    std::tie(layer->name, layer->model, layer->compiled) =
+        describe(modules).cast<std::tuple<std::optional<std::string>, std::string, bool>>();
+    if (layer->compiled) layer->owners.clear();
+    if (layers.size() >= kMostCacheEntries) layers.clear();
+    layers[key] = {py::weakref(py::handle(innermost)), py::weakref(py::handle(outermost)), layer};
+    return layer;
+  }
+};
+
+FrameWatcher* watcher = nullptr;
+
+LayerPtr find_running_layer() {
+  if (!Py_IsInitialized() || !PyGILState_GetThisThreadState()) return nullptr;
+  const PyGILState_STATE gil = PyGILState_Ensure();
+  LayerPtr layer;
+  try {
+    layer = watcher->running_layer();
+  } catch (py::error_already_set& error) {
+    // A missing name must not stop the job. Ctrl-C must, so it is delivered again.
+    if (error.matches(PyExc_KeyboardInterrupt)) {
+      PyErr_SetInterrupt();
+    } else if (!error.matches(PyExc_Exception)) {
+      PyGILState_Release(gil);
+      throw;  // SystemExit, from the script's own signal handler
+    }
+  } catch (const py::cast_error&) {
+    // Likewise no name.
+  }
+  PyGILState_Release(gil);
+  return layer;
+}
+
+}  // namespace
+
+void watch_python_frames(py::object classify, py::object describe) {
+  if (watcher) return;
+  watcher = new FrameWatcher{std::move(classify), std::move(describe)};
+  set_layer_finder(find_running_layer);
+}
+
+}  // namespace convscope

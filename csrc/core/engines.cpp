@@ -1,0 +1,169 @@
+#include "core/engines.h"
+
+#include <charconv>
+
+namespace convscope {
+namespace {
+
+// Room for knobs and notes that the loaded cuDNN has and our headers do not.
+constexpr int64_t kMostKnobs = 64;
+constexpr int64_t kMostNotes = 32;
+
+Notes engine_notes(const Descriptor& engine) {
+  Notes notes = 0;
+  for (int note : read_values<int>(engine.raw(), CUDNN_ATTR_ENGINE_NUMERICAL_NOTE,
+                                   CUDNN_TYPE_NUMERICAL_NOTE, kMostNotes)) {
+    if (note >= 0 && note < kNumericalNoteBits) notes |= 1u << note;
+  }
+  for (int note : read_values<int>(engine.raw(), CUDNN_ATTR_ENGINE_BEHAVIOR_NOTE,
+                                   CUDNN_TYPE_BEHAVIOR_NOTE, kMostNotes)) {
+    if (note == CUDNN_BEHAVIOR_NOTE_RUNTIME_COMPILATION) notes |= kRuntimeCompiled;
+  }
+  return notes;
+}
+
+int64_t knob_type(const Descriptor& knob, Attribute name) {
+  return read_values<int>(knob.raw(), name, CUDNN_TYPE_KNOB_TYPE, 1).at(0);
+}
+
+EngineConfig read_config(Descriptor config) {
+  const Descriptor engine =
+      read_child(config.raw(), CUDNN_ATTR_ENGINECFG_ENGINE, CUDNN_BACKEND_ENGINE_DESCRIPTOR);
+  EngineChoice choice{read_integer(engine.raw(), CUDNN_ATTR_ENGINE_GLOBAL_INDEX), {}};
+  for (const Descriptor& knob : read_children(config.raw(), CUDNN_ATTR_ENGINECFG_KNOB_CHOICES,
+                                              CUDNN_BACKEND_KNOB_CHOICE_DESCRIPTOR, kMostKnobs)) {
+    choice.knobs[knob_type(knob, CUDNN_ATTR_KNOB_CHOICE_KNOB_TYPE)] =
+        read_integer(knob.raw(), CUDNN_ATTR_KNOB_CHOICE_KNOB_VALUE);
+  }
+  return {std::move(choice), engine_notes(engine), std::move(config)};
+}
+
+Descriptor make_engine(const Graph& graph, int64_t index) {
+  Descriptor engine(CUDNN_BACKEND_ENGINE_DESCRIPTOR);
+  engine.set(CUDNN_ATTR_ENGINE_OPERATION_GRAPH, graph.descriptor());
+  engine.set(CUDNN_ATTR_ENGINE_GLOBAL_INDEX, index);
+  if (graph.target().properties)
+    engine.set(CUDNN_ATTR_ENGINE_DEVICEPROP, *graph.target().properties);
+  engine.finalize("engine");
+  return engine;
+}
+
+int64_t engine_count(const Graph& graph) {
+  return read_integer(graph.descriptor().raw(), CUDNN_ATTR_OPERATIONGRAPH_ENGINE_GLOBAL_COUNT);
+}
+
+}  // namespace
+
+std::optional<EngineChoice> EngineChoice::parse(const std::string& id) {
+  const char *at = id.data(), *end = at + id.size();
+  const auto number_after = [&](std::string_view prefix, int64_t& value) {
+    if (std::string_view(at, end - at).substr(0, prefix.size()) != prefix) return false;
+    const auto parsed = std::from_chars(at + prefix.size(), end, value);
+    at = parsed.ptr;
+    return parsed.ec == std::errc();
+  };
+  EngineChoice choice;
+  if (!number_after("eng", choice.engine)) return std::nullopt;
+  while (at != end) {
+    int64_t type = 0, value = 0;
+    if (!number_after("_k", type) || !number_after("=", value)) return std::nullopt;
+    choice.knobs[type] = value;
+  }
+  return choice;
+}
+
+std::string EngineChoice::id() const {
+  std::string text = "eng" + std::to_string(engine);
+  for (const auto& [type, value] : knobs) {
+    text += "_k" + std::to_string(type) + "=" + std::to_string(value);
+  }
+  return text;
+}
+
+Json Engine::to_json() const {
+  std::vector<Json> ranges;
+  for (const KnobRange& knob : knobs) {
+    ranges.push_back(Json::object({{"type", knob.type},
+                                   {"minimum", knob.minimum},
+                                   {"maximum", knob.maximum},
+                                   {"stride", knob.stride}}));
+  }
+  return Json::object({{"id", "eng" + std::to_string(index)},
+                       {"notes", note_names(notes)},
+                       {"knobs", ranges},
+                       {"refusal", Json::or_null(refusal)},
+                       {"exclusion", Json::or_null(exclusion)}});
+}
+
+std::vector<EngineConfig> ranked_configs(const Graph& graph, Heuristic heuristic) {
+  // INSTANT is the name under which PyTorch asks for mode A.
+  constexpr cudnnBackendHeurMode_t modes[] = {CUDNN_HEUR_MODE_INSTANT, CUDNN_HEUR_MODE_B,
+                                              CUDNN_HEUR_MODE_FALLBACK};
+  Descriptor query(CUDNN_BACKEND_ENGINEHEUR_DESCRIPTOR);
+  query.set(CUDNN_ATTR_ENGINEHEUR_OPERATION_GRAPH, graph.descriptor());
+  query.set(CUDNN_ATTR_ENGINEHEUR_MODE, CUDNN_TYPE_HEUR_MODE, 1,
+            &modes[static_cast<size_t>(heuristic)]);
+  if (graph.target().properties) {
+    query.set(CUDNN_ATTR_ENGINEHEUR_DEVICEPROP, *graph.target().properties);
+  }
+  std::vector<Descriptor> results;
+  try {
+    query.finalize("heuristics");
+    results = read_children(query.raw(), CUDNN_ATTR_ENGINEHEUR_RESULTS,
+                            CUDNN_BACKEND_ENGINECFG_DESCRIPTOR, -1);
+  } catch (const Refused&) {
+    return {};
+  }
+  std::vector<EngineConfig> configs;
+  for (Descriptor& result : results) configs.push_back(read_config(std::move(result)));
+  return configs;
+}
+
+std::vector<Engine> all_engines(const Graph& graph) {
+  std::vector<Engine> engines(engine_count(graph));
+  for (size_t index = 0; index < engines.size(); ++index) {
+    Engine& engine = engines[index];
+    engine.index = index;
+    try {
+      const Descriptor descriptor = make_engine(graph, index);
+      engine.notes = engine_notes(descriptor);
+      for (const Descriptor& knob : read_children(descriptor.raw(), CUDNN_ATTR_ENGINE_KNOB_INFO,
+                                                  CUDNN_BACKEND_KNOB_INFO_DESCRIPTOR, kMostKnobs)) {
+        engine.knobs.push_back({knob_type(knob, CUDNN_ATTR_KNOB_INFO_TYPE),
+                                read_integer(knob.raw(), CUDNN_ATTR_KNOB_INFO_MINIMUM_VALUE),
+                                read_integer(knob.raw(), CUDNN_ATTR_KNOB_INFO_MAXIMUM_VALUE),
+                                read_integer(knob.raw(), CUDNN_ATTR_KNOB_INFO_STRIDE)});
+      }
+    } catch (const Refused& refusal) {
+      engine.refusal = refusal.what();
+    }
+  }
+  return engines;
+}
+
+EngineConfig make_config(const Graph& graph, const EngineChoice& choice) {
+  if (const int64_t count = engine_count(graph); choice.engine < 0 || choice.engine >= count) {
+    throw Refused("this pass has engines 0 to " + std::to_string(count - 1));
+  }
+  const Descriptor engine = make_engine(graph, choice.engine);
+  std::vector<Descriptor> knobs;
+  for (const auto& [type, value] : choice.knobs) {
+    const int narrow_type = static_cast<int>(type);
+    Descriptor& knob = knobs.emplace_back(CUDNN_BACKEND_KNOB_CHOICE_DESCRIPTOR);
+    knob.set(CUDNN_ATTR_KNOB_CHOICE_KNOB_TYPE, CUDNN_TYPE_KNOB_TYPE, 1, &narrow_type);
+    knob.set(CUDNN_ATTR_KNOB_CHOICE_KNOB_VALUE, value);
+    knob.finalize("knob");
+  }
+  Descriptor config(CUDNN_BACKEND_ENGINECFG_DESCRIPTOR);
+  config.set(CUDNN_ATTR_ENGINECFG_ENGINE, engine);
+  if (!knobs.empty()) config.set(CUDNN_ATTR_ENGINECFG_KNOB_CHOICES, knobs);
+  config.finalize("engine configuration");
+  return {choice, engine_notes(engine), std::move(config)};
+}
+
+EngineConfig config_of_plan(RawDescriptor plan) {
+  return read_config(read_child(plan, CUDNN_ATTR_EXECUTION_PLAN_ENGINE_CONFIG,
+                                CUDNN_BACKEND_ENGINECFG_DESCRIPTOR));
+}
+
+}  // namespace convscope

@@ -1,0 +1,188 @@
+// Test data and the float64 reference. This file is compiled twice: by the host compiler for CPU
+// problems, and by NVRTC for GPU problems. So it includes nothing and uses built-in types only.
+#pragma once
+
+#ifdef __CUDACC_RTC__
+#define CONVSCOPE_SHARED __device__ inline
+#else
+#define CONVSCOPE_SHARED inline
+#endif
+
+namespace convscope::kernels {
+
+using Index = long long;
+using Bits = unsigned long long;
+
+// Numbered as DType and Operation are.
+enum { kFloat32, kFloat16, kBFloat16, kFloat64 };
+enum { kForward, kBackwardData, kBackwardFilter };
+
+struct Array {
+  void* data;
+  Index count;
+  int dtype;
+};
+
+// Always five-dimensional: missing spatial axes have size 1.
+struct Tensor {
+  Array array;
+  Index size[5], stride[5];
+};
+
+struct Convolution {
+  Tensor x, w, y;
+  Index stride[3], padding[3], dilation[3];
+  Index groups;
+  Index terms;  // products that add up to one element of the result
+  int operation;
+};
+
+CONVSCOPE_SHARED Bits scramble(Bits value) {
+  value = (value + 1) * 0x9E3779B97F4A7C15ull;
+  value = (value ^ value >> 32) * 0xD6E8FEB86659FD93ull;
+  value = (value ^ value >> 32) * 0xD6E8FEB86659FD93ull;
+  return value ^ value >> 32;
+}
+
+template <class To, class From>
+CONVSCOPE_SHARED To same_bits(From from) {
+  union {
+    From from;
+    To to;
+  } both = {from};
+  return both.to;
+}
+
+CONVSCOPE_SHARED double load(const Array& a, Index i) {
+  if (a.dtype == kFloat64) return static_cast<const double*>(a.data)[i];
+  if (a.dtype == kFloat32) return static_cast<const float*>(a.data)[i];
+  const unsigned bits = static_cast<const unsigned short*>(a.data)[i];
+  if (a.dtype == kBFloat16) return same_bits<float>(bits << 16);
+  const unsigned exponent = bits >> 10 & 31, fraction = bits & 1023;
+  const float magnitude =
+      exponent == 0
+          ? fraction * 0x1p-24f
+          : same_bits<float>((exponent == 31 ? 255 : exponent + 112) << 23 | fraction << 13);
+  return bits >> 15 ? -magnitude : magnitude;
+}
+
+// Uniform in (-scale, scale), from the index alone: no random state is read or changed.
+CONVSCOPE_SHARED void store_noise(const Array& a, Index i, Bits seed, double scale) {
+  const double value = ((scramble(i + (seed << 48)) >> 11) * 0x1p-52 - 1) * scale;
+  const unsigned bits = same_bits<unsigned>(static_cast<float>(value));
+  if (a.dtype == kFloat64) {
+    static_cast<double*>(a.data)[i] = value;
+  } else if (a.dtype == kFloat32) {
+    static_cast<unsigned*>(a.data)[i] = bits;
+  } else if (a.dtype == kBFloat16) {
+    static_cast<unsigned short*>(a.data)[i] = bits >> 16;
+  } else {
+    const int exponent = static_cast<int>(bits >> 23 & 255) - 112;
+    static_cast<unsigned short*>(a.data)[i] =
+        exponent <= 0 ? 0 : (bits >> 16 & 0x8000) | exponent << 10 | (bits >> 13 & 1023);
+  }
+}
+
+CONVSCOPE_SHARED bool is_finite(double value) { return value - value == 0; }
+
+CONVSCOPE_SHARED const Tensor& result_of(const Convolution& c) {
+  return c.operation == kForward ? c.y : c.operation == kBackwardData ? c.x : c.w;
+}
+
+CONVSCOPE_SHARED double element(const Tensor& t, const Index* at) {
+  Index offset = 0;
+  for (int d = 0; d < 5; ++d) offset += at[d] * t.stride[d];
+  return load(t.array, offset);
+}
+
+// Every element if there are few enough; otherwise the first, the last and a scatter between.
+CONVSCOPE_SHARED void locate_sample(const Tensor& t, Index sample, Index samples, Index* at) {
+  const Index count = t.array.count;
+  Index linear = count == samples || sample == 0 ? sample
+                 : sample == 1                   ? count - 1
+                                                 : static_cast<Index>(scramble(sample) % count);
+  for (int d = 4; d >= 0; --d) {
+    at[d] = linear % t.size[d];
+    linear /= t.size[d];
+  }
+}
+
+// One product of the sum that defines the result's element `at`.
+CONVSCOPE_SHARED double term(const Convolution& c, const Index* at, Index which) {
+  Index x[5], w[5], y[5];
+  for (int d = 0; d < 5; ++d) x[d] = w[d] = y[d] = at[d];
+  const Tensor& walked = c.operation == kBackwardFilter ? c.y : c.w;
+  Index* position = c.operation == kBackwardFilter ? y : w;
+  for (int d = 4; d >= 2; --d) {
+    position[d] = which % walked.size[d];
+    which /= walked.size[d];
+  }
+  const Index inputs = c.w.size[1], outputs = c.w.size[0] / c.groups;  // channels of one group
+
+  if (c.operation == kBackwardData) {
+    w[1] = x[1] % inputs;
+    y[1] = w[0] = x[1] / inputs * outputs + which;
+    for (int d = 0; d < 3; ++d) {
+      const Index reach = x[d + 2] + c.padding[d] - w[d + 2] * c.dilation[d];
+      y[d + 2] = reach / c.stride[d];
+      if (reach < 0 || reach % c.stride[d] || y[d + 2] >= c.y.size[d + 2]) return 0;
+    }
+    return element(c.y, y) * element(c.w, w);
+  }
+  if (c.operation == kForward) {
+    w[0] = y[1];
+    w[1] = which;
+  } else {
+    x[0] = y[0] = which;
+    y[1] = w[0];
+  }
+  x[1] = w[0] / outputs * inputs + w[1];
+  for (int d = 0; d < 3; ++d) {
+    x[d + 2] = y[d + 2] * c.stride[d] - c.padding[d] + w[d + 2] * c.dilation[d];
+    if (x[d + 2] < 0 || x[d + 2] >= c.x.size[d + 2]) return 0;
+  }
+  return element(c.x, x) * (c.operation == kForward ? element(c.w, w) : element(c.y, y));
+}
+
+#ifdef __CUDACC_RTC__
+
+__device__ inline Index first_index() { return Index(blockIdx.x) * blockDim.x + threadIdx.x; }
+__device__ inline Index index_step() { return Index(gridDim.x) * blockDim.x; }
+
+extern "C" __global__ void convscope_fill(Array a, Bits seed, double scale) {
+  for (Index i = first_index(); i < a.count; i += index_step()) store_noise(a, i, seed, scale);
+}
+
+// One block a sample. `sums` starts at zero.
+extern "C" __global__ void convscope_reference(Convolution c, double* sums) {
+  Index at[5];
+  locate_sample(result_of(c), blockIdx.x, gridDim.x, at);
+  double sum = 0;
+  for (Index i = threadIdx.x; i < c.terms; i += blockDim.x) sum += term(c, at, i);
+  atomicAdd(sums + blockIdx.x, sum);
+}
+
+// Writes the samples, and after them 1 if any element at all is not finite.
+extern "C" __global__ void convscope_inspect(Tensor t, Index samples, double* values) {
+  for (Index i = first_index(); i < t.array.count; i += index_step()) {
+    if (!is_finite(load(t.array, i))) values[samples] = 1;
+    if (i >= samples) continue;
+    Index at[5];
+    locate_sample(t, i, samples, at);
+    values[i] = element(t, at);
+  }
+}
+
+// Holds the stream until the host publishes `ticket`, or patience runs out.
+extern "C" __global__ void convscope_gate(const volatile Bits* published, Bits ticket,
+                                          Bits patience_ns) {
+  Bits start, now;
+  asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(start));
+  do {
+    asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(now));
+  } while (*published < ticket && now - start < patience_ns);
+}
+
+#endif
+
+}  // namespace convscope::kernels

@@ -1,0 +1,34 @@
+// A route runs a convolution as something else: a matrix product, an FFT, another convolution.
+//
+// To add one, put a file in this folder that calls register_route. Routes see 2-D and 3-D problems
+// that are not transposed; the caller maps the others onto those. They keep no state.
+#pragma once
+
+#include <functional>
+#include <map>
+
+#include "torch/algorithm.h"
+
+namespace convscope {
+
+struct Route {
+  std::string name;
+  std::string needs;  // completes "this route needs ..."
+  Notes notes = 0;
+  std::function<bool(const Problem&)> applies;
+  // The convolution that it hands on, if any. That one's algorithm is tuned like any other.
+  std::function<Problem(const Problem&)> inner;
+  // Returns a new tensor of the result's shape and type, with any strides.
+  std::function<at::Tensor(const Problem&, const Tensors&, const Algorithm* inner)> run;
+};
+
+inline std::map<std::string, Route>& all_routes() {
+  static auto* const routes = new std::map<std::string, Route>;
+  return *routes;
+}
+
+inline bool register_route(const Route& route) {
+  return all_routes().emplace(route.name, route).second;
+}
+
+}  // namespace convscope

@@ -1,0 +1,19 @@
+// PyTorch's handle, stream and allocator, for csrc/core. A negative device is the CPU.
+#pragma once
+
+#include <string>
+
+#include "core/graph.h"
+#include "core/memory.h"
+
+namespace convscope {
+
+std::string device_name(int device);
+int device_architecture(int device);
+
+// These need the device to be current.
+cudnnHandle_t current_cudnn_handle();  // bound to the current stream
+Place current_place(int device);
+bool is_capturing(int device);
+
+}  // namespace convscope

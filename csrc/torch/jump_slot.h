@@ -1,0 +1,11 @@
+// Redirects one library's calls to an imported function, in the running process.
+#pragma once
+
+namespace convscope {
+
+// `*original` must hold the real function. If someone else had already redirected the slot, it
+// receives their function instead, so that both hooks run. Returns false if there is no such
+// import.
+bool redirect_import(const char* library, const char* symbol, void* hook, void** original);
+
+}  // namespace convscope

@@ -1,0 +1,25 @@
+#pragma once
+
+#include <ATen/record_function.h>
+
+#include "core/nvtx.h"
+#include "core/problem.h"
+
+namespace convscope {
+
+// Names a stretch of work for Nsight Systems and for torch.profiler.
+class ProfilerLabel {
+ public:
+  ProfilerLabel(const std::string& layer, const Problem& problem, const std::string& algorithm)
+      : text_((layer.empty() ? "" : layer + " ") + name_of(problem.pass) + " " + algorithm),
+        range_(text_) {
+    if (scope_.isActive()) scope_.before(text_.c_str());
+  }
+
+ private:
+  std::string text_;
+  NvtxRange range_;
+  at::RecordFunction scope_{at::RecordScope::USER_SCOPE};
+};
+
+}  // namespace convscope

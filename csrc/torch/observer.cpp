@@ -1,0 +1,91 @@
+#include "torch/observer.h"
+
+#include <algorithm>
+
+namespace convscope {
+namespace {
+
+thread_local Observer* current_observer = nullptr;
+
+std::vector<Trial>::iterator find_trial(std::vector<Trial>& trials, const std::string& algorithm) {
+  return std::find_if(trials.begin(), trials.end(),
+                      [&](const Trial& trial) { return trial.algorithm == algorithm; });
+}
+
+}  // namespace
+
+Observer::Observer(const std::vector<Problem>& passes) : passes_(passes.size()) {
+  for (size_t i = 0; i < passes.size(); ++i) passes_[i].problem = passes[i];
+  current_observer = passes.empty() ? nullptr : this;
+}
+
+Observer::~Observer() { current_observer = nullptr; }
+
+Observer* Observer::current() { return current_observer; }
+
+size_t Observer::pass_of(Operation operation) const {
+  return operation_of(passes_.front().problem) == operation ? 0 : passes_.size() - 1;
+}
+
+void Observer::search_began(Operation operation) {
+  searching_ = pass_of(operation);
+  Observed& pass = passes_[searching_];
+  if (!pass.searched) pass.search_start = std::chrono::steady_clock::now();
+  pass.searched = true;
+}
+
+void Observer::plan_created(const void* plan) { passes_[searching_].plans.insert(plan); }
+
+size_t Observer::pass_executing(const void* plan) const {
+  if (passes_[searching_].plans.count(plan)) return searching_;
+  return passes_.front().outcome.backend.empty() ? 0 : passes_.size() - 1;
+}
+
+void Observer::executed(size_t index, const Outcome& what, bool succeeded) {
+  Observed& pass = passes_[index];
+  std::vector<Trial> trials = std::move(pass.outcome.trials);
+  if (succeeded) pass.outcome = what;
+  if (pass.searched) {
+    // A trial is a warm-up and then a timed run. An execution after the timing starts another.
+    const bool continues =
+        !trials.empty() && trials.back().algorithm == what.algorithm && !trials.back().microseconds;
+    if (!continues) trials.push_back({what.algorithm, what.workspace_bytes.value_or(0), {}, false});
+    trials.back().failed = !succeeded;
+    pass.outcome.tuning_seconds =
+        std::chrono::duration<double>(std::chrono::steady_clock::now() - pass.search_start).count();
+  }
+  pass.outcome.trials = std::move(trials);
+}
+
+void Observer::timed(float milliseconds) {
+  auto& trials = passes_[searching_].outcome.trials;
+  if (!trials.empty()) trials.back().microseconds = 1000.0 * milliseconds;
+}
+
+void Observer::legacy_found(Operation operation, const std::vector<LegacyResult>& results) {
+  Observed& pass = passes_[pass_of(operation)];
+  for (const LegacyResult& result : results) {
+    const bool ran = result.status == CUDNN_STATUS_SUCCESS;
+    pass.outcome.trials.push_back(
+        {result.choice.id(pass.problem), static_cast<int64_t>(result.workspace_bytes),
+         ran ? std::optional(1000.0 * result.milliseconds) : std::nullopt, !ran});
+  }
+}
+
+Outcome Observer::take_outcome(size_t index) {
+  Outcome outcome = std::move(passes_[index].outcome);
+  if (outcome.backend.empty()) return {};
+  auto& trials = outcome.trials;
+  if (std::any_of(trials.begin(), trials.end(), [](const Trial& t) { return t.microseconds; })) {
+    outcome.chosen = "autotuned";
+    // The last execution is the real call, not a trial.
+    if (find_trial(trials, outcome.algorithm) < trials.end() - 1) trials.pop_back();
+  } else {
+    outcome.chosen = passes_[index].searched ? "heuristic" : "cached";
+    trials.clear();
+    outcome.tuning_seconds = 0;
+  }
+  return outcome;
+}
+
+}  // namespace convscope

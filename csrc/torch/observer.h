@@ -1,0 +1,51 @@
+// Turns what the tap hears during one PyTorch call into an outcome for each of its passes.
+//
+// A pass with a cached plan is one execution. Any other begins by describing its operation, builds
+// plans, and executes some; the last to succeed is the pick.
+#pragma once
+
+#include <chrono>
+#include <unordered_set>
+
+#include "core/legacy.h"
+#include "torch/outcome.h"
+
+namespace convscope {
+
+class Observer {
+ public:
+  // Listens on this thread until destroyed. The passes are in the order that PyTorch runs them.
+  explicit Observer(const std::vector<Problem>& passes);
+  Observer(const Observer&) = delete;
+  ~Observer();
+
+  static Observer* current();
+
+  void search_began(Operation operation);
+  void plan_created(const void* plan);
+  size_t pass_executing(const void* plan) const;
+  size_t pass_of(Operation operation) const;
+  void executed(size_t pass, const Outcome& what, bool succeeded);
+  void timed(float milliseconds);
+  void legacy_found(Operation operation, const std::vector<LegacyResult>& results);
+
+  const Problem& problem(size_t pass) const { return passes_[pass].problem; }
+  Outcome take_outcome(size_t pass);  // with no backend if cuDNN did not run
+
+  bool wants_cudnn_json = false;
+  std::optional<std::string> label;  // if set, executions are labelled for profilers
+
+ private:
+  struct Observed {
+    Problem problem;
+    Outcome outcome;
+    bool searched = false;
+    std::chrono::steady_clock::time_point search_start;
+    std::unordered_set<const void*> plans;
+  };
+
+  std::vector<Observed> passes_;
+  size_t searching_ = 0;
+};
+
+}  // namespace convscope

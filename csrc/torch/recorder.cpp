@@ -1,0 +1,171 @@
+#include "torch/recorder.h"
+
+#include <cstdio>
+
+#include "torch/blocks.h"
+#include "torch/device.h"
+
+namespace convscope {
+namespace {
+
+std::string printable(std::string text) {
+  for (char& c : text) {
+    if (static_cast<unsigned char>(c) < 0x20 || c == 0x7f) c = '?';
+  }
+  return text;
+}
+
+// A plan that PyTorch picks and then takes from its cache is one pick, and so one row.
+std::string_view way_of_choosing(const Outcome& outcome) {
+  const std::string& how = outcome.chosen;
+  return how == "heuristic" || how == "autotuned" || how == "cached" ? std::string_view() : how;
+}
+
+std::vector<std::string> role_names(const std::array<bool, 3>& included) {
+  std::vector<std::string> names;
+  for (Role role : kRoles) {
+    if (included[role]) names.push_back(name_of(role));
+  }
+  return names;
+}
+
+Json trials_json(const std::vector<Trial>& trials) {
+  std::vector<Json> items;
+  for (const Trial& trial : trials) {
+    items.push_back(Json::object({{"algorithm", trial.algorithm},
+                                  {"workspace", trial.workspace_bytes},
+                                  {"pytorch_us", trial.microseconds},
+                                  {"failed", trial.failed}}));
+  }
+  return items;
+}
+
+}  // namespace
+
+double Recorder::elapsed_seconds() const {
+  if (steps_ == 0) return 0;
+  return std::chrono::duration<double>(std::chrono::steady_clock::now() - start_).count();
+}
+
+// A step starts with the first forward after a backward; in inference, when the convolution that
+// opened the last step comes round again.
+bool Recorder::starts_step(const Event& event) {
+  if (event.problem.pass != Pass::Forward || event.within_backward) {
+    after_backward_ = true;
+    return steps_ == 0;
+  }
+  const Problem& p = event.problem;
+  std::string opener(reinterpret_cast<const char*>(p.weight.data()), sizeof p.weight);
+  if (event.layer && event.layer->name) opener += event.layer->model + *event.layer->name;
+  if (steps_ > 0 && !after_backward_ && (event.builds_graph || opener != step_opener_))
+    return false;
+  after_backward_ = false;
+  step_opener_ = std::move(opener);
+  return true;
+}
+
+std::string Recorder::tally(const Event& event) {
+  if (out_of_steps_ || (options.seconds && elapsed_seconds() > *options.seconds)) return "";
+  if (starts_step(event)) {
+    out_of_steps_ = steps_ == options.steps;
+    if (out_of_steps_) return "";
+    if (steps_++ == 0) start_ = std::chrono::steady_clock::now();
+  }
+
+  const Layer* layer = event.layer;
+  const Outcome& outcome = event.outcome;
+  const std::string* name = name_in(options.names, layer);
+  const bool in_given_model = name && !options.names.empty();
+  if (!name) name = name_in({}, layer);
+  const std::string_view model = layer && !in_given_model ? layer->model : std::string_view();
+  const bool compiled = layer && layer->compiled;
+
+  std::string key(event.problem.bytes());
+  key += {static_cast<char>(event.device), compiled, name != nullptr};
+  for (std::string_view part : {name ? *name : std::string_view(),
+                                model,
+                                {outcome.backend},
+                                {outcome.algorithm},
+                                way_of_choosing(outcome)}) {
+    key.append(part).push_back('\0');
+  }
+  const auto [slot, is_new] = index_.try_emplace(std::move(key), rows_.size());
+  if (is_new) {
+    rows_.push_back({name ? std::optional(*name) : std::nullopt, std::string(model), compiled,
+                     event.problem, event.device, outcome, event.copied, steps_});
+  }
+  Row& row = rows_[slot->second];
+  if (!is_new && !outcome.trials.empty()) {
+    // Each thread has its own plan cache, and so tunes again.
+    row.outcome.tuning_seconds += outcome.tuning_seconds;
+    if (row.outcome.trials.empty()) row.outcome.trials = outcome.trials;
+  }
+  ++row.calls;
+  row.benchmark_calls += event.benchmark;
+  row.captured_calls += event.captured;
+
+  if (!options.follow_calls && !(options.follow_picks && is_new)) return "";
+  return printable("convscope: step " + std::to_string(steps_) + "  " +
+                   (name && !name->empty() ? *name + "  " : "") + event.problem.describe() +
+                   " -> " + (outcome.algorithm.empty() ? outcome.backend : outcome.algorithm) +
+                   (outcome.chosen.empty() ? "" : " (" + outcome.chosen + ")"));
+}
+
+void Recorder::add(const Event& event) {
+  std::unique_lock lock(state_mutex());
+  const std::string line = tally(event);
+  lock.unlock();
+  if (!line.empty()) std::fprintf(stderr, "%s\n", line.c_str());
+}
+
+void Recorder::count_skipped(const std::string& reason) {
+  const std::lock_guard lock(state_mutex());
+  ++skipped_[reason];
+}
+
+bool Recorder::finished() const {
+  const std::lock_guard lock(state_mutex());
+  return out_of_steps_ || (options.seconds && elapsed_seconds() > *options.seconds);
+}
+
+size_t Recorder::row_count() const {
+  const std::lock_guard lock(state_mutex());
+  return rows_.size();
+}
+
+Json Recorder::to_json() const {
+  std::unique_lock lock(state_mutex());
+  const Recorder copy = *this;
+  lock.unlock();
+
+  std::vector<Json> rows, skipped;
+  for (const Row& row : copy.rows_) {
+    const Outcome& outcome = row.outcome;
+    rows.push_back(
+        Json::object({{"layer", row.layer},
+                      {"model", Json::or_null(row.model)},
+                      {"compiled", row.compiled},
+                      {"problem", row.problem.to_json()},
+                      {"device", row.device < 0 ? "cpu" : "cuda:" + std::to_string(row.device)},
+                      {"device_name", device_name(row.device)},
+                      {"backend", outcome.backend},
+                      {"algorithm", Json::or_null(outcome.algorithm)},
+                      {"notes", note_names(outcome.notes)},
+                      {"workspace", outcome.workspace_bytes},
+                      {"chosen", Json::or_null(outcome.chosen)},
+                      {"reason", Json::or_null(outcome.reason)},
+                      {"trials", trials_json(outcome.trials)},
+                      {"tuning_seconds", outcome.tuning_seconds},
+                      {"cudnn_json", Json::or_null(outcome.cudnn_json)},
+                      {"copied", role_names(row.copied)},
+                      {"calls", row.calls},
+                      {"benchmark_calls", row.benchmark_calls},
+                      {"captured_calls", row.captured_calls},
+                      {"first_step", row.first_step}}));
+  }
+  for (const auto& [reason, count] : copy.skipped_)
+    skipped.push_back(std::vector<Json>{reason, count});
+  return Json::object({{"convolutions", rows}, {"skipped", skipped}, {"steps", copy.steps_}});
+}
+
+}  // namespace convscope

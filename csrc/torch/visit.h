@@ -1,0 +1,29 @@
+// One call passing through the seam: its passes are forced or left to PyTorch, and recorded.
+#pragma once
+
+#include "torch/blocks.h"
+#include "torch/forcing.h"
+
+namespace convscope {
+
+class Visit {
+ public:
+  Visit(const OpenBlocks& blocks, const Origin& origin, bool benchmark, bool builds_graph);
+
+  // Undefined if PyTorch is to run this pass.
+  at::Tensor try_forced(const Call& call, const Tensors& tensors);
+  // Runs PyTorch's own call, which covers these passes, and records what it picked.
+  void run_stock(const std::vector<Call>& calls, c10::function_ref<void()> stock);
+  void count_unrecordable(const at::Tensor& input);
+
+ private:
+  void record(const Call& call, const Outcome& outcome);
+
+  const OpenBlocks& blocks_;
+  const Origin& origin_;
+  bool benchmark_, builds_graph_;
+  std::optional<std::string> label_;
+  std::array<Forced, 3> left_to_pytorch_;  // by pass; `chosen` is null if no rule had a say
+};
+
+}  // namespace convscope

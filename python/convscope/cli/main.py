@@ -1,0 +1,99 @@
+"""The `convscope` command: its subcommands, and the one handler for errors."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import sys
+import warnings
+from collections.abc import Callable
+from typing import Annotated, Any
+
+import typer
+
+import convscope
+from convscope.cli import files, problems, programs, tuning
+from convscope.cli.options import with_groups
+from convscope.errors import Error, InputError
+
+COMMANDS: dict[str, Callable[..., Any]] = {
+    "doctor": tuning.doctor_command,
+    "model": programs.model_command,
+    "run": programs.run_command,
+    "list": problems.list_command,
+    "find": problems.find_command,
+    "compare": problems.compare_command,
+    "tune": tuning.tune_command,
+    "profile": problems.profile_command,
+    "sweep": problems.sweep_command,
+    "advise": tuning.advise_command,
+    "report": files.report_command,
+    "diff": files.diff_command,
+}
+# Everything after the script's name is the script's.
+RUN_SETTINGS = {"allow_extra_args": True, "allow_interspersed_args": False}
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(f"convscope {convscope.__version__}")
+        raise typer.Exit
+
+
+def _root(
+    version: Annotated[
+        bool,
+        typer.Option(
+            "--version", callback=_print_version, is_eager=True, help="Print the version."
+        ),
+    ] = False,
+) -> None:
+    """See, time and choose the cuDNN algorithms behind PyTorch's convolutions."""
+
+
+def _say(text: object) -> None:
+    from convscope.values.table import printable
+
+    lines = str(text).removeprefix("convscope: ").splitlines()
+    print("convscope: " + "\n".join(map(printable, lines)), file=sys.stderr)
+
+
+def _run_command(arguments: list[str]) -> int:
+    # `run` hands back its script, so that Typer's handling of Ctrl-C and exit never touches it.
+    deferred: list[Callable[[], int] | None] = []
+    app = typer.Typer(
+        add_completion=False,
+        no_args_is_help=True,
+        rich_markup_mode=None,
+        context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
+    )
+    app.callback(result_callback=lambda result, **_: deferred.append(result))(_root)
+    for name, command in COMMANDS.items():
+        app.command(name, context_settings=RUN_SETTINGS if name == "run" else None)(
+            with_groups(command)
+        )
+    own_display = warnings.showwarning
+    warnings.showwarning = lambda message, *_: _say(message)  # type: ignore[assignment]
+    try:
+        typer.main.get_command(app).main(arguments, prog_name="convscope")
+    except SystemExit as request:
+        if request.code:
+            return int(request.code)
+    finally:
+        warnings.showwarning = own_display
+    return deferred[0]() if deferred and deferred[0] else 0
+
+
+def main(arguments: list[str] | None = None) -> None:
+    with contextlib.suppress(AttributeError):
+        if sys.stdout.encoding.lower() != "utf-8":
+            sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
+    try:
+        status = _run_command(sys.argv[1:] if arguments is None else arguments)
+    except Error as error:
+        _say(error)
+        status = 2 if isinstance(error, InputError) else 1
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        status = 1
+    sys.exit(status)

@@ -1,0 +1,152 @@
+"""Commands that measure on a program's behalf: tune, advise and doctor."""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+import warnings
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Exit, Option
+
+from convscope.cli.options import (
+    Device,
+    MaxWorkspace,
+    Printing,
+    ProblemFile,
+    ProblemFlags,
+    check_output,
+    one_file,
+)
+from convscope.errors import InputError
+
+
+def _model_problems(spec: str, flags: ProblemFlags, device: str | None) -> object:
+    from convscope.features import models
+    from convscope.values.problem import ELEMENT_BYTES, LAYOUTS, choice, whole_numbers
+    from convscope.worker.client import device_index
+
+    if extra := set(flags.given()) - {
+        "input",
+        "dtype",
+        "layout",
+        "deterministic",
+        "allow_tf32",
+        "pass_",
+    }:
+        raise InputError(f"--{min(extra).replace('_', '-')} does not apply to a model.")
+    setup = models.Setup(
+        whole_numbers("input", flags.input or "32,3,224,224", 1),
+        choice("dtype", flags.dtype or "float32", tuple(ELEMENT_BYTES)),
+        choice("layout", flags.layout or "contiguous", LAYOUTS),
+        training=choice("pass", flags.pass_ or "all", ("forward", "all")) == "all",
+        deterministic=flags.deterministic,
+        allow_tf32=not flags.no_tf32,
+    )
+    with contextlib.redirect_stdout(sys.stderr):
+        return models.observe_model(spec, setup, device_index(device))
+
+
+def tune_command(
+    flags: ProblemFlags,
+    printing: Printing,
+    source: Annotated[
+        str | None,
+        Argument(help="A recording, a problem file, or a model such as torchvision:resnet50."),
+    ] = None,
+    problems: ProblemFile = None,
+    output: Annotated[
+        Path, Option("--output", "-o", help="The picks file: merged into, and resumed from.")
+    ] = Path("picks.json"),
+    budget: Annotated[float | None, Option(help="Seconds for the whole tune.")] = None,
+    effort: Annotated[
+        str, Option(help="normal; high: every listed and runtime-compiled engine; max: knobs too.")
+    ] = "normal",
+    max_workspace: MaxWorkspace = None,
+    cudnn_only: Annotated[bool, Option("--cudnn-only", help="Leave other routes out.")] = False,
+    allow_fft: Annotated[
+        bool, Option("--allow-fft", help="Admit route:fft, which spreads a NaN over the output.")
+    ] = False,
+    cuda_graphs: Annotated[bool, Option("--cuda-graphs", help="Count device time alone.")] = False,
+    freeze: Annotated[
+        bool, Option("--freeze", help="Time nothing: keep the recording's own picks.")
+    ] = False,
+    device: Device = None,
+) -> None:
+    """Find the fastest algorithm for each problem, and save the picks."""
+    from convscope.features import ranks
+    from convscope.features.tuning import tune
+    from convscope.values.picks import Picks
+    from convscope.values.recording import Recording
+
+    file = one_file(Path(source) if source else None, problems)
+    check_output(output, file)
+    warnings.filterwarnings(
+        "ignore", "convscope: (Conflicting|No pick|The budget|[0-9]+ searches)"
+    )  # the table has them
+    if freeze:
+        if file is None:
+            raise InputError("--freeze needs a recording.")
+        picks = Picks.from_recording(Recording.load(file))
+        picks.save(output)
+    else:
+        is_model = source and ":" in source and not Path(source).exists()
+        work = (
+            _model_problems(source, flags, device)
+            if source and is_model
+            else flags.workload(file, device == "cpu")
+        )
+        with ranks.process_group_if_launched():
+            picks = tune(
+                work,  # type: ignore[arg-type]
+                output=output,
+                budget=budget,
+                effort=effort,
+                max_workspace=max_workspace,
+                routes=not cudnn_only,
+                allow_fft=allow_fft,
+                cuda_graphs=cuda_graphs,
+                device=device,
+            )
+    if not ranks.launched_rank():
+        printing.show(picks)
+        for line in [
+            *picks.notes * (printing.json or printing.csv),
+            f"{output} holds {len(picks)} picks",
+        ]:
+            print(f"convscope: {line}", file=sys.stderr)
+    raise Exit(0 if len(picks) else 1)
+
+
+def advise_command(
+    recording: Annotated[Path, Argument(help="A recording, best of ten steps or more.")],
+    printing: Printing,
+    budget: Annotated[
+        float, Option(help="Seconds; past them a sample stands for the rest.")
+    ] = 300.0,
+    device: Device = None,
+) -> None:
+    """Measure what each change to a program would save."""
+    from convscope.features.advising import advise
+    from convscope.values.recording import Recording
+
+    printing.show(advise(Recording.load(recording), budget, device))
+
+
+def doctor_command(
+    printing: Printing,
+    save_gpu: Annotated[
+        Path | None, Option(help="Only save this GPU's properties, for --gpu elsewhere.")
+    ] = None,
+    device: Device = None,
+) -> None:
+    """Check torch, cuDNN, the compiler and the GPU."""
+    from convscope.features import doctor
+
+    if save_gpu:
+        doctor.save_gpu_properties(save_gpu, device)
+        return
+    diagnosis = doctor.diagnose(device)
+    printing.show(diagnosis)
+    raise Exit(0 if diagnosis.healthy else 1)

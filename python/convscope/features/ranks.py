@@ -1,0 +1,83 @@
+"""Sharing work among the ranks of a torch.distributed job."""
+
+from __future__ import annotations
+
+import contextlib
+import datetime
+import json
+import os
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+# Ranks wait for the slowest one's whole tune.
+WAIT = datetime.timedelta(hours=24)
+
+
+def launched_rank() -> int | None:
+    """This process's rank, if torchrun started several."""
+    size, rank = os.environ.get("WORLD_SIZE", ""), os.environ.get("RANK", "")
+    return int(rank) if size.isdigit() and int(size) > 1 and rank.isdigit() else None
+
+
+def path_for_rank(path: Path) -> Path:
+    rank = launched_rank()
+    return path if rank is None else path.with_name(f"{path.stem}.rank{rank}{path.suffix}")
+
+
+class Ranks:
+    """With no group, this process is the only rank."""
+
+    def __init__(self, group: Any = None) -> None:
+        self._group = group
+        self.rank: int = 0 if group is None else group.rank()
+
+    def exchange(self, data: Any) -> list[Any]:
+        """Every rank's data, by rank. It travels as JSON: the object collectives use pickle."""
+        if self._group is None:
+            return [data]
+        import torch
+        import torch.distributed as dist
+
+        def gather(mine: torch.Tensor) -> list[torch.Tensor]:
+            everyone = [torch.empty_like(mine) for _ in range(self._group.size())]
+            dist.all_gather(everyone, mine, group=self._group)
+            return everyone
+
+        text = json.dumps(data).encode()
+        longest = int(max(gather(torch.tensor([len(text)], device="cpu"))))
+        padded = torch.frombuffer(bytearray(text.ljust(longest)), dtype=torch.uint8)
+        return [json.loads(part.numpy().tobytes()) for part in gather(padded)]
+
+
+@contextlib.contextmanager
+def joined(enabled: bool) -> Iterator[Ranks]:
+    """All ranks of the job, on a gloo group of their own so that the job's traffic is not touched."""
+    started = "torch" in sys.modules or launched_rank() is not None
+    if enabled and started:
+        import torch.distributed as dist
+
+        if dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1:
+            group = dist.new_group(backend="gloo", timeout=WAIT)
+            try:
+                yield Ranks(group)
+            finally:
+                dist.destroy_process_group(group)
+            return
+    yield Ranks()
+
+
+@contextlib.contextmanager
+def process_group_if_launched() -> Iterator[None]:
+    """For the command line, where no script has set torch.distributed up."""
+    if launched_rank() is None:
+        yield
+        return
+    import torch.distributed as dist
+
+    dist.init_process_group("gloo")
+    try:
+        yield
+    finally:
+        dist.destroy_process_group()

@@ -1,0 +1,192 @@
+"""Chooses one problem's algorithm, building as few plans as it can."""
+
+from __future__ import annotations
+
+import math
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from convscope.features.finding import is_promising
+from convscope.features.search import Search, beats, time_of
+from convscope.values import ids
+from convscope.values.candidates import Candidate, Candidates
+from convscope.values.picks import Pick
+from convscope.worker.protocol import Failed
+
+EFFORTS = ("normal", "high", "max")
+# How far down each of cuDNN's lists the normal effort goes.
+NORMAL_DEPTH = {"A": 12, "B": 6, "fallback": 0}
+KNOB_SEARCH_ENGINES = 3
+VALUES_PER_KNOB = 24
+INDEX_LIMIT = 2**31
+
+
+@dataclass(frozen=True)
+class Options:
+    effort: str = "normal"
+    max_workspace: int | None = None
+    routes: bool = True
+    allow_fft: bool = False
+    cuda_graphs: bool = False
+
+    def __str__(self) -> str:
+        """A pick's `source`: a tune with the same text need not be repeated."""
+        flags = {
+            "cudnn-only": not self.routes,
+            "allow-fft": self.allow_fft,
+            "cuda-graphs": self.cuda_graphs,
+        }
+        words = [f"tune effort={self.effort}", *(name for name, on in flags.items() if on)]
+        return " ".join(
+            words + [f"max-workspace={self.max_workspace}"] * (self.max_workspace is not None)
+        )
+
+
+class Tuner:
+    def __init__(
+        self, search: Search, listed: Candidates, options: Options, stop_at: float
+    ) -> None:
+        self.search = search
+        self.listed = listed
+        self.options = options
+        self.stop_at = stop_at  # on time.monotonic; no candidate is started later
+        self.finished = True
+        search.know(listed)
+
+    def _permitted(self, candidate: Candidate) -> bool:
+        if not candidate.allowed or "down_converts_inputs" in candidate.notes:
+            return False
+        if "spreads_nan_and_inf" in candidate.notes and not self.options.allow_fft:
+            return False
+        return self.options.effort != "normal" or "runtime_compiled" not in candidate.notes
+
+    def _try(self, selector: str) -> Candidate | None:
+        engine = selector.partition("_k")[0]
+        if any(
+            c.status == "hung" and c.id.partition("_k")[0] == engine
+            for c in self.search.candidates.values()
+        ):
+            return None
+        if time.monotonic() > self.stop_at:
+            self.finished = False
+            return None
+        return self.search.probe(selector)
+
+    def _engines(self) -> list[Candidate]:
+        engines = [
+            c
+            for c in self.listed
+            if ids.is_cudnn(c.id) and c.status == "listed" and self._permitted(c)
+        ]
+        engines.sort(key=lambda c: min(c.ranks.values()))
+        if self.options.effort != "normal":
+            return engines
+        return [
+            c
+            for c in engines
+            if any(place <= NORMAL_DEPTH.get(name, 0) for name, place in c.ranks.items())
+        ]
+
+    def _routes(self) -> Iterator[Candidate]:
+        problem = self.listed.problem
+        huge = max(map(math.prod, (problem.input, problem.output))) >= INDEX_LIMIT
+        capped = self.options.max_workspace is not None
+        for candidate in self.listed:
+            if ids.is_cudnn(candidate.id) or candidate.status != "listed":
+                continue
+            # Splitting adds copies and launches, so it pays only where the whole does not fit.
+            if candidate.id.startswith("route:split") and not (
+                huge or capped or self.options.effort != "normal"
+            ):
+                continue
+            if (
+                self.options.routes
+                and self._permitted(candidate)
+                and is_promising(candidate, self.search)
+            ):
+                yield candidate
+
+    def _search_knobs(self) -> None:
+        try:
+            engines = {e["id"]: e for e in self.search.bench.call("engines") if not e["refusal"]}
+        except Failed:
+            return
+        for name, engine in list(engines.items()):
+            if engine["exclusion"]:
+                del engines[name]
+            elif not any(known.partition("_k")[0] == name for known in self.search.candidates):
+                self._try(name)
+        leaders: dict[str, Candidate] = {}
+        for candidate in self.search.ranked():
+            if (name := candidate.id.partition("_k")[0]) in engines:
+                leaders.setdefault(name, candidate)
+        for name, leader in list(leaders.items())[:KNOB_SEARCH_ENGINES]:
+            for knob in engines[name]["knobs"]:
+                number, values = ids.parse_engine(leader.id) or (0, {})
+                choices = range(knob["minimum"], knob["maximum"] + 1, max(knob["stride"], 1))
+                for value in choices[:VALUES_PER_KNOB]:
+                    tried = self._try(ids.engine_id(number, values | {knob["type"]: value}))
+                    # A wrong result can be fast, and must not steer the search.
+                    if tried and beats(tried, leader) and self.search.verify(tried):
+                        leader = tried
+
+    def _cost(self, candidate: Candidate) -> float:
+        """In eager mode a call costs the slower of the GPU's work and the host's."""
+        return max(time_of(candidate), 0 if self.options.cuda_graphs else candidate.host_us or 0)
+
+    def _first_sound(self, candidates: list[Candidate]) -> Candidate | None:
+        return next((c for c in sorted(candidates, key=time_of) if self.search.verify(c)), None)
+
+    def _decide(self, baseline: Candidate | None) -> Candidate | None:
+        search = self.search
+        engines = search.finalists(cudnn=True)
+        rivals = [*engines[:1], *([baseline] if baseline and baseline.status == "ok" else [])]
+        bar = min(map(self._cost, rivals), default=math.inf)
+        # Host times are noisy at this stage, so the bar is generous.
+        routes = [c for c in search.ranked(cudnn=False) if self._cost(c) < 1.3 * bar][:3]
+        field = [*engines, *routes, *rivals]
+        if len({c.id for c in field}) > 1:
+            search.retime(field, rounds=2, samples=3)
+
+        winner = self._first_sound(engines) or self._first_sound(search.ranked(cudnn=True))
+        if baseline and (not winner or not beats(winner, baseline)) and search.verify(baseline):
+            winner = baseline
+        for route in sorted(routes if winner else search.ranked(cudnn=False), key=self._cost):
+            pays = not winner or (beats(route, winner) and self._cost(route) <= self._cost(winner))
+            if pays and search.verify(route):
+                return route
+        return winner
+
+    def run(self) -> Pick | str:
+        """The pick, or the reason why there is none."""
+        baseline = self._try("" if self.listed.backend == "cudnn" else ids.NATIVE)
+        # Where cuDNN's first choice fails, its others tend to be slow too: routes go first.
+        early_routes = baseline is None or baseline.status != "ok"
+        for group in (
+            (self._routes, self._engines) if early_routes else (self._engines, self._routes)
+        ):
+            for candidate in group():
+                self._try(candidate.id)
+        if not self.search.ranked(cudnn=True):
+            for candidate in self.listed:
+                if candidate.id.startswith("eng") and self._permitted(candidate):
+                    self._try(candidate.id)
+        if self.options.effort == "max":
+            self._search_knobs()
+
+        winner = self._decide(baseline)
+        if winner is None:
+            tried = self.search.results()
+            reasons = [
+                f"{c.id or 'the heuristic pick'} {c.status}: {c.detail}" for c in tried if c.detail
+            ]
+            return "; ".join(reasons[:3] or self.listed.notes or ["the time limit was reached"])
+        return Pick(
+            self.listed.problem,
+            winner.id,
+            time_us=winner.time_us,
+            heuristic=baseline.id or None if baseline else None,
+            heuristic_us=baseline.time_us if baseline else None,
+            source=str(self.options) if self.finished else None,
+        )

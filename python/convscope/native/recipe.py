@@ -1,0 +1,83 @@
+"""How the extension and the standalone program are compiled: the one recipe for every build."""
+
+from __future__ import annotations
+
+import shlex
+from collections.abc import Iterable
+from pathlib import Path
+
+from convscope.native import toolchain as tools
+
+EXTENSION = "_C.so"
+PROGRAM = "convscope-bench"
+
+# The legacy API, which we call on purpose, is marked deprecated.
+WARNINGS = ("-Wall", "-Wextra", "-Wno-deprecated-declarations")
+
+
+def source_folder() -> Path:
+    """Inside the package when installed from a wheel; at the top of a checkout."""
+    package = Path(__file__).resolve().parents[1]
+    return package / "csrc" if (package / "csrc").is_dir() else package.parents[1] / "csrc"
+
+
+def _words(words: Iterable[object]) -> str:
+    return shlex.join(map(str, words)).replace("$", "$$")
+
+
+def _compile_flags(target: str) -> list[object]:
+    chain, sources = tools.toolchain(), source_folder()
+    flags: list[object] = ["-std=c++20", "-fPIC", "-fvisibility=hidden", *WARNINGS]
+    flags += [f"-D_GLIBCXX_USE_CXX11_ABI={int(chain.cxx11_abi)}", "-iquote", sources, "-I."]
+    system = [sources / "shim", *tools.nvidia_includes()]
+    if target == EXTENSION:
+        import pybind11
+
+        flags += ["-DAT_PER_OPERATOR_HEADERS", "-DNDEBUG"]
+        system += [Path(pybind11.get_include()), chain.torch_folder / "include"]
+        system.append(tools.python_include())
+    return flags + [word for folder in system for word in ("-isystem", folder)]
+
+
+def _link_flags(target: str) -> list[object]:
+    chain = tools.toolchain()
+    libraries = list(chain.libraries.values())
+    # cuDNN loads cuBLAS and NVRTC by name, so all must be linked whether or not we call them.
+    flags: list[object] = ["-pthread", "-Wl,--no-as-needed", "-Wl,--disable-new-dtags"]
+    if target == EXTENSION:
+        flags.append("-shared")
+        names = ("c10", "c10_cuda", "torch_cpu", "torch_cuda")
+        libraries += [chain.torch_folder / "lib" / f"lib{name}.so" for name in names]
+    for folder in dict.fromkeys(library.parent for library in libraries):
+        flags += [f"-L{folder}", "-Xlinker", "-rpath", "-Xlinker", folder]
+    return [*flags, *(f"-l:{library.name}" for library in libraries), "-ldl"]
+
+
+def write_build(target: str, folder: Path) -> None:
+    """Writes build.ninja and what it needs into `folder`.
+
+    Each source folder compiles as one unit: torch's headers take far longer than our code.
+    """
+    sources = source_folder()
+    kernels = (sources / "core" / "kernels.h").read_text()
+    (folder / "kernels_source.inc").write_text(f'R"source({kernels})source"\n')
+    # The slowest units come first, so that two cores finish together.
+    units = {"torch": "-O2", "bindings": "-O1", "routes": "-O1", "core": "-O2"}
+    if target == PROGRAM:
+        units = {"core": "-O2", "bench": "-O2"}
+    compiler = _words(tools.compiler())
+    lines = [
+        "rule compile",
+        f"  command = {compiler} {_words(_compile_flags(target))} $level -c $in -o $out",
+        "  description = $in",
+        "rule link",
+        f"  command = {compiler} $in {_words(_link_flags(target))} -o $out",
+        "  description = $out",
+    ]
+    for unit, level in units.items():
+        files = sorted((sources / unit).glob("*.cpp"))
+        includes = "".join(f'#include "{unit}/{file.name}"\n' for file in files)
+        (folder / f"{unit}.cpp").write_text(includes)
+        lines += [f"build {unit}.o: compile {unit}.cpp", f"  level = {level}"]
+    lines.append(f"build {target}: link {' '.join(f'{unit}.o' for unit in units)}")
+    (folder / "build.ninja").write_text("\n".join(lines) + "\n")

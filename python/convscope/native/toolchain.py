@@ -1,0 +1,112 @@
+"""Finds the compiler, and the headers and libraries of the very cuDNN that torch has loaded."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import os
+import shlex
+import shutil
+import sys
+import sysconfig
+from dataclasses import dataclass
+from pathlib import Path
+
+from convscope.errors import Error
+
+OLDEST_CUDNN = 90800  # the first with device-property descriptors
+SYSTEM_INCLUDES = ("/usr/include", "/usr/include/x86_64-linux-gnu", "/usr/local/cuda/include")
+
+
+@dataclass(frozen=True)
+class Toolchain:
+    torch_folder: Path
+    torch_version: str
+    cxx11_abi: bool
+    cudnn_version: int
+    libraries: dict[str, Path]  # cudnn, cudart, nvrtc, cublas, cublasLt
+
+
+def loaded_libraries(stem: str) -> list[Path]:
+    """The files mapped into this process whose names start with `stem`."""
+    lines = Path("/proc/self/maps").read_text(errors="replace").splitlines()
+    paths = {Path(line[line.index("/") :]) for line in lines if "/" in line}
+    return sorted(path for path in paths if path.name.startswith(stem))
+
+
+def nvidia_folders(leaf: str) -> list[Path]:
+    return [path for root in sys.path for path in sorted(Path(root).glob(f"nvidia/*/{leaf}"))]
+
+
+def _find_library(name: str) -> Path:
+    if loaded := loaded_libraries(f"lib{name}.so"):
+        return loaded[0]
+    folders = [*nvidia_folders("lib"), *(p.parent for p in loaded_libraries("libcudart.so"))]
+    for folder in folders:
+        if found := sorted(folder.glob(f"lib{name}.so.*")):
+            return found[0]
+    tried = ", ".join(map(str, folders)) or "no NVIDIA package folders"
+    raise Error(f"torch has not loaded lib{name}.so, and it is not in: {tried}. Reinstall torch.")
+
+
+@functools.cache
+def toolchain() -> Toolchain:
+    """Starts no CUDA context: a script may still want to set CUDA_VISIBLE_DEVICES."""
+    if sys.platform != "linux":
+        raise Error("convscope runs on Linux only. Saved files can be read anywhere.")
+    import torch
+
+    if torch.version.cuda is None or not torch.backends.cudnn.is_available():  # type: ignore[no-untyped-call]
+        raise Error(
+            f"torch {torch.__version__} was built without CUDA and cuDNN, so it has no cuDNN "
+            "algorithms to show. Install a CUDA build of torch; listing then works with no GPU."
+        )
+    names = ("cudnn", "cudart", "nvrtc", "cublas", "cublasLt")
+    libraries = {name: _find_library(name) for name in names}
+    version = ctypes.CDLL(str(libraries["cudnn"])).cudnnGetVersion()
+    if version < OLDEST_CUDNN:
+        raise Error(f"convscope needs cuDNN 9.8 or later, and {libraries['cudnn']} is {version}.")
+    folder = Path(torch.__file__).parent
+    abi = torch.compiled_with_cxx11_abi()
+    return Toolchain(folder, str(torch.__version__), abi, version, libraries)
+
+
+def nvidia_includes() -> list[Path]:
+    """Header folders, those beside the loaded libraries first."""
+    beside = [path.parent.parent / "include" for path in toolchain().libraries.values()]
+    folders = [*beside, *nvidia_folders("include"), *map(Path, SYSTEM_INCLUDES)]
+    needed = []
+    for header in ("cudnn.h", "cuda_runtime_api.h", "nvrtc.h", "nvtx3/nvToolsExt.h"):
+        folder = next((folder for folder in folders if (folder / header).exists()), None)
+        if folder is None:
+            tried = ", ".join(dict.fromkeys(map(str, folders)))
+            raise Error(
+                f"Cannot find {header}, which torch's NVIDIA packages bring. Tried: {tried}"
+            )
+        needed.append(folder)
+    # Naming the compiler's own folder would break the order that #include_next relies on.
+    return [folder for folder in dict.fromkeys(needed) if folder != Path("/usr/include")]
+
+
+def python_include() -> Path:
+    folder = Path(sysconfig.get_paths()["include"])
+    if not (folder / "Python.h").exists():
+        raise Error(f"Python.h is not in {folder}. Install Python's headers (python3-dev).")
+    return folder
+
+
+def compiler() -> list[str]:
+    command = shlex.split(os.environ.get("CXX") or "g++")
+    if not command or not shutil.which(command[0]):
+        raise Error(
+            f"The C++ compiler '{' '.join(command)}' was not found. convscope compiles its "
+            "extension on first use: install g++ 11 or later, or name a compiler in CXX."
+        )
+    return command
+
+
+def ninja() -> str:
+    found = shutil.which("ninja") or shutil.which("ninja", path=sysconfig.get_path("scripts"))
+    if not found:
+        raise Error("ninja was not found. Install it with: pip install ninja")
+    return found

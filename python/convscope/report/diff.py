@@ -1,0 +1,202 @@
+"""What changed between two runs, ranks or torch versions."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from convscope.errors import InputError
+from convscope.report.saved import Saved
+from convscope.values import ids, schema
+from convscope.values.comparison import Choice, Comparison
+from convscope.values.environment import Environment
+from convscope.values.problem import SHORT, Problem, canonical, describe_setting, describe_shape
+from convscope.values.recording import Recording
+from convscope.values.table import Result, Table
+from convscope.values.units import show_us
+
+# Two sittings of one algorithm can differ by this much.
+NOISE_PERCENT = 3.0
+NOISE_US = 0.5
+
+Site = tuple[str | None, Problem]
+
+
+@dataclass
+class Side:
+    setting: str
+    backends: list[str] = field(default_factory=list)
+    algorithms: list[str] = field(default_factory=list)
+    time_us: float | None = None
+    spread_us: float | None = None
+
+
+@dataclass
+class Change:
+    layer: str | None
+    problem: Problem
+    before: Side | None
+    after: Side | None
+    # added, removed, setting, backend, pick, incomparable, slower, faster, failed
+    changes: list[str]
+    percent: float | None = None  # how much slower
+
+
+@dataclass(repr=False)
+class Diff(Result):
+    before: Environment
+    after: Environment
+    unchanged: int
+    timed: int  # rows with a time on both sides
+    changes: list[Change]
+    notes: list[str]
+
+    def regressions(self, percent: float) -> list[Change]:
+        """Those slower by more than this, and those that no longer run at all."""
+        return [
+            c
+            for c in self.changes
+            if "failed" in c.changes or ("slower" in c.changes and (c.percent or 0) > percent)
+        ]
+
+    def to_dict(self) -> dict[str, Any]:
+        return dict(schema.to_data(self))
+
+    def _flat_rows(self) -> list[dict[str, Any]]:
+        rows = []
+        for data in schema.to_data(self.changes):
+            sides = {
+                f"{side}_{k}": v
+                for side in ("before", "after")
+                for k, v in (data.pop(side) or {}).items()
+            }
+            rows.append(data.pop("problem") | data | sides)
+        return rows
+
+    def _tables(self) -> list[Table]:
+        def side_text(side: Side | None, change: Change) -> str:
+            if side is None:
+                return "-"
+            words = [side.setting] * ("setting" in change.changes)
+            words += side.backends if "backend" in change.changes or not side.algorithms else []
+            return " ".join(
+                words + side.algorithms + [f"({show_us(side.time_us)} us)"] * bool(side.time_us)
+            )
+
+        rows = [
+            [
+                f"{c.layer or ''} {describe_shape(c.problem)}".strip(),
+                SHORT[c.problem.pass_],
+                side_text(c.before, c),
+                side_text(c.after, c),
+                ", ".join(
+                    f"{c.percent:+.0f}%" if word in ("slower", "faster") else word
+                    for word in c.changes
+                ),
+            ]
+            for c in self.changes
+        ]
+        title = f"From {self.before} to {self.after}: {len(rows)} differ, {self.unchanged} do not."
+        return [Table(title, ["layer", "pass", "before", "after", "change"], rows, self.notes)]
+
+
+def _sides(result: Recording | Comparison, chooser: str) -> dict[Site, Side]:
+    sides: dict[Site, Side] = {}
+    if isinstance(result, Recording):
+        for row in result:
+            side = sides.setdefault(
+                (row.layer, canonical(row.problem)), Side(describe_setting(row.problem))
+            )
+            side.backends = sorted({*side.backends, row.backend})
+            side.algorithms = sorted({*side.algorithms, *filter(None, [row.algorithm])})
+        return sides
+    for compared in result:
+        choice = compared.choices.get(chooser, Choice())
+        algorithms = [choice.algorithm] if choice.algorithm else []
+        backends = [
+            "cudnn" if ids.is_cudnn(name) else name.partition(":")[0] for name in algorithms
+        ]
+        side = Side(
+            describe_setting(compared.problem),
+            backends,
+            algorithms,
+            choice.time_us,
+            choice.spread_us,
+        )
+        for layer in compared.layers or [None]:
+            sides[layer, canonical(compared.problem)] = side
+    return sides
+
+
+def _geometry(site: Site) -> Site:
+    return site[0], site[1].replace(
+        dtype="float32", layout="contiguous", alignment=32, deterministic=False, allow_tf32=True
+    )
+
+
+def _pairs(
+    before: dict[Site, Side], after: dict[Site, Side]
+) -> list[tuple[Site, Side | None, Side | None]]:
+    """A site whose dtype, layout or flags changed is still the same site."""
+    unmatched: dict[Site, list[Site]] = {}
+    for site in before:
+        if site not in after:
+            unmatched.setdefault(_geometry(site), []).append(site)
+    pairs: list[tuple[Site, Side | None, Side | None]] = []
+    for site, side in after.items():
+        relatives = [site] if site in before else unmatched.get(_geometry(site))
+        pairs.append((site, before[relatives.pop(0)] if relatives else None, side))
+    return pairs + [(site, before[site], None) for sites in unmatched.values() for site in sites]
+
+
+def _change(site: Site, old: Side | None, new: Side | None, same_numbers: bool) -> Change:
+    change = Change(*site, old, new, [])
+    if old is None or new is None:
+        change.changes.append("added" if old is None else "removed")
+        return change
+    if old.setting != new.setting:
+        change.changes.append("setting")
+    if old.backends != new.backends:
+        change.changes.append("backend")
+    elif not same_numbers and any(map(ids.has_engine_number, old.algorithms + new.algorithms)):
+        change.changes.append("incomparable")
+    elif old.algorithms != new.algorithms:
+        change.changes.append("pick")
+    if old.time_us and not new.time_us:
+        change.changes.append("failed")
+    if old.time_us and new.time_us:
+        change.percent = 100 * (new.time_us / old.time_us - 1)
+        noise = max(NOISE_US, ((old.spread_us or 0) + (new.spread_us or 0)) / 2)
+        if abs(change.percent) > NOISE_PERCENT and abs(new.time_us - old.time_us) > noise:
+            change.changes.append("slower" if change.percent > 0 else "faster")
+    return change
+
+
+def diff(before: Saved, after: Saved) -> Diff:
+    if not isinstance(before, Recording | Comparison) or not isinstance(after, type(before)):
+        raise InputError(
+            "diff takes two recordings, or two comparisons. Only comparisons have times."
+        )
+    assert isinstance(after, Recording | Comparison)
+    notes, chooser = [], "heuristic"
+    if isinstance(before, Comparison) and isinstance(after, Comparison):
+        if all(any("recorded" in r.choices for r in side) for side in (before, after)):
+            chooser = "recorded"
+        notes.append(
+            "Picks and times are "
+            + ("the recorded ones." if chooser == "recorded" else "for benchmark=False.")
+        )
+    for name, side in (("first", before), ("second", after)):
+        if isinstance(side, Recording) and side.basis != "observed":
+            notes.append(f"The {name} file is a prediction.")
+    old, new = before.environment, after.environment
+    same_numbers = (old.gpu, old.cudnn) == (new.gpu, new.cudnn)
+    pairs = _pairs(_sides(before, chooser), _sides(after, chooser))
+    changes = [c for c in (_change(*pair, same_numbers) for pair in pairs) if c.changes]
+    if any("incomparable" in change.changes for change in changes):
+        notes.append(
+            "incomparable: engine numbers belong to one GPU and one cuDNN version, so equal numbers "
+            "here need not be the same algorithm."
+        )
+    timed = sum(bool(a and b and a.time_us and b.time_us) for _, a, b in pairs)
+    return Diff(old, new, len(pairs) - len(changes), timed, changes, notes)

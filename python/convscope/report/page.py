@@ -1,0 +1,240 @@
+"""One self-contained HTML page from a recording, a comparison or a sweep.
+
+The data goes into the page as JSON, and page.js draws it with text nodes only.
+"""
+
+from __future__ import annotations
+
+from collections import Counter
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import jinja2
+
+from convscope.errors import InputError
+from convscope.report.saved import Saved
+from convscope.values import schema
+from convscope.values.commands import reproducing_command
+from convscope.values.comparison import CHOOSERS, Choice, Compared, Comparison
+from convscope.values.problem import describe_setting, describe_shape, flops
+from convscope.values.recording import (
+    SHAPE_KEY,
+    Convolution,
+    Recording,
+    algorithm_label,
+    by_layer,
+    layer_label,
+)
+from convscope.values.sweep import Sweep
+from convscope.values.units import show_bytes, show_duration, show_ratio, show_us
+
+ASSETS = Path(__file__).parent
+LARGEST_SHARES = 12
+
+Cell = str | list[Any]  # text, or [text, the number that it sorts by]
+
+
+@dataclass
+class Page:
+    title: str
+    basis: str
+    columns: list[str]
+    rows: list[list[Cell]]
+    notes: list[str]
+    details: list[dict[str, Any]] = field(default_factory=list)  # one for each row
+    shares_title: str = ""
+    shares: list[list[Any]] = field(default_factory=list)  # label, fraction, text
+    curves: list[dict[str, Any]] = field(default_factory=list)
+    axis: str = ""
+
+
+def _shares(amounts: dict[str, float]) -> list[tuple[str, float, float]]:
+    ranked = sorted(amounts.items(), key=lambda item: -item[1])
+    if rest := ranked[LARGEST_SHARES:]:
+        ranked[LARGEST_SHARES:] = [(f"{len(rest)} others", sum(amount for _, amount in rest))]
+    total = sum(amounts.values()) or 1
+    return [(label, amount / total, amount) for label, amount in ranked]
+
+
+def _trial_detail(row: Convolution) -> dict[str, Any]:
+    points = [
+        {
+            "id": t.algorithm,
+            "us": t.pytorch_us,
+            "bytes": t.workspace or 0,
+            "mark": "PyTorch's pick" * (t.algorithm == row.algorithm),
+        }
+        for t in row.trials
+        if t.pytorch_us
+    ]
+    caption = "The autotuner's trials, with PyTorch's own time for each." if points else ""
+    lines = [", ".join(row.notes), row.reason, caption]
+    title = f"{layer_label(row)}: {row.problem}"
+    return {
+        "title": title,
+        "lines": list(filter(None, lines)),
+        "command": reproducing_command(row),
+        "points": points,
+    }
+
+
+def _recording_page(recording: Recording) -> Page:
+    rows = by_layer(recording.convolutions)
+    work: Counter[str] = Counter()
+    for row in rows:
+        work[layer_label(row)] += row.calls * flops(row.problem)
+    where = "Predicted, not observed, for" if recording.basis == "predicted" else "Observed on"
+    return Page(
+        "Recording",
+        f"{where} {recording.environment}.",
+        ["layer", "pass", "shape", "setting", "algorithm", "chosen", "workspace", "calls"],
+        [
+            [
+                layer_label(row),
+                row.problem.pass_,
+                describe_shape(row.problem),
+                describe_setting(row.problem),
+                algorithm_label(row),
+                row.chosen or "-",
+                [show_bytes(row.workspace), row.workspace],
+                [f"{row.calls:,}", row.calls],
+            ]
+            for row in rows
+        ],
+        [SHAPE_KEY, *recording._remarks(), *recording.notes],
+        list(map(_trial_detail, rows)),
+        "Where the work goes (computed FLOPs; a recording has no times, a comparison does)",
+        [[label, share, f"{share:.1%}"] for label, share, _ in _shares(dict(work))],
+    )
+
+
+def _pytorch_choice(result: Compared) -> Choice:
+    return result.choices.get("recorded") or result.choices.get("heuristic", Choice())
+
+
+def _candidate_detail(result: Compared) -> dict[str, Any]:
+    marks = {
+        result.choices.get("fastest", Choice()).algorithm: "fastest",
+        _pytorch_choice(result).algorithm: "PyTorch's pick",
+    }
+    points = [
+        {
+            "id": c.id,
+            "us": c.time_us,
+            "bytes": c.workspace or 0,
+            "mark": "wrong" if c.status == "wrong" else marks.get(c.id, ""),
+        }
+        for c in result.candidates
+        if c.time_us
+    ]
+    lines = [
+        f"{CHOOSERS.get(chooser, chooser)}: {choice.algorithm or '-'}, {show_us(choice.time_us)} us"
+        + (f" ({choice.detail})" if choice.detail else "")
+        for chooser, choice in result.choices.items()
+    ]
+    title = f"{', '.join(result.layers) or result.problem.name} {result.problem}".strip()
+    return {"title": title, "lines": lines + result.notes, "points": points}
+
+
+def _comparison_page(comparison: Comparison) -> Page:
+    rows: list[list[Cell]] = []
+    times: dict[str, float] = {}
+    for result in comparison:
+        pick, fastest = _pytorch_choice(result), result.time_us("fastest")
+        label = result.label() or describe_shape(result.problem)
+        times[label] = times.get(label, 0) + result.calls * (pick.time_us or 0)
+        timed = [pick.time_us, *map(result.time_us, ("benchmark", "best_cudnn", "best_route"))]
+        rows.append(
+            [
+                result.label() or "-",
+                result.problem.pass_,
+                describe_shape(result.problem),
+                pick.algorithm or "-",
+                *([show_us(time), time] for time in timed),
+                [
+                    show_ratio(pick.time_us, fastest),
+                    pick.time_us and fastest and pick.time_us / fastest,
+                ],
+                [f"{result.calls:,}", result.calls],
+            ]
+        )
+    totals = [
+        f"{CHOOSERS[chooser]}: {show_duration(total['time_us'])} for {total['problems']:.0f} problems, "
+        f"{show_ratio(total['time_us'], total['fastest_us'])} the fastest."
+        for chooser, total in comparison.totals().items()
+    ]
+    return Page(
+        "Comparison",
+        f"Picks observed and times measured on {comparison.environment}. PyTorch's pick is the recorded one, or else that of benchmark=False.",
+        [
+            "layer",
+            "pass",
+            "shape",
+            "PyTorch's pick",
+            "its us",
+            "benchmark=True us",
+            "best cuDNN us",
+            "best route us",
+            "vs fastest",
+            "calls",
+        ],
+        rows,
+        [SHAPE_KEY, *totals, *comparison.notes],
+        list(map(_candidate_detail, comparison)),
+        "Where the time goes (PyTorch's picks, times calls)",
+        [[label, share, show_duration(amount)] for label, share, amount in _shares(times)],
+    )
+
+
+def _sweep_page(sweep: Sweep) -> Page:
+    def sortable(text: str) -> Cell:
+        return [text, int(text)] if text.isdecimal() and len(text) < 16 else text
+
+    axis = sweep.fields[-1] if sweep.fields else ""
+    curves: dict[str, list[dict[str, Any]]] = {}
+    for point in sweep.points:
+        name = ", ".join(f"{field}={point.values.get(field)}" for field in sweep.fields[:-1])
+        if point.time_us:
+            curves.setdefault(name, []).append(
+                {
+                    "x": point.values.get(axis, ""),
+                    "us": point.time_us,
+                    "id": point.algorithm,
+                    "switch": point.switch,
+                    "jump": point.jump,
+                }
+            )
+    rows: list[list[Cell]] = [
+        [
+            *(sortable(point.values.get(name, "")) for name in sweep.fields),
+            point.algorithm or "-",
+            [show_us(point.time_us), point.time_us],
+            point.detail or point.marks(),
+        ]
+        for point in sweep.points
+    ]
+    return Page(
+        "Sweep",
+        sweep.title(),
+        [*sweep.fields, "pick", "us", "change"],
+        rows,
+        [
+            "A diamond marks a switch of pick, and a ring a jump in time that the work does not explain."
+        ],
+        curves=[{"name": name, "points": points} for name, points in curves.items()],
+        axis=axis,
+    )
+
+
+def render(result: Saved) -> str:
+    if isinstance(result, Recording):
+        page = _recording_page(result)
+    elif isinstance(result, Comparison):
+        page = _comparison_page(result)
+    elif isinstance(result, Sweep):
+        page = _sweep_page(result)
+    else:
+        raise InputError("A page needs a recording, a comparison or a sweep. Picks print as text.")
+    templates = jinja2.Environment(loader=jinja2.FileSystemLoader(ASSETS), autoescape=True)
+    return templates.get_template("page.html").render(page=page, data=schema.to_data(page))

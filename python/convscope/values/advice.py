@@ -1,0 +1,54 @@
+"""What to change in a program, and what each change was measured to be worth."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from convscope.values import schema
+from convscope.values.environment import Environment
+from convscope.values.table import Result, Table
+from convscope.values.units import show_duration
+
+
+@dataclass(frozen=True)
+class Finding:
+    topic: str
+    summary: str
+    # Convolution time a step. It is a prediction: a sum over problems, each measured alone.
+    saving_us: float | None = None
+    change: str | None = None  # the line to change; None if nothing is to be done
+    figures: dict[str, float] = field(default_factory=dict)
+
+
+@dataclass(repr=False)
+class Advice(Result):
+    environment: Environment
+    step_us: float  # convolution time a step, as the program stands
+    findings: list[Finding]  # those with a change first, the largest saving first
+    notes: list[str] = field(default_factory=list)
+
+    def to_dict(self) -> dict[str, Any]:
+        return dict(schema.to_data(self))
+
+    def _flat_rows(self) -> list[dict[str, Any]]:
+        return list(map(schema.to_data, self.findings))
+
+    def _tables(self) -> list[Table]:
+        title = f"Convolutions take {show_duration(self.step_us)} a step, measured on {self.environment}."
+        rows = []
+        for finding in self.findings:
+            if finding.change:
+                saving = finding.saving_us or 0
+                share = f"{saving / self.step_us:.0%}" if self.step_us else "-"
+                rows += [
+                    [show_duration(saving), share, finding.summary],
+                    ["", "", f"> {finding.change}"],
+                ]
+        note = "Savings are predicted from problems timed alone, and do not add up across rows."
+        verdict = [note] if rows else ["There is nothing to gain: no change measured here pays."]
+        others = [[f.topic.replace("_", " "), f.summary] for f in self.findings if not f.change]
+        return [
+            Table(title, ["saves a step", "share", "what to change"], rows, verdict),
+            Table("", ["also measured", ""], others, self.notes),
+        ]

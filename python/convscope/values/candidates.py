@@ -1,0 +1,186 @@
+"""The algorithms for a problem: listed, and perhaps timed."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+from convscope.values import schema
+from convscope.values.environment import Environment
+from convscope.values.problem import Problem
+from convscope.values.table import Result, Table
+from convscope.values.units import show_bytes, show_ratio, show_us
+
+# Notes that nearly every engine has, or that repeat another. JSON and CSV keep them.
+QUIET_NOTES = ("strict_nan_propagation", "winograd_tile")
+
+
+@dataclass
+class Candidate:
+    id: str
+    notes: tuple[str, ...] = ()
+    ranks: dict[str, int] = field(default_factory=dict)  # place in each of cuDNN's lists, from 1
+    workspace: int | None = None
+    eligible: bool = False  # whether PyTorch may pick it
+    reason: str | None = None  # why not
+    allowed: bool = True  # false if it breaks the problem's settings, or PyTorch bans it
+    # listed, ok, wrong, refused, skipped, crashed or hung
+    status: str = "listed"
+    detail: str | None = None  # why it is not ok
+    error: float | None = None  # relative L2 error against float64
+    time_us: float | None = None  # median device time
+    spread_us: float | None = None  # interquartile range
+    host_us: float | None = None
+    samples: int = 0
+    tied: bool = False  # too close to call against the fastest
+    legacy_find_us: float | None = None  # cuDNN's own figure, which tends to be high
+
+    def to_dict(self) -> dict[str, Any]:
+        return dict(schema.to_data(self))
+
+
+@dataclass(frozen=True)
+class Knob:
+    type: int
+    minimum: int
+    maximum: int
+    stride: int
+
+
+@dataclass(frozen=True)
+class Engine:
+    id: str
+    notes: tuple[str, ...] = ()
+    knobs: tuple[Knob, ...] = ()
+    refusal: str | None = None
+
+
+@dataclass(repr=False)
+class Candidates(Result):
+    """In cuDNN's order when listed; fastest first when measured."""
+
+    environment: Environment
+    problem: Problem
+    basis: str  # listed (on a real GPU), predicted (from a description of one) or measured
+    backend: str | None = None  # where PyTorch sends this problem
+    predicted: str | None = None  # what benchmark=False would pick
+    reliable: bool = True  # false where a prediction is known to be often wrong
+    notes: list[str] = field(default_factory=list)
+    candidates: list[Candidate] = field(default_factory=list)
+    engines: list[Engine] | None = None
+
+    def __iter__(self) -> Iterator[Candidate]:
+        return iter(self.candidates)
+
+    def __len__(self) -> int:
+        return len(self.candidates)
+
+    def __getitem__(self, index: int) -> Candidate:
+        return self.candidates[index]
+
+    @property
+    def best(self) -> Candidate | None:
+        """The fastest that gave the right result."""
+        return next((c for c in self.candidates if c.status == "ok"), None)
+
+    def to_dict(self) -> dict[str, Any]:
+        return dict(schema.to_data(self))
+
+    def _flat_rows(self) -> list[dict[str, Any]]:
+        shared = {**self.problem.to_dict(), "basis": self.basis}
+        return [{**shared, **c.to_dict(), "predicted": c.id == self.predicted} for c in self]
+
+    def _tables(self) -> list[Table]:
+        name = f"{self.problem.name}: " if self.problem.name else ""
+        how = {"listed": "Listed, not run, on", "measured": "Measured on"}
+        title = f"{name}{self.problem}. {how.get(self.basis, 'Predicted for')} {self.environment}."
+        table = self._measured(title) if self.basis == "measured" else self._listed(title)
+        return [table, *([_engine_table(self.engines)] if self.engines is not None else [])]
+
+    def _listed(self, title: str) -> Table:
+        rows = [
+            [
+                c.id,
+                " ".join(f"{name}:{place}" for name, place in c.ranks.items()) or "-",
+                show_bytes(c.workspace),
+                _notes(c.notes),
+                f"refused: {c.detail}" if c.detail else "yes" if c.eligible else f"no: {c.reason}",
+            ]
+            for c in self
+        ]
+        caveat = "" if self.reliable else " (unreliable)"
+        pick = f"Predicted pick with benchmark=False: {self.predicted or 'none'}{caveat}."
+        columns = ["algorithm", "rank", "scratch", "notes", "may PyTorch pick it?"]
+        return Table(title, columns, rows, [pick, *self.notes])
+
+    def _measured(self, title: str) -> Table:
+        best = self.best
+        rows = []
+        for c in self:
+            if c.time_us is None:
+                continue
+            verdict = (
+                "WRONG" if c.status == "wrong" else show_ratio(c.time_us, best and best.time_us)
+            )
+            rows.append(
+                [
+                    c.id + " *" * (c.id == self.predicted),
+                    show_us(c.time_us),
+                    show_us(c.spread_us if c.samples > 1 else None),
+                    "tie" if c.tied else verdict,
+                    show_us(c.host_us),
+                    show_bytes(c.workspace),
+                    _notes(c.notes),
+                ]
+            )
+        troubles: dict[str, list[str]] = {}
+        for c in self:
+            if c.status != "ok":
+                troubles.setdefault(f"{c.status.capitalize()}, {c.detail}", []).append(c.id)
+        notes = [f"{why}: {', '.join(ids)}" for why, ids in troubles.items()]
+        if any(row[0].endswith("*") for row in rows):
+            notes.insert(0, "* Predicted to be PyTorch's pick with benchmark=False.")
+        columns = ["algorithm", "GPU us", "spread", "vs best", "host us", "scratch", "notes"]
+        if self.environment.gpu == "cpu":
+            columns[1] = "CPU us"
+        return Table(title, columns, rows, notes + self.notes)
+
+
+def _notes(notes: tuple[str, ...]) -> str:
+    return ", ".join(n.replace("_", " ") for n in notes if not n.startswith(QUIET_NOTES))
+
+
+def _engine_table(engines: list[Engine]) -> Table:
+    def knob_text(knob: Knob) -> str:
+        step = f"/{knob.stride}" if knob.stride > 1 else ""
+        return f"k{knob.type}={knob.minimum}..{knob.maximum}{step}"
+
+    rows = [
+        [
+            e.id,
+            _notes(e.notes),
+            f"refused: {e.refusal}" if e.refusal else " ".join(map(knob_text, e.knobs)),
+        ]
+        for e in engines
+    ]
+    note = "A knob value in range may still be refused."
+    return Table("Every engine for this pass", ["engine", "notes", "knob ranges"], rows, [note])
+
+
+@dataclass(repr=False)
+class CandidateLists(Result):
+    """What `list` and `find` print: one result for each problem, in the order given."""
+
+    results: list[Candidates]
+
+    def to_dict(self) -> dict[str, Any]:
+        results = [result.to_dict() for result in self.results]
+        environments = [result.pop("environment") for result in results]
+        return {"environment": environments[0], "results": results}
+
+    def _tables(self) -> list[Table]:
+        return [table for result in self.results for table in result._tables()]
+
+    def _flat_rows(self) -> list[dict[str, Any]]:
+        return [row for result in self.results for row in result._flat_rows()]

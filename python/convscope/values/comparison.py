@@ -1,0 +1,171 @@
+"""Several ways of choosing an algorithm, side by side on one timer."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+from convscope.values import files, schema
+from convscope.values.candidates import Candidate
+from convscope.values.environment import Environment
+from convscope.values.problem import SHORT, Problem, describe_shape
+from convscope.values.table import Result, Table
+from convscope.values.units import show_duration, show_ratio, show_us
+
+CHOOSERS = {
+    "recorded": "PyTorch, as recorded",
+    "heuristic": "benchmark=False",
+    "benchmark": "benchmark=True",
+    "benchmark_all": "benchmark=True, limit 0",
+    "legacy_get": "cuDNN legacy get",
+    "legacy_find": "cuDNN legacy find",
+    "best_cudnn": "fastest in cuDNN",
+    "best_route": "fastest other route",
+    "fastest": "fastest of all",
+}
+PYTORCH_MODES = ("heuristic", "benchmark", "benchmark_all")
+
+
+@dataclass
+class Choice:
+    """What one chooser picked. PyTorch's picks are observed; every time is measured."""
+
+    algorithm: str | None = None
+    time_us: float | None = None
+    spread_us: float | None = None
+    call_us: float | None = None  # PyTorch's whole call, back to back, host time included
+    tuning_seconds: float | None = None
+    tied: bool = False  # with the fastest
+    detail: str | None = None  # why something is missing or wrong
+
+
+@dataclass
+class Compared:
+    problem: Problem
+    calls: int = 1
+    layers: list[str] = field(default_factory=list)
+    choices: dict[str, Choice] = field(default_factory=dict)  # by the keys of CHOOSERS
+    benchmark_picks: dict[str, int] = field(default_factory=dict)  # over repeated fresh runs
+    notes: list[str] = field(default_factory=list)
+    candidates: list[Candidate] = field(default_factory=list)
+
+    def time_us(self, chooser: str) -> float | None:
+        return self.choices.get(chooser, Choice()).time_us
+
+    def label(self) -> str:
+        more = f" +{len(self.layers) - 1}" if len(self.layers) > 1 else ""
+        return self.layers[0] + more if self.layers else self.problem.name
+
+
+@dataclass(repr=False)
+class Comparison(Result):
+    environment: Environment
+    notes: list[str] = field(default_factory=list)
+    results: list[Compared] = field(default_factory=list)
+
+    @classmethod
+    def load(cls, path: files.PathLike) -> Comparison:
+        return schema.from_document(Comparison, "comparison", files.read_json(path), path)
+
+    def save(self, path: files.PathLike) -> None:
+        files.write_text(path, files.dump_json(self.to_dict()) + "\n")
+
+    def __iter__(self) -> Iterator[Compared]:
+        return iter(self.results)
+
+    def __len__(self) -> int:
+        return len(self.results)
+
+    def totals(self) -> dict[str, dict[str, float]]:
+        """For each chooser: its time and the fastest's, times calls, over the problems it has."""
+        totals = {}
+        for chooser in CHOOSERS:
+            timed = [r for r in self if r.time_us(chooser) and r.time_us("fastest")]
+            if timed:
+                totals[chooser] = {
+                    "problems": len(timed),
+                    "time_us": sum(r.calls * (r.time_us(chooser) or 0) for r in timed),
+                    "fastest_us": sum(r.calls * (r.time_us("fastest") or 0) for r in timed),
+                }
+        return totals
+
+    def to_dict(self) -> dict[str, Any]:
+        return {**schema.to_document("comparison", self), "totals": self.totals()}
+
+    def _flat_rows(self) -> list[dict[str, Any]]:
+        return [
+            {"layers": r.layers, **r.problem.to_dict(), "calls": r.calls, "chooser": chooser}
+            | schema.to_data(choice)
+            for r in self
+            for chooser, choice in r.choices.items()
+        ]
+
+    def _tables(self) -> list[Table]:
+        basis = f"PyTorch's picks observed and all times measured on {self.environment}."
+        if len(self) == 1:
+            table = detail_table(self.results[0])
+            table.notes = [*table.notes, basis, *self.notes]
+            return [table]
+        return [self._overview(basis), self._totals()]
+
+    def _overview(self, title: str) -> Table:
+        shown = ("heuristic", "benchmark", "best_cudnn", "best_route")
+        rows = [
+            [
+                f"{r.label()} {describe_shape(r.problem)}".strip(),
+                SHORT[r.problem.pass_],
+                *(show_us(r.time_us(chooser)) for chooser in shown),
+                r.choices.get("fastest", Choice()).algorithm or "-",
+            ]
+            for r in self
+        ]
+        notes = ["Times are in us, with benchmark off and on, and the best in and outside cuDNN."]
+        for r in self:
+            notes += [f"{r.label() or r.problem}: {note}" for note in _remarks(r, PYTORCH_MODES)]
+        return Table(
+            title, ["problem", "pass", "off", "on", "cuDNN", "route", "fastest"], rows, notes
+        )
+
+    def _totals(self) -> Table:
+        rows = [
+            [
+                CHOOSERS[chooser],
+                f"{total['problems']:.0f}",
+                show_duration(total["time_us"]),
+                show_ratio(total["time_us"], total["fastest_us"]),
+            ]
+            for chooser, total in self.totals().items()
+        ]
+        columns = ["chooser", "problems", "time", "vs fastest"]
+        return Table("Totals, weighted by calls", columns, rows, self.notes)
+
+
+def _remarks(result: Compared, choosers: tuple[str, ...]) -> list[str]:
+    remarks = [
+        f"{CHOOSERS.get(chooser, chooser)}: {choice.detail}"
+        for chooser, choice in result.choices.items()
+        if choice.detail and chooser in choosers
+    ]
+    if (runs := sum(result.benchmark_picks.values())) > 1:
+        picks = ", ".join(f"{pick} {n} times" for pick, n in result.benchmark_picks.items())
+        remarks.append(f"In {runs} fresh runs, benchmark=True picked {picks}.")
+    bad = [c for c in result.candidates if c.status in ("wrong", "crashed", "hung")]
+    return remarks + [f"{c.id} {c.status}: {c.detail}" for c in bad] + result.notes
+
+
+def detail_table(result: Compared) -> Table:
+    rows = [
+        [
+            CHOOSERS.get(chooser, chooser),
+            choice.algorithm or "-",
+            show_us(choice.time_us),
+            "tie" if choice.tied else show_ratio(choice.time_us, result.time_us("fastest")),
+            show_us(choice.call_us),
+            show_duration(1e6 * choice.tuning_seconds) if choice.tuning_seconds else "-",
+        ]
+        for chooser, choice in result.choices.items()
+    ]
+    columns = ["chooser", "algorithm", "GPU us", "vs best", "call us", "tuning"]
+    title = f"{result.label()} {result.problem}".strip()
+    return Table(title, columns, rows, _remarks(result, tuple(CHOOSERS)))

@@ -1,0 +1,100 @@
+"""Reads files as people save them, and writes them all or not at all."""
+
+from __future__ import annotations
+
+import codecs
+import json
+import os
+import secrets
+import shutil
+from pathlib import Path
+from typing import Any
+
+from convscope.errors import InputError
+
+PathLike = str | os.PathLike[str]
+LARGEST_FILE = 256 * 2**20
+
+
+def read_text(path: PathLike) -> str:
+    try:
+        with open(path, "rb") as file:
+            too_large = os.fstat(file.fileno()).st_size > LARGEST_FILE
+            data = b"" if too_large else file.read(LARGEST_FILE + 1)
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror}.") from None
+    if too_large or len(data) > LARGEST_FILE:
+        raise InputError(f"{path} is larger than the limit of 256 MiB.")
+    wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    for encoding in ("utf-16",) if wide else ("utf-8-sig", "cp1252"):
+        try:
+            text = data.decode(encoding)
+        except UnicodeDecodeError:
+            continue
+        if not text.strip():
+            raise InputError(f"{path} is empty.")
+        if "\0" not in text:
+            return text
+    raise InputError(f"{path} is not a text file.")
+
+
+def parse_json(text: str, path: PathLike) -> Any:
+    try:
+        return json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise InputError(
+            f"{path} is not valid JSON; it may be damaged or cut short: {error}"
+        ) from None
+
+
+def read_json(path: PathLike) -> Any:
+    return parse_json(read_text(path), path)
+
+
+def check_writable(path: PathLike) -> None:
+    """For use before long work whose result goes to `path`."""
+    target = Path(os.path.realpath(path))
+    if target.is_dir():
+        raise InputError(f"Cannot write {path}: it is a folder.")
+    if not target.parent.is_dir():
+        raise InputError(f"Cannot write {path}: the folder {target.parent} does not exist.")
+    if not os.access(target.parent, os.W_OK) and not target.is_char_device():
+        raise InputError(f"Cannot write {path}: no permission for {target.parent}.")
+
+
+def write_text(path: PathLike, text: str) -> None:
+    check_writable(path)
+    data = text.encode(errors="backslashreplace")
+    target = Path(os.path.realpath(path))
+    draft = target.with_name(f".{target.name[:100]}.{secrets.token_hex(4)}.tmp")
+    try:
+        if (
+            Path(path).exists() and not Path(path).is_file()
+        ):  # /dev/null or a pipe: never replace it
+            Path(path).write_bytes(data)
+            return
+        try:
+            with open(draft, "xb") as file:
+                file.write(data)
+                file.flush()
+                os.fsync(file.fileno())
+            if target.exists():
+                shutil.copymode(target, draft)
+            os.replace(draft, target)
+        finally:
+            draft.unlink(missing_ok=True)
+    except OSError as error:
+        raise InputError(f"Cannot write {path}: {error.strerror}.") from None
+
+
+def dump_json(value: Any, depth: int = 2, indent: str = "") -> str:
+    """Spreads the top `depth` levels over lines, so that each row is one line of a diff."""
+    if not depth or not value or not isinstance(value, dict | list):
+        return json.dumps(value, allow_nan=False)
+    inner = indent + " "
+    if isinstance(value, list):
+        lines, ends = [dump_json(item, depth - 1, inner) for item in value], "[]"
+    else:
+        lines = [f"{json.dumps(k)}: {dump_json(v, depth - 1, inner)}" for k, v in value.items()]
+        ends = "{}"
+    return f"{ends[0]}\n{inner}" + f",\n{inner}".join(lines) + f"\n{indent}{ends[1]}"

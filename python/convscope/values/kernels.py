@@ -1,0 +1,111 @@
+"""The kernels behind one algorithm, and how near they come to the GPU's limits."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import dataclass
+from typing import Any
+
+from convscope.values import schema
+from convscope.values.environment import Environment
+from convscope.values.problem import Problem, bytes_touched, flops
+from convscope.values.table import Result, Table
+from convscope.values.units import show_us
+
+# cuDNN does not say what its kernels are for, so they are told apart by name.
+_LAYOUT = re.compile(
+    r"nchwtonhwc|nhwctonchw|tensortransform|transpose_read|addpadding|slicec|direct_copy|folded|converttensor",
+    re.I,
+)
+_HELPER = re.compile(
+    r"^mem(set|cpy)|compute\w*offsets|init_device_workspace|scalepackedtensor|settensor|fillfunctor"
+    r"|reducesplitk|splitkreduce|reduce_kernel|_reduce\b|reduce_wgrad|flip_filter|catarray|cask_\w*shader",
+    re.I,
+)
+LONGEST_NAME = 150
+
+
+def kernel_kind(name: str) -> str:
+    stem = name if "at::native" in name else name.partition("<")[0]
+    return "layout" if _LAYOUT.search(stem) else "helper" if _HELPER.search(stem) else "convolution"
+
+
+def short_name(name: str) -> str:
+    """Without template and call arguments, which JSON and CSV keep."""
+    bare = re.split(r"[<(]", name.removeprefix("void ").replace("(anonymous namespace)::", ""))[0]
+    return (bare.strip() or name)[:LONGEST_NAME]
+
+
+@dataclass(frozen=True)
+class Kernel:
+    name: str
+    kind: str  # convolution, layout or helper
+    launches: int
+    time_us: float  # of all its launches in one call
+
+
+@dataclass(repr=False)
+class KernelProfile(Result):
+    environment: Environment
+    problem: Problem
+    algorithm: str
+    time_us: float
+    kernels: list[Kernel]
+    ceiling_tflops: float
+    ceiling_gbps: float
+    fault: str | None = None
+
+    @property
+    def tflops(self) -> float:
+        return flops(self.problem) / self.time_us / 1e6
+
+    @property
+    def gbps(self) -> float:
+        return bytes_touched(self.problem) / self.time_us / 1e3
+
+    def to_dict(self) -> dict[str, Any]:
+        return {**schema.to_data(self), "tflops": self.tflops, "gbps": self.gbps}
+
+    def _flat_rows(self) -> list[dict[str, Any]]:
+        shared = {**self.problem.to_dict(), "algorithm": self.algorithm}
+        return [
+            shared | {f"kernel_{k}": v for k, v in schema.to_data(kernel).items()}
+            for kernel in self.kernels
+        ]
+
+    def _tables(self) -> list[Table]:
+        total = sum(kernel.time_us for kernel in self.kernels) or 1
+        rows = [
+            [
+                short_name(k.name),
+                k.kind,
+                str(k.launches),
+                show_us(k.time_us),
+                f"{k.time_us / total:.0%}",
+            ]
+            for k in self.kernels
+        ]
+        notes = [
+            f"Compute: {self.tflops:,.1f} TFLOP/s, {self.tflops / self.ceiling_tflops:.0%} of the "
+            f"{self.ceiling_tflops:,.0f} measured for a large matrix product.",
+            f"Memory: {self.gbps:,.0f} GB/s, {self.gbps / self.ceiling_gbps:.0%} of the "
+            f"{self.ceiling_gbps:,.0f} measured for a large copy.",
+            "Both count the direct method with each tensor touched once. Kinds go by kernel name.",
+        ]
+        title = f"{self.problem}: {self.algorithm} takes {show_us(self.time_us)} us, measured on {self.environment}."
+        wrong = [f"WRONG: {self.fault}."] if self.fault else []
+        return [Table(title, ["kernel", "kind", "launches", "us", "share"], rows, wrong + notes)]
+
+
+@dataclass(repr=False)
+class KernelProfiles(Result):
+    results: list[KernelProfile]
+
+    def to_dict(self) -> dict[str, Any]:
+        return {"results": [result.to_dict() for result in self.results]}
+
+    def _flat_rows(self) -> list[dict[str, Any]]:
+        return [row for result in self.results for row in result._flat_rows()]
+
+    def _tables(self) -> list[Table]:
+        return [table for result in self.results for table in result._tables()]

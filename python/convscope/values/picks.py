@@ -1,0 +1,171 @@
+"""A saved table from problem to algorithm, for each GPU model and cuDNN version."""
+
+from __future__ import annotations
+
+import json
+import os
+import warnings
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from convscope.errors import InputError
+from convscope.values import files, ids, schema
+from convscope.values.environment import Environment
+from convscope.values.problem import SHORT, Problem, canonical, describe_setting, describe_shape
+from convscope.values.recording import Recording
+from convscope.values.table import Result, Table
+from convscope.values.units import show_ratio, show_us
+
+
+@dataclass(frozen=True)
+class Pick:
+    problem: Problem
+    algorithm: str
+    layer: str | None = None  # None: any layer
+    time_us: float | None = None
+    heuristic: str | None = None  # what benchmark=False runs, and its time beside this one's
+    heuristic_us: float | None = None
+    # "frozen", or the options of the tune that finished it; None if that ran out of time
+    source: str | None = None
+
+    def key(self) -> tuple[Problem, str | None]:
+        return canonical(self.problem), self.layer
+
+
+@dataclass
+class Section:
+    gpu: str
+    cudnn: int
+    picks: list[Pick] = field(default_factory=list)
+
+
+@dataclass(repr=False)
+class Picks(Result):
+    environments: list[Section] = field(default_factory=list)
+
+    def __post_init__(self) -> None:
+        # What tuning or freezing has to report. It is not saved.
+        self.notes: list[str] = []
+
+    @classmethod
+    def load(cls, path: files.PathLike) -> Picks:
+        read = schema.from_document(Picks, "picks", files.read_json(path), path)
+        picks = Picks()
+        for section in read.environments:
+            for pick in section.picks:
+                try:
+                    ids.normalise(pick.algorithm)
+                except InputError as error:
+                    raise InputError(f"{path}: {error}") from None
+        picks._merge(read)
+        return picks
+
+    @classmethod
+    def from_recording(cls, recording: Recording) -> Picks:
+        """Freezes what ran. Where a layer ran two algorithms, it warns and keeps the commoner."""
+        environment = recording.environment
+        if recording.basis != "observed":
+            raise InputError("This recording is a prediction. Only observed picks can be frozen.")
+        calls: dict[Problem, dict[str | None, Counter[str]]] = {}
+        for row in recording:
+            if row.algorithm and row.device != "cpu":
+                by_layer = calls.setdefault(canonical(row.problem), defaultdict(Counter))
+                by_layer[row.layer][row.algorithm] += row.calls
+        if not calls or not environment.gpu or not environment.cudnn:
+            raise InputError("This recording holds no picks made on a GPU, so none can be frozen.")
+        picks, frozen = Picks(), []
+        for problem, by_layer in calls.items():
+            usual = sum(by_layer.values(), Counter[str]()).most_common(1)[0][0]
+            frozen.append(Pick(problem, usual, source="frozen"))
+            for layer, counts in by_layer.items():
+                own = counts.most_common(1)[0][0] if layer is not None else usual
+                if own != usual:
+                    frozen.append(Pick(problem, own, layer, source="frozen"))
+                if set(counts) != {own}:
+                    ran = ", ".join(f"{name} ({n} calls)" for name, n in counts.items())
+                    site = f"{layer or ''} {problem}".strip()
+                    picks.notes.append(f"Conflicting picks for {site}: {ran}. Kept {own}.")
+        picks._add(environment.gpu, environment.cudnn, frozen)
+        if picks.notes:
+            warnings.warn("convscope: " + " ".join(picks.notes), stacklevel=2)
+        return picks
+
+    def save(self, path: files.PathLike) -> None:
+        """Merges into the file, under a lock: picks already there stay, unless these replace them."""
+        import filelock
+
+        files.check_writable(path)
+        target = Path(os.path.realpath(path))
+        with filelock.FileLock(target.with_name(f".{target.name}.lock")):
+            merged = load_if_present(path)
+            merged._merge(self)
+            files.write_text(path, files.dump_json(merged.to_dict(), depth=4) + "\n")
+
+    def to_dict(self) -> dict[str, Any]:
+        data = schema.to_document("picks", self)
+        data["environments"].sort(key=lambda section: (section["gpu"], section["cudnn"]))
+        for section in data["environments"]:
+            rows = [{k: v for k, v in pick.items() if v is not None} for pick in section["picks"]]
+            section["picks"] = sorted(
+                rows, key=lambda p: json.dumps([p["problem"], p.get("layer")])
+            )
+        return data
+
+    def __iter__(self) -> Iterator[Pick]:
+        return (pick for section in self.environments for pick in section.picks)
+
+    def __len__(self) -> int:
+        return sum(len(section.picks) for section in self.environments)
+
+    def _section(self, gpu: str | None, cudnn: int | None) -> Section | None:
+        return next((s for s in self.environments if (s.gpu, s.cudnn) == (gpu, cudnn)), None)
+
+    def _add(self, gpu: str, cudnn: int, picks: Iterable[Pick]) -> None:
+        section = self._section(gpu, cudnn)
+        if section is None:
+            section = Section(gpu, cudnn)
+            self.environments.append(section)
+        section.picks = list({pick.key(): pick for pick in (*section.picks, *picks)}.values())
+
+    def _merge(self, other: Picks) -> None:
+        for section in other.environments:
+            self._add(section.gpu, section.cudnn, section.picks)
+
+    def _flat_rows(self) -> list[dict[str, Any]]:
+        rows = []
+        for section in self.environments:
+            for data in schema.to_data(section.picks):
+                problem = data.pop("problem")
+                rows.append({"gpu": section.gpu, "cudnn": section.cudnn, **problem, **data})
+        return rows
+
+    def _tables(self) -> list[Table]:
+        tables = [
+            Table(
+                f"Picks for {Environment(section.gpu, section.cudnn)}; times are measured.",
+                ["problem", "pass", "algorithm", "us", "gain"],
+                [
+                    [
+                        f"{p.layer or p.problem.name} {describe_shape(p.problem)} "
+                        f"{describe_setting(p.problem)}".strip(),
+                        SHORT[p.problem.pass_],
+                        p.algorithm,
+                        show_us(p.time_us),
+                        show_ratio(p.heuristic_us, p.time_us),
+                    ]
+                    for p in section.picks
+                ],
+                ["Gain is over PyTorch's pick with benchmark=False."],
+            )
+            for section in self.environments
+        ] or [Table("No picks.", [], [])]
+        tables[-1].notes = [*tables[-1].notes, *self.notes]
+        return tables
+
+
+def load_if_present(path: files.PathLike) -> Picks:
+    """A file that is there must be sound: it is never overwritten unread."""
+    return Picks.load(path) if os.path.isfile(path) and os.path.getsize(path) else Picks()

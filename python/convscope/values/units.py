@@ -1,0 +1,60 @@
+"""Sizes and times, in and out."""
+
+from __future__ import annotations
+
+import math
+import re
+
+from convscope.errors import InputError
+
+_SIZE = re.compile(r"(\d{1,19}(?:\.\d+)?)\s*(?:([kmgt])(i?))?b?")
+
+
+def parse_bytes(value: int | str | None) -> int | None:
+    """`256MiB`, `1GB`, `64M` (binary, like MiB) or a plain number of bytes."""
+    if value is None:
+        return None
+    text = str(value).strip().lower()
+    match = _SIZE.fullmatch(text)
+    if not match:
+        raise InputError(f"{value!r} is not a size. Give bytes, or a size such as 256MiB.")
+    base = 1000 if text.endswith("b") and not match[3] else 1024
+    return min(int(float(match[1]) * base ** " kmgt".index(match[2] or " ")), 2**62)
+
+
+def positive(name: str, value: float) -> float:
+    if isinstance(value, bool) or not isinstance(value, int | float) or not 0 < value < math.inf:
+        raise InputError(f"{name} must be a positive number, not {value!r}.")
+    return value
+
+
+def counted(name: str, value: int, least: int = 1) -> int:
+    if isinstance(value, bool) or not isinstance(value, int) or not least <= value < 2**31:
+        raise InputError(f"{name} must be a whole number, {least} or more, not {value!r}.")
+    return value
+
+
+def show_bytes(count: int | None) -> str:
+    if count is None:
+        return "-"
+    for unit, size in (("GiB", 2**30), ("MiB", 2**20), ("KiB", 2**10)):
+        if count >= size:
+            return f"{count / size:.{0 if count >= 10 * size else 1}f} {unit}"
+    return f"{count} B" if count else "0"
+
+
+def show_us(microseconds: float | None) -> str:
+    if microseconds is None:
+        return "-"
+    return f"{microseconds:,.{0 if abs(microseconds) >= 1000 else 1}f}"
+
+
+def show_duration(microseconds: float) -> str:
+    for unit, size in (("s", 1e6), ("ms", 1e3)):
+        if abs(microseconds) >= size:
+            return f"{microseconds / size:,.2f} {unit}"
+    return f"{microseconds:.1f} us"
+
+
+def show_ratio(value: float | None, base: float | None) -> str:
+    return f"{value / base:.2f}x" if value and base else "-"

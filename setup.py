@@ -1,0 +1,53 @@
+"""Ships the C++ sources inside the package, to be compiled on first use against the user's torch.
+
+For an image, compile at install time instead, with torch and the dependencies already there:
+
+    CONVSCOPE_BUILD_AHEAD=1 pip install --no-build-isolation .
+"""
+
+import os
+import shutil
+import sys
+import tempfile
+from pathlib import Path
+
+from setuptools import Distribution, setup
+from setuptools.command.build_py import build_py
+
+ROOT = Path(__file__).parent.resolve()
+BUILD_AHEAD = os.environ.get("CONVSCOPE_BUILD_AHEAD") == "1"
+
+
+def compile_into(package: Path) -> None:
+    sys.path.insert(0, str(ROOT / "python"))
+    try:
+        from convscope.native import build, recipe
+
+        folder = package / "prebuilt" / build.build_key()
+    except ImportError as error:
+        sys.exit(f"Building ahead needs the dependencies and --no-build-isolation: {error}")
+    folder.mkdir(parents=True)
+    with tempfile.TemporaryDirectory() as scratch:
+        for target in (recipe.EXTENSION, recipe.PROGRAM):
+            shutil.copy(build.build_into(Path(scratch), target), folder)
+
+
+class BuildWithSources(build_py):  # type: ignore[misc]
+    def run(self) -> None:
+        super().run()
+        if self.editable_mode:
+            return
+        package = Path(self.build_lib) / "convscope"
+        for stale in ("csrc", "prebuilt"):
+            shutil.rmtree(package / stale, ignore_errors=True)
+        shutil.copytree(ROOT / "csrc", package / "csrc")
+        if BUILD_AHEAD:
+            compile_into(package)
+
+
+class Wheel(Distribution):  # type: ignore[misc]
+    def has_ext_modules(self) -> bool:
+        return BUILD_AHEAD
+
+
+setup(cmdclass={"build_py": BuildWithSources}, distclass=Wheel)
