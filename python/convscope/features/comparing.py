@@ -15,7 +15,7 @@ from convscope.values.problem_files import Job, Source, Workload, workload
 from convscope.values.units import counted, parse_bytes, positive
 from convscope.worker import client
 from convscope.worker.bench import Bench
-from convscope.worker.protocol import Failed
+from convscope.worker.protocol import OUT_OF_TIME, Failed
 
 TIME_LIMIT = 30.0
 
@@ -102,8 +102,8 @@ def _compare_one(
         _ask_legacy_api(search, result)
     _choose_fastest(search, result)
     result.candidates = search.results()
-    if late := sum(c.detail == finding.OUT_OF_TIME for c in result.candidates):
-        result.notes.append(f"{late} candidates were not run: {finding.OUT_OF_TIME}.")
+    if late := sum(c.detail == OUT_OF_TIME for c in result.candidates):
+        result.notes.append(f"{late} candidates were not run: {OUT_OF_TIME}.")
     return result
 
 

@@ -14,8 +14,8 @@ from convscope.values.candidates import Candidate, Candidates
 from convscope.values.problem import Problem
 from convscope.values.units import parse_bytes, positive
 from convscope.worker import client
-from convscope.worker.bench import OUT_OF_TIME, Bench
-from convscope.worker.protocol import Failed
+from convscope.worker.bench import Bench
+from convscope.worker.protocol import OUT_OF_TIME, Failed
 
 TIME_LIMIT = 60.0
 HANG_TIMEOUT = 30.0

@@ -13,7 +13,7 @@ from typing import Any, Protocol
 from convscope.values import ids
 from convscope.values.candidates import Candidate
 from convscope.values.units import show_bytes
-from convscope.worker.protocol import Failed
+from convscope.worker.protocol import OUT_OF_TIME, Failed
 
 # Repeated timings of one candidate differ by about this much, whatever their spread says.
 TIE_FRACTION = 0.01
@@ -125,6 +125,8 @@ class Search:
     def measure(self, selector: str) -> Candidate:
         """Builds it, times it in full and checks its result."""
         candidate = self.build(selector)
+        if candidate.detail == OUT_OF_TIME:  # passed over earlier, and now asked for by name
+            candidate.status, candidate.detail = "listed", None
         if candidate.status != "listed":
             return candidate
         with self._failures_marked_on(candidate):

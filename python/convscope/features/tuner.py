@@ -12,7 +12,7 @@ from convscope.features.search import Search, beats, time_of
 from convscope.values import ids
 from convscope.values.candidates import Candidate, Candidates
 from convscope.values.picks import Pick
-from convscope.worker.protocol import Failed
+from convscope.worker.protocol import OUT_OF_TIME, Failed
 
 EFFORTS = ("normal", "high", "max")
 # How far down each of cuDNN's lists the normal effort goes.
@@ -181,7 +181,7 @@ class Tuner:
             reasons = [
                 f"{c.id or 'the heuristic pick'} {c.status}: {c.detail}" for c in tried if c.detail
             ]
-            return "; ".join(reasons[:3] or self.listed.notes or ["the time limit was reached"])
+            return "; ".join(reasons[:3] or self.listed.notes or [OUT_OF_TIME])
         return Pick(
             self.listed.problem,
             winner.id,

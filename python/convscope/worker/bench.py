@@ -8,9 +8,7 @@ from typing import Any
 
 from convscope.values.problem import Problem
 from convscope.worker.client import Worker
-from convscope.worker.protocol import Failed
-
-OUT_OF_TIME = "the time limit was reached"
+from convscope.worker.protocol import OUT_OF_TIME, Failed
 
 
 class Bench:

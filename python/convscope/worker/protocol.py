@@ -8,6 +8,8 @@ PYTORCH = "pytorch"
 # An idle worker exits after this long, to give its GPU memory back.
 IDLE_SECONDS = 30.0
 
+OUT_OF_TIME = "the time limit was reached"
+
 
 class Failed(Exception):
     """One request failed. The search may go on with the next."""

@@ -1,0 +1,98 @@
+"""Every route and pass against float64, on seeded random shapes."""
+
+import random
+
+import pytest
+import torch
+
+import convscope
+from convscope import Problem
+from convscope.native import extension
+from convscope.values.problem import PASSES
+from helpers import assert_close, flags, native_bench, random_problem, reference, step, tensors_for
+
+ROUTES = ["crop", "fft", "matmul", "relayout", "space_to_depth"]
+ROUTES += [f"split_{axis}_{count}" for axis in ("batch", "space") for count in (2, 32, 8)]
+
+
+def applies(route, problem):
+    listed = native_bench(problem, "cpu").candidates(False, 1)["candidates"]
+    return any(entry["id"].partition("/")[0] == route for entry in listed)
+
+
+def problems_for(route, device, count):
+    rng = random.Random(route)
+    dtypes = ["float32", "float32", "float64"] + ["float16", "bfloat16"] * (device == "cuda")
+    while count:
+        problem = random_problem(rng, dtype=rng.choice(dtypes), allow_tf32=rng.random() < 0.5)
+        if route == "route:split_batch_32":
+            problem = problem.replace(input=(rng.randint(32, 40), *problem.input[1:]))
+        if applies(route, problem):
+            count -= 1
+            yield problem
+
+
+def test_every_route_is_covered_here():
+    assert extension.load().route_names() == ROUTES
+
+
+@pytest.mark.filterwarnings("error:convscope")
+@pytest.mark.parametrize("route", ["native", *(f"route:{name}" for name in ROUTES)])
+def test_route_returns_what_pytorch_would(device, route):
+    for problem in problems_for(route, device, 12 if "split" in route else 40):
+        tensors = tensors_for(problem, device)
+        with flags(tf32=problem.allow_tf32):
+            stock = step(problem, *tensors)
+            with convscope.record() as recording, convscope.force(route):
+                results = step(problem, *tensors)
+        assert [row.algorithm.partition("/")[0] for row in recording] == [route] * 3
+        assert_close(problem, results, reference(problem, tensors))
+        for ours, theirs in zip(results, stock, strict=True):
+            assert ours.dtype == theirs.dtype
+            # The stride of an axis of size 1 means nothing, and PyTorch's backends differ on it.
+            pairs = zip(ours.shape, ours.stride(), theirs.stride(), strict=True)
+            assert all(size == 1 or a == b for size, a, b in pairs), str(problem)
+
+
+def test_our_reference_agrees_with_pytorch(device):
+    rng = random.Random(1)
+    for _ in range(60):
+        problem = random_problem(rng, dtype="float64", pass_=rng.choice(PASSES))
+        verdict = native_bench(problem, device).check("native")
+        assert verdict["fault"] is None and verdict["error"] < 1e-13, str(problem)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "least", "most"), [("float16", 1e-5, 2e-3), ("bfloat16", 1e-4, 2e-2)]
+)
+def test_our_reference_sees_the_rounding_of_half_types(device, dtype, least, most):
+    verdict = native_bench(Problem((2, 8, 9, 9), (8, 8, 3, 3), dtype=dtype), device).check("native")
+    assert least < verdict["error"] < most
+
+
+def test_nothing_is_cached_from_the_weights(device):
+    x, w = torch.ones(2, 3, 8, 8, device=device), torch.ones(4, 3, 2, 2, device=device)
+    for route in ("route:matmul", "route:space_to_depth"):
+        with convscope.force(route):
+            first = torch.conv2d(x, w, stride=2)
+            w.data.mul_(2)
+            assert torch.equal(torch.conv2d(x, w, stride=2), 2 * first)
+
+
+def test_a_backward_under_autocast_keeps_its_precision(device):
+    problem = Problem((2, 16, 8, 8), (8, 16, 1, 1), allow_tf32=False)
+    x, w, bias, grad = tensors = tensors_for(problem, device)
+    leaves = [tensor.requires_grad_() for tensor in (x, w, bias)]
+    with flags(tf32=False), convscope.force("route:matmul"):
+        output = torch.conv2d(*leaves)
+        with torch.autocast(device, torch.bfloat16):
+            results = [output.detach(), *torch.autograd.grad(output, leaves, grad)]
+    assert_close(problem, results, reference(problem, tensors))
+
+
+def test_fft_admits_that_it_spreads_nan(device):
+    x, w = torch.ones(1, 1, 32, 32, device=device), torch.ones(1, 1, 7, 7, device=device)
+    x[0, 0, 0, 0] = torch.nan
+    with convscope.record() as recording, convscope.force("route:fft"):
+        assert torch.conv2d(x, w).isnan().all()
+    assert "spreads_nan_and_inf" in recording[0].notes

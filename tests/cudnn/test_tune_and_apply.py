@@ -1,0 +1,191 @@
+import json
+import os
+import signal
+import subprocess
+import sys
+import threading
+import time
+
+import pytest
+import torch
+
+import convscope
+from convscope import Picks, Problem
+from convscope.features import tuning
+from convscope.native.toolchain import toolchain
+from convscope.values.picks import Pick
+from helpers import flags, net_and_input, python, ran
+
+A, B = "route:split_batch_2", "route:split_space_2"
+BLOCK = Problem((4, 8, 12, 12), (8, 8, 3, 3), padding=1)
+SMALL = [Problem((2, 4, 6 + i, 6), (4, 4, 1, 1)) for i in range(6)]
+
+
+def picks_for(device, *entries, cudnn=None):
+    picks = Picks()
+    name = "cpu" if device == "cpu" else torch.cuda.get_device_name()
+    picks._add(name, cudnn or toolchain().cudnn_version, entries)
+    return picks
+
+
+def test_tuned_picks_are_what_runs(device, tmp_path):
+    model, x = net_and_input(device)
+    picks = convscope.tune(model, inputs=x, device=device, output=tmp_path / "picks.json")
+    assert len(picks) == 8 and all(p.grad is None for p in model.parameters())
+    with (
+        flags(benchmark=True),
+        convscope.apply(tmp_path / "picks.json", strict=True),
+        convscope.record() as recording,
+    ):
+        model(x).sum().backward()
+    table = {pick.problem: pick.algorithm for pick in picks}
+    assert all((row.chosen, row.algorithm) == ("pick", table[row.problem]) for row in recording)
+
+
+def test_picks_by_layer_on_another_thread_and_unseen_shapes(device):
+    model, x = net_and_input(device)
+    picks = picks_for(device, Pick(BLOCK, A), Pick(BLOCK, B, layer="block.2"))
+    with flags(benchmark=True), convscope.apply(picks) as applied, convscope.record() as recording:
+        thread = threading.Thread(target=model, args=(x,))
+        thread.start()
+        thread.join()
+    algorithms = ran(recording)
+    assert algorithms["block.0", "forward"].startswith(A) and algorithms[
+        "block.2", "forward"
+    ].startswith(B)
+    assert [problem.weight for problem in applied.unseen] == [(8, 3, 3, 3), (8, 4, 2, 2)]
+    assert not any(row.trials for row in recording)
+    with (
+        pytest.raises(RuntimeError, match="no pick for layer 'stem'"),
+        convscope.apply(picks, strict=True),
+    ):
+        model(x)
+
+
+def test_picks_for_another_cudnn_are_not_applied(device):
+    model, x = net_and_input(device)
+    picks = picks_for(device, Pick(BLOCK, A), cudnn=90800)
+    with (
+        pytest.warns(UserWarning, match="none is applied"),
+        convscope.apply(picks),
+        convscope.record() as recording,
+    ):
+        model(x)
+    assert "pick" not in ran(recording, "chosen").values()
+    with pytest.raises(convscope.Error, match=r"9\.8\.0"), convscope.apply(picks, strict=True):
+        pass
+
+
+@pytest.mark.gpu
+def test_picks_for_another_gpu_are_not_applied():
+    model, x = net_and_input("cuda")
+    picks = picks_for("cuda", Pick(BLOCK, A))
+    picks.environments[0].gpu = "Another GPU"
+    with (
+        pytest.warns(UserWarning, match="no picks were made for"),
+        convscope.apply(picks),
+        convscope.record() as recording,
+    ):
+        model(x)
+    assert "pick" not in ran(recording, "chosen").values()
+
+
+def test_a_pick_that_cannot_run_does_not_stop_the_job(device):
+    model, x = net_and_input(device)
+    with (
+        pytest.warns(UserWarning, match="cannot run"),
+        convscope.apply(picks_for(device, Pick(BLOCK, "route:fft"))),
+    ):
+        assert model(x).isfinite().all()
+
+
+def test_an_interrupted_tune_resumes(tmp_path, monkeypatch):
+    tuned, real = [], tuning.tune_problem
+
+    def interrupted_once(worker, problem, *rest):
+        tuned.append(problem)
+        if len(tuned) == 3:
+            raise KeyboardInterrupt
+        return real(worker, problem, *rest)
+
+    monkeypatch.setattr(tuning, "tune_problem", interrupted_once)
+    options = {"device": "cpu", "output": tmp_path / "picks.json"}
+    with pytest.raises(KeyboardInterrupt):
+        convscope.tune(SMALL, **options)
+    assert len(Picks.load(options["output"])) == 2
+    assert len(convscope.tune(SMALL, **options)) == 6 and len(tuned) == 7
+    convscope.tune(SMALL[:1], max_workspace=0, **options)  # other options mean other picks
+    assert len(tuned) == 8
+
+
+def test_a_spent_budget_says_what_is_left():
+    with pytest.warns(UserWarning, match="6 of 6 problems untuned"):
+        assert len(convscope.tune(SMALL, device="cpu", budget=1e-6)) == 0
+
+
+def test_a_killed_tune_keeps_what_it_saved(tmp_path):
+    many = [Problem((2, 4, 6 + i, 6), (4, 4, 3, 3)).to_dict() for i in range(2000)]
+    (tmp_path / "p.json").write_text(json.dumps(many))
+    output = tmp_path / "picks.json"
+    picks_for("cpu", Pick(BLOCK, A), cudnn=90800).save(output)
+    with subprocess.Popen(
+        [sys.executable, "-m", "convscope", "tune", "p.json", "--device", "cpu"], cwd=tmp_path
+    ) as process:
+        while (seen := len(Picks.load(output))) < 2 and process.poll() is None:
+            time.sleep(0.05)
+        os.kill(process.pid, signal.SIGKILL)
+    assert len(Picks.load(output)) >= seen >= 2
+    assert Pick(BLOCK, A) in list(Picks.load(output))
+
+
+DDP_SCRIPT = """
+import json, sys, torch, torch.distributed as dist, convscope
+from convscope.features import tuning
+from helpers import net_and_input
+
+dist.init_process_group("gloo")
+rank, device = dist.get_rank(), sys.argv[1]
+model, x = net_and_input(device)
+model = torch.nn.parallel.DistributedDataParallel(model)
+x = x[: 2 + rank]  # the ranks have different problems
+with convscope.record() as recording:
+    model(x).sum().backward()
+mine, real = [], tuning.tune_problem
+tuning.tune_problem = lambda *arguments: mine.append(1) or real(*arguments)
+picks = convscope.tune(recording, device=device)
+with convscope.apply(picks, strict=True):
+    model(x).sum().backward()
+gradient = model.module.stem.weight.grad.sum().item()
+json.dump([len(mine), picks.to_dict(), gradient], open(f"result{rank}.json", "w"))
+dist.destroy_process_group()
+"""
+
+
+def torchrun(folder, *arguments):
+    launch = [
+        "-m",
+        "torch.distributed.run",
+        "--standalone",
+        "--local-addr",
+        "127.0.0.1",
+        "--nproc-per-node",
+        "2",
+    ]
+    done = python(*launch, "-m", "convscope", *arguments, cwd=folder)
+    assert done.returncode == 0, done.stderr
+
+
+def test_two_ranks_share_the_work_and_agree(device, tmp_path):
+    (tmp_path / "train.py").write_text(DDP_SCRIPT)
+    torchrun(tmp_path, "run", "-o", "run.json", "train.py", device)
+    first, second = (json.loads((tmp_path / f"result{rank}.json").read_text()) for rank in (0, 1))
+    assert first == second and first[0] == 8 and len(first[1]["environments"][0]["picks"]) == 16
+    for rank in (0, 1):
+        row = convscope.Recording.load(tmp_path / f"run.rank{rank}.json")[0]
+        assert (row.layer, row.problem.input[0]) == ("stem", 2 + rank)
+
+
+def test_the_tune_command_under_torchrun(tmp_path):
+    (tmp_path / "p.json").write_text(json.dumps([problem.to_dict() for problem in SMALL]))
+    torchrun(tmp_path, "tune", "p.json", "--device", "cpu")
+    assert {pick.problem for pick in Picks.load(tmp_path / "picks.json")} == set(SMALL)

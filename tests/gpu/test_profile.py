@@ -1,0 +1,93 @@
+"""The standalone program, NVIDIA's tools, and kernel listings."""
+
+import csv
+import json
+import shlex
+import shutil
+
+import pytest
+
+import convscope
+from convscope import Problem
+from convscope.features.kernels import kernels
+from convscope.values.commands import problem_flags, reproducing_command
+from convscope.values.kernels import short_name
+from helpers import convolve, kernel_names, native_bench, python, tensors_for
+from zoo import Job
+
+PROBLEM = Problem((8, 32, 28, 28), (32, 32, 3, 3), padding=1, dtype="float16")
+
+
+def profile(*arguments):
+    done = python("-m", "convscope", "profile", *problem_flags(PROBLEM), *arguments)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+def needs(tool):
+    return pytest.mark.skipif(
+        not shutil.which(tool) and not shutil.which(tool, path="/usr/local/cuda/bin"),
+        reason=f"no {tool}",
+    )
+
+
+def test_the_program_runs_everything_and_checks_it():
+    data = json.loads(profile("--algorithm", "all", "--json"))
+    sound = {
+        c["id"] for c in data["candidates"] if c["status"] == "ok" and c["timing"]["median_us"] > 0
+    }
+    assert Problem.from_dict(data["problem"]) == PROBLEM
+    assert sound >= {c.id for c in convscope.candidates(PROBLEM) if c.eligible} != set()
+
+
+@needs("ncu")
+def test_reproducing_commands_launch_the_recorded_kernels_and_ncu_sees_no_others():
+    job = Job("resnet50", 8)
+    with convscope.record(job.model) as recording:
+        job.step()
+    for row in [row for row in recording if row.layer in ("conv1", "layer2.0.conv2")]:
+        arguments = shlex.split(reproducing_command(row))[1:]
+        done = python(
+            "-m",
+            "convscope",
+            *arguments,
+            "--ncu",
+            "--tool-args",
+            "--csv --metrics launch__grid_size --print-kernel-base demangled",
+        )
+        assert done.returncode == 0, done.stdout + done.stderr
+        table = csv.DictReader(line for line in done.stdout.splitlines() if line.startswith('"'))
+        bench = native_bench(row.problem, "cuda")
+        bench.run(row.algorithm, 1)
+        expected = kernel_names(lambda bench=bench, row=row: bench.run(row.algorithm, 1))
+        assert (
+            [short_name(entry["Kernel Name"]) for entry in table]
+            == list(map(short_name, expected))
+            != []
+        )
+
+
+@needs("compute-sanitizer")
+def test_the_sanitizer_finds_no_fault():
+    assert "ERROR SUMMARY: 0 errors" in profile("--sanitizer")
+
+
+def test_kernels_tell_transposes_from_the_convolution():
+    result = kernels(PROBLEM)
+    x, w, *_ = tensors_for(PROBLEM, "cuda")
+    assert (
+        {k.name for k in result.kernels}
+        >= set(kernel_names(lambda: convolve(PROBLEM, x, w)))
+        != set()
+    )
+    kinds = [k.kind for k in result.kernels]
+    assert kinds.count("convolution") == 1 and "layout" in kinds, str(result)
+    assert 0 < result.tflops < result.ceiling_tflops
+
+
+def test_saved_gpu_properties_predict_this_gpu(cli):
+    assert cli("doctor", "--save-gpu", "gpu.json")[0] == 0
+    assert (
+        convscope.candidates(PROBLEM, gpu="gpu.json").predicted
+        == convscope.candidates(PROBLEM).predicted
+    )
