@@ -58,13 +58,13 @@ class Job:
         torch.manual_seed(0)
         volumes = name == "unet3d"
         with torch.device(device):
-            self.model: Any = UNet3d() if volumes else torchvision.models.get_model(name)
+            self.model = UNet3d() if volumes else torchvision.models.get_model(name)
             self.batch = torch.randn(
                 (max(batch // 16, 1), 1, 64, 64, 64) if volumes else (batch, 3, 224, 224)
             )
         if channels_last:
             layout = torch.channels_last_3d if volumes else torch.channels_last
-            self.model.to(memory_format=layout)
+            self.model.to(memory_format=layout)  # type: ignore[call-overload]
             self.batch = self.batch.to(memory_format=layout)
         self.half = half
         self.optimizer = torch.optim.SGD(self.model.parameters(), lr=1e-4)

@@ -8,6 +8,8 @@ namespace {
 // Room for knobs and notes that the loaded cuDNN has and our headers do not.
 constexpr int64_t kMostKnobs = 64;
 constexpr int64_t kMostNotes = 32;
+// Each possible knob costs a descriptor, for every entry of every list.
+constexpr int64_t kUsualKnobs = 16;
 
 Notes engine_notes(const Descriptor& engine) {
   Notes notes = 0;
@@ -30,8 +32,13 @@ EngineConfig read_config(Descriptor config) {
   const Descriptor engine =
       read_child(config.raw(), CUDNN_ATTR_ENGINECFG_ENGINE, CUDNN_BACKEND_ENGINE_DESCRIPTOR);
   EngineChoice choice{read_integer(engine.raw(), CUDNN_ATTR_ENGINE_GLOBAL_INDEX), {}};
-  for (const Descriptor& knob : read_children(config.raw(), CUDNN_ATTR_ENGINECFG_KNOB_CHOICES,
-                                              CUDNN_BACKEND_KNOB_CHOICE_DESCRIPTOR, kMostKnobs)) {
+  const auto read_knobs = [&](int64_t most) {
+    return read_children(config.raw(), CUDNN_ATTR_ENGINECFG_KNOB_CHOICES,
+                         CUDNN_BACKEND_KNOB_CHOICE_DESCRIPTOR, most);
+  };
+  auto knobs = read_knobs(kUsualKnobs);
+  if (knobs.size() == kUsualKnobs) knobs = read_knobs(kMostKnobs);
+  for (const Descriptor& knob : knobs) {
     choice.knobs[knob_type(knob, CUDNN_ATTR_KNOB_CHOICE_KNOB_TYPE)] =
         read_integer(knob.raw(), CUDNN_ATTR_KNOB_CHOICE_KNOB_VALUE);
   }

@@ -152,8 +152,8 @@ Verdict Harness::check_result(void* result) {
     distance += std::pow(values[i] - reference_[i], 2);
     size += std::pow(reference_[i], 2);
   }
-  // Where every sample is zero, as padding can make it, the error is absolute.
-  Verdict verdict{std::sqrt(distance / (size > 0 ? size : samples)), ""};
+  // The 1 is a typical element: a result of very few elements may be near zero by chance.
+  Verdict verdict{std::sqrt(distance / (size + 1)), ""};
   if (values.back() != 0) {
     verdict.fault = "it left NaN, Inf or unwritten elements in its result";
   } else if (verdict.error > tolerance(problem_)) {

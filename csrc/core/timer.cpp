@@ -130,7 +130,7 @@ Timing Timer::time(const Launch& launch, const TimerOptions& options, double est
     if (const double waited = now_us() - queued; waited > options.give_up_us) return {{waited}, 0};
     Timing first = round(1, 1);
     estimate_us = first.median_us();
-    if (estimate_us > options.budget_us) return first;
+    if (estimate_us > std::min(options.budget_us, options.lose_interest_us)) return first;
   }
 
   const int batch =

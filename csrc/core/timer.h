@@ -16,6 +16,8 @@ struct TimerOptions {
   bool cold = false;         // evict L2 before every launch
   // A warm-up that the host waits this long for is not repeated: the wait is the one sample.
   double give_up_us = 500'000;
+  // Likewise, a first timed launch this long is the one sample.
+  double lose_interest_us = 1e12;
 };
 
 struct Timing {

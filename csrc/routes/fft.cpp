@@ -81,7 +81,7 @@ at::Tensor run(const Problem& p, const Tensors& t, const Algorithm*) {
 const bool registered = register_route(
     {.name = "fft",
      .needs = "a filter of 32 taps or more, and few enough channels that the spectra stay small",
-     .notes = kFft | kSpreadsNonFinite,
+     .notes = [](const Problem&) { return kFft | kSpreadsNonFinite; },
      .applies = applies,
      .inner = nullptr,
      .run = run});

@@ -14,7 +14,7 @@ namespace convscope {
 struct Route {
   std::string name;
   std::string needs;  // completes "this route needs ..."
-  Notes notes = 0;
+  std::function<Notes(const Problem&)> notes = [](const Problem&) { return Notes{0}; };
   std::function<bool(const Problem&)> applies;
   // The convolution that it hands on, if any. That one's algorithm is tuned like any other.
   std::function<Problem(const Problem&)> inner;

@@ -29,7 +29,7 @@ class CudnnAlgorithm final : public Algorithm {
     for (Role role : kRoles) {
       if (role == problem_.result()) {
         held[role] = at::detail::empty_cuda(result_shape_, scalar_type(problem_.dtype),
-                                            std::nullopt, format);
+                                            at::Device(at::kCUDA), format);
       } else {
         held[role] = tensors[role].contiguous(format);
         if (alignment_of(held[role].const_data_ptr()) < problem_.alignment[role]) {

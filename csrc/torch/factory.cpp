@@ -34,7 +34,7 @@ class RouteAlgorithm final : public Algorithm {
       : route_(route), problem_(seen), transposed_(transposed), inner_(std::move(inner)) {
     id = kRoutePrefix + route.name + (inner_ ? "/" + inner_->id : "");
     backend = "route";
-    notes = route.notes | (inner_ ? inner_->notes : 0);
+    notes = route.notes(seen) | (inner_ ? inner_->notes : 0);
   }
 
   at::Tensor run(const Tensors& given) const override {
@@ -138,19 +138,19 @@ std::vector<Candidate> Factory::route_candidates(size_t engines) {
     const std::string id = kRoutePrefix + route.name;
     const size_t before = found.size();
     if (!route.inner) {
-      add(id, route.notes);
+      add(id, route.notes(*seen));
     } else if (device_ < 0) {
-      add(id + "/" + kNative, route.notes);
+      add(id + "/" + kNative, route.notes(*seen));
     } else {
       try {
         Factory(route.inner(*seen), device_)
             .catalog()
             .visit_eligible([&](auto& inner, Notes notes) {
-              add(id + "/" + inner, route.notes | notes);
+              add(id + "/" + inner, route.notes(*seen) | notes);
               return found.size() - before >= engines;
             });
       } catch (const Refused& refusal) {
-        add(id, route.notes);
+        add(id, route.notes(*seen));
         found.back().refusal = refusal.what();
       }
     }

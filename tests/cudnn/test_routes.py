@@ -11,7 +11,7 @@ from convscope.native import extension
 from convscope.values.problem import PASSES
 from helpers import assert_close, flags, native_bench, random_problem, reference, step, tensors_for
 
-ROUTES = ["crop", "fft", "matmul", "relayout", "space_to_depth"]
+ROUTES = ["crop", "fft", "fold_batch", "matmul", "relayout", "space_to_depth"]
 ROUTES += [f"split_{axis}_{count}" for axis in ("batch", "space") for count in (2, 32, 8)]
 
 
@@ -25,7 +25,7 @@ def problems_for(route, device, count):
     dtypes = ["float32", "float32", "float64"] + ["float16", "bfloat16"] * (device == "cuda")
     while count:
         problem = random_problem(rng, dtype=rng.choice(dtypes), allow_tf32=rng.random() < 0.5)
-        if route == "route:split_batch_32":
+        if route in ("route:split_batch_32", "route:fold_batch"):
             problem = problem.replace(input=(rng.randint(32, 40), *problem.input[1:]))
         if applies(route, problem):
             count -= 1

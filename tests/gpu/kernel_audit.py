@@ -19,6 +19,9 @@ OPERATORS = (
 )
 
 
+NOT_CUDNN = ("Memset", "Memcpy", "void at::native::")
+
+
 def launched_by_pytorch(job):
     """Kernel names for each convolution operator of one step, without those of its child operators."""
     with torch.profiler.profile() as profiler:
@@ -27,9 +30,7 @@ def launched_by_pytorch(job):
     events = sorted(
         (e for e in profiler.events() if e.name in OPERATORS), key=lambda e: e.time_range.start
     )
-    names = (
-        [k.name for k in e.kernels if not k.name.startswith(("Memset", "Memcpy"))] for e in events
-    )
+    names = ([k.name for k in e.kernels if not k.name.startswith(NOT_CUDNN)] for e in events)
     return [sorted(kernels) for kernels in names if kernels]
 
 

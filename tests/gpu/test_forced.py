@@ -71,9 +71,9 @@ def test_the_whole_matrix(rank, dtype):
             results = step(problem, *tensors)
             seen = kernel_names(lambda problem=problem, tensors=tensors: step(problem, *tensors))
         directly()
-        assert (
-            [name for name in seen if "at::native" not in name] == kernel_names(directly) != []
-        ), str(problem)
+        # Grouped convolutions use several streams, so the order varies.
+        ours = sorted(name for name in seen if "at::native" not in name)
+        assert ours == sorted(kernel_names(directly)) != [], str(problem)
         assert_close(problem, results, reference(problem, tensors))
         assert [r.stride() for r in results[:2]] == [r.stride() for r in stock[:2]], str(problem)
 
@@ -105,11 +105,11 @@ def test_native_launches_what_pytorch_does_without_cudnn():
         tensors = tensors_for(problem, "cuda")
 
         def own_kernels(problem=problem, tensors=tensors):
-            return {
-                name
-                for name in kernel_names(lambda: step(problem, *tensors))
-                if "col" in name or "gemm" in name
-            }
+            leaves = [tensor.requires_grad_() for tensor in tensors[:2]]
+            names = kernel_names(
+                lambda: torch.autograd.grad(convolve(problem, *leaves), leaves, tensors[3])
+            )
+            return {name for name in names if "2col" in name or "col2" in name or "gemm" in name}
 
         with flags(enabled=False):
             expected = own_kernels()

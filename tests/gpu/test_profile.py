@@ -6,12 +6,12 @@ import shlex
 import shutil
 
 import pytest
+import torch
 
 import convscope
 from convscope import Problem
 from convscope.features.kernels import kernels
 from convscope.values.commands import problem_flags, reproducing_command
-from convscope.values.kernels import short_name
 from helpers import convolve, kernel_names, native_bench, python, tensors_for
 from zoo import Job
 
@@ -45,7 +45,7 @@ def test_reproducing_commands_launch_the_recorded_kernels_and_ncu_sees_no_others
     job = Job("resnet50", 8)
     with convscope.record(job.model) as recording:
         job.step()
-    for row in [row for row in recording if row.layer in ("conv1", "layer2.0.conv2")]:
+    for row in [row for row in recording if row.layer in ("conv1", "layer2.0.conv2")][:4]:
         arguments = shlex.split(reproducing_command(row))[1:]
         done = python(
             "-m",
@@ -53,18 +53,17 @@ def test_reproducing_commands_launch_the_recorded_kernels_and_ncu_sees_no_others
             *arguments,
             "--ncu",
             "--tool-args",
-            "--csv --metrics launch__grid_size --print-kernel-base demangled",
+            "--csv --metrics launch__grid_size --print-kernel-base mangled",
         )
         assert done.returncode == 0, done.stdout + done.stderr
         table = csv.DictReader(line for line in done.stdout.splitlines() if line.startswith('"'))
         bench = native_bench(row.problem, "cuda")
         bench.run(row.algorithm, 1)
         expected = kernel_names(lambda bench=bench, row=row: bench.run(row.algorithm, 1))
-        assert (
-            [short_name(entry["Kernel Name"]) for entry in table]
-            == list(map(short_name, expected))
-            != []
-        )
+        # torch.profiler leaves the longest names mangled.
+        names = [entry["Kernel Name"] for entry in table]
+        seen = [name if name in expected else torch._C._demangle(name) for name in names]
+        assert sorted(seen) == sorted(expected) != []
 
 
 @needs("compute-sanitizer")

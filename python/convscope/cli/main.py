@@ -73,7 +73,7 @@ def _run_command(arguments: list[str]) -> int:
             with_groups(command)
         )
     own_display = warnings.showwarning
-    warnings.showwarning = lambda message, *_: _say(message)  # type: ignore[assignment]
+    warnings.showwarning = lambda message, *_: _say(message)
     try:
         typer.main.get_command(app).main(arguments, prog_name="convscope")
     except SystemExit as request:

@@ -65,8 +65,8 @@ def tune_command(
     ] = "normal",
     max_workspace: MaxWorkspace = None,
     cudnn_only: Annotated[bool, Option("--cudnn-only", help="Leave other routes out.")] = False,
-    allow_fft: Annotated[
-        bool, Option("--allow-fft", help="Admit route:fft, which spreads a NaN over the output.")
+    allow_nan_spread: Annotated[
+        bool, Option("--allow-nan-spread", help="Admit FFT and other routes that spread a NaN.")
     ] = False,
     cuda_graphs: Annotated[bool, Option("--cuda-graphs", help="Count device time alone.")] = False,
     freeze: Annotated[
@@ -105,7 +105,7 @@ def tune_command(
                 effort=effort,
                 max_workspace=max_workspace,
                 routes=not cudnn_only,
-                allow_fft=allow_fft,
+                allow_nan_spread=allow_nan_spread,
                 cuda_graphs=cuda_graphs,
                 device=device,
             )

@@ -28,7 +28,8 @@ def advise(recording: Recording, budget: float = BUDGET, device: object = None) 
     jobs = random.Random(0).sample(
         work.jobs, len(work.jobs)
     )  # so that any first part is a fair sample
-    measured, notes = [], list(work.notes)
+    measured: list[what_if.Measured] = []
+    notes = list(work.notes)
     with client.borrow(device) as worker:
         picks_hold = same_setup(work.observed_on, worker.environment)
         for job in progress(jobs, "Measuring"):

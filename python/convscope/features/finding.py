@@ -31,8 +31,12 @@ def route_of(candidate: Candidate) -> str:
 
 def is_promising(candidate: Candidate, search: Search) -> bool:
     """False for a route that has been timed, with another inner engine, far behind the lead."""
+    if "/" not in candidate.id:
+        return True
     ranked = search.ranked()
     tried = [c for c in ranked if route_of(c) == route_of(candidate)]
+    if tried and "runtime_compiled" in candidate.notes:
+        return False  # a second inner engine is not worth compiling
     return not tried or time_of(tried[0]) <= ROUTE_PROMISE * time_of(ranked[0])
 
 
@@ -52,7 +56,7 @@ def measure_listed(search: Search, listed: Candidates, deadline: float) -> None:
     search.know(listed)
     stuck = set()
     for candidate in progress(_running_order(listed), "Timing"):
-        engine = candidate.id.partition("_k")[0]
+        engine = ids.engine_of(candidate.id)
         if candidate.status != "listed":
             continue
         if not candidate.allowed:
@@ -62,7 +66,7 @@ def measure_listed(search: Search, listed: Candidates, deadline: float) -> None:
         elif engine in stuck:
             excuse = f"{engine} hung with other knobs"
         elif not is_promising(candidate, search):
-            excuse = "this route is far behind"
+            excuse = "this route was tried with another engine"
         else:
             if search.measure(candidate.id).status == "hung":
                 stuck.add(engine)

@@ -13,7 +13,7 @@ from typing import Any, Protocol
 from convscope.values import ids
 from convscope.values.candidates import Candidate
 from convscope.values.units import show_bytes
-from convscope.worker.protocol import OUT_OF_TIME, Failed
+from convscope.worker.protocol import LONGEST_RUN_US, OUT_OF_TIME, Failed
 
 # Repeated timings of one candidate differ by about this much, whatever their spread says.
 TIE_FRACTION = 0.01
@@ -24,7 +24,8 @@ MOST_FINALISTS = 5
 LOSER_FACTOR = 5.0
 # Below this, the wait for a first run says more about the host than about the candidate.
 SHORTEST_GIVE_UP_US = 1000.0
-LONGEST_GIVE_UP_US = 500_000.0
+# A single launch reads a few us long, for its events. Within this of the lead, it gets samples.
+CONTENDER_FACTOR, CONTENDER_MARGIN_US = 1.12, 4.0
 
 STATUS_ORDER = ("ok", "wrong", "crashed", "hung", "skipped", "refused", "listed")
 
@@ -87,15 +88,15 @@ class Search:
         if (candidate.workspace or 0) > self.max_workspace:
             raise Failed("skipped", f"over the workspace limit of {show_bytes(self.max_workspace)}")
 
-    def _time(self, candidate: Candidate, samples: int, budget_us: float, give_up_us: float) -> Any:
+    def _time(self, candidate: Candidate, samples: int, budget_us: float, **limits: float) -> Any:
         return self.bench.call(
             "time",
             algorithm=candidate.id,
             samples=samples,
             budget_us=budget_us,
             cold=self.cold,
-            give_up_us=give_up_us,
             estimate_us=candidate.time_us or 0,
+            **limits,
         )
 
     @staticmethod
@@ -114,11 +115,13 @@ class Search:
         candidate = self.build(selector)
         if candidate.status != "listed":
             return candidate
-        lead = min(map(time_of, self.ranked()), default=LONGEST_GIVE_UP_US)
-        give_up = min(max(LOSER_FACTOR * lead, SHORTEST_GIVE_UP_US), LONGEST_GIVE_UP_US)
+        lead = min(map(time_of, self.ranked()), default=LONGEST_RUN_US)
+        give_up = min(max(LOSER_FACTOR * lead, SHORTEST_GIVE_UP_US), LONGEST_RUN_US)
         with self._failures_marked_on(candidate):
             self._keep_to_workspace_limit(candidate)
-            self._store(candidate, [self._time(candidate, 2, 600, give_up)])
+            contender = CONTENDER_FACTOR * lead + CONTENDER_MARGIN_US
+            timing = self._time(candidate, 2, 600, give_up_us=give_up, lose_interest_us=contender)
+            self._store(candidate, [timing])
             candidate.status = "ok"
         return candidate
 
@@ -131,7 +134,7 @@ class Search:
             return candidate
         with self._failures_marked_on(candidate):
             self._keep_to_workspace_limit(candidate)
-            self._store(candidate, [self._time(candidate, 11, 10_000, LONGEST_GIVE_UP_US)])
+            self._store(candidate, [self._time(candidate, 11, 10_000)])
             candidate.status = "ok"
         self.verify(candidate)
         return candidate
@@ -149,15 +152,13 @@ class Search:
 
     def retime(self, candidates: Iterable[Candidate], rounds: int = 3, samples: int = 5) -> None:
         """Replaces their times with fresh ones, taken in turns so that drift hits all alike."""
-        field = [
-            c for c in {c.id: c for c in candidates}.values() if time_of(c) < LONGEST_GIVE_UP_US
-        ]
+        field = [c for c in {c.id: c for c in candidates}.values() if time_of(c) < LONGEST_RUN_US]
         timings: dict[str, list[dict[str, Any]]] = {c.id: [] for c in field}
         for turn in range(rounds):
             for candidate in field[:: -1 if turn % 2 else 1]:
                 if candidate.time_us is not None:
                     with self._failures_marked_on(candidate):
-                        timing = self._time(candidate, samples, 1000 * samples, LONGEST_GIVE_UP_US)
+                        timing = self._time(candidate, samples, 1000 * samples)
                         timings[candidate.id].append(timing)
         for candidate in field:
             if candidate.time_us is not None:

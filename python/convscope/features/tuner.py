@@ -15,8 +15,11 @@ from convscope.values.picks import Pick
 from convscope.worker.protocol import OUT_OF_TIME, Failed
 
 EFFORTS = ("normal", "high", "max")
-# How far down each of cuDNN's lists the normal effort goes.
-NORMAL_DEPTH = {"A": 12, "B": 6, "fallback": 0}
+# The normal effort tries everything this far down cuDNN's lists, which covers PyTorch's ten.
+# Further down it tries each new engine once, and other knobs for the engines near the lead.
+FULL_DEPTH, KNOB_DEPTH, NEAR_LEAD = 12, 24, 1.3
+# Compiling takes about a second, so it goes no further for these than PyTorch's autotuner does.
+COMPILED_DEPTH = 10
 KNOB_SEARCH_ENGINES = 3
 VALUES_PER_KNOB = 24
 INDEX_LIMIT = 2**31
@@ -27,14 +30,14 @@ class Options:
     effort: str = "normal"
     max_workspace: int | None = None
     routes: bool = True
-    allow_fft: bool = False
+    allow_nan_spread: bool = False
     cuda_graphs: bool = False
 
     def __str__(self) -> str:
         """A pick's `source`: a tune with the same text need not be repeated."""
         flags = {
             "cudnn-only": not self.routes,
-            "allow-fft": self.allow_fft,
+            "allow-nan-spread": self.allow_nan_spread,
             "cuda-graphs": self.cuda_graphs,
         }
         words = [f"tune effort={self.effort}", *(name for name, on in flags.items() if on)]
@@ -57,14 +60,12 @@ class Tuner:
     def _permitted(self, candidate: Candidate) -> bool:
         if not candidate.allowed or "down_converts_inputs" in candidate.notes:
             return False
-        if "spreads_nan_and_inf" in candidate.notes and not self.options.allow_fft:
-            return False
-        return self.options.effort != "normal" or "runtime_compiled" not in candidate.notes
+        return "spreads_nan_and_inf" not in candidate.notes or self.options.allow_nan_spread
 
     def _try(self, selector: str) -> Candidate | None:
-        engine = selector.partition("_k")[0]
+        engine = ids.engine_of(selector)
         if any(
-            c.status == "hung" and c.id.partition("_k")[0] == engine
+            c.status == "hung" and ids.engine_of(c.id) == engine
             for c in self.search.candidates.values()
         ):
             return None
@@ -73,20 +74,27 @@ class Tuner:
             return None
         return self.search.probe(selector)
 
-    def _engines(self) -> list[Candidate]:
-        engines = [
-            c
-            for c in self.listed
-            if ids.is_cudnn(c.id) and c.status == "listed" and self._permitted(c)
-        ]
-        engines.sort(key=lambda c: min(c.ranks.values()))
+    def _worth_a_plan(self, candidate: Candidate, place: int) -> bool:
         if self.options.effort != "normal":
-            return engines
-        return [
-            c
-            for c in engines
-            if any(place <= NORMAL_DEPTH.get(name, 0) for name, place in c.ranks.items())
-        ]
+            return True
+        if "runtime_compiled" in candidate.notes:
+            return place <= COMPILED_DEPTH or not self.search.ranked(cudnn=True)
+        ranked = self.search.ranked(cudnn=True)
+        if not ranked or min(place, candidate.ranks.get("B", place)) <= FULL_DEPTH:
+            return True
+        if set(candidate.ranks) == {"fallback"}:
+            return False
+        kin = [c for c in ranked if ids.engine_of(c.id) == ids.engine_of(candidate.id)]
+        return not kin or (
+            place <= KNOB_DEPTH and time_of(kin[0]) <= NEAR_LEAD * time_of(ranked[0])
+        )
+
+    def _engines(self) -> Iterator[Candidate]:
+        """In PyTorch's order. Each is judged by the times of those before it."""
+        engines = [c for c in self.listed if ids.is_cudnn(c.id) and self._permitted(c)]
+        for place, candidate in enumerate(engines, 1):
+            if candidate.status == "listed" and self._worth_a_plan(candidate, place):
+                yield candidate
 
     def _routes(self) -> Iterator[Candidate]:
         problem = self.listed.problem
@@ -115,11 +123,11 @@ class Tuner:
         for name, engine in list(engines.items()):
             if engine["exclusion"]:
                 del engines[name]
-            elif not any(known.partition("_k")[0] == name for known in self.search.candidates):
+            elif not any(ids.engine_of(known) == name for known in self.search.candidates):
                 self._try(name)
         leaders: dict[str, Candidate] = {}
         for candidate in self.search.ranked():
-            if (name := candidate.id.partition("_k")[0]) in engines:
+            if (name := ids.engine_of(candidate.id)) in engines:
                 leaders.setdefault(name, candidate)
         for name, leader in list(leaders.items())[:KNOB_SEARCH_ENGINES]:
             for knob in engines[name]["knobs"]:
@@ -168,10 +176,6 @@ class Tuner:
         ):
             for candidate in group():
                 self._try(candidate.id)
-        if not self.search.ranked(cudnn=True):
-            for candidate in self.listed:
-                if candidate.id.startswith("eng") and self._permitted(candidate):
-                    self._try(candidate.id)
         if self.options.effort == "max":
             self._search_knobs()
 

@@ -142,7 +142,7 @@ def tune(
     effort: str = "normal",
     max_workspace: int | str | None = None,
     routes: bool = True,
-    allow_fft: bool = False,
+    allow_nan_spread: bool = False,
     cuda_graphs: bool = False,
     device: object = None,
     distributed: bool = True,
@@ -151,7 +151,8 @@ def tune(
 
     `output` is a picks file that is merged into as tuning goes, and resumed from. `budget` is in
     seconds. `effort` is normal, high (every listed candidate) or max (knobs too). `routes=False`
-    keeps to cuDNN; `allow_fft` admits the FFT route; `cuda_graphs` leaves host time out of account.
+    keeps to cuDNN; `allow_nan_spread` admits FFT and the other routes that spread a NaN;
+    `cuda_graphs` leaves host time out of account.
     In a torch.distributed job every rank must call this, unless `distributed` is false.
     """
     deadline = time.monotonic() + (math.inf if budget is None else positive("budget", budget))
@@ -159,7 +160,7 @@ def tune(
         choice("effort", effort, EFFORTS),
         parse_bytes(max_workspace),
         routes,
-        allow_fft,
+        allow_nan_spread,
         cuda_graphs,
     )
     cpu = client.device_index(device) == client.CPU

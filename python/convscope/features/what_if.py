@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from convscope.features import finding, listing
 from convscope.features.comparing import recorded_choice
 from convscope.features.observing import fill_in_times, observe
-from convscope.features.search import LONGEST_GIVE_UP_US, Search
+from convscope.features.search import Search
 from convscope.features.tuner import Options, Tuner
 from convscope.values import ids
 from convscope.values.comparison import Choice
@@ -56,15 +56,7 @@ def _copy_times(bench: Bench, job: Job) -> dict[str, float]:
     """What PyTorch spends bringing tensors into the layout, averaged over the calls."""
     times = {}
     for tensor in {tensor for row in job.rows for tensor in row.copied}:
-        timing = bench.call(
-            "time",
-            algorithm=f"copy:{tensor}",
-            samples=5,
-            budget_us=3000,
-            cold=False,
-            give_up_us=LONGEST_GIVE_UP_US,
-            estimate_us=0,
-        )
+        timing = bench.call("time", algorithm=f"copy:{tensor}", samples=5, budget_us=3000)
         calls = sum(row.calls for row in job.rows if tensor in row.copied)
         times[tensor] = timing["median_us"] * calls / job.calls
     return times

@@ -123,7 +123,8 @@ def _sides(result: Recording | Comparison, chooser: str) -> dict[Site, Side]:
             choice.time_us,
             choice.spread_us,
         )
-        for layer in compared.layers or [None]:
+        layers: list[str | None] = [*compared.layers] or [None]
+        for layer in layers:
             sides[layer, canonical(compared.problem)] = side
     return sides
 

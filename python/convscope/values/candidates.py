@@ -121,7 +121,9 @@ class Candidates(Result):
             if c.time_us is None:
                 continue
             verdict = (
-                "WRONG" if c.status == "wrong" else show_ratio(c.time_us, best and best.time_us)
+                "WRONG"
+                if c.status == "wrong"
+                else show_ratio(c.time_us, best.time_us if best else None)
             )
             rows.append(
                 [

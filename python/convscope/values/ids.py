@@ -69,6 +69,11 @@ def normalise(selector: object) -> str:
     )
 
 
+def engine_of(algorithm: str) -> str:
+    """The id without its knobs."""
+    return algorithm.partition("_k")[0]
+
+
 def is_cudnn(algorithm: str) -> bool:
     """An engine or a legacy algorithm. These ids mean something for one pass only."""
     return algorithm.startswith(("eng", "legacy:"))

@@ -14,11 +14,11 @@ from convscope.values.units import show_us
 
 # cuDNN does not say what its kernels are for, so they are told apart by name.
 _LAYOUT = re.compile(
-    r"nchwtonhwc|nhwctonchw|tensortransform|transpose_read|addpadding|slicec|direct_copy|folded|converttensor",
+    r"nchwtonhwc|nhwctonchw|tensortransform|transpose_read|generictranspose|addpadding|slicec|direct_copy|folded|converttensor",
     re.I,
 )
 _HELPER = re.compile(
-    r"^mem(set|cpy)|compute\w*offsets|init_device_workspace|scalepackedtensor|settensor|fillfunctor"
+    r"^mem(set|cpy)|compute\w*offsets|init_device_workspace|scale\w*tensor|settensor|fillfunctor"
     r"|reducesplitk|splitkreduce|reduce_kernel|_reduce\b|reduce_wgrad|flip_filter|catarray|cask_\w*shader",
     re.I,
 )
@@ -31,9 +31,16 @@ def kernel_kind(name: str) -> str:
 
 
 def short_name(name: str) -> str:
-    """Without template and call arguments, which JSON and CSV keep."""
-    bare = re.split(r"[<(]", name.removeprefix("void ").replace("(anonymous namespace)::", ""))[0]
-    return (bare.strip() or name)[:LONGEST_NAME]
+    """Without namespaces and arguments, which JSON and CSV keep."""
+    if name.startswith("_Z"):  # too long for the profiler to demangle
+        words = [name[m.end() :][: int(m[0])] for m in re.finditer(r"\d+", name)]
+        return " ".join(word for word in words[:5] if word.isidentifier())[:LONGEST_NAME] or name
+    parts = re.split(r"[<(>,]", name.removeprefix("void ").replace("(anonymous namespace)::", ""))
+    words = [part.rpartition("::")[2].strip() for part in parts]
+    # CUTLASS calls every kernel Kernel, and names it in the template argument.
+    return (words[1] if words[0] in ("Kernel", "Kernel2") and words[1:] else words[0])[
+        :LONGEST_NAME
+    ]
 
 
 @dataclass(frozen=True)

@@ -8,6 +8,9 @@ PYTORCH = "pytorch"
 # An idle worker exits after this long, to give its GPU memory back.
 IDLE_SECONDS = 30.0
 
+# An algorithm that takes longer is timed once.
+LONGEST_RUN_US = 500_000.0
+
 OUT_OF_TIME = "the time limit was reached"
 
 

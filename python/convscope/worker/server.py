@@ -22,7 +22,7 @@ from convscope.native import extension
 from convscope.values import ids, schema
 from convscope.values.problem import Problem
 from convscope.worker import measures
-from convscope.worker.protocol import IDLE_SECONDS, PYTORCH
+from convscope.worker.protocol import IDLE_SECONDS, LONGEST_RUN_US, PYTORCH
 
 NO_GPU = (
     "No GPU was found, and running algorithms needs one. Listing does not: "
@@ -82,11 +82,15 @@ class Server:
         algorithm: str,
         samples: int,
         budget_us: float,
-        cold: bool,
-        give_up_us: float,
-        estimate_us: float,
+        cold: bool = False,
+        give_up_us: float = LONGEST_RUN_US,
+        lose_interest_us: float = LONGEST_RUN_US,
+        estimate_us: float = 0,
     ) -> Any:
-        return self.bench.time(algorithm, samples, budget_us, cold, give_up_us, estimate_us)
+        """See TimerOptions in csrc/core/timer.h."""
+        return self.bench.time(
+            algorithm, samples, budget_us, cold, give_up_us, lose_interest_us, estimate_us
+        )
 
     def memory(self, algorithm: str) -> int | None:
         """What a route or native kernel holds at its peak, beyond its result."""

@@ -1,0 +1,126 @@
+"""What the benchmarks share. Their timers are torch's own, independent of convscope's."""
+
+from __future__ import annotations
+
+import json
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from convscope import Problem
+
+Work = Callable[[], object]
+CYCLES_PER_SECOND = 2e9  # an upper bound is enough
+
+
+def in_fresh_process(function: Callable[..., Any], *arguments: Any) -> Any:
+    """Calls a benchmark's own function in a new process, with an empty compile cache."""
+    script = Path(function.__code__.co_filename)
+    code = (
+        f"import json, sys; sys.path.insert(0, sys.argv[1]); import {script.stem} as module; "
+        f"print(json.dumps(module.{function.__name__}(*json.load(sys.stdin))))"
+    )
+    with tempfile.TemporaryDirectory() as cache:
+        output = subprocess.check_output(
+            [sys.executable, "-c", code, str(script.parent)],
+            input=json.dumps(arguments),
+            env={**os.environ, "CUDA_CACHE_PATH": cache},
+            text=True,
+        )
+    return json.loads(output.splitlines()[-1])
+
+
+def seconds(work: Work, times: int = 1) -> float:
+    torch.cuda.synchronize()
+    start = time.perf_counter()
+    for _ in range(times):
+        work()
+    torch.cuda.synchronize()
+    return (time.perf_counter() - start) / times
+
+
+def interleaved(sides: Mapping[str, Callable[[], float]], rounds: int) -> dict[str, list[float]]:
+    samples: dict[str, list[float]] = {name: [] for name in sides}
+    for turn in range(rounds):
+        for name in list(sides)[:: -1 if turn % 2 else 1]:
+            samples[name].append(sides[name]())
+    return samples
+
+
+def paired_ratio(samples: Mapping[str, list[float]], name: str, base: str) -> float:
+    return statistics.median(a / b for a, b in zip(samples[name], samples[base], strict=True))
+
+
+def device_us(work: Work) -> float:
+    """The median device time of a call. The GPU sleeps while the host queues a batch of them."""
+    work()
+    once = seconds(work)
+    batch = min(max(int(1e-3 / once), 1), 20)
+    samples = []
+    for _ in range(7):
+        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))  # type: ignore[no-untyped-call]
+        torch.cuda._sleep(int(CYCLES_PER_SECOND * (min(once, 1e-3) * batch * 2 + 5e-4)))  # type: ignore[no-untyped-call]
+        start.record()
+        for _ in range(batch):
+            work()
+        end.record()
+        end.synchronize()
+        samples.append(1000 * start.elapsed_time(end) / batch)
+    return float(statistics.median(samples))
+
+
+def real_call(p: Problem) -> Work:
+    """PyTorch's own call for this pass, under the problem's flags."""
+    torch.backends.cudnn.deterministic = p.deterministic
+    torch.backends.cudnn.conv.fp32_precision = "tf32" if p.allow_tf32 else "ieee"  # type: ignore[attr-defined]
+    layout = torch.contiguous_format
+    if p.layout == "channels_last":
+        layout = torch.channels_last if len(p.input) == 4 else torch.channels_last_3d
+    x, w, grad = (
+        torch.empty(
+            shape, device="cuda", dtype=getattr(torch, p.dtype), memory_format=layout
+        ).uniform_(-0.1, 0.1)
+        for shape in (p.input, p.weight, p.output)
+    )
+    rest = (p.stride, p.padding, p.dilation, p.transposed, p.output_padding, p.groups)
+    if p.pass_ == "forward":
+        return lambda: torch.convolution(x, w, None, *rest)
+    mask = [p.pass_ == "backward_data", p.pass_ == "backward_filter", False]
+    return lambda: torch.ops.aten.convolution_backward(grad, x, w, None, *rest, mask)
+
+
+def convolution_us(step: Work, with_bias: bool = True, steps: int = 3) -> float:
+    """Device time of a step inside the convolution operators, copies included, by torch.profiler."""
+    with torch.profiler.profile() as profiler:
+        seconds(step, steps)
+    total = 0.0
+    for event in profiler.events():
+        if event.name in ("aten::_convolution", "aten::convolution_backward"):
+            bias = [c for c in event.cpu_children if c.name in ("aten::add_", "aten::sum")]
+            total += event.device_time_total - (
+                0 if with_bias else sum(c.device_time_total for c in bias)
+            )
+    return total / steps
+
+
+def report(
+    name: str, value: float, *, at_most: float | None = None, at_least: float | None = None
+) -> None:
+    verdict = ""
+    if at_most is not None:
+        verdict = f"target <= {at_most}: {'met' if value <= at_most else 'MISSED'}"
+    if at_least is not None:
+        verdict = f"target >= {at_least}: {'met' if value >= at_least else 'MISSED'}"
+    print(f"{name:<64}{value:>10.3f}  {verdict}".rstrip(), flush=True)
+
+
+def much_slower(time_us: float, peer_us: float) -> bool:
+    return time_us - peer_us > max(0.03 * peer_us, 1.0)

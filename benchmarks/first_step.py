@@ -1,0 +1,48 @@
+"""ResNet-50's first step, and its first at an unseen batch size: python benchmarks/first_step.py"""
+
+from __future__ import annotations
+
+import contextlib
+import statistics
+import tempfile
+
+import torch
+
+import convscope
+from common import in_fresh_process, report, seconds
+from zoo import Job
+
+RUNS = 3
+
+
+def make_picks(path: str) -> None:
+    job = Job("resnet50")
+    with convscope.record() as recording:
+        job.step()
+    convscope.tune(recording, output=path)
+
+
+def first_steps(benchmark: bool, picks: str | None) -> list[float]:
+    """Loading the extension and the picks counts towards the first step."""
+    torch.backends.cudnn.benchmark = benchmark
+    job = Job("resnet50")
+    with contextlib.ExitStack() as stack:
+        loading = seconds(lambda: stack.enter_context(convscope.apply(picks))) if picks else 0
+        return [loading + seconds(job.step), seconds(lambda: job.step(job.batch[:48])), loading]
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as folder:
+        path = f"{folder}/picks.json"
+        in_fresh_process(make_picks, path)
+        runs = [
+            (in_fresh_process(first_steps, False, None), in_fresh_process(first_steps, True, path))
+            for _ in range(RUNS)
+        ]
+    autotuned = in_fresh_process(first_steps, True, None)
+    report("entering apply, s", statistics.median(run[1][2] for run in runs))
+    for index, name in enumerate(("first step", "unseen batch size")):
+        plain, applied = (statistics.median(run[side][index] for run in runs) for side in (0, 1))
+        report(f"{name}: benchmark=False, s", plain)
+        report(f"{name}: benchmark=True / benchmark=False", autotuned[index] / plain)
+        report(f"{name}: picks / benchmark=False", applied / plain, at_most=1.25)

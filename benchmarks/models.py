@@ -1,0 +1,53 @@
+"""Picks against benchmark=True for whole training steps: python benchmarks/models.py [MODEL...]"""
+
+from __future__ import annotations
+
+import statistics
+import sys
+import time
+from collections import Counter
+
+import torch
+
+import convscope
+from common import convolution_us, interleaved, paired_ratio, report, seconds
+from zoo import MODELS, Job
+
+
+def compare(name: str, channels_last: bool) -> float:
+    job = Job(name, channels_last=channels_last)
+    with convscope.record() as recording:
+        job.step()
+    start = time.perf_counter()
+    picks = convscope.tune(recording, allow_nan_spread=True)
+    tuning = time.perf_counter() - start
+
+    def step_with_picks() -> float:
+        with convscope.apply(picks, strict=True):
+            return seconds(job.step, 3)
+
+    step_with_picks()
+    stock = convolution_us(job.step)
+    with convscope.apply(picks, strict=True):
+        ours = convolution_us(job.step)
+    steps = interleaved({"stock": lambda: seconds(job.step, 3), "picks": step_with_picks}, 5)
+    routes = Counter(
+        p.algorithm.partition("/")[0] for p in picks if not p.algorithm.startswith("eng")
+    )
+    print(
+        f"{name:<14}{'channels_last' if channels_last else 'contiguous':<14}"
+        f"convolutions {stock / 1000:.2f} -> {ours / 1000:.2f} ms ({stock / ours:.2f}x); "
+        f"step {1000 * statistics.median(steps['stock']):.1f} ms ({paired_ratio(steps, 'stock', 'picks'):.2f}x); "
+        f"tune {tuning:.1f} s, autotuner {sum(row.tuning_seconds for row in recording):.1f} s; {dict(routes)}",
+        flush=True,
+    )
+    return stock / ours
+
+
+if __name__ == "__main__":
+    torch.backends.cudnn.benchmark = True
+    gains = [compare(name, layout) for name in sys.argv[1:] or MODELS for layout in (False, True)]
+    report(
+        "convolution time, benchmark=True / picks", statistics.geometric_mean(gains), at_least=1.2
+    )
+    report("the smallest gain", min(gains), at_least=1)

@@ -1,0 +1,84 @@
+"""What recording and forcing cost the host: python benchmarks/overhead.py"""
+
+from __future__ import annotations
+
+import contextlib
+import statistics
+import time
+from typing import Any
+
+import torch
+
+import convscope
+from common import Work, in_fresh_process, interleaved, paired_ratio, real_call, report, seconds
+from zoo import Job
+
+SMALL = convscope.Problem((1, 8, 8, 8), (8, 8, 3, 3), layout="channels_last")
+
+
+def host_seconds(call: Work, times: int = 200) -> float:
+    """Too few calls to fill the launch queue, so the GPU's time does not enter."""
+    torch.cuda.synchronize()
+    start = time.perf_counter()
+    for _ in range(times):
+        call()
+    return (time.perf_counter() - start) / times
+
+
+def idle_cost() -> list[float]:
+    """A convolution against a ReLU, which cancels drift, before and after the seam goes in."""
+    x = torch.ones(8, device="cuda")
+    call = real_call(SMALL)
+    sides = {"convolution": lambda: host_seconds(call), "relu": lambda: host_seconds(x.relu)}
+    ratios = []
+    for _ in range(2):
+        ratios.append(paired_ratio(interleaved(sides, 100), "convolution", "relu"))
+        with convscope.record():
+            pass
+    return ratios
+
+
+def recording_cost() -> None:
+    job = Job("resnet50")
+    seconds(job.step, 5)
+
+    def under(block: Any) -> float:
+        with block:
+            job.step()
+            return seconds(job.step, 3)
+
+    sides = {
+        "plain": lambda: under(contextlib.nullcontext()),
+        "recorded": lambda: under(convscope.record()),
+    }
+    samples = interleaved(sides, 40)
+    report("ResNet-50 step, ms", 1000 * statistics.median(samples["plain"]))
+    report("recorded / plain", paired_ratio(samples, "recorded", "plain"), at_most=1.03)
+    report(
+        "torch.profiler / plain",
+        under(torch.profiler.profile()) / statistics.median(samples["plain"]),
+    )
+
+
+def forcing_cost() -> None:
+    for name in ("forward", "backward_filter"):
+        call = real_call(SMALL.replace(pass_=name))
+        with convscope.record() as recording:
+            call()
+
+        def forced(
+            call: Work = call, name: str = name, engine: str = recording[0].algorithm or ""
+        ) -> float:
+            with convscope.force(engine, passes=name):
+                return host_seconds(call)
+
+        samples = interleaved({"own": lambda call=call: host_seconds(call), "forced": forced}, 60)
+        report(f"PyTorch's own {name} call, host us", 1e6 * statistics.median(samples["own"]))
+        report(f"forced / own, {name}", paired_ratio(samples, "forced", "own"), at_most=1.05)
+
+
+if __name__ == "__main__":
+    before, after = in_fresh_process(idle_cost)
+    report("host time of a call, seam idle / no seam", after / before)
+    recording_cost()
+    forcing_cost()

@@ -1,0 +1,39 @@
+"""How well timings repeat, and agree with the standalone program's: python benchmarks/timer.py"""
+
+from __future__ import annotations
+
+import json
+import statistics
+import subprocess
+
+import convscope
+from common import report
+from convscope import Problem
+from convscope.features.profiling import profile_command
+
+HALF = {"dtype": "bfloat16", "layout": "channels_last"}
+PROBLEMS = [
+    Problem((64, 64, 56, 56), (64, 64, 3, 3), padding=1, **HALF),  # type: ignore[arg-type]
+    Problem((64, 256, 14, 14), (256, 256, 3, 3), padding=1, pass_="backward_data", **HALF),  # type: ignore[arg-type]
+    Problem((64, 512, 28, 28), (128, 512, 1, 1), pass_="backward_filter", **HALF),  # type: ignore[arg-type]
+    Problem((32, 64, 56, 56), (64, 64, 3, 3), padding=1),
+    Problem((64, 3, 224, 224), (64, 3, 7, 7), stride=2, padding=3),
+]
+REPEATS = 8
+
+if __name__ == "__main__":
+    deviations, disagreements = [], []
+    for problem in PROBLEMS:
+        runs = [convscope.find(problem, algorithms="tensor_core")[0] for _ in range(REPEATS)]
+        times = [run.time_us or 0 for run in runs]
+        usual = statistics.median(times)
+        output = subprocess.check_output(profile_command(problem, runs[0].id, as_json=True))
+        standalone = json.loads(output)["candidates"][0]["timing"]["median_us"]
+        print(f"{problem}: {min(times):.2f} to {max(times):.2f} us; standalone {standalone:.2f}")
+        if usual > 20:
+            deviations.append(max(times) / min(times) - 1)
+            disagreements.append(abs(standalone / usual - 1))
+    report(
+        f"widest range of {REPEATS} timings of one candidate, %", 100 * max(deviations), at_most=2
+    )
+    report("largest gap between the program and find, %", 100 * max(disagreements), at_most=3)

@@ -1,0 +1,85 @@
+"""Tuned picks against PyTorch's two modes and against timing every listed candidate.
+
+python benchmarks/tuning.py deepbench.csv [EVERY_NTH_PROBLEM]
+"""
+
+from __future__ import annotations
+
+import statistics
+import sys
+import time
+from typing import Any
+
+import torch
+
+import convscope
+from common import in_fresh_process, much_slower, real_call, report, seconds
+from convscope import Problem
+from convscope.features.listing import list_on
+from convscope.features.observing import fill_in_times, observe
+from convscope.features.search import Search
+from convscope.values.comparison import Choice
+from convscope.values.problem import PASSES
+from convscope.values.problem_files import workload
+from convscope.worker import client
+from convscope.worker.bench import Bench
+
+
+def autotuned(problems: list[Any]) -> list[Any]:
+    torch.backends.cudnn.benchmark = True
+    with convscope.record() as recording:
+        total = sum(seconds(real_call(Problem.from_dict(problem))) for problem in problems)
+    return [[row.algorithm for row in recording], total]
+
+
+def tuned(problems: list[Any]) -> list[Any]:
+    """The time includes starting the worker process."""
+    parsed = list(map(Problem.from_dict, problems))
+    start = time.perf_counter()
+    table = {pick.problem: pick.algorithm for pick in convscope.tune(parsed)}
+    return [[table[problem] for problem in parsed], time.perf_counter() - start]
+
+
+def retimed(worker: client.Worker, problem: Problem, picks: dict[str, str]) -> dict[str, Choice]:
+    bench = Bench(worker, problem, patience=60)
+    search = Search(bench)
+    for candidate in list_on(bench):
+        if candidate.allowed and not candidate.detail:
+            search.probe(candidate.id)
+    search.retime(search.finalists(), rounds=2)
+    best = next(candidate for candidate in search.ranked() if search.verify(candidate))
+    choices = {name: Choice(pick) for name, pick in (picks | {"every": best.id}).items()}
+    choices["heuristic"] = observe(search, benchmark=False)
+    fill_in_times(search, list(choices.values()))
+    return choices
+
+
+def main(path: str, every: str = "1") -> None:
+    shapes = dict.fromkeys(job.problem for job in workload(path).jobs)
+    problems = [shape.replace(pass_=name) for shape in shapes for name in PASSES][:: int(every)]
+    data = [problem.to_dict() for problem in problems]
+    theirs, their_seconds = in_fresh_process(autotuned, data)
+    ours, our_seconds = in_fresh_process(tuned, data)
+    report(f"benchmark=True on {len(problems)} problems, s", their_seconds)
+    report("tune / benchmark=True, tuning time", our_seconds / their_seconds, at_most=1)
+    report("picks that are not cuDNN engines", sum(not pick.startswith("eng") for pick in ours))
+
+    times: dict[str, list[float]] = {}
+    slower = 0
+    with client.borrow(None) as worker:
+        for problem, our_pick, their_pick in zip(problems, ours, theirs, strict=True):
+            choices = retimed(worker, problem, {"tuned": our_pick, "benchmark": their_pick})
+            for name, choice in choices.items():
+                times.setdefault(name, []).append(choice.time_us or 0)
+            if much_slower(times["tuned"][-1], min(times["benchmark"][-1], times["heuristic"][-1])):
+                slower += 1
+                print(problem, {name: (c.algorithm, c.time_us) for name, c in choices.items()})
+    mean = {name: statistics.geometric_mean(values) for name, values in times.items()}
+    report("tuned / best of every listed candidate", mean["tuned"] / mean["every"], at_most=1.01)
+    report("benchmark=True / tuned", mean["benchmark"] / mean["tuned"], at_least=1.02)
+    report("benchmark=False / tuned", mean["heuristic"] / mean["tuned"], at_least=1.07)
+    report("problems over 3% and 1 us slower than either", slower, at_most=0)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
