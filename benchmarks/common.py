@@ -21,21 +21,39 @@ Work = Callable[[], object]
 CYCLES_PER_SECOND = 2e9  # an upper bound is enough
 
 
-def in_fresh_process(function: Callable[..., Any], *arguments: Any) -> Any:
-    """Calls a benchmark's own function in a new process, with an empty compile cache."""
-    script = Path(function.__code__.co_filename)
-    code = (
-        f"import json, sys; sys.path.insert(0, sys.argv[1]); import {script.stem} as module; "
-        f"print(json.dumps(module.{function.__name__}(*json.load(sys.stdin))))"
-    )
-    with tempfile.TemporaryDirectory() as cache:
-        output = subprocess.check_output(
-            [sys.executable, "-c", code, str(script.parent)],
-            input=json.dumps(arguments),
-            env={**os.environ, "CUDA_CACHE_PATH": cache},
-            text=True,
+class FreshProcesses:
+    """New processes for a benchmark's own functions: one call each, with an empty compile cache.
+
+    All finish their imports before the first is used, so none disturbs another's timing.
+    """
+
+    def __init__(self, script: str, count: int, imports: str = "torch") -> None:
+        code = (
+            f"import json, os, sys; sys.path.insert(0, sys.argv[1]); import {imports}; "
+            f"import {Path(script).stem} as module; print(flush=True); "
+            "name, arguments = json.load(sys.stdin); "
+            "print(json.dumps(getattr(module, name)(*arguments)))"
         )
-    return json.loads(output.splitlines()[-1])
+        self._caches = tempfile.TemporaryDirectory()
+        self._waiting = [
+            subprocess.Popen(
+                [sys.executable, "-c", code, str(Path(script).parent)],
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                env={**os.environ, "CUDA_CACHE_PATH": self.cache(index)},
+                text=True,
+            )
+            for index in range(count)
+        ]
+        for process in self._waiting:
+            assert process.stdout and process.stdout.readline(), "the process did not start"
+
+    def cache(self, index: int) -> str:
+        return f"{self._caches.name}/{index}"
+
+    def call(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        output, _ = self._waiting.pop(0).communicate(json.dumps([function.__name__, arguments]))
+        return json.loads(output.splitlines()[-1])
 
 
 def seconds(work: Work, times: int = 1) -> float:
@@ -97,7 +115,7 @@ def real_call(p: Problem) -> Work:
     return lambda: torch.ops.aten.convolution_backward(grad, x, w, None, *rest, mask)
 
 
-def convolution_us(step: Work, with_bias: bool = True, steps: int = 3) -> float:
+def convolution_us(step: Work, with_bias: bool = True, steps: int = 2) -> float:
     """Device time of a step inside the convolution operators, copies included, by torch.profiler."""
     with torch.profiler.profile() as profiler:
         seconds(step, steps)

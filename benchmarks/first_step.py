@@ -9,7 +9,8 @@ import tempfile
 import torch
 
 import convscope
-from common import in_fresh_process, report, seconds
+from common import FreshProcesses, report, seconds
+from convscope.worker import client
 from zoo import Job
 
 RUNS = 3
@@ -32,14 +33,16 @@ def first_steps(benchmark: bool, picks: str | None) -> list[float]:
 
 
 if __name__ == "__main__":
+    fresh = FreshProcesses(__file__, 2 * RUNS + 1, imports="torchvision")
     with tempfile.TemporaryDirectory() as folder:
         path = f"{folder}/picks.json"
-        in_fresh_process(make_picks, path)
+        make_picks(path)
+        client.stop_all()
         runs = [
-            (in_fresh_process(first_steps, False, None), in_fresh_process(first_steps, True, path))
+            (fresh.call(first_steps, False, None), fresh.call(first_steps, True, path))
             for _ in range(RUNS)
         ]
-    autotuned = in_fresh_process(first_steps, True, None)
+    autotuned = fresh.call(first_steps, True, None)
     report("entering apply, s", statistics.median(run[1][2] for run in runs))
     for index, name in enumerate(("first step", "unseen batch size")):
         plain, applied = (statistics.median(run[side][index] for run in runs) for side in (0, 1))

@@ -5,6 +5,7 @@ python benchmarks/reported.py reported.json [FRESH_RUNS]
 
 from __future__ import annotations
 
+import os
 import statistics
 import sys
 import tempfile
@@ -13,17 +14,19 @@ import time
 import torch
 
 import convscope
-from common import device_us, in_fresh_process, much_slower, real_call, report
+from common import FreshProcesses, device_us, much_slower, real_call, report
 from convscope import Picks, Problem
 from convscope.values.problem import canonical
 from convscope.values.problem_files import workload
+from convscope.worker import client
 
 
 def problems_in(path: str) -> list[Problem]:
     return [job.problem for job in workload(path).jobs]
 
 
-def autotuned(path: str) -> list[float]:
+def autotuned(path: str, cache: str) -> list[float]:
+    os.environ["CUDA_CACHE_PATH"] = cache  # compiling is not timed here, so the runs may share it
     torch.backends.cudnn.benchmark = True
     return [device_us(real_call(problem)) for problem in problems_in(path)]
 
@@ -38,6 +41,7 @@ def applied(path: str, *files: str) -> list[list[float]]:
 
 def main(path: str, runs: str = "5") -> None:
     problems = problems_in(path)
+    fresh = FreshProcesses(__file__, int(runs))
     with tempfile.TemporaryDirectory() as folder:
         files = f"{folder}/all.json", f"{folder}/no_fft.json"
         start = time.perf_counter()
@@ -49,9 +53,11 @@ def main(path: str, runs: str = "5") -> None:
         ]:
             convscope.tune(by_fft, output=files[1])
         table = {pick.problem: pick.algorithm for pick in Picks.load(files[0])}
-        ours, without_fft = in_fresh_process(applied, path, *files)
-    fresh = [in_fresh_process(autotuned, path) for _ in range(int(runs))]
-    theirs = list(map(statistics.median, zip(*fresh, strict=True)))
+        ours, without_fft = applied(path, *files)
+    client.stop_all()
+    torch.cuda.empty_cache()
+    autotuner_runs = [fresh.call(autotuned, path, fresh.cache(0)) for _ in range(int(runs))]
+    theirs = list(map(statistics.median, zip(*autotuner_runs, strict=True)))
 
     for problem, before, after, no_fft in zip(problems, theirs, ours, without_fft, strict=True):
         print(

@@ -5,6 +5,7 @@ python benchmarks/tuning.py deepbench.csv [EVERY_NTH_PROBLEM]
 
 from __future__ import annotations
 
+import os
 import statistics
 import sys
 import time
@@ -13,7 +14,7 @@ from typing import Any
 import torch
 
 import convscope
-from common import in_fresh_process, much_slower, real_call, report, seconds
+from common import FreshProcesses, much_slower, real_call, report, seconds
 from convscope import Problem
 from convscope.features.listing import list_on
 from convscope.features.observing import fill_in_times, observe
@@ -46,7 +47,7 @@ def retimed(worker: client.Worker, problem: Problem, picks: dict[str, str]) -> d
     for candidate in list_on(bench):
         if candidate.allowed and not candidate.detail:
             search.probe(candidate.id)
-    search.retime(search.finalists(), rounds=2)
+    search.retime(search.finalists(), rounds=2, samples=3)
     best = next(candidate for candidate in search.ranked() if search.verify(candidate))
     choices = {name: Choice(pick) for name, pick in (picks | {"every": best.id}).items()}
     choices["heuristic"] = observe(search, benchmark=False)
@@ -58,14 +59,16 @@ def main(path: str, every: str = "1") -> None:
     shapes = dict.fromkeys(job.problem for job in workload(path).jobs)
     problems = [shape.replace(pass_=name) for shape in shapes for name in PASSES][:: int(every)]
     data = [problem.to_dict() for problem in problems]
-    theirs, their_seconds = in_fresh_process(autotuned, data)
-    ours, our_seconds = in_fresh_process(tuned, data)
+    fresh = FreshProcesses(__file__, 2)
+    theirs, their_seconds = fresh.call(autotuned, data)
+    ours, our_seconds = fresh.call(tuned, data)
     report(f"benchmark=True on {len(problems)} problems, s", their_seconds)
     report("tune / benchmark=True, tuning time", our_seconds / their_seconds, at_most=1)
     report("picks that are not cuDNN engines", sum(not pick.startswith("eng") for pick in ours))
 
     times: dict[str, list[float]] = {}
     slower = 0
+    os.environ["CUDA_CACHE_PATH"] = fresh.cache(0)  # re-timing need not compile everything again
     with client.borrow(None) as worker:
         for problem, our_pick, their_pick in zip(problems, ours, theirs, strict=True):
             choices = retimed(worker, problem, {"tuned": our_pick, "benchmark": their_pick})

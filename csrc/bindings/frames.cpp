@@ -20,18 +20,34 @@ struct FrameWatcher {
     LayerPtr layer;
   };
 
-  py::object classify, describe;
+  py::object classify, describe, set_eval_frame;
   py::str self{"self"};
   LayerPtr generated = std::make_shared<Layer>(Layer{{}, std::nullopt, "", true});
   std::unordered_map<PyObject*, std::pair<py::object, int>> kinds = {};
   std::map<std::pair<PyObject*, PyObject*>, KnownLayer> layers = {};
+
+  // With torch.compile's frame hook off, or it would compile our Python in the user's name.
+  py::object call_uncompiled(const py::object& function, const py::object& argument) {
+    const py::object hook = set_eval_frame(py::none());
+    PyObject* result = PyObject_CallOneArg(function.ptr(), argument.ptr());
+    const py::error_scope pending_error;
+    set_eval_frame(hook);
+    return py::reinterpret_steal<py::object>(result);
+  }
+
+  template <class Result>
+  Result ask(const py::object& function, const py::object& argument) {
+    const py::object result = call_uncompiled(function, argument);
+    if (!result) throw py::error_already_set();
+    return result.cast<Result>();
+  }
 
   int kind_of(PyFrameObject* frame) {
     const auto code =
         py::reinterpret_steal<py::object>(reinterpret_cast<PyObject*>(PyFrame_GetCode(frame)));
     if (const auto found = kinds.find(code.ptr()); found != kinds.end())
       return found->second.second;
-    const int kind = classify(code).cast<int>();
+    const int kind = ask<int>(classify, code);
     if (kinds.size() >= kMostCacheEntries) kinds.clear();
     kinds[code.ptr()] = {code, kind};
     return kind;
@@ -72,8 +88,8 @@ struct FrameWatcher {
       modules.append(module);
       layer->owners.push_back(reinterpret_cast<uintptr_t>(module.ptr()));
     }
-    std::tie(layer->name, layer->model, layer->compiled) =
-        describe(modules).cast<std::tuple<std::optional<std::string>, std::string, bool>>();
+    std::tie(layer->name, layer->model, layer->compiled, layer->replica) =
+        ask<std::tuple<std::optional<std::string>, std::string, bool, bool>>(describe, modules);
     if (layer->compiled) layer->owners.clear();
     if (layers.size() >= kMostCacheEntries) layers.clear();
     layers[key] = {py::weakref(py::handle(innermost)), py::weakref(py::handle(outermost)), layer};
@@ -83,6 +99,11 @@ struct FrameWatcher {
 
 FrameWatcher* watcher = nullptr;
 
+int raise_again(void* error) {
+  std::unique_ptr<py::error_already_set>(static_cast<py::error_already_set*>(error))->restore();
+  return -1;
+}
+
 LayerPtr find_running_layer() {
   if (!Py_IsInitialized() || !PyGILState_GetThisThreadState()) return nullptr;
   const PyGILState_STATE gil = PyGILState_Ensure();
@@ -90,12 +111,12 @@ LayerPtr find_running_layer() {
   try {
     layer = watcher->running_layer();
   } catch (py::error_already_set& error) {
-    // A missing name must not stop the job. Ctrl-C must, so it is delivered again.
-    if (error.matches(PyExc_KeyboardInterrupt)) {
-      PyErr_SetInterrupt();
-    } else if (!error.matches(PyExc_Exception)) {
-      PyGILState_Release(gil);
-      throw;  // SystemExit, from the script's own signal handler
+    // A lookup that fails costs only the name. Anything else came from a signal handler that ran
+    // inside our Python, and is raised again in the user's.
+    if (!error.matches(PyExc_LookupError) && !error.matches(PyExc_AttributeError) &&
+        !error.matches(PyExc_NameError) && !error.matches(PyExc_TypeError) &&
+        !error.matches(PyExc_RecursionError)) {
+      Py_AddPendingCall(raise_again, new py::error_already_set(error));
     }
   } catch (const py::cast_error&) {
     // Likewise no name.
@@ -106,9 +127,9 @@ LayerPtr find_running_layer() {
 
 }  // namespace
 
-void watch_python_frames(py::object classify, py::object describe) {
+void watch_python_frames(py::object classify, py::object describe, py::object set_eval_frame) {
   if (watcher) return;
-  watcher = new FrameWatcher{std::move(classify), std::move(describe)};
+  watcher = new FrameWatcher{std::move(classify), std::move(describe), std::move(set_eval_frame)};
   set_layer_finder(find_running_layer);
 }
 

@@ -78,7 +78,11 @@ void bind_rule(py::module_& module) {
              (layer ? pick.by_layer[*layer] : pick.algorithm) = algorithm;
              self.picks_name_layers |= layer.has_value();
            })
-      .def("pattern_matched", [](const Rule& self) { return self.pattern_matched.load(); })
+      .def("met_convolution", [](const Rule& self) { return self.met_convolution.load(); })
+      .def("patterns_matched",
+           [](const Rule& self) {
+             return std::vector<bool>(self.patterns_matched.begin(), self.patterns_matched.end());
+           })
       .def("problem_matched", [](const Rule& self) { return self.problem_matched.load(); })
       .def("unseen", [](const Rule& self) {
         const std::lock_guard lock(state_mutex());

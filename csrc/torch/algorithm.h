@@ -21,6 +21,8 @@ class Algorithm {
 
   // The cuDNN algorithm, if that is all this is.
   virtual const Runner* runner() const { return nullptr; }
+  // What a workspace cap limits. The temporary tensors of routes and native kernels are not in it.
+  virtual int64_t cudnn_workspace_bytes() const { return workspace_bytes.value_or(0); }
 
   std::string id;
   std::string backend;

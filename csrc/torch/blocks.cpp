@@ -76,6 +76,8 @@ void close_block(const std::shared_ptr<Recorder>& recorder) {
 
 void open_block(const std::shared_ptr<Rule>& rule) {
   rule->opened_in_backward = in_backward();
+  rule->hook_depth = saved_tensor_hook_depth();
+  rule->patterns_matched = std::vector<std::atomic<bool>>(rule->patterns.size());
   rule_was_opened = true;
   edit_rules([&](auto& rules) { rules.push_back(rule); });
 }

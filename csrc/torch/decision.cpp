@@ -34,14 +34,15 @@ bool layer_in_scope(Rule& rule, const Origin& origin, const Call& call) {
     return false;
   }
   const std::string* name = name_in(rule.names, origin.layer.get());
-  const bool matched = name && std::ranges::any_of(rule.patterns, [&](const std::string& pattern) {
-                         return matches_layer(pattern, *name);
-                       });
-  if (matched) rule.pattern_matched = true;
+  bool matched = false;
+  for (size_t i = 0; name && i < rule.patterns.size(); ++i) {
+    if (matches_layer(rule.patterns[i], *name)) rule.patterns_matched[i] = matched = true;
+  }
   return matched;
 }
 
 bool in_scope(Rule& rule, const Origin& origin, const Call& call) {
+  rule.met_convolution = true;
   if (!layer_in_scope(rule, origin, call)) return false;
   if (!rule.problems.empty()) {
     // The backward may run after the block has closed, so any pass counts as a sighting.

@@ -42,8 +42,11 @@ Place current_place(int device) {
 }
 
 bool is_capturing(int device) {
+  // The default stream cannot capture, and asking would start a context on the current device.
+  const cudaStream_t stream =
+      device < 0 ? nullptr : c10::cuda::getCurrentCUDAStream(device).stream();
   cudaStreamCaptureStatus status = cudaStreamCaptureStatusNone;
-  if (device >= 0) cudaStreamIsCapturing(c10::cuda::getCurrentCUDAStream(device), &status);
+  if (stream) cudaStreamIsCapturing(stream, &status);
   return status != cudaStreamCaptureStatusNone;
 }
 

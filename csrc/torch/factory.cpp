@@ -44,6 +44,10 @@ class RouteAlgorithm final : public Algorithm {
     return packed(route_.run(problem_, tensors, inner_.get()), problem_.channels_last);
   }
 
+  int64_t cudnn_workspace_bytes() const override {
+    return inner_ ? inner_->cudnn_workspace_bytes() : 0;
+  }
+
  private:
   const Route& route_;
   Problem problem_;

@@ -63,6 +63,7 @@ class Search {
       }
       prepared.algorithm = first_allowed("", decision_.bans.size());
     } catch (const Refused& refusal) {
+      if (out_of_memory_) std::rethrow_exception(out_of_memory_);  // it may pass, so it is not kept
       prepared.refusal = refusal.what();
     }
     return prepared;
@@ -84,7 +85,8 @@ class Search {
     std::shared_ptr<const Algorithm> taken;
     const auto take = [&](std::unique_ptr<Algorithm> algorithm) {
       for (const Rule* ban : bans) {
-        if (!ban->max_workspace || algorithm->workspace_bytes <= ban->max_workspace) continue;
+        if (!ban->max_workspace || algorithm->cudnn_workspace_bytes() <= *ban->max_workspace)
+          continue;
         met_ban_ = true;
         throw Refused("nothing fits in " + std::to_string(*ban->max_workspace) +
                       " bytes of workspace");
@@ -94,6 +96,7 @@ class Search {
       } catch (const c10::OutOfMemoryError&) {
         // As in PyTorch, the next algorithm may need less. A named one has no next.
         if (!selector.empty() || !algorithm->workspace_bytes.value_or(0)) throw;
+        out_of_memory_ = std::current_exception();
         return false;
       }
       taken = std::move(algorithm);
@@ -107,6 +110,7 @@ class Search {
   Factory factory_;
   std::function<void(const Algorithm&)> run_;
   bool met_ban_ = false;
+  std::exception_ptr out_of_memory_;
 };
 
 void warn_if_wrong(const Algorithm& algorithm, const Decision& decision, const Origin& origin,

@@ -15,6 +15,7 @@ struct Layer {
   std::optional<std::string> name;  // within the outermost module
   std::string model;                // that module's class
   bool compiled = false;            // the call came from generated code, which has no names
+  bool replica = false;             // DataParallel made it, so no model knows its address
 };
 using LayerPtr = std::shared_ptr<const Layer>;
 
@@ -24,7 +25,7 @@ using ModelNames = std::unordered_map<uintptr_t, std::string>;
 // The layer's name in that model, or its own name if `names` is empty. Null if it has none.
 inline const std::string* name_in(const ModelNames& names, const Layer* layer) {
   if (!layer) return nullptr;
-  if (names.empty()) return layer->name ? &*layer->name : nullptr;
+  if (names.empty() || layer->replica) return layer->name ? &*layer->name : nullptr;
   for (uintptr_t owner : layer->owners) {
     if (const auto found = names.find(owner); found != names.end()) return &found->second;
   }

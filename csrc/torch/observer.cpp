@@ -14,9 +14,9 @@ std::vector<Trial>::iterator find_trial(std::vector<Trial>& trials, const std::s
 
 }  // namespace
 
-Observer::Observer(const std::vector<Problem>& passes) : passes_(passes.size()) {
-  for (size_t i = 0; i < passes.size(); ++i) passes_[i].problem = passes[i];
-  current_observer = passes.empty() ? nullptr : this;
+Observer::Observer(const std::vector<Call>& calls) : passes_(calls.size()) {
+  for (size_t i = 0; i < calls.size(); ++i) passes_[i].problem = calls[i].problem;
+  current_observer = this;
 }
 
 Observer::~Observer() { current_observer = nullptr; }

@@ -8,6 +8,7 @@
 #include <unordered_set>
 
 #include "core/legacy.h"
+#include "torch/call.h"
 #include "torch/outcome.h"
 
 namespace convscope {
@@ -15,7 +16,7 @@ namespace convscope {
 class Observer {
  public:
   // Listens on this thread until destroyed. The passes are in the order that PyTorch runs them.
-  explicit Observer(const std::vector<Problem>& passes);
+  explicit Observer(const std::vector<Call>& calls);
   Observer(const Observer&) = delete;
   ~Observer();
 
@@ -44,7 +45,7 @@ class Observer {
     std::unordered_set<const void*> plans;
   };
 
-  std::vector<Observed> passes_;
+  c10::SmallVector<Observed, 2> passes_;
   size_t searching_ = 0;
 };
 

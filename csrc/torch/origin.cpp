@@ -1,5 +1,6 @@
 #include "torch/origin.h"
 
+#include <ATen/SavedTensorHooks.h>
 #include <ATen/SequenceNumber.h>
 #include <ATen/record_function.h>
 #include <torch/csrc/autograd/function.h>
@@ -27,7 +28,13 @@ struct OriginTag final : torch::autograd::FunctionPreHook {
   torch::autograd::variable_list operator()(const torch::autograd::variable_list& grads) override {
     return grads;
   }
-  void compiled_args(torch::dynamo::autograd::CompiledNodeArgs&) const override {}
+  void compiled_args(torch::dynamo::autograd::CompiledNodeArgs&) const override {
+    if (origin.rules) {
+      TORCH_WARN_ONCE(
+          "convscope: compiled autograd does not carry a forward's algorithms to its backward. "
+          "Only blocks that are open around backward() apply to it.");
+    }
+  }
 
   Origin origin;
 };
@@ -89,6 +96,17 @@ RuleStack rules_when_made(const Node& node) {
   return nullptr;
 }
 
+// A checkpoint is recomputed by whichever of its nodes runs first. That node may lie in a block
+// that the checkpointed function opens itself, and will open again at the right place.
+RuleStack rules_for_recomputation(const Node& node) {
+  const RuleStack rules = rules_when_made(node);
+  if (!rules || node.name().starts_with("CheckpointFunction")) return rules;
+  auto outside = *rules;
+  std::erase_if(outside,
+                [](const auto& rule) { return rule->hook_depth && !rule->encloses_hooks; });
+  return outside.empty() ? nullptr : std::make_shared<RuleStack::element_type>(std::move(outside));
+}
+
 // The forward's rules beat those around backward(), but not those that a recomputation opens.
 RuleStack nest_rules(const RuleStack& open, const RuleStack& carried) {
   if (!carried || open == carried) return open;
@@ -140,6 +158,10 @@ LayerPtr find_layer() {
 
 bool in_backward() { return torch::autograd::get_current_node() != nullptr; }
 
+size_t saved_tensor_hook_depth() {
+  return at::SavedTensorDefaultHooks::get_tls_state().stack.size();
+}
+
 Origin forward_origin(const RuleStack& open, bool wants_layer) {
   const auto node = torch::autograd::get_current_node();
   if (!node) {
@@ -147,13 +169,19 @@ Origin forward_origin(const RuleStack& open, bool wants_layer) {
     if (open != rules_last_noted) {
       note_rules(open, std::max<uint64_t>(at::sequence_number::peek(), 1) - 1);
     }
+    if (open) {
+      for (const auto& rule : *open) {
+        if (rule->hook_depth && saved_tensor_hook_depth() > rule->hook_depth)
+          rule->encloses_hooks = true;
+      }
+    }
     return {wants_layer ? find_layer() : nullptr, open};
   }
   if (node->name().starts_with("ConvolutionBackwardBackward")) {
     const Origin* tag = tag_of(*node);
     return {tag ? tag->layer : nullptr, nest_rules(open, tag ? tag->rules : nullptr), true};
   }
-  return {find_layer(), nest_rules(open, rules_when_made(*node))};  // a recomputation
+  return {find_layer(), nest_rules(open, rules_for_recomputation(*node))};
 }
 
 Origin backward_origin(const RuleStack& open, const at::Tensor& weight) {

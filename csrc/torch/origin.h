@@ -23,6 +23,7 @@ struct Origin {
 void set_layer_finder(LayerFinder finder);
 LayerPtr find_layer();
 bool in_backward();
+size_t saved_tensor_hook_depth();
 
 // `open` is the stack of rules whose blocks are open now.
 Origin forward_origin(const RuleStack& open, bool wants_layer);

@@ -47,30 +47,12 @@ double Recorder::elapsed_seconds() const {
   return std::chrono::duration<double>(std::chrono::steady_clock::now() - start_).count();
 }
 
-// A step starts with the first forward after a backward; in inference, when the convolution that
-// opened the last step comes round again.
-bool Recorder::starts_step(const Event& event) {
-  if (event.problem.pass != Pass::Forward || event.within_backward) {
-    after_backward_ = true;
-    return steps_ == 0;
-  }
-  const Problem& p = event.problem;
-  std::string opener(reinterpret_cast<const char*>(p.weight.data()), sizeof p.weight);
-  if (event.layer && event.layer->name) opener += event.layer->model + *event.layer->name;
-  if (steps_ > 0 && !after_backward_ && (event.builds_graph || opener != step_opener_))
-    return false;
-  after_backward_ = false;
-  step_opener_ = std::move(opener);
-  return true;
-}
-
 std::string Recorder::tally(const Event& event) {
   if (out_of_steps_ || (options.seconds && elapsed_seconds() > *options.seconds)) return "";
-  if (starts_step(event)) {
-    out_of_steps_ = steps_ == options.steps;
-    if (out_of_steps_) return "";
-    if (steps_++ == 0) start_ = std::chrono::steady_clock::now();
-  }
+  const int64_t step = step_counter_.observe(event.clue);
+  out_of_steps_ = options.steps && step > *options.steps;
+  if (out_of_steps_) return "";
+  if (std::exchange(steps_, step) == 0) start_ = std::chrono::steady_clock::now();
 
   const Layer* layer = event.layer;
   const Outcome& outcome = event.outcome;
@@ -80,7 +62,7 @@ std::string Recorder::tally(const Event& event) {
   const std::string_view model = layer && !in_given_model ? layer->model : std::string_view();
   const bool compiled = layer && layer->compiled;
 
-  std::string key(event.problem.bytes());
+  std::string& key = key_.assign(event.problem.bytes());
   key += {static_cast<char>(event.device), compiled, name != nullptr};
   for (std::string_view part : {name ? *name : std::string_view(),
                                 model,
@@ -89,7 +71,7 @@ std::string Recorder::tally(const Event& event) {
                                 way_of_choosing(outcome)}) {
     key.append(part).push_back('\0');
   }
-  const auto [slot, is_new] = index_.try_emplace(std::move(key), rows_.size());
+  const auto [slot, is_new] = index_.try_emplace(key, rows_.size());
   if (is_new) {
     rows_.push_back({name ? std::optional(*name) : std::nullopt, std::string(model), compiled,
                      event.problem, event.device, outcome, event.copied, steps_});

@@ -7,6 +7,7 @@
 #include "core/problem.h"
 #include "torch/layer.h"
 #include "torch/outcome.h"
+#include "torch/steps.h"
 
 namespace convscope {
 
@@ -26,8 +27,7 @@ struct Event {
   const Outcome& outcome;
   bool benchmark;  // the flag, at this call
   bool captured;   // into a CUDA graph
-  bool within_backward;
-  bool builds_graph;
+  const StepClue& clue;
   std::array<bool, 3> copied;  // by Role
 };
 
@@ -59,7 +59,7 @@ class Recorder {
   };
 
   double elapsed_seconds() const;
-  bool starts_step(const Event& event);
+
   std::string tally(const Event& event);  // returns the line to print, if any
 
   std::vector<Row> rows_;
@@ -67,8 +67,9 @@ class Recorder {
   std::unordered_map<std::string, int64_t> skipped_;
   std::chrono::steady_clock::time_point start_;
   int64_t steps_ = 0;
-  bool out_of_steps_ = false, after_backward_ = false;
-  std::string step_opener_;
+  bool out_of_steps_ = false;
+  StepCounter step_counter_;
+  std::string key_;  // kept for its memory
 };
 
 }  // namespace convscope

@@ -35,7 +35,13 @@ struct Rule {
   bool check = false;     // try the algorithm on made-up data once
 
   bool opened_in_backward = false;
-  std::atomic<bool> pattern_matched = false, problem_matched = false;
+  // Saved-tensor hooks open at the time, as a checkpoint's are; and whether more were opened
+  // inside.
+  size_t hook_depth = 0;
+  std::atomic<bool> encloses_hooks = false;
+
+  std::atomic<bool> met_convolution = false, problem_matched = false;
+  std::vector<std::atomic<bool>> patterns_matched;
   std::unordered_map<Problem, int64_t, ProblemHash> unseen;  // calls; guarded by state_mutex()
 };
 

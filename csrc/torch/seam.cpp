@@ -9,6 +9,7 @@
 #include <ATen/ops/convolution_ops.h>
 #include <torch/library.h>
 
+#include "torch/call_cache.h"
 #include "torch/tap.h"
 #include "torch/visit.h"
 
@@ -30,6 +31,20 @@ void leave_for_tag(const Origin& origin) {
   if (origin_for_tag && (origin.layer || origin.rules)) *origin_for_tag = origin;
 }
 
+StepClue forward_clue(const Origin& origin, const at::Tensor& input, const at::Tensor& weight) {
+  StepClue clue{in_backward(),
+                c10::GradMode::is_enabled() && (input.requires_grad() || weight.requires_grad())};
+  if (origin.layer && !origin.layer->owners.empty()) {
+    clue.identity[0] = static_cast<int64_t>(origin.layer->owners.front());
+  } else if (weight.requires_grad() &&
+             weight.is_leaf()) {  // a parameter, and not a copy made for this call
+    clue.identity[0] = reinterpret_cast<intptr_t>(weight.unsafeGetTensorImpl());
+  }
+  std::copy_n(weight.sizes().begin(), std::min<int64_t>(weight.dim(), 5),
+              clue.identity.begin() + 1);
+  return clue;
+}
+
 at::Tensor forward_kernel(const at::Tensor& input, const at::Tensor& weight,
                           const std::optional<at::Tensor>& bias, c10::SymIntArrayRef stride,
                           c10::SymIntArrayRef padding, c10::SymIntArrayRef dilation,
@@ -46,11 +61,10 @@ at::Tensor forward_kernel(const at::Tensor& input, const at::Tensor& weight,
       forward_origin(blocks->rules, !blocks->recorders.empty() || needs_layer(blocks->rules));
   leave_for_tag(origin);
   const UnobservedCall inside;
-  const auto call =
-      forward_call({input, weight, stride, padding, dilation, transposed, output_padding, groups},
-                   bias, deterministic, allow_tf32);
-  Visit visit(*blocks, origin, benchmark,
-              c10::GradMode::is_enabled() && (input.requires_grad() || weight.requires_grad()));
+  const auto call = cached_forward_call(
+      {input, weight, stride, padding, dilation, transposed, output_padding, groups}, bias,
+      deterministic, allow_tf32);
+  Visit visit(*blocks, origin, benchmark, forward_clue(origin, input, weight));
   at::Tensor output;
   if (!call) {
     output = stock();
@@ -87,8 +101,8 @@ Gradients backward_kernel(const at::Tensor& grad_output, const at::Tensor& input
   const UnobservedCall inside;
   const Arguments arguments{input,    weight,     stride,         padding,
                             dilation, transposed, output_padding, groups};
-  std::vector<Call> calls = backward_calls(arguments, grad_output, mask[0], mask[1]);
-  Visit visit(*blocks, origin, at::globalContext().benchmarkCuDNN(), false);
+  std::vector<Call> calls = cached_backward_calls(arguments, grad_output, mask[0], mask[1]);
+  Visit visit(*blocks, origin, at::globalContext().benchmarkCuDNN(), {.in_backward = true});
 
   // Both passes read the gradient, so bring it into their layout once.
   at::Tensor grad = grad_output;
@@ -112,7 +126,7 @@ Gradients backward_kernel(const at::Tensor& grad_output, const at::Tensor& input
       std::get<2>(gradients) = grad_output.sum(axes);
     }
   } else {
-    if (any_forced) calls = backward_calls(arguments, grad_output, mask[0], mask[1]);
+    if (any_forced) calls = cached_backward_calls(arguments, grad_output, mask[0], mask[1]);
     visit.run_stock(calls, [&] { gradients = stock(); });
   }
   if (forced[kInput].defined()) std::get<0>(gradients) = std::move(forced[kInput]);

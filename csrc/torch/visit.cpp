@@ -23,8 +23,8 @@ Outcome unheard_outcome(const Call& call) {
 
 }  // namespace
 
-Visit::Visit(const OpenBlocks& blocks, const Origin& origin, bool benchmark, bool builds_graph)
-    : blocks_(blocks), origin_(origin), benchmark_(benchmark), builds_graph_(builds_graph) {
+Visit::Visit(const OpenBlocks& blocks, const Origin& origin, bool benchmark, const StepClue& clue)
+    : blocks_(blocks), origin_(origin), benchmark_(benchmark), clue_(clue) {
   for (Forced& pass : left_to_pytorch_) pass.chosen = nullptr;
   for (const auto& recorder : blocks.recorders) {
     if (!recorder->options.nvtx) continue;
@@ -60,9 +60,7 @@ at::Tensor Visit::try_forced(const Call& call, const Tensors& tensors) {
 
 void Visit::run_stock(const std::vector<Call>& calls, c10::function_ref<void()> stock) {
   if (blocks_.recorders.empty() || calls.empty()) return stock();
-  std::vector<Problem> problems;
-  for (const Call& call : calls) problems.push_back(call.problem);
-  Observer observer(problems);
+  Observer observer(calls);
   observer.label = label_;
   for (const auto& recorder : blocks_.recorders) {
     observer.wants_cudnn_json |= recorder->options.keep_cudnn_json;
@@ -71,7 +69,7 @@ void Visit::run_stock(const std::vector<Call>& calls, c10::function_ref<void()> 
     std::optional<ProfilerLabel> range;
     if (label_ && !calls.front().uses_cudnn()) {
       // One native call makes both gradients, so its label names the second too.
-      range.emplace(*label_, problems.front(),
+      range.emplace(*label_, calls.front().problem,
                     (calls.size() > 1 ? "backward_filter " : "") + std::string(kNative));
     }
     stock();
@@ -79,7 +77,7 @@ void Visit::run_stock(const std::vector<Call>& calls, c10::function_ref<void()> 
   for (size_t i = 0; i < calls.size(); ++i) {
     Outcome outcome = observer.take_outcome(i);
     if (outcome.backend.empty()) outcome = unheard_outcome(calls[i]);
-    const Forced& left = left_to_pytorch_[static_cast<size_t>(problems[i].pass)];
+    const Forced& left = left_to_pytorch_[static_cast<size_t>(calls[i].problem.pass)];
     if (left.chosen) {
       outcome.chosen = left.chosen;
       outcome.reason = left.reason;
@@ -98,9 +96,8 @@ void Visit::count_unrecordable(const at::Tensor& input) {
 }
 
 void Visit::record(const Call& call, const Outcome& outcome) {
-  const Event event{call.problem,  origin_.layer.get(), call.device,
-                    outcome,       benchmark_,          is_capturing(call.device),
-                    in_backward(), builds_graph_,       call.copied};
+  const Event event{call.problem, origin_.layer.get(),       call.device, outcome,
+                    benchmark_,   is_capturing(call.device), clue_,       call.copied};
   for (const auto& recorder : blocks_.recorders) recorder->add(event);
 }
 

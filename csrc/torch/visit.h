@@ -8,7 +8,7 @@ namespace convscope {
 
 class Visit {
  public:
-  Visit(const OpenBlocks& blocks, const Origin& origin, bool benchmark, bool builds_graph);
+  Visit(const OpenBlocks& blocks, const Origin& origin, bool benchmark, const StepClue& clue);
 
   // Undefined if PyTorch is to run this pass.
   at::Tensor try_forced(const Call& call, const Tensors& tensors);
@@ -21,7 +21,8 @@ class Visit {
 
   const OpenBlocks& blocks_;
   const Origin& origin_;
-  bool benchmark_, builds_graph_;
+  bool benchmark_;
+  StepClue clue_;
   std::optional<std::string> label_;
   std::array<Forced, 3> left_to_pytorch_;  // by pass; `chosen` is null if no rule had a say
 };

@@ -278,3 +278,47 @@ def test_memory_stays_bounded(device):
             print(after_shapes - start, used() - after_shapes)
     """)
     assert all(int(size) < 8 * 2**20 for size in growth.split()), growth
+
+
+def test_a_block_inside_a_checkpoint_covers_only_its_own_layers_when_recomputed():
+    model, x = net_and_input("cpu")
+
+    def region(x):
+        y = model.stem(x)
+        with convscope.force("route:matmul"):
+            return model.up(y)
+
+    loss = checkpoint(region, x, use_reentrant=False).sum()
+    with convscope.record(model) as recording:
+        loss.backward()
+    assert {layer for layer, _ in forced(recording)} == {"up"}
+
+
+def test_a_block_between_other_saved_tensor_hooks_and_a_checkpoint_is_carried():
+    model, x = Checkpointed(), torch.randn(2, 3, 8, 8)
+    with torch.autograd.graph.save_on_cpu(), convscope.force(A, model=model, layers="block.2"):
+        loss = model(x).sum()
+    with convscope.record(model) as recording:
+        loss.backward()
+    assert forced(recording) == sites("block.2", A)
+
+
+def test_each_pattern_must_match():
+    model, x = net_and_input("cpu")
+    with pytest.raises(InputError, match="'typo'"), convscope.force(A, layers=["stem", "typo"]):
+        model(x)
+    with (
+        pytest.warns(UserWarning, match="'up' matched no"),
+        convscope.force(A, model=model, layers="up"),
+    ):
+        model.stem(x)
+
+
+def test_data_parallel_replicas_go_by_their_names():
+    model = nn.Sequential(nn.Conv2d(2, 2, 1))
+    replica = model._replicate_for_data_parallel()
+    replica._modules["0"] = layer = model[0]._replicate_for_data_parallel()
+    layer.weight, layer.bias = model[0].weight * 1, None
+    with convscope.record() as recording, convscope.force(A, model=model, layers="0"):
+        replica(torch.ones(2, 2, 4, 4))
+    assert forced(recording) == {("0", "forward"): A}

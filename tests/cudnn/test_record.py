@@ -246,3 +246,65 @@ def test_import_touches_nothing_and_first_use_is_silent():
         print(json.dumps([early, before, has_kernel(), torch.cuda.is_initialized()]))
     """)
     assert json.loads(output) == [False, False, True, False]
+
+
+def test_steps_with_a_teacher_two_views_or_a_forgotten_no_grad():
+    student, x = net_and_input("cpu")
+    teacher = copy.deepcopy(student)
+    with convscope.record() as recording:
+        for _ in range(3):
+            loss = student(x).sum() + student(x).sum()
+            with torch.no_grad():
+                teacher(x)
+            loss.backward()
+    assert recording.steps == 3
+    with convscope.record() as recording:
+        for _ in range(20):
+            student(x)
+    assert recording.steps == 20
+
+
+def test_steps_in_compiled_code_whose_layers_look_alike():
+    torch._dynamo.reset()
+    model = torch.compile(
+        nn.Sequential(*(nn.Conv2d(2, 2, 1) for _ in range(3))), backend="aot_eager"
+    )
+    with convscope.record() as recording:
+        for _ in range(2):
+            model(torch.ones(1, 2, 4, 4)).sum().backward()
+    assert recording.steps == 2
+
+
+def test_dynamo_does_not_compile_our_naming_code():
+    from torch._dynamo.utils import counters
+
+    def frames_compiled():
+        torch._dynamo.reset()
+        counters.clear()
+        conv = nn.Conv2d(2, 2, 1)
+        stack = nn.Sequential(conv)
+
+        @torch.compile(backend="eager")
+        def run(x):
+            for _ in range(2):
+                torch._dynamo.graph_break()
+                x = stack(x)
+            return x
+
+        run(torch.ones(1, 2, 4, 4))
+        return counters["frames"]["total"]
+
+    plain = frames_compiled()
+    with convscope.record():
+        assert frames_compiled() == plain
+
+
+def test_an_exception_from_a_signal_handler_is_not_swallowed():
+    class Interrupting(nn.Sequential):
+        def named_children(self):
+            raise TimeoutError  # as if a handler had run while we were naming the layer
+
+    with convscope.record(), pytest.raises(TimeoutError):
+        Interrupting(nn.Conv2d(1, 1, 1))(torch.ones(1, 1, 2, 2))
+        for _ in range(1000):
+            pass

@@ -189,3 +189,21 @@ def test_the_tune_command_under_torchrun(tmp_path):
     (tmp_path / "p.json").write_text(json.dumps([problem.to_dict() for problem in SMALL]))
     torchrun(tmp_path, "tune", "p.json", "--device", "cpu")
     assert {pick.problem for pick in Picks.load(tmp_path / "picks.json")} == set(SMALL)
+
+
+def test_a_finished_pick_outlives_a_weaker_search(tmp_path, monkeypatch):
+    path = tmp_path / "picks.json"
+    picks_for("cpu", Pick(BLOCK, A, source="tune effort=high")).save(path)
+    convscope.tune(BLOCK, device="cpu", output=path)
+    monkeypatch.setattr(
+        tuning, "tune_problem", lambda *_: Pick(BLOCK, B, source="tune effort=max unfinished")
+    )
+    with pytest.warns(UserWarning, match="cut short"):
+        convscope.tune(BLOCK, device="cpu", output=path, effort="max")
+    assert [pick.algorithm for pick in Picks.load(path)] == [A]
+
+
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+def test_a_model_with_weight_norm_can_be_tuned():
+    model = torch.nn.utils.weight_norm(torch.nn.Conv1d(2, 2, 3))
+    assert len(convscope.tune(model, inputs=torch.ones(1, 2, 8), device="cpu")) == 2

@@ -40,7 +40,7 @@ def _report_at_exit(saver: Saver, output: Path, quiet: bool, owner: int) -> None
             print(recording, file=sys.stderr)
         if not recording.convolutions:
             print(
-                "convscope: no convolution ran in this process; child processes are not recorded.",
+                "convscope: no convolution ran in this process; child processes are left alone.",
                 file=sys.stderr,
             )
         elif saver.saved:

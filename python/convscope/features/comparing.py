@@ -21,7 +21,7 @@ TIME_LIMIT = 30.0
 
 
 def same_setup(a: Environment | None, b: Environment) -> bool:
-    return a is not None and (a.gpu, a.cudnn) == (b.gpu, b.cudnn)
+    return a is not None and (a.gpu or "cpu", a.cudnn) == (b.gpu, b.cudnn)
 
 
 def recorded_choice(job: Job) -> Choice | None:
@@ -32,7 +32,12 @@ def recorded_choice(job: Job) -> Choice | None:
     if not calls:
         return None
     several = f"the commonest of {len(calls)} algorithms that ran" if len(calls) > 1 else None
-    return Choice(calls.most_common(1)[0][0], detail=several)
+    algorithm = calls.most_common(1)[0][0]
+    imposed = any(
+        r.algorithm == algorithm and r.chosen in ("forced", "ban", "pick", "unseen")
+        for r in job.rows
+    )
+    return Choice(algorithm, detail="convscope chose it, not PyTorch" if imposed else several)
 
 
 def _observe_pytorch(search: Search, result: Compared, repeat: int) -> None:
@@ -59,7 +64,7 @@ def _ask_legacy_api(search: Search, result: Compared) -> None:
 
 
 def _choose_fastest(search: Search, result: Compared) -> None:
-    # Winners are chosen on one set of samples and reported on another, so luck does not flatter them.
+    # Winners are chosen on one set of samples and reported on another, so luck cannot flatter.
     for choice in result.choices.values():
         if choice.algorithm:
             search.measure(choice.algorithm)

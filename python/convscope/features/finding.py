@@ -133,7 +133,7 @@ def find(
                     result.notes.append(f"cuDNN's legacy find call failed: {failure.detail}")
         else:
             _measure_named(search, result, named, deadline)
-        search.retime(search.finalists())
+        search.retime(search.finalists(), rounds=5, samples=9)
     result.basis, result.candidates = "measured", search.results()
     result.notes += ["L2 was evicted before each launch."] * cold
     return result

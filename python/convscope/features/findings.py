@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 
-from convscope.features.what_if import Measured
+from convscope.features.what_if import Measured, was_autotuned
 from convscope.values.advice import Finding
 from convscope.values.problem import Problem, flops
 from convscope.values.problem_files import Job
@@ -89,7 +89,7 @@ class Advisor:
         text = f"benchmark=True is {'' if worth_it else 'not '}worth it: {text}."
         if self.steps < 4:
             text += " Record more steps to see whether new shapes keep arriving."
-        is_on = any(row.trials for row in self._rows())
+        is_on = any(map(was_autotuned, self._rows()))
         if worth_it and not is_on:
             return Finding("benchmark", text, net, "torch.backends.cudnn.benchmark = True", figures)
         if is_on and -net > WORTHWHILE * self.step_us:

@@ -84,12 +84,16 @@ class Scope:
             rule.add_problem(extension.native_problem(problem))
 
     def check_used(self, rule: Any) -> None:
-        """For the end of the block. A model's convolution layer may simply not have run."""
-        if self.patterns and not self._matched_convolutions and not rule.pattern_matched():
-            raise InputError(
-                f"The layer pattern {', '.join(map(repr, self.patterns))} matched no convolution "
-                "that ran. A recording shows the layers' names."
-            )
+        """For the end of the block."""
+        matches = extension.load().matches_layer
+        for pattern, matched in zip(self.patterns, rule.patterns_matched(), strict=True):
+            message = f"The layer pattern {pattern!r} matched no convolution that ran."
+            if not matched and not any(matches(pattern, name) for name in self.names.convolutions):
+                raise InputError(f"{message} A recording shows the layers' names.")
+            if (
+                not matched and rule.met_convolution()
+            ):  # the layer exists, and may not have had a turn
+                warnings.warn(f"convscope: {message}", stacklevel=4)
         if self.problems and not rule.problem_matched():
             warnings.warn(
                 f"convscope: no convolution in the block matched {self.problems[0]}"

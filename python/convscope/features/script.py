@@ -13,6 +13,14 @@ from pathlib import Path
 
 from convscope.errors import InputError
 
+# torch reads these when it is imported, which here happens before the script starts.
+READ_AT_IMPORT = (
+    "OMP_NUM_THREADS",
+    "MKL_NUM_THREADS",
+    "PYTORCH_CUDA_ALLOC_CONF",
+    "PYTORCH_ALLOC_CONF",
+)
+
 
 def check_target(target: str, is_module: bool) -> None:
     if not is_module:
@@ -47,6 +55,7 @@ def _execute(target: str, is_module: bool) -> None:
 def run_script(target: str, arguments: list[str], is_module: bool) -> int:
     """Returns the exit status that `python` would have had."""
     sys.argv = [target, *arguments]
+    before = dict(os.environ)
     try:
         _execute(target, is_module)
     except SystemExit as request:
@@ -60,6 +69,13 @@ def run_script(target: str, arguments: list[str], is_module: bool) -> int:
             trace = trace.tb_next
         sys.excepthook(type(error), error.with_traceback(trace), trace)
         return 128 + signal.SIGINT if isinstance(error, KeyboardInterrupt) else 1
+    finally:
+        if late := [name for name in READ_AT_IMPORT if os.environ.get(name) != before.get(name)]:
+            print(
+                f"convscope: the script set {', '.join(late)} after `run` had imported torch, "
+                "which may be too late. Set it in the shell.",
+                file=sys.stderr,
+            )
     return 0
 
 

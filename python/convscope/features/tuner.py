@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import time
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from convscope.features.finding import is_promising
 from convscope.features.search import Search, beats, time_of
@@ -23,6 +23,7 @@ COMPILED_DEPTH = 10
 KNOB_SEARCH_ENGINES = 3
 VALUES_PER_KNOB = 24
 INDEX_LIMIT = 2**31
+UNFINISHED = " unfinished"
 
 
 @dataclass(frozen=True)
@@ -44,6 +45,11 @@ class Options:
         return " ".join(
             words + [f"max-workspace={self.max_workspace}"] * (self.max_workspace is not None)
         )
+
+
+def sources_from(options: Options, least_effort: str) -> set[str]:
+    """The sources of finished picks with these options, at this effort or more."""
+    return {str(replace(options, effort=e)) for e in EFFORTS[EFFORTS.index(least_effort) :]}
 
 
 class Tuner:
@@ -192,5 +198,5 @@ class Tuner:
             time_us=winner.time_us,
             heuristic=baseline.id or None if baseline else None,
             heuristic_us=baseline.time_us if baseline else None,
-            source=str(self.options) if self.finished else None,
+            source=str(self.options) + UNFINISHED * (not self.finished),
         )

@@ -12,8 +12,9 @@ from convscope.errors import Error, InputError
 from convscope.features import finding, listing, ranks
 from convscope.features.progress import progress
 from convscope.features.recorder import record
+from convscope.features.rules import ban
 from convscope.features.search import Search
-from convscope.features.tuner import EFFORTS, Options, Tuner
+from convscope.features.tuner import EFFORTS, Options, Tuner, sources_from
 from convscope.values import files, schema
 from convscope.values.picks import Pick, Picks, load_if_present
 from convscope.values.problem import Problem, canonical, choice, flops
@@ -52,13 +53,23 @@ def tune_problem(
         return Tuner(Search(bench, options.max_workspace), listed, options, stop_at).run()
 
 
+def _finished(picks: Picks, worker: client.Worker, sources: set[str]) -> set[Problem]:
+    section = picks._section(worker.environment.gpu, worker.environment.cudnn)
+    return (
+        {canonical(p.problem) for p in section.picks if p.source in sources} if section else set()
+    )
+
+
 def _tune_share(
     worker: client.Worker,
     problems: list[Problem],
     options: Options,
     deadline: float,
     save: Callable[[Picks], None],
+    settled: set[Problem],
 ) -> Picks:
+    """A search that is cut short does not replace the pick of a problem in `settled`."""
+    cut_short = 0
     gpu, cudnn = worker.environment.gpu or "", worker.environment.cudnn or 0
     picks, unsaved, saved_at = Picks(), Picks(), time.monotonic()
     try:
@@ -77,6 +88,10 @@ def _tune_share(
                     f"No pick for {problem.name} {problem}: {result}.".replace("  ", " ")
                 )
                 continue
+            if result.source != str(options):
+                cut_short += 1
+                if problem in settled:
+                    continue
             for collection in (picks, unsaved):
                 collection._add(gpu, cudnn, [result])
             if time.monotonic() - saved_at > SAVE_EVERY_SECONDS:
@@ -85,7 +100,7 @@ def _tune_share(
     finally:
         if len(unsaved):
             save(unsaved)
-    if cut_short := sum(pick.source is None for pick in picks):
+    if cut_short:
         picks.notes.append(f"{cut_short} searches were cut short by the budget.")
     return picks
 
@@ -95,12 +110,11 @@ def _my_share(
 ) -> list[Problem]:
     """The heaviest problems first, dealt out among the ranks that have this GPU and cuDNN."""
     setup = [worker.environment.gpu, worker.environment.cudnn]
-    section = done._section(worker.environment.gpu, worker.environment.cudnn)
-    finished = {p.key() for p in section.picks if p.source == str(options)} if section else set()
+    finished = _finished(done, worker, sources_from(options, options.effort))
     wanted = [
         [job.problem.to_dict(), job.calls]
         for job in work.jobs
-        if (canonical(job.problem), None) not in finished
+        if canonical(job.problem) not in finished
     ]
     offers = group.exchange({"setup": setup, "wanted": wanted})
     peers = [rank for rank, offer in enumerate(offers) if offer["setup"] == setup]
@@ -123,10 +137,12 @@ def _model_workload(model: nn.Module, inputs: Any, cpu: bool) -> Workload:
 
     if inputs is None:
         raise InputError("Tuning a model needs example inputs: tune(model, inputs=x).")
-    twin = copy.deepcopy(model)
+    # weight_norm and its like keep computed tensors as attributes, which deepcopy refuses.
+    attributes = (value for module in model.modules() for value in vars(module).values())
+    computed = {id(t): t.detach() for t in attributes if torch.is_tensor(t) and not t.is_leaf}
+    twin = copy.deepcopy(model, computed)
     devices = {p.device for p in model.parameters() if p.is_cuda}
-    # With a ban on nothing in force, PyTorch's autotuner and its plan cache stay out of it.
-    from convscope.features.rules import ban
+    # Under a cap that nothing reaches, PyTorch's autotuner and plan cache stay out of it.
 
     with torch.random.fork_rng(devices), ban(max_workspace=2**62), record(twin) as recording:
         run_step(twin, inputs, training=model.training and torch.is_grad_enabled())
@@ -183,7 +199,8 @@ def tune(
         share = _my_share(work, picks, options, worker, group)
         report: dict[str, Any] = {"known": picks.to_dict()}
         try:
-            mine = _tune_share(worker, share, options, deadline, save)
+            settled = _finished(picks, worker, sources_from(options, EFFORTS[0]))
+            mine = _tune_share(worker, share, options, deadline, save, settled)
             report.update(new=mine.to_dict(), notes=mine.notes)
         except Error as error:  # the other ranks are waiting, so they must hear of it
             report["error"] = str(error)

@@ -15,6 +15,7 @@ from convscope.values.comparison import Choice
 from convscope.values.picks import Pick
 from convscope.values.problem import Problem
 from convscope.values.problem_files import Job
+from convscope.values.recording import Convolution
 from convscope.worker import client
 from convscope.worker.bench import Bench
 from convscope.worker.protocol import Failed
@@ -34,6 +35,11 @@ class Measured:
     route: str | None = None
     copies: dict[str, float] = field(default_factory=dict)  # into the layout, by tensor
     variants: dict[str, float] = field(default_factory=dict)  # with the heuristic's pick
+
+
+def was_autotuned(row: Convolution) -> bool:
+    """A pick cached before the recording began, with the flag on throughout, is taken to be."""
+    return bool(row.trials) or (row.chosen == "cached" and row.benchmark_calls == row.calls)
 
 
 def variants_of(problem: Problem) -> dict[str, Problem]:
@@ -67,8 +73,8 @@ def measure(worker: client.Worker, job: Job, picks_hold: bool) -> Measured | Non
     bench = Bench(worker, job.problem, finding.HANG_TIMEOUT)
     search = Search(bench)
     autotuned, heuristic = observe(search, benchmark=True), observe(search, benchmark=False)
-    was_autotuned = any(row.trials for row in job.rows)
-    current = (picks_hold and recorded_choice(job)) or (autotuned if was_autotuned else heuristic)
+    was_on = any(map(was_autotuned, job.rows))
+    current = (picks_hold and recorded_choice(job)) or (autotuned if was_on else heuristic)
     try:
         listed = listing.list_on(bench, legacy=False, route_engines=finding.ROUTE_ENGINES)
         copies = _copy_times(bench, job)

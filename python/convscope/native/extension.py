@@ -48,7 +48,7 @@ def attached() -> Any:
     module = load()
     from convscope.native import layers
 
-    module.watch_python_frames(layers.classify, layers.describe)
+    module.watch_python_frames(layers.classify, layers.describe, layers.set_eval_frame)
     module.install_seam()
     return module
 

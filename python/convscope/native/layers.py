@@ -27,6 +27,8 @@ CONVOLUTIONS = (
 # A convolution's own forward counts too, since people call it directly.
 _MODULE_CALLS = {nn.Module._call_impl.__code__, *(cls.forward.__code__ for cls in CONVOLUTIONS)}
 
+set_eval_frame = torch._C._dynamo.eval_frame.set_eval_frame
+
 # By id, since modules need not be hashable: (the module, its name, its model's class).
 _known: dict[int, tuple[weakref.ref[nn.Module], str, str]] = {}
 
@@ -68,10 +70,10 @@ def _remember(module: nn.Module, name: str, model: str) -> None:
     _known[key] = (weakref.ref(module, lambda _: known.pop(key, None)), name, model)
 
 
-def describe(modules: list[nn.Module]) -> tuple[str | None, str, bool]:
-    """`modules` are running, innermost first. Returns the name, the model, and 'is compiled'."""
+def describe(modules: list[nn.Module]) -> tuple[str | None, str, bool, bool]:
+    """`modules` are running, innermost first. Returns name, model, compiled, replica."""
     if isinstance(modules[0], torch.jit.ScriptModule):
-        return None, "", True
+        return None, "", True, False
     # A checkpointed block runs again with no model around it, and keeps the names it had.
     root = _unwrapped(modules[-1])
     if id(root) not in _known or id(modules[0]) not in _known:
@@ -80,5 +82,5 @@ def describe(modules: list[nn.Module]) -> tuple[str | None, str, bool]:
             _remember(module, f"{prefix}.{name}".strip("."), model)
     for module in modules:
         if known := _known.get(id(module)):
-            return known[1], known[2], False
-    return None, "", False
+            return known[1], known[2], False, getattr(module, "_is_replica", False)
+    return None, "", False, False

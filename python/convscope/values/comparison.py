@@ -14,7 +14,7 @@ from convscope.values.table import Result, Table
 from convscope.values.units import show_duration, show_ratio, show_us
 
 CHOOSERS = {
-    "recorded": "PyTorch, as recorded",
+    "recorded": "as recorded",
     "heuristic": "benchmark=False",
     "benchmark": "benchmark=True",
     "benchmark_all": "benchmark=True, limit 0",
@@ -122,7 +122,10 @@ class Comparison(Result):
         ]
         notes = ["Times are in us, with benchmark off and on, and the best in and outside cuDNN."]
         for r in self:
-            notes += [f"{r.label() or r.problem}: {note}" for note in _remarks(r, PYTORCH_MODES)]
+            notes += [
+                f"{r.label() or r.problem}: {note}"
+                for note in _remarks(r, ("recorded", *PYTORCH_MODES))
+            ]
         return Table(
             title, ["problem", "pass", "off", "on", "cuDNN", "route", "fastest"], rows, notes
         )

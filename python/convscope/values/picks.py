@@ -28,7 +28,7 @@ class Pick:
     time_us: float | None = None
     heuristic: str | None = None  # what benchmark=False runs, and its time beside this one's
     heuristic_us: float | None = None
-    # "frozen", or the options of the tune that finished it; None if that ran out of time
+    # "frozen", or the options of the tune that made it
     source: str | None = None
 
     def key(self) -> tuple[Problem, str | None]:
@@ -128,7 +128,11 @@ class Picks(Result):
         if section is None:
             section = Section(gpu, cudnn)
             self.environments.append(section)
-        section.picks = list({pick.key(): pick for pick in (*section.picks, *picks)}.values())
+        new = {pick.key(): pick for pick in picks}
+        # A frozen pick for one layer would hide the tuned pick for its problem.
+        tuned = {key[0] for key, pick in new.items() if (pick.source or "").startswith("tune")}
+        old = {p.key(): p for p in section.picks if p.source != "frozen" or p.key()[0] not in tuned}
+        section.picks = list((old | new).values())
 
     def _merge(self, other: Picks) -> None:
         for section in other.environments:

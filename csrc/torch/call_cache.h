@@ -1,0 +1,15 @@
+// forward_call and backward_calls, with their answers remembered for each thread. Asking PyTorch
+// for its backend would otherwise be most of what recording costs.
+#pragma once
+
+#include "torch/call.h"
+
+namespace convscope {
+
+std::optional<Call> cached_forward_call(const Arguments& arguments,
+                                        const std::optional<at::Tensor>& bias, bool deterministic,
+                                        bool allow_tf32);
+std::vector<Call> cached_backward_calls(const Arguments& arguments, const at::Tensor& grad_output,
+                                        bool data, bool filter);
+
+}  // namespace convscope

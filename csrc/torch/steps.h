@@ -1,0 +1,52 @@
+// Tells where a program's steps begin, from its convolutions alone.
+//
+// A step begins with the first forward after a backward. In inference it begins when the
+// convolution that opened the last one comes round again.
+#pragma once
+
+#include <array>
+#include <cstdint>
+
+namespace convscope {
+
+struct StepClue {
+  bool in_backward = false;  // a backward pass, or a recomputation
+  bool builds_graph = false;
+  std::array<int64_t, 6> identity = {};  // the same for each call of one layer
+};
+
+class StepCounter {
+ public:
+  // Returns the number of the step that this call belongs to, from 1.
+  int64_t observe(const StepClue& clue) {
+    if (clue.in_backward) {
+      after_backward_ = true;
+      return steps_ = steps_ ? steps_ : 1;
+    }
+    if (steps_ == 0 || after_backward_) {
+      opener_ = clue.identity;
+      repeats_ = 0;
+      after_backward_ = expects_backward_ = false;
+      ++steps_;
+    } else if (clue.identity == opener_) {
+      if (!expects_backward_ || repeats_ >= kPatience) {
+        ++steps_;
+      } else if (++repeats_ == kPatience) {
+        steps_ += kPatience;
+      }
+    }
+    expects_backward_ |= clue.builds_graph;
+    return steps_;
+  }
+
+ private:
+  // A model may run several times before one backward. Past this, it is inference that was not
+  // wrapped in no_grad, and the repeats were steps.
+  static constexpr int64_t kPatience = 8;
+
+  std::array<int64_t, 6> opener_ = {};
+  int64_t steps_ = 0, repeats_ = 0;
+  bool after_backward_ = false, expects_backward_ = false;
+};
+
+}  // namespace convscope
