@@ -23,4 +23,6 @@ def load(path: files.PathLike) -> Saved:
     kind = schema.kind_of(data)
     if kind not in KINDS:
         raise InputError(f"{path} is not a recording, comparison, sweep or picks file.")
+    if kind == "picks":
+        return Picks.load(path)  # which also checks the ids
     return schema.from_document(KINDS[kind], kind, data, path)

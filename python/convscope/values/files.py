@@ -7,6 +7,7 @@ import json
 import os
 import secrets
 import shutil
+from collections import Counter
 from pathlib import Path
 from typing import Any
 
@@ -39,8 +40,17 @@ def read_text(path: PathLike) -> str:
 
 
 def parse_json(text: str, path: PathLike) -> Any:
+    def without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        data = dict(pairs)
+        if len(data) < len(pairs):
+            [(key, _)] = Counter(key for key, _ in pairs).most_common(1)
+            raise InputError(f"{path} gives {key!r} twice in one object.")
+        return data
+
     try:
-        return json.loads(text)
+        return json.loads(text, object_pairs_hook=without_repeats)
+    except InputError:
+        raise
     except (ValueError, RecursionError) as error:
         raise InputError(
             f"{path} is not valid JSON; it may be damaged or cut short: {error}"
@@ -68,9 +78,8 @@ def write_text(path: PathLike, text: str) -> None:
     target = Path(os.path.realpath(path))
     draft = target.with_name(f".{target.name[:100]}.{secrets.token_hex(4)}.tmp")
     try:
-        if (
-            Path(path).exists() and not Path(path).is_file()
-        ):  # /dev/null or a pipe: never replace it
+        # /dev/null or a pipe must never be replaced.
+        if Path(path).exists() and not Path(path).is_file():
             Path(path).write_bytes(data)
             return
         try:

@@ -4,21 +4,25 @@ from __future__ import annotations
 
 import csv
 import io
+import itertools
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 from convscope.errors import InputError
 from convscope.values import files, schema
 from convscope.values.environment import Environment
-from convscope.values.problem import FIELDS, Problem, canonical, field_name
+from convscope.values.problem import FIELDS, Problem, canonical, field_name, whole_numbers
 from convscope.values.recording import Convolution, Recording
 
 MOST_PROBLEMS = 100_000
 DEEPBENCH_COLUMNS = {"n", "c", "h", "w", "k", "r", "s"}
-DEEPBENCH_OPTIONAL = {"pad_h", "pad_w", "stride_h", "stride_w"}
+DEEPBENCH_PAIRS = {"padding": ("pad_h", "pad_w"), "stride": ("stride_h", "stride_w")}
+DEEPBENCH_OPTIONAL = {column for pair in DEEPBENCH_PAIRS.values() for column in pair}
 PROBLEM_COLUMNS = {*FIELDS, "alignments"}
+TEXT_COLUMNS = {"name", "note"}
+IGNORED_COLUMNS = {"id", "algorithm", "comment", "comments", "description", "notes", "remarks"}
 LINES_BEFORE_HEADER = 20
 
 Source = Problem | Recording | files.PathLike | Iterable[Problem]
@@ -51,53 +55,81 @@ def _find_header(text: str, path: files.PathLike) -> tuple[str, int, list[str]]:
             if {"input", "weight"} <= set(columns) or set(columns) >= DEEPBENCH_COLUMNS:
                 return separator, count, columns
     raise InputError(
-        f"{path} is not JSON, and has no CSV header with input and weight, or with n,c,h,w,k,r,s."
+        f"{path} is not JSON, which starts with [ or {{, and has no CSV header with input and "
+        "weight, or with n,c,h,w,k,r,s."
     )
+
+
+def _rows(text: str, separator: str, path: files.PathLike) -> Iterator[tuple[int, list[str]]]:
+    """Each row's first line and its cells."""
+    # The csv module's strict mode would also refuse a space after a closing quote. Instead the
+    # text gets a blank last line, which only an open quote can swallow.
+    lines = io.StringIO(text + "\n\n", newline=None).readlines()
+    rows = csv.reader(lines, delimiter=separator, skipinitialspace=True)
+    line = 1
+    for row in rows:
+        if row and rows.line_num == len(lines):
+            raise InputError(f"{path}, line {line}: a quote is never closed.")
+        yield line, [cell.strip() for cell in row]
+        line = rows.line_num + 1
 
 
 def _from_deepbench(cells: dict[str, str]) -> dict[str, Any]:
     if missing := sorted(DEEPBENCH_COLUMNS - set(cells)):
         raise InputError(f"{', '.join(missing)} must be filled in.")
-    rest = {k: v for k, v in cells.items() if k not in DEEPBENCH_COLUMNS | DEEPBENCH_OPTIONAL}
-    shapes = {
-        "input": [cells[key] for key in "nchw"],
-        "weight": [cells[key] for key in "kcrs"],
-        "padding": [cells.get("pad_h", 0), cells.get("pad_w", 0)],
-        "stride": [cells.get("stride_h", 1), cells.get("stride_w", 1)],
-    }
-    return shapes | rest
+
+    def numbers(columns: Iterable[str]) -> list[int]:
+        return [whole_numbers(column, [cells[column]], 0)[0] for column in columns]
+
+    given: dict[str, Any] = {k: v for k, v in cells.items() if k in PROBLEM_COLUMNS}
+    given |= {"input": numbers("nchw"), "weight": numbers("kcrs")}
+    for name, (height, width) in DEEPBENCH_PAIRS.items():
+        if (height in cells) != (width in cells):
+            raise InputError(f"{height} and {width} must both be filled in, or neither.")
+        if height in cells:
+            if name in cells:
+                raise InputError(f"give {name}, or {height} and {width}, but not both.")
+            given[name] = numbers((height, width))
+    return given
+
+
+def _columns_to_read(columns: list[str], deepbench: bool, path: files.PathLike) -> set[str]:
+    named = [column for column in columns if column]
+    if len(set(named)) < len(named):
+        repeated = max(named, key=named.count).rstrip("_")
+        raise InputError(f"{path} has two columns named {repeated!r}.")
+    known = PROBLEM_COLUMNS
+    if deepbench:
+        known = known - {"input", "weight"} | DEEPBENCH_COLUMNS | DEEPBENCH_OPTIONAL
+    # An unknown column may be a misspelling, unless every field has one, as in our own CSV output.
+    unknown = sorted(set(named) - known - IGNORED_COLUMNS)
+    if unknown and not set(FIELDS) - TEXT_COLUMNS <= set(named):
+        listed = ", ".join(sorted(name.rstrip("_") for name in known - {"alignments"}))
+        raise InputError(f"{path} has an unknown column {unknown[0]!r}. Known are: {listed}.")
+    return known
 
 
 def _csv_problems(text: str, path: files.PathLike) -> list[Problem]:
     separator, skipped, columns = _find_header(text, path)
-    deepbench = "input" not in columns
-    known = PROBLEM_COLUMNS | (DEEPBENCH_COLUMNS | DEEPBENCH_OPTIONAL if deepbench else set())
-    named = [column for column in columns if column]
-    if len(set(named)) < len(named):
-        raise InputError(f"{path} has two columns of the same name.")
-    # Our own CSV output has more columns. Elsewhere an unknown one is likely a misspelling.
-    if not {"algorithm", "id"} & set(named) and (unknown := sorted(set(named) - known)):
-        listed = ", ".join(name.rstrip("_") for name in FIELDS)
-        raise InputError(f"{path} has an unknown column {unknown[0]!r}. Problems have: {listed}.")
+    deepbench = not {"input", "weight"} <= set(columns)
+    known = _columns_to_read(columns, deepbench, path)
+    # Unnamed columns before the first named one are a margin, or the index that pandas writes.
+    named = [place for place, column in enumerate(columns) if column]
     problems = []
-    rows = csv.reader(io.StringIO(text, newline=None), delimiter=separator, skipinitialspace=True)
-    for number, row in enumerate(rows, 1):
-        cells = [cell.strip() for cell in row]
-        if number <= skipped or not any(cells) or list(map(field_name, cells)) == columns:
+    for line, cells in itertools.islice(_rows(text, separator, path), skipped, None):
+        if not any(cells) or list(map(field_name, cells)) == columns:
             continue
         if cells[0].startswith("#") and not any(cells[1:]):
             continue
         try:
-            if any(cells[len(columns) :]):
-                raise InputError(
-                    "it has more cells than the header. Quote shapes that hold commas."
-                )
-            if len(cells) < len(named):
+            if any(cell and i > named[0] and i not in named for i, cell in enumerate(cells)):
+                raise InputError("it has a cell under no heading. Quote shapes that hold commas.")
+            if len(cells) <= named[-1]:
                 raise InputError("it has fewer cells than the header; the file may be cut short.")
             given = {k: v for k, v in zip(columns, cells, strict=False) if v and k in known}
             problems.append(Problem.from_dict(_from_deepbench(given) if deepbench else given))
         except InputError as error:
-            raise InputError(f"{path}, line {rows.line_num}: {error}") from None
+            raise InputError(f"{path}, line {line}: {error}") from None
     return problems
 
 

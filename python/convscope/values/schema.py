@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import dataclasses
+import difflib
 import functools
 import types
 import typing
+from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
 from convscope.errors import InputError
@@ -14,10 +16,16 @@ from convscope.values.problem import Problem
 T = TypeVar("T")
 FORMAT = 1
 LARGEST_NUMBER = 2**63
+MISSPELLING_LIKENESS = 0.8  # one wrong letter in five
 _WORDS = {str: "text", int: "a whole number", float: "a number", bool: "true or false"}
 
 
+Reader = Callable[[Any], Any]
+
+
 def to_data(value: Any) -> Any:
+    if value is None or type(value) in _WORDS:
+        return value
     if isinstance(value, Problem):
         return value.to_dict()
     if dataclasses.is_dataclass(value):
@@ -27,49 +35,103 @@ def to_data(value: Any) -> Any:
     return [to_data(item) for item in value] if isinstance(value, list | tuple) else value
 
 
-@functools.cache
-def _fields(cls: Any) -> list[tuple[str, Any, bool]]:
-    hints = typing.get_type_hints(cls)
-    return [
-        (f.name, hints[f.name], f.default is f.default_factory is dataclasses.MISSING)
-        for f in dataclasses.fields(cls)
-    ]
+class _Mismatch(Exception):
+    """Gathers its place on the way out, so that sound data never pays for naming one."""
+
+    def __init__(self, complaint: str) -> None:
+        self.complaint = complaint
+        self.place = ""
 
 
-def _convert(kind: Any, data: Any, where: str) -> Any:
-    if kind in _WORDS:
-        if type(data) is not kind and not (kind is float and type(data) is int):
-            raise InputError(f"{where} must be {_WORDS[kind]}, not {data!r:.60}.")
-        if kind in (int, float) and not -LARGEST_NUMBER < data < LARGEST_NUMBER:
-            raise InputError(f"{where} is out of range.")
-        return data
-    if kind is Problem:
+def _read_items(items: Iterable[tuple[int | str, Reader, Any]]) -> dict[Any, Any]:
+    values = {}
+    for key, read, item in items:
         try:
-            return Problem.from_dict(data)
-        except InputError as error:
-            raise InputError(f"{where}: {error}") from None
+            values[key] = read(item)
+        except _Mismatch as error:
+            error.place = (f"[{key}]" if isinstance(key, int) else f".{key}") + error.place
+            raise
+    return values
+
+
+def _read_scalar(kind: type, data: Any) -> Any:
+    if type(data) is not kind:
+        if kind is int and type(data) is float and data.is_integer():
+            data = int(data)
+        elif not (kind is float and type(data) is int):
+            raise _Mismatch(f" must be {_WORDS[kind]}, not {data!r:.60}.")
+    if kind in (int, float) and not -LARGEST_NUMBER < data < LARGEST_NUMBER:
+        raise _Mismatch(" is out of range.")
+    return data
+
+
+def _read_problem(data: Any) -> Problem:
+    try:
+        return Problem.from_dict(data)
+    except InputError as error:
+        raise _Mismatch(f": {error}") from None
+
+
+def _read_sequence(origin: type, read: Reader, data: Any) -> Any:
+    if not isinstance(data, list):
+        raise _Mismatch(" must be a list.")
+    return origin(_read_items((i, read, item) for i, item in enumerate(data)).values())
+
+
+def _read_mapping(read: Reader, data: Any) -> dict[str, Any]:
+    if not isinstance(data, dict):
+        raise _Mismatch(" must be an object.")
+    return _read_items((key, read, item) for key, item in data.items())
+
+
+def _dataclass_reader(cls: Any, from_file: bool) -> Reader:
+    hints, fields = typing.get_type_hints(cls), dataclasses.fields(cls)
+    readers = {f.name: _reader(hints[f.name], from_file) for f in fields}
+    required = [f.name for f in fields if f.default is f.default_factory is dataclasses.MISSING]
+
+    def read(data: Any) -> Any:
+        if not isinstance(data, dict):
+            raise _Mismatch(" must be an object.")
+        # Keys that a later version adds are passed over. A misspelt one must not become a default.
+        for key in sorted(data.keys() - readers.keys()) if from_file else ():
+            absent = readers.keys() - data.keys()
+            if meant := difflib.get_close_matches(key.lower(), absent, 1, MISSPELLING_LIKENESS):
+                raise _Mismatch(f" has {key!r}, which should probably be {meant[0]!r}.")
+        for name in required:
+            if name not in data:
+                raise _Mismatch(f" has no {name!r}.")
+        return cls(**_read_items((k, readers[k], v) for k, v in data.items() if k in readers))
+
+    return read
+
+
+@functools.cache
+def _reader(kind: Any, from_file: bool) -> Reader:
+    if kind in _WORDS:
+        return functools.partial(_read_scalar, kind)
+    if kind is Problem:
+        return _read_problem
     origin, arguments = typing.get_origin(kind), typing.get_args(kind)
     if origin in (types.UnionType, typing.Union):
-        return None if data is None else _convert(arguments[0], data, where)
+        read = _reader(arguments[0], from_file)
+        return lambda data: None if data is None else read(data)
     if origin in (list, tuple):
-        if not isinstance(data, list):
-            raise InputError(f"{where} must be a list.")
-        return origin(_convert(arguments[0], item, f"{where}[{i}]") for i, item in enumerate(data))
-    if not isinstance(data, dict):
-        raise InputError(f"{where} must be an object.")
+        return functools.partial(_read_sequence, origin, _reader(arguments[0], from_file))
     if origin is dict:
-        return {key: _convert(arguments[1], item, f"{where}.{key}") for key, item in data.items()}
-    values = {}
-    for name, hint, required in _fields(kind):
-        if name in data:
-            values[name] = _convert(hint, data[name], f"{where}.{name}".replace(":.", ": "))
-        elif required:
-            raise InputError(f"{where} has no {name!r}.")
-    return kind(**values)
+        return functools.partial(_read_mapping, _reader(arguments[1], from_file))
+    return _dataclass_reader(kind, from_file)
+
+
+def _read(kind: Any, data: Any, where: str, from_file: bool) -> Any:
+    try:
+        return _reader(kind, from_file)(data)
+    except _Mismatch as error:
+        place = error.place.replace(".", ": ", 1) if from_file else error.place
+        raise InputError(f"{where}{place}{error.complaint}") from None
 
 
 def from_data(cls: type[T], data: Any, where: str) -> T:
-    return typing.cast(T, _convert(cls, data, where))
+    return typing.cast(T, _read(cls, data, where, from_file=False))
 
 
 def kind_of(data: Any) -> str | None:
@@ -86,11 +148,11 @@ def from_document(cls: type[T], kind: str, data: Any, source: object) -> T:
         other = f"a {found} file" if found else "not one of convscope's files"
         raise InputError(f"{source} is {other}; a {kind} file is needed here.")
     version = data.get("format")
-    if type(version) is not int or version < 1:
+    if type(version) not in (int, float) or version % 1 or version < 1:
         raise InputError(f"{source} has no valid format number.")
     if version > FORMAT:
         raise InputError(f"{source} has format {version}, newer than this convscope. Upgrade it.")
-    return from_data(cls, data, f"{source}:")
+    return typing.cast(T, _read(cls, data, str(source), from_file=True))
 
 
 def to_document(kind: str, value: Any) -> dict[str, Any]:
