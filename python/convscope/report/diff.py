@@ -29,6 +29,7 @@ class Side:
     algorithms: list[str] = field(default_factory=list)
     time_us: float | None = None
     spread_us: float | None = None
+    unknown: bool = False  # cuDNN ran an algorithm that could not be observed
 
 
 @dataclass
@@ -37,7 +38,7 @@ class Change:
     problem: Problem
     before: Side | None
     after: Side | None
-    # added, removed, setting, backend, pick, incomparable, slower, faster, failed
+    # added, removed, setting, backend, pick, unknown, incomparable, slower, faster, failed
     changes: list[str]
     percent: float | None = None  # how much slower
 
@@ -109,6 +110,7 @@ def _sides(result: Recording | Comparison, chooser: str) -> dict[Site, Side]:
             )
             side.backends = sorted({*side.backends, row.backend})
             side.algorithms = sorted({*side.algorithms, *filter(None, [row.algorithm])})
+            side.unknown |= row.backend.startswith("cudnn") and not row.algorithm
         return sides
     for compared in result:
         choice = compared.choices.get(chooser, Choice())
@@ -159,6 +161,8 @@ def _change(site: Site, old: Side | None, new: Side | None, same_numbers: bool) 
         change.changes.append("setting")
     if old.backends != new.backends:
         change.changes.append("backend")
+    elif old.unknown or new.unknown:
+        change.changes.append("unknown")
     elif not same_numbers and any(map(ids.has_engine_number, old.algorithms + new.algorithms)):
         change.changes.append("incomparable")
     elif old.algorithms != new.algorithms:
@@ -196,8 +200,10 @@ def diff(before: Saved, after: Saved) -> Diff:
     changes = [c for c in (_change(*pair, same_numbers) for pair in pairs) if c.changes]
     if any("incomparable" in change.changes for change in changes):
         notes.append(
-            "incomparable: engine numbers belong to one GPU and one cuDNN version, so equal numbers "
-            "here need not be the same algorithm."
+            "incomparable: engine numbers belong to one GPU and one cuDNN version, so equal "
+            "numbers here need not be the same algorithm."
         )
+    if any("unknown" in change.changes for change in changes):
+        notes.append("unknown: a pick was not observed, so it may or may not be the same.")
     timed = sum(bool(a and b and a.time_us and b.time_us) for _, a, b in pairs)
     return Diff(old, new, len(pairs) - len(changes), timed, changes, notes)
