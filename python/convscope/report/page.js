@@ -1,120 +1,192 @@
 "use strict";
 const page = JSON.parse(document.getElementById("data").textContent);
 const byId = (id) => document.getElementById(id);
-const FIRST_ROWS = 1000; // sorting and filtering cover all rows; laying them out is what costs
-const BOX = { width: 620, height: 300, left: 58, right: 596, top: 16, bottom: 258 };
-const MARK_COLOURS = { "PyTorch's pick": "var(--pick)", fastest: "var(--good)", wrong: "var(--bad)" };
+// One line of JSON for each row, parsed only when that row is shown in detail.
+const details = byId("details").textContent.split("\n").filter(Boolean);
+const FIRST_ROWS = 200; // sorting and filtering cover all rows; laying them out is what costs
+const BOX = { width: 480, height: 270, left: 46, right: 466, top: 18, bottom: 230 };
+const MARK_COLOURS = {
+  wrong: "var(--bad)",
+  "PyTorch's pick": "var(--pick)",
+  fastest: "var(--good)",
+};
 const CURVE_COLOURS = ["#2f6fdb", "#d9730d", "#1c8c4b", "#9a4fd1", "#b08a00", "#0f9aa8"];
 
 function add(parent, tag, text = "", attributes = {}) {
   const drawn = tag === "svg" || parent instanceof SVGElement;
-  const node = drawn ? document.createElementNS("http://www.w3.org/2000/svg", tag) : document.createElement(tag);
+  const node = drawn
+    ? document.createElementNS("http://www.w3.org/2000/svg", tag)
+    : document.createElement(tag);
   node.textContent = text;
   for (const [name, value] of Object.entries(attributes)) node.setAttribute(name, value);
   return parent.appendChild(node);
 }
 
 function bytesText(bytes) {
+  if (!bytes) return bytes === null ? "-" : "0";
   const power = Math.min(3, Math.floor(Math.log2(Math.max(bytes, 1)) / 10));
-  return `${+(bytes / 1024 ** power).toPrecision(3)} ${["B", "KiB", "MiB", "GiB"][power]}`;
+  const size = bytes / 1024 ** power;
+  return `${+size.toFixed(size < 10 ? 1 : 0)} ${["B", "KiB", "MiB", "GiB"][power]}`;
 }
 
+const usText = (us) => (us === null ? "-" : us.toFixed(us < 1000 ? 1 : 0));
+
 // Draws the frame. Ticks are [fraction along the axis, label].
-function chart(xTitle, xTicks, yTitle, yTicks) {
-  const svg = add(byId("plot"), "svg", "", { viewBox: `0 0 ${BOX.width} ${BOX.height}`, role: "img" });
-  const x = (fraction) => BOX.left + 12 + fraction * (BOX.right - BOX.left - 24);
-  const y = (fraction) => BOX.bottom - 8 - fraction * (BOX.bottom - BOX.top - 16);
+function chart(box, xTitle, xTicks, yTitle, yTicks) {
+  const viewBox = `0 0 ${box.width} ${box.height}`;
+  const svg = add(byId("plot"), "svg", "", { viewBox, role: "img", "aria-label": yTitle });
+  const x = (fraction) => box.left + 12 + fraction * (box.right - box.left - 24);
+  const y = (fraction) => box.bottom - 8 - fraction * (box.bottom - box.top - 16);
   for (const [at, label] of yTicks) {
-    add(svg, "line", "", { class: "grid", x1: BOX.left, x2: BOX.right, y1: y(at), y2: y(at) });
-    add(svg, "text", label, { x: BOX.left - 6, y: y(at) + 4, "text-anchor": "end" });
+    add(svg, "line", "", { class: "grid", x1: box.left, x2: box.right, y1: y(at), y2: y(at) });
+    add(svg, "text", label, { x: box.left - 6, y: y(at) + 4, "text-anchor": "end" });
   }
-  for (const [at, label] of xTicks) add(svg, "text", label, { x: x(at), y: BOX.bottom + 14, "text-anchor": "middle" });
-  add(svg, "text", xTitle, { x: x(0.5), y: BOX.height - 8, "text-anchor": "middle" });
+  for (const [at, label] of xTicks) {
+    add(svg, "text", label, { x: x(at), y: box.bottom + 14, "text-anchor": "middle" });
+  }
+  add(svg, "text", xTitle, { x: x(0.5), y: box.height - 8, "text-anchor": "middle" });
   add(svg, "text", yTitle, { x: 0, y: 10 });
   return { svg, x, y };
 }
 
 const QUARTERS = [0, 0.25, 0.5, 0.75, 1];
+const colourOf = (marks) => MARK_COLOURS[Object.keys(MARK_COLOURS).find((m) => marks.includes(m))];
 
 function drawCandidates(points) {
   const times = points.map((p) => p.us);
   const low = Math.min(...times), range = Math.max(Math.max(...times) / low, 1.1);
-  const widest = Math.log2(1 + Math.max(1024, ...points.map((p) => p.bytes)));
-  const xTicks = [0, 10, 20, 30].filter((bits) => bits <= widest).map((bits) => [bits / widest, bits ? bytesText(2 ** bits) : "0"]);
+  const bits = (bytes) => Math.log2(1 + Math.max(bytes, 0));
+  const widest = Math.max(10, ...points.map((p) => bits(p.bytes)));
+  const xTicks = [0, 10, 15, 20, 25, 30, 35]
+    .filter((power) => power <= widest)
+    .map((power) => [power / widest, bytesText(power && 2 ** power)]);
   const yTicks = QUARTERS.map((at) => [at, +(low * range ** at).toPrecision(3)]);
-  const { svg, x, y } = chart("workspace (log scale)", xTicks, "time, us (log scale)", yTicks);
-  for (const point of [...points].sort((a, b) => !!a.mark - !!b.mark)) {
-    const cx = x(Math.log2(1 + point.bytes) / widest), cy = y(Math.log(point.us / low) / Math.log(range));
-    const fill = MARK_COLOURS[point.mark] ?? "#8889";
-    const dot = add(svg, "circle", "", { cx, cy, r: point.mark ? 6 : 4, fill, "data-mark": point.mark });
-    add(dot, "title", `${point.id}: ${point.us} us, ${bytesText(point.bytes)}`);
-    const right = cx > BOX.width / 2, dy = point.mark === "fastest" ? 14 : -7;
-    if (point.mark) add(svg, "text", point.mark, { x: cx + (right ? -8 : 8), y: cy + dy, "text-anchor": right ? "end" : "start", style: `fill:${fill}` });
+  const { svg, x, y } = chart(BOX, "workspace (log scale)", xTicks, "time, us (log scale)", yTicks);
+  const legend = new Map();
+  const markedOnTop = [...points].sort((a, b) => a.marks.length - b.marks.length);
+  for (const { id, us, bytes, marks } of markedOnTop) {
+    const cx = x(bits(bytes) / widest), cy = y(Math.log(us / low) / Math.log(range));
+    const colour = colourOf(marks), label = marks.join(", ");
+    const look = { r: colour ? 6 : 3.5, fill: colour ?? "#8889", "data-mark": label };
+    const dot = add(svg, "circle", "", { cx, cy, ...look });
+    add(dot, "title", `${id}: ${usText(us)} us, ${bytesText(bytes)}`);
+    if (colour) legend.set(label, colour);
+  }
+  const key = add(svg, "text", "", { x: BOX.right, y: 10, "text-anchor": "end" });
+  for (const [label, fill] of legend) add(key, "tspan", `\u25cf ${label}`, { dx: 10, fill });
+}
+
+function listCandidates(points) {
+  const table = add(byId("candidates"), "table");
+  const head = add(add(table, "thead"), "tr"), body = add(table, "tbody");
+  add(head, "th", "candidate");
+  for (const name of ["us", "workspace"]) add(head, "th", name, { class: "number" });
+  const untimedLast = (a, b) => (a.us === null) - (b.us === null) || a.us - b.us;
+  for (const { id, us, bytes, marks } of [...points].sort(untimedLast)) {
+    const row = add(body, "tr");
+    const name = add(row, "td", id);
+    const style = `color:${colourOf(marks) ?? "gray"}`;
+    if (marks.length) add(name, "b", marks.join(", "), { style });
+    for (const text of [usText(us), bytesText(bytes)]) add(row, "td", text, { class: "number" });
   }
 }
 
 function drawCurves() {
   const points = page.curves.flatMap((curve) => curve.points);
   const labels = [...new Set(points.map((p) => p.x))];
-  if (labels.every((label) => !isNaN(label))) labels.sort((a, b) => a - b);
+  const numeric = labels.every((label) => isFinite(label));
+  if (numeric) labels.sort((a, b) => a - b);
   const along = (label) => labels.indexOf(label) / Math.max(labels.length - 1, 1);
   const slowest = Math.max(...points.map((p) => p.us));
-  const shown = labels.filter((_, i) => i % Math.ceil(labels.length / 12) === 0);
-  const { svg, x, y } = chart(page.axis, shown.map((l) => [along(l), l]), "time, us", QUARTERS.map((at) => [at, +(at * slowest).toPrecision(3)]));
+  const step = 10 ** Math.floor(Math.log10(slowest / 4));
+  const tick = [1, 2, 5, 10].map((n) => n * step).find((size) => 5 * size >= slowest) ?? 10 * step;
+  const steps = Math.ceil(slowest / tick), top = steps * tick;
+  const yTicks = [...Array(steps + 1).keys()].map((i) => [i / steps, +(i * tick).toPrecision(3)]);
+  const shown = labels.filter((_, i) => i % Math.ceil(labels.length / 20) === 0);
+  const xTicks = shown.map((label) => [along(label), label]);
+  const box = { ...BOX, width: 1100, right: 1070, height: 320, bottom: 280 };
+  const { svg, x, y } = chart(box, page.axis, xTicks, "time, us", yTicks);
+  const key = add(byId("plot"), "p", "", { class: "key" });
   page.curves.forEach((curve, index) => {
-    const colour = CURVE_COLOURS[index % CURVE_COLOURS.length];
-    const places = curve.points.map((p) => [x(along(p.x)), y(p.us / slowest)]);
-    add(svg, "polyline", "", { points: places.join(" "), fill: "none", stroke: colour });
-    curve.points.forEach((point, i) => {
+    const fill = CURVE_COLOURS[index % CURVE_COLOURS.length];
+    const ordered = [...curve.points].sort((a, b) => along(a.x) - along(b.x));
+    const places = ordered.map((p) => [x(along(p.x)), y(p.us / top)]);
+    add(svg, "polyline", "", { points: places.join(" "), fill: "none", stroke: fill });
+    ordered.forEach((point, i) => {
       const [cx, cy] = places[i];
       const dot = point.switch
-        ? add(svg, "path", "", { d: `M${cx} ${cy - 6}l6 6-6 6-6-6z`, fill: colour, "data-mark": "switch" })
-        : add(svg, "circle", "", { cx, cy, r: 3, fill: colour });
-      add(dot, "title", `${page.axis}=${point.x}: ${point.id}, ${point.us} us`);
-      if (point.jump) add(svg, "circle", "", { cx, cy, r: 10, fill: "none", stroke: "var(--bad)", "data-mark": "jump" });
+        ? add(svg, "path", "", { d: `M${cx} ${cy - 6}l6 6-6 6-6-6z`, fill, "data-mark": "switch" })
+        : add(svg, "circle", "", { cx, cy, r: 3, fill });
+      add(dot, "title", `${page.axis}=${point.x}: ${point.id}, ${usText(point.us)} us`);
+      const ring = { r: 10, fill: "none", stroke: "var(--bad)", "data-mark": "jump" };
+      if (point.jump) add(svg, "circle", "", { cx, cy, ...ring });
     });
-    if (curve.name) add(byId("plot"), "p", `\u25cf ${curve.name}`, { style: `color:${colour}` });
+    if (curve.name) add(key, "span", `\u25cf ${curve.name}`, { style: `color:${fill}` });
   });
+  add(key, "span", "\u25c6 the pick switches");
+  add(key, "span", "\u25ef the time jumps", { style: "color:var(--bad)" });
 }
 
 const view = { column: null, direction: 1, limit: FIRST_ROWS, chosen: 0 };
 const cellText = (cell) => (Array.isArray(cell) ? cell[0] : cell);
 const collator = new Intl.Collator("en", { numeric: true });
 
-function compareCells(a, b) {
-  if (!Array.isArray(a) || !Array.isArray(b)) return collator.compare(cellText(a), cellText(b));
-  return (a[1] ?? -1) - (b[1] ?? -1);
+// Cells that lack their number go last, whichever way the column is sorted.
+function compareRows(first, second) {
+  const a = page.rows[first][view.column], b = page.rows[second][view.column];
+  if (!Array.isArray(a) || !Array.isArray(b)) {
+    return view.direction * collator.compare(cellText(a), cellText(b));
+  }
+  return (a[1] === null) - (b[1] === null) || view.direction * (a[1] - b[1]);
 }
 
 function showDetail(index) {
-  const detail = page.details[index];
-  if (!detail) return;
+  if (!details[index]) return;
+  const detail = JSON.parse(details[index]);
   view.chosen = index;
-  for (const row of byId("rows").children) row.classList.toggle("chosen", +row.dataset.index === index);
-  byId("plot").replaceChildren();
+  for (const row of byId("rows").children) {
+    row.classList.toggle("chosen", +row.dataset.index === index);
+  }
+  const points = detail.points
+    .map(([place, us, bytes, ...marks]) => ({ id: page.ids[place], us, bytes, marks }));
+  const timed = points.filter((point) => point.us !== null);
+  for (const id of ["plot", "candidates"]) byId(id).replaceChildren();
   add(byId("plot"), "h2", detail.title);
-  if (detail.points.length) drawCandidates(detail.points);
+  if (timed.length) drawCandidates(timed);
+  if (points.length) listCandidates(points);
   for (const line of detail.lines) add(byId("plot"), "p", line);
-  if (detail.command) add(byId("plot"), "pre", detail.command);
+  if (!detail.command) return;
+  const command = add(byId("plot"), "pre");
+  for (const option of detail.command.split(/ (?=--)/)) {
+    if (command.firstChild) command.append(" ");
+    add(command, "span", option);
+  }
 }
 
 function drawRows() {
   const wanted = byId("filter").value.toLowerCase();
-  const order = [...page.rows.keys()].filter((i) => page.rows[i].some((cell) => cellText(cell).toLowerCase().includes(wanted)));
-  if (view.column !== null) order.sort((a, b) => view.direction * compareCells(page.rows[a][view.column], page.rows[b][view.column]));
+  const matches = (cell) => cellText(cell).toLowerCase().includes(wanted);
+  const order = [...page.rows.keys()].filter((i) => page.rows[i].some(matches));
+  if (view.column !== null) order.sort(compareRows);
   const body = document.createDocumentFragment();
   for (const index of order.slice(0, view.limit)) {
-    const row = add(body, "tr", "", { "data-index": index, class: index === view.chosen && page.details.length ? "chosen" : "" });
-    for (const cell of page.rows[index]) add(row, "td", cellText(cell), Array.isArray(cell) ? { class: "number" } : {});
+    const row = add(body, "tr", "", { "data-index": index });
+    if (details.length) row.tabIndex = 0;
+    if (details.length && index === view.chosen) row.className = "chosen";
+    for (const cell of page.rows[index]) {
+      add(row, "td", cellText(cell), Array.isArray(cell) ? { class: "number" } : {});
+    }
   }
   byId("rows").replaceChildren(body);
   byId("more").hidden = order.length <= view.limit;
-  const hint = page.details.length ? " Click a row for its detail, and a heading to sort." : "";
-  byId("count").textContent = `Showing ${Math.min(order.length, view.limit)} of ${page.rows.length} rows.${hint}`;
+  const count = `Showing ${Math.min(order.length, view.limit)} of ${page.rows.length} rows.`;
+  const hint = details.length ? "a row for its candidates, or " : "";
+  byId("count").textContent = `${count} Click ${hint}a heading to sort.`;
 }
 
 page.columns.forEach((name, column) => {
-  const heading = add(byId("head"), "th", name, { class: Array.isArray(page.rows[0]?.[column]) ? "number" : "" });
+  const numeric = Array.isArray(page.rows[0]?.[column]);
+  const heading = add(byId("head"), "th", name, { class: numeric ? "number" : "", tabindex: 0 });
   heading.onclick = () => {
     view.direction = view.column === column ? -view.direction : 1;
     view.column = column;
@@ -124,9 +196,9 @@ page.columns.forEach((name, column) => {
   };
 });
 for (const [label, share, text] of page.shares) {
-  const largest = Math.max(...page.shares.map((entry) => entry[1]));
   add(byId("shares"), "span", label);
-  add(add(byId("shares"), "div"), "div", "", { class: "bar", style: `width:${(100 * share) / largest}%` });
+  const track = add(byId("shares"), "div");
+  if (share !== null) add(track, "div", "", { class: "bar", style: `width:${100 * share}%` });
   add(byId("shares"), "span", text, { class: "number" });
 }
 byId("filter").oninput = drawRows;
@@ -134,7 +206,10 @@ byId("more").onclick = () => {
   view.limit = Infinity;
   drawRows();
 };
-byId("rows").onclick = (event) => showDetail(+event.target.closest("tr").dataset.index);
+byId("rows").onclick = (event) => showDetail(+event.target.closest("tr")?.dataset.index);
+document.querySelector(".scroll").onkeydown = (event) => {
+  if (event.key === "Enter") event.target.click();
+};
 drawRows();
 showDetail(0);
 if (page.curves.length) drawCurves();

@@ -6,6 +6,7 @@ The data goes into the page as JSON, and page.js draws it with text nodes only.
 from __future__ import annotations
 
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -14,7 +15,6 @@ import jinja2
 
 from convscope.errors import InputError
 from convscope.report.saved import Saved
-from convscope.values import schema
 from convscope.values.commands import reproducing_command
 from convscope.values.comparison import CHOOSERS, Choice, Compared, Comparison
 from convscope.values.problem import describe_setting, describe_shape, flops
@@ -31,6 +31,7 @@ from convscope.values.units import show_bytes, show_duration, show_ratio, show_u
 
 ASSETS = Path(__file__).parent
 LARGEST_SHARES = 12
+PICK = "PyTorch's pick"
 
 Cell = str | list[Any]  # text, or [text, the number that it sorts by]
 
@@ -44,32 +45,52 @@ class Page:
     notes: list[str]
     details: list[dict[str, Any]] = field(default_factory=list)  # one for each row
     shares_title: str = ""
-    shares: list[list[Any]] = field(default_factory=list)  # label, fraction, text
+    shares: list[list[Any]] = field(default_factory=list)  # label, bar length or None, text
     curves: list[dict[str, Any]] = field(default_factory=list)
     axis: str = ""
 
 
-def _shares(amounts: dict[str, float]) -> list[tuple[str, float, float]]:
+def _shares(amounts: dict[str, float], show: Callable[[float], str]) -> list[list[Any]]:
+    """The rest, taken together, get no bar: theirs would dwarf all the others."""
     ranked = sorted(amounts.items(), key=lambda item: -item[1])
+    shares: list[list[Any]] = [
+        [label, amount / (ranked[0][1] or 1), show(amount)]
+        for label, amount in ranked[:LARGEST_SHARES]
+    ]
     if rest := ranked[LARGEST_SHARES:]:
-        ranked[LARGEST_SHARES:] = [(f"{len(rest)} others", sum(amount for _, amount in rest))]
-    total = sum(amounts.values()) or 1
-    return [(label, amount / total, amount) for label, amount in ranked]
+        shares.append([f"{len(rest):,} others", None, show(sum(amount for _, amount in rest))])
+    return shares
+
+
+def _point(
+    algorithm: str, time_us: float | None, workspace: int | None, marks: dict[str, bool]
+) -> list[Any]:
+    """A list, as a page may hold hundreds of thousands and keys would double its size."""
+    time_us = float(f"{time_us:.5g}") if time_us and time_us > 0 else None
+    return [algorithm, time_us, workspace, *(mark for mark, holds in marks.items() if holds)]
 
 
 def _trial_detail(row: Convolution) -> dict[str, Any]:
     points = [
-        {
-            "id": t.algorithm,
-            "us": t.pytorch_us,
-            "bytes": t.workspace or 0,
-            "mark": "PyTorch's pick" * (t.algorithm == row.algorithm),
-        }
+        _point(
+            t.algorithm,
+            t.pytorch_us,
+            t.workspace,
+            {PICK: t.algorithm == row.algorithm, "failed": t.failed},
+        )
         for t in row.trials
-        if t.pytorch_us
     ]
-    caption = "The autotuner's trials, with PyTorch's own time for each." if points else ""
-    lines = [", ".join(row.notes), row.reason, caption]
+    caption = (
+        "The candidates are the autotuner's trials, with PyTorch's own time for each."
+        if points
+        else "No candidates were timed in this run. `convscope compare` times them."
+    )
+    notes = ", ".join(note.replace("_", " ") for note in row.notes)
+    lines = [
+        f"Ran {algorithm_label(row)}" + (f" ({notes})." if notes else "."),
+        row.reason,
+        caption,
+    ]
     title = f"{layer_label(row)}: {row.problem}"
     return {
         "title": title,
@@ -105,7 +126,7 @@ def _recording_page(recording: Recording) -> Page:
         [SHAPE_KEY, *recording._remarks(), *recording.notes],
         list(map(_trial_detail, rows)),
         "Where the work goes (computed FLOPs; a recording has no times, a comparison does)",
-        [[label, share, f"{share:.1%}"] for label, share, _ in _shares(dict(work))],
+        _shares(dict(work), lambda amount: f"{amount / (work.total() or 1):.1%}"),
     )
 
 
@@ -114,26 +135,25 @@ def _pytorch_choice(result: Compared) -> Choice:
 
 
 def _candidate_detail(result: Compared) -> dict[str, Any]:
-    marks = {
-        result.choices.get("fastest", Choice()).algorithm: "fastest",
-        _pytorch_choice(result).algorithm: "PyTorch's pick",
-    }
+    pick = _pytorch_choice(result).algorithm
+    fastest = result.choices.get("fastest", Choice()).algorithm
     points = [
-        {
-            "id": c.id,
-            "us": c.time_us,
-            "bytes": c.workspace or 0,
-            "mark": "wrong" if c.status == "wrong" else marks.get(c.id, ""),
-        }
+        _point(
+            c.id,
+            c.time_us,
+            c.workspace,
+            {PICK: c.id == pick, "fastest": c.id == fastest, c.status: c.status != "ok"},
+        )
         for c in result.candidates
-        if c.time_us
     ]
     lines = [
         f"{CHOOSERS.get(chooser, chooser)}: {choice.algorithm or '-'}, {show_us(choice.time_us)} us"
         + (f" ({choice.detail})" if choice.detail else "")
         for chooser, choice in result.choices.items()
     ]
-    title = f"{', '.join(result.layers) or result.problem.name} {result.problem}".strip()
+    title = f"{result.label()} {result.problem}".strip()
+    if len(result.layers) > 1:
+        lines.append(f"Layers: {', '.join(result.layers)}")
     return {"title": title, "lines": lines + result.notes, "points": points}
 
 
@@ -150,6 +170,7 @@ def _comparison_page(comparison: Comparison) -> Page:
                 result.label() or "-",
                 result.problem.pass_,
                 describe_shape(result.problem),
+                describe_setting(result.problem),
                 pick.algorithm or "-",
                 *([show_us(time), time] for time in timed),
                 [
@@ -160,17 +181,19 @@ def _comparison_page(comparison: Comparison) -> Page:
             ]
         )
     totals = [
-        f"{CHOOSERS[chooser]}: {show_duration(total['time_us'])} for {total['problems']:.0f} problems, "
-        f"{show_ratio(total['time_us'], total['fastest_us'])} the fastest."
+        f"{CHOOSERS[chooser]}: {show_duration(total['time_us'])} for {total['problems']:,.0f} "
+        f"problems, {show_ratio(total['time_us'], total['fastest_us'])} the fastest."
         for chooser, total in comparison.totals().items()
     ]
     return Page(
         "Comparison",
-        f"Picks observed and times measured on {comparison.environment}. PyTorch's pick is the recorded one, or else that of benchmark=False.",
+        f"Picks observed and times measured on {comparison.environment}. "
+        "PyTorch's pick is the recorded one, or else that of benchmark=False.",
         [
             "layer",
             "pass",
             "shape",
+            "setting",
             "PyTorch's pick",
             "its us",
             "benchmark=True us",
@@ -182,8 +205,8 @@ def _comparison_page(comparison: Comparison) -> Page:
         rows,
         [SHAPE_KEY, *totals, *comparison.notes],
         list(map(_candidate_detail, comparison)),
-        "Where the time goes (PyTorch's picks, times calls)",
-        [[label, share, show_duration(amount)] for label, share, amount in _shares(times)],
+        "Where the time goes (PyTorch's picks, weighted by calls)",
+        _shares(times, show_duration),
     )
 
 
@@ -195,7 +218,7 @@ def _sweep_page(sweep: Sweep) -> Page:
     curves: dict[str, list[dict[str, Any]]] = {}
     for point in sweep.points:
         name = ", ".join(f"{field}={point.values.get(field)}" for field in sweep.fields[:-1])
-        if point.time_us:
+        if point.time_us and point.time_us > 0:
             curves.setdefault(name, []).append(
                 {
                     "x": point.values.get(axis, ""),
@@ -210,7 +233,7 @@ def _sweep_page(sweep: Sweep) -> Page:
             *(sortable(point.values.get(name, "")) for name in sweep.fields),
             point.algorithm or "-",
             [show_us(point.time_us), point.time_us],
-            point.detail or point.marks(),
+            " ".join(filter(None, [point.marks(), point.detail])),
         ]
         for point in sweep.points
     ]
@@ -220,11 +243,24 @@ def _sweep_page(sweep: Sweep) -> Page:
         [*sweep.fields, "pick", "us", "change"],
         rows,
         [
-            "A diamond marks a switch of pick, and a ring a jump in time that the work does not explain."
+            "A diamond marks a switch of pick, and a ring a jump in time that the work does not "
+            "explain."
         ],
         curves=[{"name": name, "points": points} for name, points in curves.items()],
         axis=axis,
     )
+
+
+def _page_data(page: Page) -> tuple[dict[str, Any], list[dict[str, Any]]]:
+    """Ids are long and recur in many rows, so points name theirs by its place in one list."""
+    places: dict[str, int] = {}
+    details = [
+        detail
+        | {"points": [[places.setdefault(p[0], len(places)), *p[1:]] for p in detail["points"]]}
+        for detail in page.details
+    ]
+    drawn = ("columns", "rows", "shares", "curves", "axis")
+    return {name: getattr(page, name) for name in drawn} | {"ids": list(places)}, details
 
 
 def render(result: Saved) -> str:
@@ -237,4 +273,6 @@ def render(result: Saved) -> str:
     else:
         raise InputError("A page needs a recording, a comparison or a sweep. Picks print as text.")
     templates = jinja2.Environment(loader=jinja2.FileSystemLoader(ASSETS), autoescape=True)
-    return templates.get_template("page.html").render(page=page, data=schema.to_data(page))
+    templates.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
+    data, details = _page_data(page)
+    return templates.get_template("page.html").render(page=page, data=data, details=details)

@@ -1,0 +1,265 @@
+"""The HTML page, driven in headless Chromium with no network."""
+
+import html
+import json
+import os
+import re
+import shutil
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from convscope.values.candidates import Candidate
+from convscope.values.comparison import Choice, Compared, Comparison
+from convscope.values.environment import Environment
+from convscope.values.picks import Picks
+from convscope.values.problem import Problem
+from convscope.values.recording import Convolution, Recording, Trial
+from convscope.values.sweep import Point, Sweep
+
+H200 = Environment("NVIDIA H200", 91900, "2.11.0")
+PROBLEM = Problem((8, 64, 56, 56), (64, 64, 3, 3), padding=1)
+MARKUP = ["<script>", "</script><img src=x onerror=document.title='ran'>", "<!--<script>", "&lt;"]
+
+# Goes first in the page, to see script errors, failed loads and loads that the policy blocks.
+WATCHER = """<script>
+const troubles = [];
+addEventListener("error", (event) => troubles.push(event.message ?? event.target.outerHTML), true);
+addEventListener("securitypolicyviolation", (event) => troubles.push(event.blockedURI));
+</script>"""
+DRIVER = """<script>
+addEventListener("load", () => {
+  const all = (selector) => [...document.querySelectorAll(selector)];
+  const texts = (selector) => all(selector).map((node) => node.textContent);
+  const column = (place) => texts(`#rows td:nth-child(${place})`);
+  const click = (selector, text) => all(selector).find((n) => n.textContent === text).click();
+  let value = null;
+  try { value = (() => { STEPS })(); } catch (error) { troubles.push(String(error)); }
+  setTimeout(() => {
+    troubles.push(...performance.getEntriesByType("resource").map((entry) => entry.name));
+    const output = document.createElement("output");
+    output.textContent = JSON.stringify({ value, troubles });
+    document.documentElement.replaceChildren(output);
+  }, 500);
+});
+</script>"""
+
+
+@pytest.fixture
+def browse(cli, tmp_path):
+    """Runs JavaScript on a result's page. Any script error or attempt to load something fails."""
+    chromium = shutil.which("chromium") or shutil.which("chromium-browser")
+    if not chromium:
+        strict = os.environ.get("CONVSCOPE_REQUIRE_BROWSER") == "1"
+        (pytest.fail if strict else pytest.skip)("no chromium on PATH")
+
+    def run(result, steps):
+        result.save("saved.json")
+        assert cli("report", "saved.json", "-o", "page.html") == (0, "", "")
+        text = Path("page.html").read_text(encoding="utf-8").replace("<head>", "<head>" + WATCHER)
+        driven = tmp_path / "driven.html"
+        driven.write_text(text + DRIVER.replace("STEPS", steps), encoding="utf-8")
+        command = [
+            chromium,
+            "--headless",
+            "--no-sandbox",
+            "--disable-gpu",
+            "--disable-background-networking",
+            "--host-resolver-rules=MAP * ~NOTFOUND",
+            "--virtual-time-budget=5000",
+            f"--user-data-dir={tmp_path / 'profile'}",
+            "--dump-dom",
+            driven.as_uri(),
+        ]
+        done = subprocess.run(command, capture_output=True, encoding="utf-8", timeout=120)
+        output = re.search("<output>(.*)</output>", done.stdout)
+        assert output, done.stderr
+        answer = json.loads(html.unescape(output[1]))
+        assert answer["troubles"] == []
+        return answer["value"]
+
+    return run
+
+
+def row(layer, algorithm="eng1", **fields):
+    return Convolution(layer, PROBLEM, "cudnn", algorithm, 1, **fields)
+
+
+def compared(layer, time_us=10.0):
+    candidates = [Candidate("eng1", workspace=0, status="ok", time_us=time_us)]
+    return Compared(PROBLEM, 1, [layer], {"heuristic": Choice("eng1", time_us)}, {}, [], candidates)
+
+
+def recording_of(names):
+    return Recording(H200, convolutions=list(map(row, names)))
+
+
+def comparison_of(names):
+    return Comparison(H200, results=list(map(compared, names)))
+
+
+def sweep_of(names):
+    points = [Point({"dtype": name}, PROBLEM, "eng1", 10.0) for name in names]
+    return Sweep(H200, PROBLEM, ["dtype"], points=points)
+
+
+@pytest.mark.parametrize("make", [recording_of, comparison_of, sweep_of])
+def test_markup_in_names_shows_as_text(browse, make):
+    result = make(MARKUP)
+    result.environment = Environment(MARKUP[1])
+    seen = browse(
+        result,
+        """all("#rows tr")[1].click();
+        return [column(1), texts("#plot")[0], texts("h1 + p")[0], all("img").length,
+                document.title];""",
+    )
+    names, plot, basis, images, title = seen
+    assert names == MARKUP
+    assert MARKUP[1] in plot
+    assert MARKUP[1] in basis
+    assert images == 0
+    assert title.startswith("convscope: ")
+
+
+@pytest.mark.parametrize("make", [recording_of, comparison_of, sweep_of])
+def test_page_stands_alone(browse, make):
+    links, policy = browse(
+        make(["a", "b"]),
+        """return [all("[src], [href], [data], [srcset]").length,
+                   all("meta[http-equiv=Content-Security-Policy]")[0].content];""",
+    )
+    assert links == 0
+    assert policy.startswith("default-src 'none';")
+    assert not re.search(r"url\(|@import", Path("page.html").read_text(encoding="utf-8"))
+
+
+def test_numeric_column_sorts_by_value_with_blanks_last(browse):
+    sizes = [2**20, None, 900, 2**30, 20 * 2**10]
+    rows = [row(f"conv{i}", workspace=size) for i, size in enumerate(sizes)]
+    up, down = browse(
+        Recording(H200, convolutions=rows),
+        """return [1, 2].map(() => { click("th", "workspace"); return column(7); });""",
+    )
+    assert up == ["900 B", "20 KiB", "1.0 MiB", "1.0 GiB", "-"]
+    assert down == ["1.0 GiB", "1.0 MiB", "20 KiB", "900 B", "-"]
+
+
+CANDIDATES_SHOWN = """
+const dots = all("#plot circle").map((dot) => [dot.textContent.split(":")[0], {
+  mark: dot.dataset.mark, x: dot.cx.baseVal.value, y: dot.cy.baseVal.value }]);
+return [texts("#plot h2")[0], Object.fromEntries(dots), texts("#candidates td:first-child")];
+"""
+
+
+def test_clicking_a_sorted_row_shows_its_candidates_and_the_pick(browse):
+    candidates = [
+        Candidate("eng5", status="refused"),
+        Candidate("eng2", workspace=2**24, status="ok", time_us=5.0),
+        Candidate("eng3", workspace=0, status="ok", time_us=8.0),
+        Candidate("eng4", workspace=2**12, status="wrong", time_us=2.0),
+    ]
+    choices = {
+        "recorded": Choice("eng3", 8.0),
+        "heuristic": Choice("eng2", 5.0),
+        "fastest": Choice("eng2", 5.0),
+    }
+    second = Compared(PROBLEM, 1, ["second"], choices, candidates=candidates)
+    title, dots, listed = browse(
+        Comparison(H200, results=[compared("first"), second]),
+        """click("th", "its us"); all("#rows td")[0].click();""" + CANDIDATES_SHOWN,
+    )
+    assert title.startswith("second ")
+    marks = {name: dot["mark"] for name, dot in dots.items()}
+    assert marks == {"eng2": "fastest", "eng3": "PyTorch's pick", "eng4": "wrong"}
+    assert dots["eng3"]["x"] < dots["eng4"]["x"] < dots["eng2"]["x"]
+    assert dots["eng3"]["y"] < dots["eng2"]["y"] < dots["eng4"]["y"]
+    assert listed == ["eng4wrong", "eng2fastest", "eng3PyTorch's pick", "eng5refused"]
+
+
+def test_a_wrong_pick_is_still_marked_as_the_pick(browse):
+    result = compared("conv")
+    result.candidates[0].status = "wrong"
+    _, dots, _ = browse(Comparison(H200, results=[result]), CANDIDATES_SHOWN)
+    assert dots["eng1"]["mark"] == "PyTorch's pick, wrong"
+
+
+def test_clicking_a_recorded_row_shows_the_autotuners_trials(browse):
+    trials = (Trial("eng7", 0, 30.0), Trial("eng8", 4096, 20.0), Trial("eng9", failed=True))
+    title, dots, listed = browse(
+        Recording(H200, convolutions=[row("first"), row("tuned", "eng8", trials=trials)]),
+        """click("#rows td", "tuned");""" + CANDIDATES_SHOWN,
+    )
+    assert title.startswith("tuned: ")
+    assert {name: dot["mark"] for name, dot in dots.items()} == {
+        "eng7": "",
+        "eng8": "PyTorch's pick",
+    }
+    assert listed == ["eng8PyTorch's pick", "eng7", "eng9failed"]
+
+
+def test_where_the_time_goes_is_weighted_by_calls(browse):
+    rare, frequent = compared("rare", 100.0), compared("frequent", 10.0)
+    frequent.calls = 40
+    seen = browse(
+        Comparison(H200, results=[rare, frequent]),
+        """return [texts("#shares span"), all(".bar").map((bar) => bar.style.width)];""",
+    )
+    assert seen == [["frequent", "400.0 us", "rare", "100.0 us"], ["100%", "25%"]]
+
+
+def test_sweep_marks_switches_and_jumps(browse):
+    points = [
+        Point({"batch": "8"}, PROBLEM, "eng1", 10.0),
+        Point({"batch": "16"}, PROBLEM, "eng2", 20.0, switch=True),
+        Point({"batch": "32"}, PROBLEM, "eng2", 200.0, jump=True),
+        Point({"batch": "64"}, detail="out of memory"),
+    ]
+    switches, ringed, changes = browse(
+        Sweep(H200, PROBLEM, ["batch"], points=points),
+        """const place = (dot) => `${dot.getAttribute("cx")} ${dot.getAttribute("cy")}`;
+        const rings = all("[data-mark=jump]").map(place);
+        const ringed = all("circle:has(title)").filter((dot) => rings.includes(place(dot)));
+        return [texts("[data-mark=switch]"), ringed.map((dot) => dot.textContent), column(4)];""",
+    )
+    assert switches == ["batch=16: eng2, 20.0 us"]
+    assert ringed == ["batch=32: eng2, 200.0 us"]
+    assert changes == ["", "switch", "JUMP", "out of memory"]
+
+
+@pytest.mark.parametrize("make", [recording_of, comparison_of])
+def test_all_of_5000_rows_are_reachable(browse, make):
+    names = [f"conv{i}" for i in range(5000)]
+    filtered, on_top, shown, title = browse(
+        make(names),
+        """const filter = (text) => {
+          all("#filter")[0].value = text;
+          all("#filter")[0].dispatchEvent(new Event("input"));
+          return column(1);
+        };
+        const filtered = filter("CONV4999");
+        filter("");
+        click("th", "layer");
+        click("th", "layer");
+        const onTop = column(1)[0];
+        click("button:not([hidden])", "Show all");
+        click("#rows td", "conv1");
+        return [filtered, onTop, column(1), texts("#plot h2")[0]];""",
+    )
+    assert filtered == ["conv4999"]
+    assert on_top == "conv4999"
+    assert shown == names[::-1]
+    assert re.match(r"conv1\b", title)
+
+
+@pytest.mark.parametrize("make", [recording_of, comparison_of, sweep_of])
+def test_empty_result_makes_a_page(browse, make):
+    assert browse(make([]), """return texts("#count")[0];""").startswith("Showing 0 of 0 rows.")
+
+
+def test_picks_have_no_page(cli):
+    Picks.from_recording(recording_of(["conv"])).save("picks.json")
+    status, _, error = cli("report", "picks.json", "-o", "page.html")
+    assert status == 2
+    assert "Picks print as text" in error
+    assert not Path("page.html").exists()
