@@ -32,7 +32,7 @@ class FreshProcesses:
             f"import json, os, sys; sys.path.insert(0, sys.argv[1]); import {imports}; "
             f"import {Path(script).stem} as module; print(flush=True); "
             "name, arguments = json.load(sys.stdin); "
-            "print(json.dumps(getattr(module, name)(*arguments)))"
+            "print(json.dumps(getattr(module, name)(*arguments)), flush=True); os._exit(0)"
         )
         self._caches = tempfile.TemporaryDirectory()
         self._waiting = [
@@ -45,13 +45,15 @@ class FreshProcesses:
             )
             for index in range(count)
         ]
-        for process in self._waiting:
-            assert process.stdout and process.stdout.readline(), "the process did not start"
+        self._importing = list(self._waiting)
 
     def cache(self, index: int) -> str:
         return f"{self._caches.name}/{index}"
 
     def call(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        while self._importing:
+            stdout = self._importing.pop().stdout
+            assert stdout and stdout.readline(), "the process did not start"
         output, _ = self._waiting.pop(0).communicate(json.dumps([function.__name__, arguments]))
         return json.loads(output.splitlines()[-1])
 

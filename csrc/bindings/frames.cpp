@@ -3,6 +3,8 @@
 #include <frameobject.h>
 #include <pybind11/stl.h>
 
+#include "bindings/stack.h"
+#include "torch/blocks.h"
 #include "torch/origin.h"
 
 namespace convscope {
@@ -13,7 +15,7 @@ namespace py = pybind11;
 enum FrameKind { kOrdinary, kModuleCall, kGenerated };
 constexpr size_t kMostCacheEntries = 50'000;
 
-// Guarded by the GIL, and never destroyed.
+// Never destroyed. Its tables are read under the GIL or state_mutex(), and changed under both.
 struct FrameWatcher {
   struct KnownLayer {
     py::weakref innermost, outermost;  // an address alone could be a later module's
@@ -42,14 +44,51 @@ struct FrameWatcher {
     return result.cast<Result>();
   }
 
+  // What is dropped is released after the lock, since that can run any Python.
+  template <class Table>
+  static void store(Table& table, const typename Table::key_type& key,
+                    typename Table::mapped_type value) {
+    Table dropped;
+    const std::lock_guard lock(state_mutex());
+    if (table.size() >= kMostCacheEntries) table.swap(dropped);
+    std::swap(table[key], value);
+  }
+
+  // The steady state, with no GIL. Nothing if any frame or layer is new.
+  std::optional<LayerPtr> known_running_layer(PyThreadState* thread) {
+    PyObject *innermost = nullptr, *outermost = nullptr;
+    bool all_known = true, is_generated = false;
+    const std::lock_guard lock(state_mutex());
+    const bool readable = visit_raw_frames(thread, [&](PyObject* code, PyObject* first) {
+      const auto found = kinds.find(code);
+      all_known = found != kinds.end();
+      is_generated = all_known && found->second.second == kGenerated && !innermost;
+      if (all_known && found->second.second == kModuleCall && first) {
+        outermost = PyCell_Check(first) ? PyCell_GET(first) : first;
+        if (!innermost) innermost = outermost;
+      }
+      return all_known && !is_generated;
+    });
+    if (!readable || !all_known) return std::nullopt;
+    if (is_generated || !innermost) return is_generated ? generated : nullptr;
+    const auto found = layers.find({innermost, outermost});
+    const auto target = [](const py::weakref& ref) {
+      return reinterpret_cast<PyWeakReference*>(ref.ptr())->wr_object;
+    };
+    if (found == layers.end() || target(found->second.innermost) != innermost ||
+        target(found->second.outermost) != outermost) {
+      return std::nullopt;
+    }
+    return found->second.layer;
+  }
+
   int kind_of(PyFrameObject* frame) {
     const auto code =
         py::reinterpret_steal<py::object>(reinterpret_cast<PyObject*>(PyFrame_GetCode(frame)));
     if (const auto found = kinds.find(code.ptr()); found != kinds.end())
       return found->second.second;
     const int kind = ask<int>(classify, code);
-    if (kinds.size() >= kMostCacheEntries) kinds.clear();
-    kinds[code.ptr()] = {code, kind};
+    store(kinds, code.ptr(), {code, kind});
     return kind;
   }
 
@@ -91,8 +130,8 @@ struct FrameWatcher {
     std::tie(layer->name, layer->model, layer->compiled, layer->replica) =
         ask<std::tuple<std::optional<std::string>, std::string, bool, bool>>(describe, modules);
     if (layer->compiled) layer->owners.clear();
-    if (layers.size() >= kMostCacheEntries) layers.clear();
-    layers[key] = {py::weakref(py::handle(innermost)), py::weakref(py::handle(outermost)), layer};
+    store(layers, key,
+          {py::weakref(py::handle(innermost)), py::weakref(py::handle(outermost)), layer});
     return layer;
   }
 };
@@ -105,7 +144,9 @@ int raise_again(void* error) {
 }
 
 LayerPtr find_running_layer() {
-  if (!Py_IsInitialized() || !PyGILState_GetThisThreadState()) return nullptr;
+  PyThreadState* const thread = Py_IsInitialized() ? PyGILState_GetThisThreadState() : nullptr;
+  if (!thread) return nullptr;
+  if (auto known = watcher->known_running_layer(thread)) return *known;
   const PyGILState_STATE gil = PyGILState_Ensure();
   LayerPtr layer;
   try {

@@ -73,17 +73,15 @@ def diff_command(
     from convscope.report.diff import diff
     from convscope.values.units import positive
 
+    if fail_if_slower is not None:
+        positive("--fail-if-slower", fail_if_slower)
     result = diff(saved.load(before), saved.load(after))
-    if fail_if_slower is not None and not result.timed:
+    if fail_if_slower is not None and not (result.timed or result.regressions(fail_if_slower)):
         raise InputError(
             "--fail-if-slower needs times for the same problems on both sides. `compare -o` saves them."
         )
     printing.show(result)
-    slower = (
-        []
-        if fail_if_slower is None
-        else result.regressions(positive("--fail-if-slower", fail_if_slower))
-    )
+    slower = [] if fail_if_slower is None else result.regressions(fail_if_slower)
     changed = [
         c for c in result.changes if fail_on_change and set(c.changes) - {"slower", "faster"}
     ]

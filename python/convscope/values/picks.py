@@ -7,7 +7,7 @@ import os
 import warnings
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -55,11 +55,12 @@ class Picks(Result):
         read = schema.from_document(Picks, "picks", files.read_json(path), path)
         picks = Picks()
         for section in read.environments:
-            for pick in section.picks:
-                try:
-                    ids.normalise(pick.algorithm)
-                except InputError as error:
-                    raise InputError(f"{path}: {error}") from None
+            try:
+                section.picks = [
+                    replace(p, algorithm=ids.normalise(p.algorithm)) for p in section.picks
+                ]
+            except InputError as error:
+                raise InputError(f"{path}: {error}") from None
         picks._merge(read)
         return picks
 

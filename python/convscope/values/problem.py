@@ -239,6 +239,8 @@ class Problem:
         if not isinstance(data, Mapping):
             raise InputError("A problem must be an object with input and weight.")
         given = {field_name(key): value for key, value in data.items() if value is not None}
+        if len(set(map(field_name, data))) < len(data):
+            raise InputError("A problem gives one of its fields twice.")
         if "alignments" in given:
             given["alignment"] = given.pop("alignments")
         if unknown := [key for key in given if key not in FIELDS]:
