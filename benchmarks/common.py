@@ -118,7 +118,7 @@ def real_call(p: Problem) -> Work:
 
 
 def convolution_us(step: Work, with_bias: bool = True, steps: int = 2) -> float:
-    """Device time of a step inside the convolution operators, copies included, by torch.profiler."""
+    """A step's device time in the convolution operators, copies included, by torch.profiler."""
     with torch.profiler.profile() as profiler:
         seconds(step, steps)
     total = 0.0

@@ -1,4 +1,7 @@
-"""Whether picks change training more than PyTorch's own choices do: python benchmarks/loss_curve.py"""
+"""Whether picks change training more than PyTorch's own choices do.
+
+python benchmarks/loss_curve.py
+"""
 
 from __future__ import annotations
 

@@ -37,8 +37,10 @@ def compare(name: str, channels_last: bool) -> float:
     print(
         f"{name:<14}{'channels_last' if channels_last else 'contiguous':<14}"
         f"convolutions {stock / 1000:.2f} -> {ours / 1000:.2f} ms ({stock / ours:.2f}x); "
-        f"step {1000 * statistics.median(steps['stock']):.1f} ms ({paired_ratio(steps, 'stock', 'picks'):.2f}x); "
-        f"tune {tuning:.1f} s, autotuner {sum(row.tuning_seconds for row in recording):.1f} s; {dict(routes)}",
+        f"step {1000 * statistics.median(steps['stock']):.1f} ms "
+        f"({paired_ratio(steps, 'stock', 'picks'):.2f}x); "
+        f"tune {tuning:.1f} s, "
+        f"autotuner {sum(row.tuning_seconds for row in recording):.1f} s; {dict(routes)}",
         flush=True,
     )
     return stock / ours

@@ -61,7 +61,8 @@ def main(path: str, runs: str = "5") -> None:
 
     for problem, before, after, no_fft in zip(problems, theirs, ours, without_fft, strict=True):
         print(
-            f"{problem.name:<10} {problem.pass_:<16}{before:>10.1f}{after:>10.1f}{no_fft:>10.1f} us {before / after:>6.2f}x  {table[canonical(problem)]}"
+            f"{problem.name:<10} {problem.pass_:<16}{before:>10.1f}{after:>10.1f}{no_fft:>10.1f}"
+            f" us {before / after:>6.2f}x  {table[canonical(problem)]}"
         )
     mean = statistics.geometric_mean
     report("benchmark=True / picks", mean(theirs) / mean(ours), at_least=1.6)

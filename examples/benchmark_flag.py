@@ -22,15 +22,15 @@ def run(widths: list[int], benchmark: bool) -> str:
     torch.cuda.synchronize()
     elapsed, peak = time.perf_counter() - start, torch.cuda.max_memory_allocated() / 2**20
     tuning = sum(row.tuning_seconds for row in recording)
-    return f"{1000 * elapsed:7.1f} ms, {1000 * tuning:7.1f} tuning, peak {peak:4.0f} MiB, {recording[0].chosen}"
+    times = f"{1000 * elapsed:7.1f} ms, {1000 * tuning:7.1f} tuning"
+    return f"{times}, peak {peak:4.0f} MiB, {recording[0].chosen}"
 
 
 def in_turn(*phases: tuple[str, list[int], bool]) -> None:
     with ThreadPoolExecutor(1) as thread:  # a new thread starts with an empty plan cache
         for label, widths, benchmark in phases:
-            print(
-                f"{label:<28}benchmark={benchmark!s:<6}{thread.submit(run, widths, benchmark).result()}"
-            )
+            result = thread.submit(run, widths, benchmark).result()
+            print(f"{label:<22}benchmark={benchmark!s:<6}{result}")
 
 
 for flag in (False, True):

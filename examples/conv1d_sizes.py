@@ -26,7 +26,8 @@ for shape, size, outputs in itertools.product(INPUTS, (2, 3, 4), (50, 80, 100, 1
         names = seen.setdefault((row.problem.pass_, engine), set())
         names.update(f"{k.kind}: {short_name(k.name)}" for k in profile.kernels)
     print(
-        f"{'x'.join(map(str, shape)):<12}{size:>2}{outputs:>5}{''.join(c.rjust(17) for c in cells)}{total:>10.1f}"
+        f"{'x'.join(map(str, shape)):<12}{size:>2}{outputs:>5}"
+        f"{''.join(c.rjust(17) for c in cells)}{total:>10.1f}"
     )
 
 for (name, engine), names in sorted(seen.items()):

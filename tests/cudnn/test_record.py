@@ -214,7 +214,8 @@ def test_ten_thousand_blocks_while_other_threads_convolve(device):
         with convscope.record(): pass
         stop, counts = threading.Event(), [0, 0]
         def train(index):
-            conv, x = torch.nn.Conv2d(2, 2, 3).to({device!r}), torch.ones(1, 2, 5, 5, device={device!r})
+            conv = torch.nn.Conv2d(2, 2, 3).to({device!r})
+            x = torch.ones(1, 2, 5, 5, device={device!r})
             while not stop.is_set():
                 conv(x).sum().backward()
                 counts[index] += 1
@@ -239,7 +240,8 @@ def test_import_touches_nothing_and_first_use_is_silent():
         early = "torch" in sys.modules
         import torch
         convscope.record, convscope.force
-        has_kernel = lambda: torch._C._dispatch_has_kernel_for_dispatch_key("aten::_convolution", "CPU")
+        ask = torch._C._dispatch_has_kernel_for_dispatch_key
+        has_kernel = lambda: ask("aten::_convolution", "CPU")
         before = has_kernel()
         warnings.simplefilter("error")
         with convscope.record(): pass

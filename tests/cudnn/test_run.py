@@ -32,7 +32,8 @@ def test_the_script_sees_what_python_would_show_it(run, target):
     body = """
         import pickle
         step(); os.chdir("/")
-        print(__name__, sys.argv[1:], os.path.basename(sys.argv[0]), pickle.loads(pickle.dumps(step)) is step)
+        picklable = pickle.loads(pickle.dumps(step)) is step
+        print(__name__, sys.argv[1:], os.path.basename(sys.argv[0]), picklable)
         sys.exit(7)
     """
     done, recording = run(body, target=(*target, "--help", "-o", "x", "--steps"))
@@ -51,7 +52,8 @@ def test_the_script_sees_what_python_would_show_it(run, target):
         ),
         ("signal.signal(15, lambda *_: sys.exit(9)); os.kill(os.getpid(), 15)", 9),
         (
-            "[time.sleep(.1) for _ in range(300) if not os.path.exists('convscope.json')]; os.kill(os.getpid(), 9)",
+            "[time.sleep(.1) for _ in range(300) if not os.path.exists('convscope.json')]; "
+            "os.kill(os.getpid(), 9)",
             -9,
         ),
     ],
@@ -67,7 +69,8 @@ def test_forked_workers_neither_record_nor_hang(run):
         class Blurred(torch.utils.data.Dataset):
             def __len__(self): return 8
             def __getitem__(self, i): return torch.conv1d(torch.ones(1, 1, 9), torch.ones(1, 1, 3))
-        for _ in torch.utils.data.DataLoader(Blurred(), num_workers=2, multiprocessing_context="fork"): step()
+        forked = dict(num_workers=2, multiprocessing_context="fork")
+        for _ in torch.utils.data.DataLoader(Blurred(), **forked): step()
         print("finished")
     """
     done, recording = run(body, "--steps", "3", "--force", "route:split_batch_2")

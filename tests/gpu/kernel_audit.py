@@ -23,7 +23,7 @@ NOT_CUDNN = ("Memset", "Memcpy", "void at::native::")
 
 
 def launched_by_pytorch(job):
-    """Kernel names for each convolution operator of one step, without those of its child operators."""
+    """Kernel names for each convolution operator of one step, without its child operators'."""
     with torch.profiler.profile() as profiler:
         job.step()
         torch.cuda.synchronize()

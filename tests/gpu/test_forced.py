@@ -263,8 +263,11 @@ if sys.argv[1] == "tune":
 def note(tensor):
     digest.update(tensor.detach().float().cpu().numpy().tobytes())
 layers = [m for m in job.model.modules() if isinstance(m, torch.nn.Conv2d)]
+def watch(module, inputs, output):
+    note(output)
+    output.register_hook(note)
 for layer in layers:
-    layer.register_forward_hook(lambda module, inputs, output: (note(output), output.register_hook(note)) and None)
+    layer.register_forward_hook(watch)
 with convscope.apply("picks.json", strict=True):
     job.step()
 for layer in layers:

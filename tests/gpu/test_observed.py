@@ -177,8 +177,10 @@ def test_legacy_mode():
                 step(problem, *tensors)
             bench = native_bench(problem, "cuda")
             bench.run(recording[0].algorithm, 1)
-            same = kernel_names(lambda: convolve(problem, *tensors[:2])) == kernel_names(lambda: bench.run(recording[0].algorithm, 1))
-            results += [[r.backend, r.algorithm[:7], r.chosen, bool(r.trials), same] for r in recording]
+            theirs = kernel_names(lambda: convolve(problem, *tensors[:2]))
+            same = theirs == kernel_names(lambda: bench.run(recording[0].algorithm, 1))
+            for r in recording:
+                results.append([r.backend, r.algorithm[:7], r.chosen, bool(r.trials), same])
         print(json.dumps(results))
     """
     results = json.loads(run_code(code, env={"TORCH_CUDNN_V8_API_DISABLED": "1"}))

@@ -78,7 +78,8 @@ def diff_command(
     result = diff(saved.load(before), saved.load(after))
     if fail_if_slower is not None and not (result.timed or result.regressions(fail_if_slower)):
         raise InputError(
-            "--fail-if-slower needs times for the same problems on both sides. `compare -o` saves them."
+            "--fail-if-slower needs times for the same problems on both sides. "
+            "`compare -o` saves them."
         )
     printing.show(result)
     slower = [] if fail_if_slower is None else result.regressions(fail_if_slower)

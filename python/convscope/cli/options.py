@@ -87,7 +87,8 @@ class ProblemFlags:
 
         if not (self.input and self.weight):
             raise InputError(
-                "Give a problem with --input and --weight, such as --input 8,3,224,224 --weight 64,3,7,7."
+                "Give a problem with --input and --weight, "
+                "such as --input 8,3,224,224 --weight 64,3,7,7."
             )
         return Problem(**self.given())
 

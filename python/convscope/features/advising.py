@@ -42,7 +42,8 @@ def advise(recording: Recording, budget: float = BUDGET, device: object = None) 
         raise Error("None of the recording's problems could be run. `convscope find` shows why.")
     if len(measured) < len(jobs):
         notes.append(
-            f"{len(measured)} of {len(jobs)} problems were measured, and the figures scaled up by work."
+            f"{len(measured)} of {len(jobs)} problems were measured, "
+            "and the figures scaled up by work."
         )
     if not picks_hold and worker.device != client.CPU:
         notes.append(

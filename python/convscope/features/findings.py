@@ -18,6 +18,7 @@ WORTHWHILE = 0.01
 # The autotuner's picks change from run to run, so a thin margin may be gone next time.
 WORTHWHILE_FOR_BENCHMARK = 0.02
 NAMED_LAYERS = 3
+TUNE_AND_RUN = "convscope tune RECORDING{} -o picks.json; convscope run --picks picks.json SCRIPT"
 
 
 def _layers(rows: Iterable[Convolution]) -> str:
@@ -81,7 +82,8 @@ class Advisor:
         effect = f"{'saves' if saving >= 0 else 'loses'} {show_duration(abs(saving))} a step"
         text = f"it {effect} after {show_duration(upfront)} of tuning"
         if arrivals:
-            text += f", and {arrivals:.1f} new problems a step cost {show_duration(arrivals * each_tuning)} more"
+            upkeep = show_duration(arrivals * each_tuning)
+            text += f", and {arrivals:.1f} new problems a step cost {upkeep} more"
         if worth_it:
             figures["break_even_steps"] = math.ceil(upfront / net)
             text += f". It breaks even after {figures['break_even_steps']:,} steps"
@@ -104,12 +106,13 @@ class Advisor:
 
         if stale := [row for row in self._rows() if never_tuned(row) and row.backend == "cudnn"]:
             text = (
-                f"benchmark was turned on after PyTorch had cached a pick for {_layers(stale)}, so it "
-                "changed nothing there. Set it before the first convolution."
+                f"benchmark was turned on after PyTorch had cached a pick for "
+                f"{_layers(stale)}, so it changed nothing there. "
+                "Set it before the first convolution."
             )
             yield Finding("stale_flag", text)
         if kept := [row for row in self._rows() if row.trials and row.benchmark_calls < row.calls]:
-            text = f"benchmark was turned off later, but the autotuned picks stayed for {_layers(kept)}."
+            text = f"benchmark was turned off, but its picks stayed for {_layers(kept)}."
             yield Finding("stale_flag", text)
 
     def _variant_saving(
@@ -156,7 +159,8 @@ class Advisor:
                 "determinism",
                 self._variant_saving("determinism", lambda m: m.job.problem.deterministic),
                 "Give up determinism, if you can do without it.",
-                "torch.backends.cudnn.deterministic = False; torch.use_deterministic_algorithms(False)",
+                "torch.backends.cudnn.deterministic = False; "
+                "torch.use_deterministic_algorithms(False)",
                 "Determinism is on, and costs nothing measurable.",
             )
         cost = -self._variant_saving("determinism")
@@ -172,7 +176,7 @@ class Advisor:
             "engines",
             self._per_step(lambda m: m.current - m.best_engine),
             "Run the fastest cuDNN engine for each problem.",
-            "convscope tune RECORDING --cudnn-only -o picks.json; convscope run --picks picks.json SCRIPT",
+            TUNE_AND_RUN.format(" --cudnn-only"),
             "No cuDNN engine is measurably faster than those that ran.",
         )
 
@@ -186,8 +190,9 @@ class Advisor:
         yield self._offer(
             "routes",
             self._per_step(route_gain),
-            f"Beyond the best engines, take other routes ({names}) for {_layers(r for m in routed for r in m.job.rows)}.",
-            "convscope tune RECORDING -o picks.json; convscope run --picks picks.json SCRIPT",
+            f"Beyond the best engines, take other routes ({names}) "
+            f"for {_layers(r for m in routed for r in m.job.rows)}.",
+            TUNE_AND_RUN.format(""),
             "No other route is measurably faster than cuDNN's best.",
         )
         linear = [m for m in routed if m.route == "route:matmul" and is_linear(m.job.problem)]
@@ -196,8 +201,8 @@ class Advisor:
             weight = linear[0].job.problem.weight
             yield Finding(
                 "linear",
-                f"{_layers(r for m in linear for r in m.job.rows)}: this layer is a Linear over patches "
-                "that do not overlap. Writing it as one is the permanent fix.",
+                f"{_layers(r for m in linear for r in m.job.rows)}: this layer is a Linear "
+                "over patches that do not overlap. Writing it as one is the permanent fix.",
                 saving,
                 f"nn.Linear({math.prod(weight[1:])}, {weight[0]}) on the flattened patches",
             )

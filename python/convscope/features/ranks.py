@@ -53,7 +53,7 @@ class Ranks:
 
 @contextlib.contextmanager
 def joined(enabled: bool) -> Iterator[Ranks]:
-    """All ranks of the job, on a gloo group of their own so that the job's traffic is not touched."""
+    """All ranks, on a gloo group of their own so that the job's traffic is not touched."""
     started = "torch" in sys.modules or launched_rank() is not None
     if enabled and started:
         import torch.distributed as dist

@@ -35,7 +35,8 @@ class Advice(Result):
         return list(map(schema.to_data, self.findings))
 
     def _tables(self) -> list[Table]:
-        title = f"Convolutions take {show_duration(self.step_us)} a step, measured on {self.environment}."
+        step = show_duration(self.step_us)
+        title = f"Convolutions take {step} a step, by times measured on {self.environment}."
         rows = []
         for finding in self.findings:
             if finding.change:

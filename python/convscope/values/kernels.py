@@ -99,7 +99,10 @@ class KernelProfile(Result):
             f"{self.ceiling_gbps:,.0f} measured for a large copy.",
             "Both count the direct method with each tensor touched once. Kinds go by kernel name.",
         ]
-        title = f"{self.problem}: {self.algorithm} takes {show_us(self.time_us)} us, measured on {self.environment}."
+        title = (
+            f"{self.problem}: {self.algorithm} takes {show_us(self.time_us)} us, "
+            f"measured on {self.environment}."
+        )
         wrong = [f"WRONG: {self.fault}."] if self.fault else []
         return [Table(title, ["kernel", "kind", "launches", "us", "share"], rows, wrong + notes)]
 

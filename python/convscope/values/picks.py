@@ -95,7 +95,7 @@ class Picks(Result):
         return picks
 
     def save(self, path: files.PathLike) -> None:
-        """Merges into the file, under a lock: picks already there stay, unless these replace them."""
+        """Merges into the file under a lock. Picks already there stay, unless replaced."""
         import filelock
 
         files.check_writable(path)

@@ -165,7 +165,8 @@ def algorithm_label(row: Convolution) -> str:
 def trial_tables(recording: Recording) -> list[Table]:
     return [
         Table(
-            f"{layer_label(row)}: {row.problem}; tuning took {show_duration(1e6 * row.tuning_seconds)}",
+            f"{layer_label(row)}: {row.problem}; "
+            f"tuning took {show_duration(1e6 * row.tuning_seconds)}",
             ["trial", "PyTorch's us", "scratch", ""],
             [
                 [

@@ -21,11 +21,11 @@ class Bench:
         self.deadline = deadline  # on time.monotonic; nothing runs past it
 
     def call(self, operation: str, **arguments: Any) -> Any:
-        if time.monotonic() < self.deadline:
-            self.worker.ensure_running()
-        left = self.deadline - time.monotonic()
-        if left <= 0:
+        restart = 0 if self.worker.is_ready() else self.worker.start_seconds
+        if time.monotonic() + restart >= self.deadline:
             raise Failed("skipped", OUT_OF_TIME)
+        self.worker.ensure_running()
+        left = self.deadline - time.monotonic()
         try:
             return self.worker.call(operation, self.problem, min(self.patience, left), **arguments)
         except Failed as failure:

@@ -62,13 +62,18 @@ class Worker:
         self.lock = threading.RLock()
         self._process: subprocess.Popen[bytes] | None = None
         self._last_used = 0.0
+        self.start_seconds = 0.0  # what the last start took
+
+    def is_ready(self) -> bool:
+        # It is retired well before it would leave by itself, which could pass for a crash.
+        fresh = time.monotonic() - self._last_used < IDLE_SECONDS - 5
+        return fresh and self._process is not None and self._process.poll() is None
 
     def ensure_running(self) -> None:
-        # Retire it well before it would leave by itself, or that could pass for a crash.
-        fresh = time.monotonic() - self._last_used < IDLE_SECONDS - 5
-        if self._process and self._process.poll() is None and fresh:
+        if self.is_ready():
             return
         self.stop()
+        started = time.monotonic()
         self._channel, far_end = socket.socketpair()
         self._replies = self._channel.makefile("rb")
         self._log = tempfile.TemporaryFile()  # noqa: SIM115 (closed by stop)
@@ -96,6 +101,7 @@ class Worker:
             raise
         self.environment = schema.from_data(Environment, hello["environment"], "environment")
         self._uuid = hello["uuid"]
+        self.start_seconds = time.monotonic() - started
 
     def stop(self) -> None:
         process, self._process = self._process, None
@@ -170,7 +176,7 @@ class Worker:
 
     @contextlib.contextmanager
     def alone_on_device(self) -> Iterator[None]:
-        """Keeps other convscope processes, such as ranks that share a GPU, from timing meanwhile."""
+        """Keeps other convscope processes, such as ranks on one GPU, from timing meanwhile."""
         name = f"convscope-{os.getuid()}-{self._uuid}.lock"
         with filelock.FileLock(os.path.join(tempfile.gettempdir(), name)):
             yield

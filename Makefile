@@ -1,0 +1,28 @@
+# With no VENV of your own, these make .venv and install the newest torch into it.
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+READY := $(VENV)/.convscope-installed
+
+.PHONY: demo test test-gpu lint
+
+$(READY): pyproject.toml
+	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
+	$(BIN)/python -m pip install --quiet --editable '.[test,lint]'
+	touch $@
+
+demo: $(READY)
+	$(BIN)/python -m convscope model torchvision:resnet50 --dtype bfloat16 --layout channels_last --compare
+
+test: $(READY)
+	$(BIN)/python -m pytest -q
+
+# Fails, where `test` would skip, if there is no GPU.
+test-gpu: $(READY)
+	CONVSCOPE_REQUIRE_GPU=1 $(BIN)/python -m pytest -q -m gpu
+
+lint: $(READY)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	find csrc -name '*.h' -o -name '*.cpp' | xargs $(BIN)/clang-format --dry-run --Werror

@@ -1,0 +1,139 @@
+"""Advice and sweep marks, on made-up timings."""
+
+import pytest
+
+from convscope import InputError, Problem
+from convscope.features.findings import Advisor
+from convscope.features.sweeping import mark_changes, parse_variation, vary
+from convscope.features.what_if import Measured
+from convscope.values.advice import Advice
+from convscope.values.environment import Environment
+from convscope.values.kernels import kernel_kind, short_name
+from convscope.values.problem_files import Job
+from convscope.values.recording import Convolution
+from convscope.values.sweep import Point
+
+PROBLEM = Problem((8, 3, 32, 32), (64, 3, 4, 4), stride=4)
+STEPS = 10
+
+
+def measured(calls=STEPS, row=None, **times):
+    rows = [
+        Convolution(
+            "stem", PROBLEM, "cudnn", "eng1", calls, **{"chosen": "heuristic"} | (row or {})
+        )
+    ]
+    defaults = {
+        "current": 100,
+        "heuristic": 100,
+        "benchmark": 100,
+        "tuning_us": 50_000,
+        "best_engine": 100,
+    }
+    return Measured(Job(PROBLEM, calls, rows), **defaults | times)
+
+
+def findings(*results):
+    return {f.topic: f for f in Advisor([m.job for m in results], list(results), STEPS).findings()}
+
+
+def test_fixed_shapes_break_even():
+    verdict = findings(measured(benchmark=80))["benchmark"]
+    assert verdict.change.endswith("= True")
+    assert (verdict.saving_us, verdict.figures["break_even_steps"]) == (20, 2500)
+
+
+def test_new_shapes_at_every_step_never_do():
+    rows = [
+        {"first_step": step, "chosen": "cached", "benchmark_calls": 1}
+        for step in range(1, STEPS + 1)
+    ]
+    verdict = findings(*(measured(1, row, benchmark=80) for row in rows))["benchmark"]
+    assert verdict.change.endswith("= False") and verdict.figures["new_problems_per_step"] == 1
+    assert verdict.saving_us == pytest.approx(50_000 - 20)
+
+
+def test_a_flag_that_is_on_is_not_advised_and_one_set_too_late_is_noticed():
+    assert (
+        findings(measured(row={"chosen": "cached", "benchmark_calls": STEPS}, benchmark=80))[
+            "benchmark"
+        ].change
+        is None
+    )
+    assert "changed nothing" in findings(measured(row={"benchmark_calls": 4}))["stale_flag"].summary
+
+
+def test_changes_are_ranked_and_engines_kept_apart_from_routes():
+    result = measured(
+        best_engine=90,
+        best_route=30,
+        route="route:matmul",
+        copies={"output": 5},
+        variants={"channels_last": 85, "half_precision": 120},
+    )
+    found = findings(result)
+    assert [(topic, f.saving_us) for topic, f in found.items() if f.change] == [
+        ("linear", 70),
+        ("routes", 60),
+        ("channels_last", 20),
+        ("engines", 10),
+    ]
+    assert (
+        "nn.Linear(48, 64)" in found["linear"].change
+        and "would cost" in found["half_precision"].summary
+    )
+
+
+def test_nothing_to_gain_is_said():
+    assert "nothing to gain" in str(Advice(Environment(), 100, list(findings(measured()).values())))
+
+
+def test_a_sample_stands_for_the_rest():
+    one = measured()
+    assert Advisor([one.job] * 4, [one], STEPS).step_us == 400
+
+
+def test_sweep_marks_switches_and_time_out_of_step_with_work():
+    runs = [(8, "eng1", 10), (16, "eng1", 20), (32, "eng2", 21), (33, "eng2", 40), (64, "eng2", 25)]
+    points = [
+        Point({"batch": str(n)}, vary(PROBLEM, {"batch": str(n)}), pick, time)
+        for n, pick, time in runs
+    ]
+    mark_changes(points)
+    assert [point.marks() for point in points] == ["", "", "switch", "JUMP", "JUMP"]
+
+
+def test_sweep_fields():
+    assert parse_variation("Out-Channels=4, 8:16:4") == ("out_channels", ["4", "8", "12", "16"])
+    depthwise = Problem((1, 8, 9, 9), (8, 1, 3, 3), groups=8)
+    assert vary(depthwise, {"channels": "4", "kernel": "1x5", "dtype": "bf16"}) == Problem(
+        (1, 4, 9, 9), (4, 1, 1, 5), groups=4, dtype="bf16"
+    )
+    for bad in ("colour=1", "batch=", "batch=1:9:0"):
+        with pytest.raises(InputError):
+            parse_variation(bad)
+
+
+@pytest.mark.parametrize(
+    ("name", "short", "kind"),
+    [
+        (
+            "void cudnn::engines_precompiled::nchwToNhwcKernel<__half, float>(int)",
+            "nchwToNhwcKernel",
+            "layout",
+        ),
+        (
+            "void cutlass::Kernel2<cutlass_80_tensorop_s1688gemm>(Params)",
+            "cutlass_80_tensorop_s1688gemm",
+            "convolution",
+        ),
+        (
+            "sm80_xmma_fprop_nhwckrsc_nchw_execute_kernel",
+            "sm80_xmma_fprop_nhwckrsc_nchw_execute_kernel",
+            "convolution",
+        ),
+        ("Memset (Device)", "Memset", "helper"),
+    ],
+)
+def test_kernel_names(name, short, kind):
+    assert (short_name(name), kernel_kind(name)) == (short, kind)
