@@ -13,8 +13,6 @@ from common import FreshProcesses, report, seconds
 from convscope.worker import client
 from zoo import Job
 
-RUNS = 3
-
 
 def make_picks(path: str) -> None:
     job = Job("resnet50")
@@ -32,20 +30,25 @@ def first_steps(benchmark: bool, picks: str | None) -> list[float]:
         return [loading + seconds(job.step), seconds(lambda: job.step(job.batch[:48])), loading]
 
 
-if __name__ == "__main__":
-    fresh = FreshProcesses(__file__, 2 * RUNS + 1, imports="torchvision")
+def main(runs: int = 3, with_autotuner: bool = True) -> None:
+    fresh = FreshProcesses(__file__, 2 * runs + with_autotuner, imports="torchvision")
     with tempfile.TemporaryDirectory() as folder:
         path = f"{folder}/picks.json"
         make_picks(path)
         client.stop_all()
-        runs = [
+        pairs = [
             (fresh.call(first_steps, False, None), fresh.call(first_steps, True, path))
-            for _ in range(RUNS)
+            for _ in range(runs)
         ]
-    autotuned = fresh.call(first_steps, True, None)
-    report("entering apply, s", statistics.median(run[1][2] for run in runs))
+    autotuned = fresh.call(first_steps, True, None) if with_autotuner else None
+    report("entering apply, s", statistics.median(pair[1][2] for pair in pairs))
     for index, name in enumerate(("first step", "unseen batch size")):
-        plain, applied = (statistics.median(run[side][index] for run in runs) for side in (0, 1))
+        plain, applied = (statistics.median(pair[side][index] for pair in pairs) for side in (0, 1))
         report(f"{name}: benchmark=False, s", plain)
-        report(f"{name}: benchmark=True / benchmark=False", autotuned[index] / plain)
         report(f"{name}: picks / benchmark=False", applied / plain, at_most=1.25)
+        if autotuned:
+            report(f"{name}: benchmark=True / benchmark=False", autotuned[index] / plain)
+
+
+if __name__ == "__main__":
+    main()

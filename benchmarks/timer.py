@@ -5,35 +5,52 @@ from __future__ import annotations
 import json
 import statistics
 import subprocess
+from typing import Any
 
 import convscope
 from common import report
 from convscope import Problem
 from convscope.features.profiling import profile_command
+from convscope.features.search import Search
+from convscope.worker import client
+from convscope.worker.bench import Bench
 
-HALF = {"dtype": "bfloat16", "layout": "channels_last"}
+HALF: dict[str, Any] = {"dtype": "bfloat16", "layout": "channels_last"}
 PROBLEMS = [
-    Problem((64, 64, 56, 56), (64, 64, 3, 3), padding=1, **HALF),  # type: ignore[arg-type]
-    Problem((64, 256, 14, 14), (256, 256, 3, 3), padding=1, pass_="backward_data", **HALF),  # type: ignore[arg-type]
-    Problem((64, 512, 28, 28), (128, 512, 1, 1), pass_="backward_filter", **HALF),  # type: ignore[arg-type]
+    Problem((64, 64, 56, 56), (64, 64, 3, 3), padding=1, **HALF),
+    Problem((64, 256, 14, 14), (256, 256, 3, 3), padding=1, pass_="backward_data", **HALF),
+    Problem((64, 512, 28, 28), (128, 512, 1, 1), pass_="backward_filter", **HALF),
     Problem((32, 64, 56, 56), (64, 64, 3, 3), padding=1),
     Problem((64, 3, 224, 224), (64, 3, 7, 7), stride=2, padding=3),
 ]
 REPEATS = 8
 
+
+def width(times: list[float]) -> float:
+    return 100 * (max(times) / min(times) - 1)
+
+
+def retimed_in_place(problem: Problem, algorithm: str) -> list[float]:
+    with client.borrow(None) as worker:
+        search = Search(Bench(worker, problem, patience=30))
+        candidate, times = search.measure(algorithm), []
+        for _ in range(REPEATS):
+            search.retime([candidate], rounds=5, samples=9)
+            times.append(candidate.time_us or 0)
+    return times
+
+
 if __name__ == "__main__":
-    deviations, disagreements = [], []
+    in_place, afresh, gaps = [], [], []
     for problem in PROBLEMS:
         runs = [convscope.find(problem, algorithms="tensor_core")[0] for _ in range(REPEATS)]
         times = [run.time_us or 0 for run in runs]
-        usual = statistics.median(times)
         output = subprocess.check_output(profile_command(problem, runs[0].id, as_json=True))
         standalone = json.loads(output)["candidates"][0]["timing"]["median_us"]
-        print(f"{problem}: {min(times):.2f} to {max(times):.2f} us; standalone {standalone:.2f}")
-        if usual > 20:
-            deviations.append(max(times) / min(times) - 1)
-            disagreements.append(abs(standalone / usual - 1))
-    report(
-        f"widest range of {REPEATS} timings of one candidate, %", 100 * max(deviations), at_most=2
-    )
-    report("largest gap between the program and find, %", 100 * max(disagreements), at_most=3)
+        afresh.append(width(times))
+        in_place.append(width(retimed_in_place(problem, runs[0].id)))
+        gaps.append(100 * abs(standalone / statistics.median(times) - 1))
+        print(f"{problem}: {times} us; {in_place[-1]:.1f}% in place; standalone {standalone:.2f}")
+    report(f"widest range of {REPEATS} timings on the same tensors, %", max(in_place), at_most=2)
+    report(f"widest range of {REPEATS} separate find calls, %", max(afresh), at_most=2)
+    report("largest gap between the program and find, %", max(gaps), at_most=3)

@@ -56,6 +56,8 @@ class FakeBench:
             return {"error": 0.0, "fault": "off" if spec.get("fate") == "wrong" else None}
         if spec.get("fate") in ("hung", "crashed"):
             raise Failed(spec["fate"], "made up")
+        if wait := spec.pop("first_wait", None):
+            return {"samples_us": [wait], "host_us": 0}
         time = spec.pop("lucky_first", spec["time"])
         return {"samples_us": [time] * options["samples"], "host_us": spec.get("host", 1)}
 
@@ -145,3 +147,8 @@ def test_find_calls_ties_ties_and_tries_a_hanging_engine_once():
         ("eng4_k0=1", "hung", False),
         ("eng4_k0=2", "skipped", False),
     ]
+
+
+def test_a_slow_first_run_is_not_taken_for_the_time():
+    search = Search(FakeBench({"eng1": {"time": 145, "first_wait": 930_000}}))
+    assert search.measure("eng1").time_us == 145

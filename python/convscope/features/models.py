@@ -78,7 +78,8 @@ def run_step(model: torch.nn.Module, inputs: Any, training: bool) -> None:
     outputs = [tensor for tensor in _tensors_in(output) if tensor.requires_grad]
     leaves = [t for t in (*model.parameters(), *_tensors_in(inputs)) if t.requires_grad]
     if training and outputs:
-        torch.autograd.grad(outputs, leaves, list(map(torch.ones_like, outputs)), allow_unused=True)
+        loss = torch.stack([output.float().square().mean() for output in outputs]).sum()
+        torch.autograd.grad(loss, leaves, allow_unused=True)
 
 
 def _record(spec: str, setup: Setup, device: str, follow: bool | str) -> Recording:

@@ -13,8 +13,6 @@ import tempfile
 import time
 from pathlib import Path
 
-import filelock
-
 from convscope.errors import Error
 from convscope.native import recipe
 from convscope.native import toolchain as tools
@@ -77,6 +75,8 @@ def _compile(target: str, scratch: Path) -> None:
 
 def build_into(folder: Path, target: str) -> Path:
     """The binary appears by one rename, so a killed build leaves nothing that looks finished."""
+    import filelock  # slow to import, and not needed once built
+
     binary = folder / target
     folder.mkdir(parents=True, exist_ok=True)
     # The system frees this lock when its holder dies.

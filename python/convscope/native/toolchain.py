@@ -30,7 +30,7 @@ class Toolchain:
 def loaded_libraries(stem: str) -> list[Path]:
     """The files mapped into this process whose names start with `stem`."""
     lines = Path("/proc/self/maps").read_text(errors="replace").splitlines()
-    paths = {Path(line[line.index("/") :]) for line in lines if "/" in line}
+    paths = {Path(line[line.index("/") :]) for line in lines if f"/{stem}" in line}
     return sorted(path for path in paths if path.name.startswith(stem))
 
 
