@@ -133,6 +133,16 @@ def test_sweep_fields():
             "convolution",
         ),
         ("Memset (Device)", "Memset", "helper"),
+        (
+            "void cutlass::Kernel<cutlass::reduction::ReduceSplitK<4>>(int)",
+            "ReduceSplitK",
+            "helper",
+        ),
+        (
+            "_ZN17cutlass__5x_cudnn6KernelINS_4conv6kernel23ImplicitGemmConvolutionINS1_",
+            "ImplicitGemmConvolution",
+            "convolution",
+        ),
     ],
 )
 def test_kernel_names(name, short, kind):

@@ -152,3 +152,10 @@ def test_find_calls_ties_ties_and_tries_a_hanging_engine_once():
 def test_a_slow_first_run_is_not_taken_for_the_time():
     search = Search(FakeBench({"eng1": {"time": 145, "first_wait": 930_000}}))
     assert search.measure("eng1").time_us == 145
+
+
+def test_find_gives_routes_their_turn_before_the_slow_native_kernel():
+    bench = FakeBench({"eng1": 9, "eng2": 9, "native": 9, "route:matmul": 9})
+    measure_listed(Search(bench), bench.listed(), math.inf)
+    order = [name for operation, name in bench.log if operation == "time"]
+    assert order == ["eng1", "route:matmul", "eng2", "native"]

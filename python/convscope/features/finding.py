@@ -22,6 +22,8 @@ HANG_TIMEOUT = 30.0
 ROUTE_ENGINES = 4  # inner engines listed for each route
 # A route's other inner engines are tried only if its first comes this near the lead.
 ROUTE_PROMISE = 1.6
+# Where they run among cuDNN's ranks. The native kernel loops over samples, and can take seconds.
+ROUTE_PLACE, NATIVE_PLACE = 1, 12
 LEGACY_FIND_WORKSPACE = 4 * 2**30
 
 
@@ -47,7 +49,7 @@ def _running_order(listed: Candidates) -> list[Candidate]:
         key=lambda c: (
             c.id != listed.predicted,
             "runtime_compiled" in c.notes,
-            min(c.ranks.values(), default=3),
+            min(c.ranks.values(), default=NATIVE_PLACE if c.id == ids.NATIVE else ROUTE_PLACE),
         ),
     )
 

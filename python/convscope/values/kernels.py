@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -22,21 +23,29 @@ _HELPER = re.compile(
     r"|reducesplitk|splitkreduce|reduce_kernel|_reduce\b|reduce_wgrad|flip_filter|catarray|cask_\w*shader",
     re.I,
 )
-LONGEST_NAME = 150
+LONGEST_NAME = 200
 
 
 def kernel_kind(name: str) -> str:
-    stem = name if "at::native" in name else name.partition("<")[0]
+    # ATen's kernels are generic, and say what they do in their template arguments.
+    stem = name if "at::native" in name else short_name(name)
     return "layout" if _LAYOUT.search(stem) else "helper" if _HELPER.search(stem) else "convolution"
+
+
+def _mangled_words(name: str) -> Iterator[str]:
+    while length := re.search(r"[0-9]+", name):
+        end = length.end() + int(length[0])
+        yield name[length.end() : end]
+        name = name[end:]
 
 
 def short_name(name: str) -> str:
     """Without namespaces and arguments, which JSON and CSV keep."""
     if name.startswith("_Z"):  # too long for the profiler to demangle
-        words = [name[m.end() :][: int(m[0])] for m in re.finditer(r"\d+", name)]
-        return " ".join(word for word in words[:5] if word.isidentifier())[:LONGEST_NAME] or name
-    parts = re.split(r"[<(>,]", name.removeprefix("void ").replace("(anonymous namespace)::", ""))
-    words = [part.rpartition("::")[2].strip() for part in parts]
+        words = [word for word in _mangled_words(name) if word[:1].isupper()] or [name]
+    else:
+        bare = name.removeprefix("void ").replace("(anonymous namespace)::", "")
+        words = [part.rpartition("::")[2].strip() for part in re.split(r"[<(>,]", bare)]
     # CUTLASS calls every kernel Kernel, and names it in the template argument.
     return (words[1] if words[0] in ("Kernel", "Kernel2") and words[1:] else words[0])[
         :LONGEST_NAME
