@@ -12,6 +12,7 @@ PRELUDE = """
 import os, signal, sys, time, torch
 from helpers import net_and_input
 model, x = net_and_input("cpu")
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job starts with it ignored
 def step(): model(x).sum().backward()
 """
 
