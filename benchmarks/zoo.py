@@ -46,18 +46,13 @@ class Job:
     """A seeded model with its batch. The U-Net takes a sixteenth of the batch, in 64^3 volumes."""
 
     def __init__(
-        self,
-        name: str,
-        batch: int = 64,
-        channels_last: bool = True,
-        half: bool = True,
-        device: str = "cuda",
+        self, name: str, batch: int = 64, channels_last: bool = True, half: bool = True
     ) -> None:
         import torchvision
 
         torch.manual_seed(0)
         volumes = name == "unet3d"
-        with torch.device(device):
+        with torch.device("cuda"):
             self.model = UNet3d() if volumes else torchvision.models.get_model(name)
             self.batch = torch.randn(
                 (max(batch // 16, 1), 1, 64, 64, 64) if volumes else (batch, 3, 224, 224)
@@ -71,7 +66,7 @@ class Job:
 
     def step(self, batch: torch.Tensor | None = None) -> None:
         self.optimizer.zero_grad()
-        with torch.autocast(self.batch.device.type, torch.bfloat16, enabled=self.half):
+        with torch.autocast("cuda", torch.bfloat16, enabled=self.half):
             loss = self.model(self.batch if batch is None else batch).float().square().mean()
         loss.backward()
         self.optimizer.step()

@@ -56,22 +56,19 @@ def _running_order(listed: Candidates) -> list[Candidate]:
 
 def measure_listed(search: Search, listed: Candidates, deadline: float) -> None:
     search.know(listed)
-    stuck = set()
     for candidate in progress(_running_order(listed), "Timing"):
-        engine = ids.engine_of(candidate.id)
         if candidate.status != "listed":
             continue
         if not candidate.allowed:
             excuse = candidate.reason
         elif time.monotonic() > deadline:
             excuse = OUT_OF_TIME
-        elif engine in stuck:
-            excuse = f"{engine} hung with other knobs"
+        elif search.engine_has_hung(candidate.id):
+            excuse = f"{ids.engine_of(candidate.id)} hung with other knobs"
         elif not is_promising(candidate, search):
             excuse = "this route was tried with another engine"
         else:
-            if search.measure(candidate.id).status == "hung":
-                stuck.add(engine)
+            search.measure(candidate.id)
             continue
         candidate.status, candidate.detail = "skipped", excuse
 

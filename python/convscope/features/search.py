@@ -171,6 +171,13 @@ class Search:
             if candidate.time_us is not None:
                 self._store(candidate, timings[candidate.id])
 
+    def engine_has_hung(self, algorithm: str) -> bool:
+        """With these knobs or any others."""
+        engine = ids.engine_of(algorithm)
+        return any(
+            c.status == "hung" and ids.engine_of(c.id) == engine for c in self.candidates.values()
+        )
+
     def ranked(self, cudnn: bool | None = None) -> list[Candidate]:
         """Those that ran and are not known to be wrong, fastest first: all, or of one kind."""
         sound = [c for c in self.candidates.values() if c.status == "ok"]

@@ -69,11 +69,7 @@ class Tuner:
         return "spreads_nan_and_inf" not in candidate.notes or self.options.allow_nan_spread
 
     def _try(self, selector: str) -> Candidate | None:
-        engine = ids.engine_of(selector)
-        if any(
-            c.status == "hung" and ids.engine_of(c.id) == engine
-            for c in self.search.candidates.values()
-        ):
+        if self.search.engine_has_hung(selector):
             return None
         if time.monotonic() > self.stop_at:
             self.finished = False
