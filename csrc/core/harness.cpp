@@ -62,7 +62,7 @@ Harness::Harness(const Problem& problem, Place place)
     const kernels::Array array = tensor(role, buffers_[role].data()).array;
     const kernels::Bits seed = role + 1;
     if (place_.gpu) {
-      launch_kernel("convscope_fill", kBlocks, kThreads, place_.stream, array, seed, scale);
+      core_kernel("convscope_fill")(kBlocks, kThreads, place_.stream, array, seed, scale);
     } else {
       for (int64_t i = 0; i < array.count; ++i) kernels::store_noise(array, i, seed, scale);
     }
@@ -114,7 +114,7 @@ void Harness::compute_reference() {
   if (place_.gpu) {
     const auto device = place_.allocate(samples * sizeof(double));
     place_.set(device.get(), 0, samples * sizeof(double));
-    launch_kernel("convscope_reference", samples, kThreads, place_.stream, c, device.get());
+    core_kernel("convscope_reference")(samples, kThreads, place_.stream, c, device.get());
     place_.read(sums.data(), device.get(), samples * sizeof(double));
   } else {
     for (int64_t sample = 0; sample < samples; ++sample) {
@@ -135,7 +135,7 @@ Verdict Harness::check_result(void* result) {
     const size_t bytes = values.size() * sizeof(double);
     const auto device = place_.allocate(bytes);
     place_.set(device.get(), 0, bytes);
-    launch_kernel("convscope_inspect", kBlocks, kThreads, place_.stream, t, samples, device.get());
+    core_kernel("convscope_inspect")(kBlocks, kThreads, place_.stream, t, samples, device.get());
     place_.read(values.data(), device.get(), bytes);
   } else {
     for (int64_t i = 0; i < t.array.count; ++i) {

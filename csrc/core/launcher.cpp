@@ -17,22 +17,39 @@ constexpr const char* kKernelSource =
     ;
 
 // The driver is loaded on first use, so that everything else works on a machine without one.
-template <class... Arguments>
-void call_driver(const char* name, Arguments... arguments) {
-  static void* const driver = dlopen("libcuda.so.1", RTLD_NOW);
-  void* const function = driver ? dlsym(driver, name) : nullptr;
-  if (!function) throw DeviceFault(std::string("cannot load ") + name + " from libcuda.so.1");
-  if (const int status = reinterpret_cast<int (*)(Arguments...)>(function)(arguments...)) {
-    throw DeviceFault(std::string(name) + " failed with CUDA error " + std::to_string(status));
+class DriverCall {
+ public:
+  explicit DriverCall(const char* name) : name_(name) {
+    void* const driver = dlopen("libcuda.so.1", RTLD_NOW);
+    function_ = driver ? dlsym(driver, name) : nullptr;
+    if (!function_) throw DeviceFault(std::string("cannot load ") + name + " from libcuda.so.1");
   }
+
+  template <class... Arguments>
+  void operator()(int device, Arguments... arguments) const {
+    check(cudaSetDevice(device), "selecting the device");  // gives a new thread its context
+    if (const int status = reinterpret_cast<int (*)(Arguments...)>(function_)(arguments...)) {
+      throw DeviceFault(std::string(name_) + " failed with CUDA error " + std::to_string(status));
+    }
+  }
+
+ private:
+  const char* name_;
+  void* function_;
+};
+
+int current_device() {
+  int device = 0;
+  check(cudaGetDevice(&device), "finding the device");
+  return device;
 }
 
-std::string compile_kernels() {
+std::string compile_for_current_device(const std::string& source) {
   const std::string architecture = "-arch=sm_" + std::to_string(current_architecture());
   const char* options[] = {architecture.c_str(), "-std=c++17"};
   nvrtcProgram program = nullptr;
   nvrtcResult status =
-      nvrtcCreateProgram(&program, kKernelSource, "kernels.h", 0, nullptr, nullptr);
+      nvrtcCreateProgram(&program, source.c_str(), "convscope.cu", 0, nullptr, nullptr);
   if (status == NVRTC_SUCCESS) status = nvrtcCompileProgram(program, 2, options);
   const bool compiled = status == NVRTC_SUCCESS;
   size_t size = 0;
@@ -41,37 +58,42 @@ std::string compile_kernels() {
   (compiled ? nvrtcGetCUBIN : nvrtcGetProgramLog)(program, output.data());
   nvrtcDestroyProgram(&program);
   if (!compiled) {
-    throw DeviceFault(std::string("NVRTC: ") + nvrtcGetErrorString(status) + ": " + output.c_str());
+    throw Refused(std::string("NVRTC: ") + nvrtcGetErrorString(status) + ": " + output.c_str());
   }
   return output;
 }
 
-void* module_for_current_device() {
-  static std::mutex mutex;
-  static auto& modules = *new std::map<int, void*>;  // kept for the life of the process
-  int device = 0;
-  check(cudaGetDevice(&device), "finding the device");
-  check(cudaSetDevice(device), "selecting the device");  // gives a new thread its context
-  const std::lock_guard lock(mutex);
-  void*& module = modules[device];
-  if (!module) call_driver("cuModuleLoadData", &module, compile_kernels().data());
-  return module;
-}
-
 }  // namespace
 
-void launch_untyped(const char* kernel, unsigned blocks, unsigned threads, cudaStream_t stream,
-                    void** arguments) {
+void Kernel::launch(unsigned blocks, unsigned threads, cudaStream_t stream,
+                    void** arguments) const {
+  static const DriverCall launch_kernel("cuLaunchKernel");
+  launch_kernel(device_, function_, blocks, 1u, 1u, threads, 1u, 1u, 0u, stream, arguments,
+                static_cast<void**>(nullptr));
+}
+
+Module::Module(const std::string& source) : device_(current_device()) {
+  static const DriverCall load("cuModuleLoadData");
+  load(device_, &module_, compile_for_current_device(source).data());
+}
+
+Kernel Module::operator[](const char* name) const {
+  static const DriverCall get_function("cuModuleGetFunction");
   void* function = nullptr;
-  call_driver("cuModuleGetFunction", &function, module_for_current_device(), kernel);
-  call_driver("cuLaunchKernel", function, blocks, 1u, 1u, threads, 1u, 1u, 0u, stream, arguments,
-              static_cast<void**>(nullptr));
+  get_function(device_, &function, module_, name);
+  return {function, device_};
+}
+
+Kernel core_kernel(const char* name) {
+  static std::mutex mutex;
+  static auto& modules = *new std::map<int, Module>;
+  const std::lock_guard lock(mutex);
+  return modules.try_emplace(current_device(), kKernelSource).first->second[name];
 }
 
 int device_attribute(cudaDeviceAttr attribute) {
-  int device = 0, value = 0;
-  check(cudaGetDevice(&device), "finding the device");
-  check(cudaDeviceGetAttribute(&value, attribute, device), "reading a device attribute");
+  int value = 0;
+  check(cudaDeviceGetAttribute(&value, attribute, current_device()), "reading a device attribute");
   return value;
 }
 

@@ -1,20 +1,45 @@
-// Compiles kernels.h with NVRTC on first use and launches its kernels, so no nvcc is needed.
+// Compiles kernels with NVRTC and launches them, so no nvcc is needed.
 #pragma once
 
 #include <cuda_runtime_api.h>
 
+#include <string>
+
 namespace convscope {
 
-void launch_untyped(const char* kernel, unsigned blocks, unsigned threads, cudaStream_t stream,
-                    void** arguments);
+class Kernel {
+ public:
+  Kernel() = default;
+  Kernel(void* function, int device) : function_(function), device_(device) {}
 
-// On the current device. The argument types must be exactly the kernel's.
-template <class... Arguments>
-void launch_kernel(const char* kernel, unsigned blocks, unsigned threads, cudaStream_t stream,
-                   Arguments... arguments) {
-  void* pointers[] = {&arguments...};
-  launch_untyped(kernel, blocks, threads, stream, pointers);
-}
+  // Its device must be current. The argument types must be exactly the kernel's.
+  template <class... Arguments>
+  void operator()(unsigned blocks, unsigned threads, cudaStream_t stream,
+                  Arguments... arguments) const {
+    void* pointers[] = {&arguments...};
+    launch(blocks, threads, stream, pointers);
+  }
+
+ private:
+  void launch(unsigned blocks, unsigned threads, cudaStream_t stream, void** arguments) const;
+
+  void* function_ = nullptr;
+  int device_ = 0;
+};
+
+// CUDA source, compiled for the current device and loaded for the life of the process.
+class Module {
+ public:
+  explicit Module(const std::string& source);  // throws Refused if it does not compile
+
+  Kernel operator[](const char* name) const;
+
+ private:
+  void* module_ = nullptr;
+  int device_;
+};
+
+Kernel core_kernel(const char* name);  // from kernels.h, for the current device
 
 int device_attribute(cudaDeviceAttr attribute);  // of the current device
 int current_architecture();                      // 90 for sm_90

@@ -33,7 +33,7 @@ double quantile(std::vector<double> values, double fraction) {
 class Gate {
  public:
   Gate(unsigned long long* published, cudaStream_t stream) : published_(published) {
-    launch_kernel("convscope_gate", 1, 1, stream, published, *published + 1, kGatePatienceNs);
+    core_kernel("convscope_gate")(1, 1, stream, published, *published + 1, kGatePatienceNs);
   }
   ~Gate() { __atomic_add_fetch(published_, 1, __ATOMIC_SEQ_CST); }
 

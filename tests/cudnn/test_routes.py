@@ -1,5 +1,6 @@
 """Every route and pass against float64, on seeded random shapes."""
 
+import contextlib
 import random
 
 import pytest
@@ -11,7 +12,7 @@ from convscope.native import extension
 from convscope.values.problem import PASSES
 from helpers import assert_close, flags, native_bench, random_problem, reference, step, tensors_for
 
-ROUTES = ["crop", "fft", "fold_batch", "matmul", "relayout", "space_to_depth"]
+ROUTES = ["crop", "direct", "fft", "fold_batch", "matmul", "relayout", "space_to_depth"]
 ROUTES += [f"split_{axis}_{count}" for axis in ("batch", "space") for count in (2, 32, 8)]
 
 
@@ -52,6 +53,48 @@ def test_route_returns_what_pytorch_would(device, route):
             # The stride of an axis of size 1 means nothing, and PyTorch's backends differ on it.
             pairs = zip(ours.shape, ours.stride(), theirs.stride(), strict=True)
             assert all(size == 1 or a == b for size, a, b in pairs), str(problem)
+
+
+def thin_problem(rng):
+    """Reaches what the direct route does for long rows, long filters and many groups."""
+    while True:
+        rank = rng.choice([1, 2, 2, 2, 3])
+        groups, inputs, outputs = rng.choice(
+            [(rng.choice([2, 12, 32, 128]), 1, 1), (1, 3, 16), (1, 1, 6), (4, 4, 4), (8, 1, 2)]
+        )
+        kernel = [rng.choice([1, 3, 3, 4, 7, 19][: 8 - 2 * rank + 2]) for _ in range(rank)]
+        with contextlib.suppress(ValueError):
+            return Problem(
+                (2, groups * inputs, *(rng.choice([8, 14, 21, 32][: 5 - rank]) for _ in kernel)),
+                (groups * outputs, inputs, *kernel),
+                stride=rng.choice([1, 1, 2, 3, 4]),
+                padding=rng.choice([0, [k // 2 for k in kernel], 6 * (rank < 3)]),
+                dilation=rng.choice([1, 1, 1, 2, 6]),
+                groups=groups,
+                layout=rng.choice(["contiguous", "channels_last"]) if rank > 1 else "contiguous",
+                dtype=rng.choice(["float16", "bfloat16", "float32", "float64"]),
+                allow_tf32=False,
+            )
+
+
+@pytest.mark.filterwarnings("error:convscope")
+@pytest.mark.parametrize("seed", range(4))
+def test_direct_route_in_every_tiling(device, seed):
+    rng = random.Random(seed)
+    for problem in (thin_problem(rng) for _ in range(10)):
+        tensors = tensors_for(problem, device)
+        with flags(tf32=False), convscope.force("route:direct", check=False):
+            results, again = step(problem, *tensors), step(problem, *tensors)
+        assert_close(problem, results, reference(problem, tensors))
+        assert all(map(torch.equal, results, again)), str(problem)
+
+
+def test_direct_route_takes_unaligned_views_and_keeps_a_nan_in_place(device):
+    x = torch.ones(1 + 32 * 32, device=device)[1:].view(1, 1, 32, 32)
+    x[0, 0, 20, 20] = torch.nan
+    with convscope.force("route:direct"):
+        y = torch.conv2d(x, torch.ones(1, 1, 19, 19, device=device), padding=9)
+    assert y[0, 0, 11:30, 11:30].isnan().all() and y.isnan().sum() == 19 * 19
 
 
 def test_our_reference_agrees_with_pytorch(device):

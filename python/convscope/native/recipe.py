@@ -59,8 +59,9 @@ def write_build(target: str, folder: Path) -> None:
     Each source folder compiles as one unit: torch's headers take far longer than our code.
     """
     sources = source_folder()
-    kernels = (sources / "core" / "kernels.h").read_text()
-    (folder / "kernels_source.inc").write_text(f'R"source({kernels})source"\n')
+    for kernels in sources.glob("*/*kernels.h"):  # NVRTC compiles these from strings
+        text = f'R"source({kernels.read_text()})source"\n'
+        (folder / f"{kernels.stem}_source.inc").write_text(text)
     # The slowest units come first, so that two cores finish together.
     units = {"torch": "-O2", "bindings": "-O1", "routes": "-O1", "core": "-O2"}
     if target == PROGRAM:

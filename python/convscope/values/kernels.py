@@ -20,7 +20,7 @@ _LAYOUT = re.compile(
 )
 _HELPER = re.compile(
     r"^mem(set|cpy)|compute\w*offsets|init_device_workspace|scale\w*tensor|settensor|fillfunctor"
-    r"|reducesplitk|splitkreduce|reduce_kernel|_reduce\b|reduce_wgrad|flip_filter|catarray|cask_\w*shader",
+    r"|reducesplitk|splitkreduce|reduce_kernel|_reduce\b|reduce_wgrad|(flip|pack)_filter|catarray|cask_\w*shader",
     re.I,
 )
 LONGEST_NAME = 200

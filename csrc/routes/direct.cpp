@@ -1,0 +1,149 @@
+// Multiplies and adds, tap by tap, in a kernel compiled for the shape. With few channels in a group
+// there is no matrix product worth the name, and cuDNN and PyTorch run far above the memory floor.
+#include <ATen/ops/empty.h>
+#include <c10/cuda/CUDAStream.h>
+
+#include <bit>
+#include <mutex>
+
+#include "core/errors.h"
+#include "core/launcher.h"
+#include "routes/direct_plan.h"
+#include "routes/route.h"
+
+namespace convscope::direct {
+
+constexpr const char* kSource =
+#include "direct_kernels_source.inc"
+    ;
+
+// A CUDA graph may still hold a kernel, so none is ever unloaded.
+constexpr size_t kMostModules = 4096;
+// backward_filter is cut into about this many blocks. It is the same on every GPU, as the sums are.
+constexpr int kFilterBlocks = 512;
+
+struct Kernels {
+  Kernel main, helper;
+};
+
+Kernels compile(const Problem& p, const Plan& plan) {
+  constexpr const char* types[] = {"FLOAT32", "FLOAT16", "BFLOAT16", "FLOAT64"};
+  const auto numbers = std::bit_cast<std::array<int, sizeof plan / sizeof(int)>>(plan);
+  const bool filter = p.pass == Pass::BackwardFilter;
+  const Module module(c10::str("#define CONVSCOPE_PLAN {", c10::Join(",", numbers), "}\n",
+                               "#define CONVSCOPE_BLOCKS ", resident_blocks(p, plan), "\n",
+                               "#define CONVSCOPE_", types[static_cast<size_t>(p.dtype)], "\n",
+                               filter ? "#define CONVSCOPE_BACKWARD_FILTER\n" : "", kSource));
+  if (filter) return {module["convscope_direct_correlate"], module["convscope_direct_reduce"]};
+  return {module["convscope_direct_convolve"], module["convscope_direct_pack_filter"]};
+}
+
+Kernels kernels_for(const Problem& p, const Plan& plan, int device) {
+  static std::mutex mutex;
+  static auto& known = *new std::unordered_map<std::string, Kernels>;
+  std::string key(reinterpret_cast<const char*>(&plan), sizeof plan);
+  key += {static_cast<char>(device), static_cast<char>(p.dtype), p.pass == Pass::BackwardFilter};
+  const std::lock_guard lock(mutex);
+  if (const auto found = known.find(key); found != known.end()) return found->second;
+  if (known.size() >= kMostModules) {
+    throw Refused("this process has compiled its limit of " + std::to_string(kMostModules) +
+                  " direct kernels");
+  }
+  return known[key] = compile(p, plan);
+}
+
+// One call: the tensors in the kernels' terms, and how many blocks each kernel takes.
+struct Launch {
+  Plan plan;
+  int batch;
+  bool filter;  // the pass is backward_filter
+  Element *source, *weight, *target;
+
+  int blocks_in_part() const { return plan.all_bands() * (plan.channel_tiles() / plan.lanes); }
+  int parts() const {
+    const Offset enough = (batch * plan.tiles_in_sample() * plan.lanes - 1) / kThreads + 1;
+    return std::clamp<Offset>(kFilterBlocks / blocks_in_part(), 1, enough);
+  }
+  Offset scratch_size() const {
+    return filter ? Offset{parts()} * plan.weights() : plan.in_place() ? 0 : plan.weights();
+  }
+  unsigned main_blocks() const {
+    if (filter) return parts() * blocks_in_part();
+    return (batch * plan.tiles_in_sample() * plan.channel_tiles() - 1) / kThreads + 1;
+  }
+  unsigned helper_blocks() const {
+    return ceil_div(plan.weights(), filter ? kFinishLanes : kThreads);
+  }
+  const void* weights(const void* scratch) const { return plan.in_place() ? weight : scratch; }
+
+  void on_gpu(const Kernels& kernels, cudaStream_t stream, void* scratch) const {
+    if (filter) {
+      kernels.main(main_blocks(), kThreads, stream, batch, parts(), source, target, scratch);
+      kernels.helper(helper_blocks(), kThreads, stream, parts(), scratch, weight);
+    } else {
+      if (!plan.in_place()) kernels.helper(helper_blocks(), kThreads, stream, weight, scratch);
+      kernels.main(main_blocks(), kThreads, stream, batch, source, weights(scratch), target);
+    }
+  }
+
+  void on_cpu(Number* scratch) const {
+    std::vector<Number> shared(kLargestBand * kWarp);
+    const unsigned main = main_blocks() * kThreads, helper = helper_blocks() * kThreads;
+    if (filter) {
+      for (unsigned i = 0; i < main; ++i) {
+        correlate(plan, i / kThreads, i % kThreads, batch, parts(), source, target, scratch,
+                  shared.data());
+      }
+      for (unsigned i = 0; i < helper; ++i) {
+        finish(plan, i / kThreads, i % kThreads, parts(), scratch, weight, shared.data());
+      }
+    } else {
+      for (unsigned i = 0; i < helper && !plan.in_place(); ++i)
+        pack_filter(plan, i, weight, scratch);
+      for (unsigned i = 0; i < main; ++i)
+        convolve(plan, i, batch, source, weights(scratch), target);
+    }
+  }
+};
+
+at::Tensor run(const Problem& p, const Tensors& given, const Algorithm*) {
+  const at::TensorOptions asked = options_of(p, given);
+  const bool gpu = asked.device().is_cuda();
+  const at::TensorOptions options = gpu ? asked : asked.dtype(at::kDouble);
+  Tensors t;
+  t[p.result()] = empty_for(p, p.result(), options);
+  for (Role role : p.operands()) {
+    t[role] = (gpu ? given[role] : given[role].to(at::kDouble))
+                  .contiguous(memory_format(p.rank + 2, p.channels_last));
+    if (alignment_of(t[role].const_data_ptr()) < kWidestAccess) t[role] = t[role].clone();
+  }
+  const auto data = [&](Role role) {
+    return static_cast<Element*>(const_cast<void*>(t[role].const_data_ptr()));
+  };
+  const bool upward = p.pass == Pass::BackwardData;
+  const Launch launch{*plan_for(p),          static_cast<int>(p.input[0]),
+                      p.result() == kWeight, data(upward ? kOutput : kInput),
+                      data(kWeight),         data(upward ? kInput : kOutput)};
+  const c10::DataPtr scratch =
+      c10::GetAllocator(options.device().type())
+          ->allocate(launch.scratch_size() * std::max<int64_t>(options.dtype().itemsize(), 4));
+  if (!gpu) {
+    launch.on_cpu(static_cast<Number*>(scratch.get()));
+    return t[p.result()].to(asked.dtype());
+  }
+  const int device = options.device().index();
+  launch.on_gpu(kernels_for(p, launch.plan, device),
+                c10::cuda::getCurrentCUDAStream(device).stream(), scratch.get());
+  return t[p.result()];
+}
+
+const bool registered =
+    register_route({.name = "direct",
+                    .needs = "few channels in a group (in times out at most 128), and strides of 4 "
+                             "or less with no wide dilation",
+                    .notes = [](const Problem&) { return kRuntimeCompiled; },
+                    .applies = [](const Problem& p) { return plan_for(p).has_value(); },
+                    .inner = nullptr,
+                    .run = run});
+
+}  // namespace convscope::direct
