@@ -56,7 +56,8 @@ def train(steps: int = STEPS) -> list[float]:
     return [loss.item() for loss in losses]
 
 
-def stock_run(benchmark: bool, enabled: bool) -> list[float]:
+def stock_run(benchmark: bool, enabled: bool, deterministic: bool = False) -> list[float]:
+    torch.backends.cudnn.deterministic = deterministic
     torch.backends.cudnn.benchmark, torch.backends.cudnn.enabled = benchmark, enabled
     with torch.autograd.set_multithreading_enabled(False):  # so that the thread's cache is fresh
         return train()
@@ -77,6 +78,7 @@ if __name__ == "__main__":
     for name, setting in {
         "benchmark=False": (False, True),
         "benchmark=True": (True, True),
+        "deterministic": (False, True, True),
         "no cuDNN": (False, False),
     }.items():
         with ThreadPoolExecutor(1) as fresh:

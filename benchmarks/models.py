@@ -11,7 +11,15 @@ import torch
 
 import convscope
 from common import convolution_us, interleaved, paired_ratio, report, seconds
+from convscope.values.problem import bytes_touched, flops
 from zoo import MODELS, Job
+
+# What an H200 reaches on a large bfloat16 matrix product, and on a large copy.
+FLOPS_PER_US, BYTES_PER_US = 790e6, 4.3e6
+
+
+def floor_us(problem: convscope.Problem) -> float:
+    return max(flops(problem) / FLOPS_PER_US, bytes_touched(problem) / BYTES_PER_US)
 
 
 def compare(name: str, channels_last: bool) -> float:
@@ -22,24 +30,26 @@ def compare(name: str, channels_last: bool) -> float:
     picks = convscope.tune(recording, allow_nan_spread=True)
     tuning = time.perf_counter() - start
 
-    def step_with_picks() -> float:
+    def with_picks(steps: int = 2) -> float:
         with convscope.apply(picks, strict=True):
-            return seconds(job.step, 3)
+            return seconds(job.step, steps)
 
-    step_with_picks()
+    first_step = with_picks(1)
     stock = convolution_us(job.step)
     with convscope.apply(picks, strict=True):
         ours = convolution_us(job.step)
-    steps = interleaved({"stock": lambda: seconds(job.step, 3), "picks": step_with_picks}, 5)
+    steps = interleaved({"stock": lambda: seconds(job.step, 2), "picks": with_picks}, 12)
+    floor = sum(calls * floor_us(problem) for problem, calls in recording.problems().items())
     routes = Counter(
         p.algorithm.partition("/")[0] for p in picks if not p.algorithm.startswith("eng")
     )
     print(
         f"{name:<14}{'channels_last' if channels_last else 'contiguous':<14}"
-        f"convolutions {stock / 1000:.2f} -> {ours / 1000:.2f} ms ({stock / ours:.2f}x); "
+        f"convolutions {stock / 1000:.2f} -> {ours / 1000:.2f} ms ({stock / ours:.2f}x), "
+        f"floor {floor / 1000:.2f}; "
         f"step {1000 * statistics.median(steps['stock']):.1f} ms "
         f"({paired_ratio(steps, 'stock', 'picks'):.2f}x); "
-        f"tune {tuning:.1f} s, "
+        f"tune {tuning:.1f} s, first step with picks {first_step:.1f} s, "
         f"autotuner {sum(row.tuning_seconds for row in recording):.1f} s; {dict(routes)}",
         flush=True,
     )

@@ -21,12 +21,16 @@ struct FrameWatcher {
     py::weakref innermost, outermost;  // an address alone could be a later module's
     LayerPtr layer;
   };
+  using Ends = std::pair<PyObject*, PyObject*>;  // the innermost module and the outermost
+  struct InnermostHash {
+    size_t operator()(const Ends& ends) const noexcept { return std::hash<void*>()(ends.first); }
+  };
 
   py::object classify, describe, set_eval_frame;
   py::str self{"self"};
   LayerPtr generated = std::make_shared<Layer>(Layer{{}, std::nullopt, "", true});
   std::unordered_map<PyObject*, std::pair<py::object, int>> kinds = {};
-  std::map<std::pair<PyObject*, PyObject*>, KnownLayer> layers = {};
+  std::unordered_map<Ends, KnownLayer, InnermostHash> layers = {};
 
   // With torch.compile's frame hook off, or it would compile our Python in the user's name.
   py::object call_uncompiled(const py::object& function, const py::object& argument) {

@@ -72,6 +72,13 @@ void Kernel::launch(unsigned blocks, unsigned threads, cudaStream_t stream,
                 static_cast<void**>(nullptr));
 }
 
+int Kernel::blocks_at_once(int threads) const {
+  static const DriverCall occupancy("cuOccupancyMaxActiveBlocksPerMultiprocessor");
+  int blocks = 0;
+  occupancy(device_, &blocks, function_, threads, size_t{0});
+  return blocks * device_attribute(cudaDevAttrMultiProcessorCount);
+}
+
 Module::Module(const std::string& source) : device_(current_device()) {
   static const DriverCall load("cuModuleLoadData");
   load(device_, &module_, compile_for_current_device(source).data());

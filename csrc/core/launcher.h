@@ -20,6 +20,8 @@ class Kernel {
     launch(blocks, threads, stream, pointers);
   }
 
+  int blocks_at_once(int threads) const;  // on the whole device
+
  private:
   void launch(unsigned blocks, unsigned threads, cudaStream_t stream, void** arguments) const;
 

@@ -19,11 +19,11 @@ constexpr const char* kSource =
 
 // A CUDA graph may still hold a kernel, so none is ever unloaded.
 constexpr size_t kMostModules = 4096;
-// backward_filter is cut into about this many blocks. It is the same on every GPU, as the sums are.
-constexpr int kFilterBlocks = 512;
+constexpr int kWaveOnCpu = 16;
 
 struct Kernels {
   Kernel main, helper;
+  int wave = kWaveOnCpu;  // the blocks that run at once
 };
 
 Kernels compile(const Problem& p, const Plan& plan) {
@@ -34,8 +34,9 @@ Kernels compile(const Problem& p, const Plan& plan) {
                                "#define CONVSCOPE_BLOCKS ", resident_blocks(p, plan), "\n",
                                "#define CONVSCOPE_", types[static_cast<size_t>(p.dtype)], "\n",
                                filter ? "#define CONVSCOPE_BACKWARD_FILTER\n" : "", kSource));
-  if (filter) return {module["convscope_direct_correlate"], module["convscope_direct_reduce"]};
-  return {module["convscope_direct_convolve"], module["convscope_direct_pack_filter"]};
+  if (!filter) return {module["convscope_direct_convolve"], module["convscope_direct_pack_filter"]};
+  const Kernel main = module["convscope_direct_correlate"];
+  return {main, module["convscope_direct_reduce"], main.blocks_at_once(kThreads)};
 }
 
 Kernels kernels_for(const Problem& p, const Plan& plan, int device) {
@@ -55,14 +56,16 @@ Kernels kernels_for(const Problem& p, const Plan& plan, int device) {
 // One call: the tensors in the kernels' terms, and how many blocks each kernel takes.
 struct Launch {
   Plan plan;
+  Kernels kernels;
   int batch;
   bool filter;  // the pass is backward_filter
   Element *source, *weight, *target;
 
   int blocks_in_part() const { return plan.all_bands() * (plan.channel_tiles() / plan.lanes); }
+  // backward_filter fills the GPU once. The order of its sums is fixed for a GPU model.
   int parts() const {
     const Offset enough = (batch * plan.tiles_in_sample() * plan.lanes - 1) / kThreads + 1;
-    return std::clamp<Offset>(kFilterBlocks / blocks_in_part(), 1, enough);
+    return std::clamp<Offset>(kernels.wave / blocks_in_part(), 1, enough);
   }
   Offset scratch_size() const {
     return filter ? Offset{parts()} * plan.weights() : plan.in_place() ? 0 : plan.weights();
@@ -76,7 +79,7 @@ struct Launch {
   }
   const void* weights(const void* scratch) const { return plan.in_place() ? weight : scratch; }
 
-  void on_gpu(const Kernels& kernels, cudaStream_t stream, void* scratch) const {
+  void on_gpu(cudaStream_t stream, void* scratch) const {
     if (filter) {
       kernels.main(main_blocks(), kThreads, stream, batch, parts(), source, target, scratch);
       kernels.helper(helper_blocks(), kThreads, stream, parts(), scratch, weight);
@@ -121,19 +124,23 @@ at::Tensor run(const Problem& p, const Tensors& given, const Algorithm*) {
     return static_cast<Element*>(const_cast<void*>(t[role].const_data_ptr()));
   };
   const bool upward = p.pass == Pass::BackwardData;
-  const Launch launch{*plan_for(p),          static_cast<int>(p.input[0]),
-                      p.result() == kWeight, data(upward ? kOutput : kInput),
-                      data(kWeight),         data(upward ? kInput : kOutput)};
+  const int device = options.device().index();
+  const Plan plan = *plan_for(p);
+  const Launch launch{.plan = plan,
+                      .kernels = gpu ? kernels_for(p, plan, device) : Kernels(),
+                      .batch = static_cast<int>(p.input[0]),
+                      .filter = p.result() == kWeight,
+                      .source = data(upward ? kOutput : kInput),
+                      .weight = data(kWeight),
+                      .target = data(upward ? kInput : kOutput)};
+  const size_t number_bytes = std::max(options.dtype().itemsize(), sizeof(float));
   const c10::DataPtr scratch =
-      c10::GetAllocator(options.device().type())
-          ->allocate(launch.scratch_size() * std::max<int64_t>(options.dtype().itemsize(), 4));
+      c10::GetAllocator(options.device().type())->allocate(launch.scratch_size() * number_bytes);
   if (!gpu) {
     launch.on_cpu(static_cast<Number*>(scratch.get()));
     return t[p.result()].to(asked.dtype());
   }
-  const int device = options.device().index();
-  launch.on_gpu(kernels_for(p, launch.plan, device),
-                c10::cuda::getCurrentCUDAStream(device).stream(), scratch.get());
+  launch.on_gpu(c10::cuda::getCurrentCUDAStream(device).stream(), scratch.get());
   return t[p.result()];
 }
 

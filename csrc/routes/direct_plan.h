@@ -142,7 +142,8 @@ inline std::optional<Plan> plan_for(const Problem& p) {
 inline int resident_blocks(const Problem& p, const Plan& plan) {
   const int held = plan.band_size() + plan.tile_size();
   if (p.dtype == DType::Float64 || held > 140) return 2;
-  return held > (p.pass == Pass::BackwardFilter && p.channels_last ? 72 : 80) ? 3 : 4;
+  if (p.pass == Pass::BackwardFilter && p.channels_last) return held > 72 ? 2 : 3;
+  return held > 80 ? 3 : 4;
 }
 
 }  // namespace convscope::direct

@@ -29,7 +29,8 @@ class Bench {
   Json build(const std::string& selector);
   // These take the id that build returned.
   Json check(const std::string& id);
-  Json time(const std::string& id, const TimerOptions& options, double estimate_us);
+  // Each `placement` is a copy of the tensors, elsewhere in memory.
+  Json time(const std::string& id, const TimerOptions& options, double estimate_us, int placement);
   double run(const std::string& id, int times);  // waits; returns wall microseconds for each
   std::string cudnn_json(const std::string& id);
 

@@ -5,6 +5,7 @@
 #include <ATen/native/ConvUtils.h>
 
 #include "core/problem.h"
+#include "torch/serial.h"
 
 namespace convscope {
 
@@ -26,6 +27,7 @@ struct Call {
   // The result's layout. It differs from the problem's only for float64 on the CPU.
   bool result_channels_last = false;
   std::array<bool, 3> copied = {};  // by Role: what must first be copied into that layout
+  Serial serial = 0;                // if it is remembered from call to call
 
   bool uses_cudnn() const {
     return backend == Backend::Cudnn || backend == Backend::CudnnTranspose;

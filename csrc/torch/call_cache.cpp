@@ -59,32 +59,41 @@ const std::vector<Call>& remembered(const CallKey& key, Describe describe) {
   thread_local std::unordered_map<std::string, std::vector<Call>, TextHash, std::equal_to<>> known;
   if (const auto found = known.find(key.bytes()); found != known.end()) return found->second;
   if (known.size() >= kMostCachedCalls) known.clear();
-  return known.emplace(key.bytes(), describe()).first->second;
+  std::vector<Call> calls = describe();
+  for (Call& call : calls) call.serial = next_serial();
+  return known.emplace(key.bytes(), std::move(calls)).first->second;
+}
+
+const std::vector<Call>& held_briefly(std::vector<Call> calls) {
+  thread_local std::vector<Call> held;
+  return held = std::move(calls);
 }
 
 }  // namespace
 
-std::optional<Call> cached_forward_call(const Arguments& a, const std::optional<at::Tensor>& bias,
-                                        bool deterministic, bool allow_tf32) {
+const std::vector<Call>& cached_forward_calls(const Arguments& a,
+                                              const std::optional<at::Tensor>& bias,
+                                              bool deterministic, bool allow_tf32) {
+  const auto describe = [&] {
+    const auto call = forward_call(a, bias, deterministic, allow_tf32);
+    return call ? std::vector{*call} : std::vector<Call>();
+  };
   const at::Tensor* given_bias = bias && bias->defined() ? &*bias : nullptr;
-  if (!is_cacheable(a, given_bias)) return forward_call(a, bias, deterministic, allow_tf32);
+  if (!is_cacheable(a, given_bias)) return held_briefly(describe());
   CallKey key(a);
   key.add({deterministic, allow_tf32});
   if (given_bias) key.add_tensor(*given_bias);
-  const auto& calls = remembered(key, [&] {
-    const auto call = forward_call(a, bias, deterministic, allow_tf32);
-    return call ? std::vector{*call} : std::vector<Call>();
-  });
-  return calls.empty() ? std::nullopt : std::optional(calls.front());
+  return remembered(key, describe);
 }
 
-std::vector<Call> cached_backward_calls(const Arguments& a, const at::Tensor& grad_output,
-                                        bool data, bool filter) {
-  if (!is_cacheable(a, &grad_output)) return backward_calls(a, grad_output, data, filter);
+const std::vector<Call>& cached_backward_calls(const Arguments& a, const at::Tensor& grad_output,
+                                               bool data, bool filter) {
+  const auto describe = [&] { return backward_calls(a, grad_output, data, filter); };
+  if (!is_cacheable(a, &grad_output)) return held_briefly(describe());
   CallKey key(a);
   key.add({data, filter, at::globalContext().allowTF32CuDNN(at::Float32Op::CONV)});
   key.add_tensor(grad_output);
-  return remembered(key, [&] { return backward_calls(a, grad_output, data, filter); });
+  return remembered(key, describe);
 }
 
 }  // namespace convscope

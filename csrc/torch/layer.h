@@ -8,6 +8,8 @@
 #include <unordered_map>
 #include <vector>
 
+#include "torch/serial.h"
+
 namespace convscope {
 
 struct Layer {
@@ -16,6 +18,7 @@ struct Layer {
   std::string model;                // that module's class
   bool compiled = false;            // the call came from generated code, which has no names
   bool replica = false;             // DataParallel made it, so no model knows its address
+  Serial serial = next_serial();
 };
 using LayerPtr = std::shared_ptr<const Layer>;
 

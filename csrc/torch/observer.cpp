@@ -1,6 +1,7 @@
 #include "torch/observer.h"
 
 #include <algorithm>
+#include <utility>
 
 namespace convscope {
 namespace {
@@ -14,35 +15,47 @@ std::vector<Trial>::iterator find_trial(std::vector<Trial>& trials, const std::s
 
 }  // namespace
 
-Observer::Observer(const std::vector<Call>& calls) : passes_(calls.size()) {
-  for (size_t i = 0; i < calls.size(); ++i) passes_[i].problem = calls[i].problem;
-  current_observer = this;
-}
+Observer::Observer(const std::vector<Call>& calls) : calls_(calls) { current_observer = this; }
 
 Observer::~Observer() { current_observer = nullptr; }
 
 Observer* Observer::current() { return current_observer; }
 
+Observer::Observed& Observer::in_full(size_t pass) {
+  if (passes_.empty()) {
+    passes_.resize(calls_.size());
+    for (size_t i = 0; i < calls_.size(); ++i) {
+      if (cached_[i]) passes_[i].outcome = *std::exchange(cached_[i], nullptr);
+    }
+  }
+  return passes_[pass];
+}
+
 size_t Observer::pass_of(Operation operation) const {
-  return operation_of(passes_.front().problem) == operation ? 0 : passes_.size() - 1;
+  return operation_of(problem(0)) == operation ? 0 : calls_.size() - 1;
 }
 
 void Observer::search_began(Operation operation) {
   searching_ = pass_of(operation);
-  Observed& pass = passes_[searching_];
+  Observed& pass = in_full(searching_);
   if (!pass.searched) pass.search_start = std::chrono::steady_clock::now();
   pass.searched = true;
 }
 
-void Observer::plan_created(const void* plan) { passes_[searching_].plans.insert(plan); }
+void Observer::plan_created(const void* plan) { in_full(searching_).plans.insert(plan); }
 
 size_t Observer::pass_executing(const void* plan) const {
+  if (passes_.empty()) return cached_[0] ? calls_.size() - 1 : 0;
   if (passes_[searching_].plans.count(plan)) return searching_;
-  return passes_.front().outcome.backend.empty() ? 0 : passes_.size() - 1;
+  return passes_.front().outcome.backend.empty() ? 0 : calls_.size() - 1;
 }
 
 void Observer::executed(size_t index, const Outcome& what, bool succeeded) {
-  Observed& pass = passes_[index];
+  if (passes_.empty() && succeeded && what.plan) {
+    cached_[index] = &what;
+    return;
+  }
+  Observed& pass = in_full(index);
   std::vector<Trial> trials = std::move(pass.outcome.trials);
   if (succeeded) pass.outcome = what;
   if (pass.searched) {
@@ -58,23 +71,24 @@ void Observer::executed(size_t index, const Outcome& what, bool succeeded) {
 }
 
 void Observer::timed(float milliseconds) {
-  auto& trials = passes_[searching_].outcome.trials;
+  auto& trials = in_full(searching_).outcome.trials;
   if (!trials.empty()) trials.back().microseconds = 1000.0 * milliseconds;
 }
 
 void Observer::legacy_found(Operation operation, const std::vector<LegacyResult>& results) {
-  Observed& pass = passes_[pass_of(operation)];
+  const size_t index = pass_of(operation);
   for (const LegacyResult& result : results) {
     const bool ran = result.status == CUDNN_STATUS_SUCCESS;
-    pass.outcome.trials.push_back(
-        {result.choice.id(pass.problem), static_cast<int64_t>(result.workspace_bytes),
+    in_full(index).outcome.trials.push_back(
+        {result.choice.id(problem(index)), static_cast<int64_t>(result.workspace_bytes),
          ran ? std::optional(1000.0 * result.milliseconds) : std::nullopt, !ran});
   }
 }
 
-Outcome Observer::take_outcome(size_t index) {
-  Outcome outcome = std::move(passes_[index].outcome);
-  if (outcome.backend.empty()) return {};
+const Outcome& Observer::conclude(size_t index) {
+  if (cached_[index]) return *cached_[index];
+  Outcome& outcome = in_full(index).outcome;
+  if (outcome.backend.empty()) return outcome;
   auto& trials = outcome.trials;
   if (std::any_of(trials.begin(), trials.end(), [](const Trial& t) { return t.microseconds; })) {
     outcome.chosen = "autotuned";

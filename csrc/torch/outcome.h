@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "core/notes.h"
+#include "torch/serial.h"
 
 namespace convscope {
 
@@ -17,6 +18,7 @@ struct Trial {
 };
 
 struct Outcome {
+  Serial plan = 0;  // one of PyTorch's plans, if it ran by PyTorch's own choice
   std::string backend;
   std::string algorithm;  // empty if unknown
   Notes notes = 0;

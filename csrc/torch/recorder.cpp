@@ -47,13 +47,7 @@ double Recorder::elapsed_seconds() const {
   return std::chrono::duration<double>(std::chrono::steady_clock::now() - start_).count();
 }
 
-std::string Recorder::tally(const Event& event) {
-  if (out_of_steps_ || (options.seconds && elapsed_seconds() > *options.seconds)) return "";
-  const int64_t step = step_counter_.observe(event.clue);
-  out_of_steps_ = options.steps && step > *options.steps;
-  if (out_of_steps_) return "";
-  if (std::exchange(steps_, step) == 0) start_ = std::chrono::steady_clock::now();
-
+size_t Recorder::look_up_row(const Event& event) {
   const Layer* layer = event.layer;
   const Outcome& outcome = event.outcome;
   const std::string* name = name_in(options.names, layer);
@@ -76,7 +70,30 @@ std::string Recorder::tally(const Event& event) {
     rows_.push_back({name ? std::optional(*name) : std::nullopt, std::string(model), compiled,
                      event.problem, event.device, outcome, event.copied, steps_});
   }
-  Row& row = rows_[slot->second];
+  return slot->second;
+}
+
+Recorder::Row& Recorder::row_for(const Event& event) {
+  const std::array<Serial, 3> key = {event.call, event.layer ? event.layer->serial : 0,
+                                     event.outcome.plan};
+  if (!event.call || !event.outcome.plan) return rows_[look_up_row(event)];
+  uint64_t hash = 0;
+  for (Serial part : key) hash = (hash + part) * 0x9E3779B97F4A7C15;
+  Shortcut& shortcut = shortcuts_[hash >> (64 - kShortcutBits)];
+  if (shortcut.key != key) shortcut = {key, look_up_row(event)};
+  return rows_[shortcut.row];
+}
+
+std::string Recorder::tally(const Event& event) {
+  if (out_of_steps_ || (options.seconds && elapsed_seconds() > *options.seconds)) return "";
+  const int64_t step = step_counter_.observe(event.clue);
+  out_of_steps_ = options.steps && step > *options.steps;
+  if (out_of_steps_) return "";
+  if (std::exchange(steps_, step) == 0) start_ = std::chrono::steady_clock::now();
+
+  const Outcome& outcome = event.outcome;
+  Row& row = row_for(event);
+  const bool is_new = row.calls == 0;
   if (!is_new && !outcome.trials.empty()) {
     // Each thread has its own plan cache, and so tunes again.
     row.outcome.tuning_seconds += outcome.tuning_seconds;
@@ -88,8 +105,9 @@ std::string Recorder::tally(const Event& event) {
 
   if (!options.follow_calls && !(options.follow_picks && is_new)) return "";
   return printable("convscope: step " + std::to_string(steps_) + "  " +
-                   (name && !name->empty() ? *name + "  " : "") + event.problem.describe() +
-                   " -> " + (outcome.algorithm.empty() ? outcome.backend : outcome.algorithm) +
+                   (row.layer && !row.layer->empty() ? *row.layer + "  " : "") +
+                   event.problem.describe() + " -> " +
+                   (outcome.algorithm.empty() ? outcome.backend : outcome.algorithm) +
                    (outcome.chosen.empty() ? "" : " (" + outcome.chosen + ")"));
 }
 

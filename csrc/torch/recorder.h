@@ -29,6 +29,7 @@ struct Event {
   bool captured;   // into a CUDA graph
   const StepClue& clue;
   std::array<bool, 3> copied;  // by Role
+  Serial call;
 };
 
 // Safe to use from any thread.
@@ -58,12 +59,23 @@ class Recorder {
     int64_t calls = 0, benchmark_calls = 0, captured_calls = 0;
   };
 
+  // Finds a row again without reading its names or its problem, which are seldom still in the
+  // processor's cache by the next step.
+  struct Shortcut {
+    std::array<Serial, 3> key = {};  // call, layer, plan
+    size_t row = 0;
+  };
+  static constexpr int kShortcutBits = 11;
+
   double elapsed_seconds() const;
 
+  size_t look_up_row(const Event& event);  // adds it if it is new
+  Row& row_for(const Event& event);
   std::string tally(const Event& event);  // returns the line to print, if any
 
   std::vector<Row> rows_;
   std::unordered_map<std::string, size_t> index_;
+  std::vector<Shortcut> shortcuts_ = std::vector<Shortcut>(1 << kShortcutBits);
   std::unordered_map<std::string, int64_t> skipped_;
   std::chrono::steady_clock::time_point start_;
   int64_t steps_ = 0;

@@ -61,19 +61,19 @@ at::Tensor forward_kernel(const at::Tensor& input, const at::Tensor& weight,
       forward_origin(blocks->rules, !blocks->recorders.empty() || needs_layer(blocks->rules));
   leave_for_tag(origin);
   const UnobservedCall inside;
-  const auto call = cached_forward_call(
+  const std::vector<Call>& calls = cached_forward_calls(
       {input, weight, stride, padding, dilation, transposed, output_padding, groups}, bias,
       deterministic, allow_tf32);
   Visit visit(*blocks, origin, benchmark, forward_clue(origin, input, weight));
   at::Tensor output;
-  if (!call) {
+  if (calls.empty()) {
     output = stock();
     visit.count_unrecordable(input);
     return output;
   }
-  output = visit.try_forced(*call, {input, weight, {}});
+  output = visit.try_forced(calls.front(), input, weight, {});
   if (!output.defined()) {
-    visit.run_stock({*call}, [&] { output = stock(); });
+    visit.run_stock(calls, [&] { output = stock(); });
   } else if (bias && bias->defined()) {
     output.add_(at::native::reshape_bias(output.dim(), *bias));
   }
@@ -101,7 +101,7 @@ Gradients backward_kernel(const at::Tensor& grad_output, const at::Tensor& input
   const UnobservedCall inside;
   const Arguments arguments{input,    weight,     stride,         padding,
                             dilation, transposed, output_padding, groups};
-  std::vector<Call> calls = cached_backward_calls(arguments, grad_output, mask[0], mask[1]);
+  const std::vector<Call>& calls = cached_backward_calls(arguments, grad_output, mask[0], mask[1]);
   Visit visit(*blocks, origin, at::globalContext().benchmarkCuDNN(), {.in_backward = true});
 
   // Both passes read the gradient, so bring it into their layout once.
@@ -113,7 +113,7 @@ Gradients backward_kernel(const at::Tensor& grad_output, const at::Tensor& input
   Tensors forced;
   for (const Call& call : calls) {
     const Role role = call.problem.result();  // its place in the mask too
-    forced[role] = visit.try_forced(call, {input, weight, grad});
+    forced[role] = visit.try_forced(call, input, weight, grad);
     mask[role] = !forced[role].defined();
   }
 
@@ -126,8 +126,9 @@ Gradients backward_kernel(const at::Tensor& grad_output, const at::Tensor& input
       std::get<2>(gradients) = grad_output.sum(axes);
     }
   } else {
-    if (any_forced) calls = cached_backward_calls(arguments, grad_output, mask[0], mask[1]);
-    visit.run_stock(calls, [&] { gradients = stock(); });
+    visit.run_stock(
+        any_forced ? cached_backward_calls(arguments, grad_output, mask[0], mask[1]) : calls,
+        [&] { gradients = stock(); });
   }
   if (forced[kInput].defined()) std::get<0>(gradients) = std::move(forced[kInput]);
   if (forced[kWeight].defined()) std::get<1>(gradients) = std::move(forced[kWeight]);

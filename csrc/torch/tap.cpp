@@ -22,11 +22,12 @@ thread_local int unobserved_depth = 0;
 thread_local std::unordered_map<const void*, Outcome> known_plans;
 
 const Outcome& describe_plan(RawDescriptor plan, bool with_json) {
-  if (known_plans.size() >= kMostKnownPlans) known_plans.clear();
   Outcome& what = known_plans[plan];
   try {
     if (what.backend.empty()) {
+      what.plan = next_serial();
       what.backend = "cudnn";
+      what.chosen = "cached";  // unless the observer sees it being picked
       const EngineConfig config = config_of_plan(plan);
       what.algorithm = config.choice.id();
       what.notes = config.notes;
@@ -76,8 +77,9 @@ cudnnStatus_t on_create(cudnnBackendDescriptorType_t type, RawDescriptor* create
   const cudnnStatus_t status = original<cudnnBackendCreateDescriptor>(type, created);
   if (status != CUDNN_STATUS_SUCCESS) return status;
   if (type == CUDNN_BACKEND_EXECUTION_PLAN_DESCRIPTOR) {
-    known_plans.erase(*created);
     if (Observer* observer = Observer::current()) observer->plan_created(*created);
+    known_plans.erase(*created);
+    if (known_plans.size() >= kMostKnownPlans) known_plans.clear();
   } else if (const auto operation = operation_described_by(type)) {
     if (Observer* observer = Observer::current()) {
       observer->search_began(*operation);

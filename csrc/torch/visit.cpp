@@ -33,7 +33,8 @@ Visit::Visit(const OpenBlocks& blocks, const Origin& origin, bool benchmark, con
   }
 }
 
-at::Tensor Visit::try_forced(const Call& call, const Tensors& tensors) {
+at::Tensor Visit::try_forced(const Call& call, const at::Tensor& input, const at::Tensor& weight,
+                             const at::Tensor& grad_output) {
   const auto decision = decide(origin_, call);
   if (!decision) return {};
   Forced& left = left_to_pytorch_[static_cast<size_t>(call.problem.pass)];
@@ -41,7 +42,7 @@ at::Tensor Visit::try_forced(const Call& call, const Tensors& tensors) {
     left.chosen = decision->chosen;  // PyTorch is about to do just that
     return {};
   }
-  Forced forced = run_decision(*decision, origin_, call, tensors, label_);
+  Forced forced = run_decision(*decision, origin_, call, {input, weight, grad_output}, label_);
   if (!forced.result.defined()) {
     left = std::move(forced);
     return {};
@@ -75,10 +76,15 @@ void Visit::run_stock(const std::vector<Call>& calls, c10::function_ref<void()> 
     stock();
   }
   for (size_t i = 0; i < calls.size(); ++i) {
-    Outcome outcome = observer.take_outcome(i);
-    if (outcome.backend.empty()) outcome = unheard_outcome(calls[i]);
+    const Outcome& heard = observer.conclude(i);
     const Forced& left = left_to_pytorch_[static_cast<size_t>(calls[i].problem.pass)];
+    if (!heard.backend.empty() && !left.chosen) {
+      record(calls[i], heard);
+      continue;
+    }
+    Outcome outcome = heard.backend.empty() ? unheard_outcome(calls[i]) : heard;
     if (left.chosen) {
+      outcome.plan = 0;
       outcome.chosen = left.chosen;
       outcome.reason = left.reason;
       if (left.reason.empty()) outcome.algorithm = kNative;
@@ -96,8 +102,9 @@ void Visit::count_unrecordable(const at::Tensor& input) {
 }
 
 void Visit::record(const Call& call, const Outcome& outcome) {
-  const Event event{call.problem, origin_.layer.get(),       call.device, outcome,
-                    benchmark_,   is_capturing(call.device), clue_,       call.copied};
+  const Event event{call.problem, origin_.layer.get(), call.device,
+                    outcome,      benchmark_,          is_capturing(call.device),
+                    clue_,        call.copied,         call.serial};
   for (const auto& recorder : blocks_.recorders) recorder->add(event);
 }
 

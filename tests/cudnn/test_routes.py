@@ -12,7 +12,16 @@ from convscope.native import extension
 from convscope.values.problem import PASSES
 from helpers import assert_close, flags, native_bench, random_problem, reference, step, tensors_for
 
-ROUTES = ["crop", "direct", "fft", "fold_batch", "matmul", "relayout", "space_to_depth"]
+ROUTES = [
+    "crop",
+    "direct",
+    "fft",
+    "fold_batch",
+    "fold_width",
+    "matmul",
+    "relayout",
+    "space_to_depth",
+]
 ROUTES += [f"split_{axis}_{count}" for axis in ("batch", "space") for count in (2, 32, 8)]
 
 
@@ -28,6 +37,11 @@ def problems_for(route, device, count):
         problem = random_problem(rng, dtype=rng.choice(dtypes), allow_tf32=rng.random() < 0.5)
         if route in ("route:split_batch_32", "route:fold_batch"):
             problem = problem.replace(input=(rng.randint(32, 40), *problem.input[1:]))
+        if route == "route:fold_width":
+            if 1 in (problem.input[1], problem.output[1]):
+                continue  # PyTorch would take it for contiguous
+            with contextlib.suppress(ValueError):
+                problem = problem.replace(input=(*problem.input[:-1], rng.choice([4, 12, 48])))
         if applies(route, problem):
             count -= 1
             yield problem

@@ -202,6 +202,30 @@ def test_gradcheck_with_an_engine(operator):
     assert {row.chosen for row in recording} == {"forced"}
 
 
+def test_a_direct_kernel_compiles_during_capture_and_runs_on_a_new_thread():
+    problem = Problem((4, 24, 17, 19), (24, 1, 5, 3), groups=24, layout="channels_last")
+    x, w, *_ = tensors_for(problem, "cuda")
+    graph = torch.cuda.CUDAGraph()
+    with convscope.force("route:direct"):
+        with torch.cuda.graph(graph):
+            captured = convolve(problem, x, w)
+        x.mul_(2)
+        graph.replay()
+        threaded = on_fresh_thread(lambda: convolve(problem, x, w))
+        names = kernel_names(lambda: convolve(problem, x, w))
+    assert names == ["convscope_direct_pack_filter", "convscope_direct_convolve"]
+    truth = convolve(problem, x.double(), w.double()).float()
+    torch.testing.assert_close([captured, threaded], [truth] * 2, atol=1e-4, rtol=1e-5)
+
+
+def test_the_direct_route_reaches_past_32_bit_offsets():
+    problem = Problem((5, 8, 8192, 8192), (8, 1, 3, 3), groups=8, stride=2, dtype="bfloat16")
+    for name in PASSES:
+        assert (
+            native_bench(problem.replace(pass_=name), "cuda").check("route:direct")["fault"] is None
+        )
+
+
 @pytest.mark.parametrize("selector", ["tensor_core", "route:relayout"])
 def test_side_streams_and_graph_capture(selector):
     x, w, *_ = tensors_for(PROBLEM, "cuda")

@@ -44,6 +44,15 @@ def test_every_released_format_opens_whole(kind, name):
     assert contains(kind.load(SAMPLES / name).to_dict(), saved)
 
 
+@pytest.mark.parametrize("field", ["calls", "workspace", "tuning_seconds"])
+def test_a_negative_amount_is_refused_with_its_place(tmp_path, field):
+    data = json.loads((SAMPLES / "recording-1.json").read_text())
+    data["convolutions"][1][field] = -1
+    (tmp_path / "run.json").write_text(json.dumps(data))
+    with pytest.raises(ValueError, match=rf"convolutions\[1\]\.{field} cannot be negative"):
+        Recording.load(tmp_path / "run.json")
+
+
 def test_reading_needs_no_torch():
     code = f"""
         import sys, convscope

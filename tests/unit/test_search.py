@@ -22,7 +22,7 @@ class FakeBench:
         }
         self.log = []
 
-    def listed(self):
+    def listed(self, groups=1, backend="cudnn"):
         candidates = [
             Candidate(
                 name,
@@ -34,7 +34,11 @@ class FakeBench:
             if spec.get("listed", True)
         ]
         return Candidates(
-            Environment(), Problem((1, 1, 1), (1, 1, 1)), "listed", "cudnn", candidates=candidates
+            Environment(),
+            Problem((1, groups, 1), (groups, 1, 1), groups=groups),
+            "listed",
+            backend,
+            candidates=candidates,
         )
 
     def call(self, operation, selector=None, algorithm=None, **options):
@@ -59,6 +63,8 @@ class FakeBench:
         if wait := spec.pop("first_wait", None):
             return {"samples_us": [wait], "host_us": 0}
         time = spec.pop("lucky_first", spec["time"])
+        if not options.get("placement"):
+            time = spec.get("first_placement", time)
         return {"samples_us": [time] * options["samples"], "host_us": spec.get("host", 1)}
 
     def built(self):
@@ -124,6 +130,32 @@ def test_a_route_must_win_with_its_host_time_counted():
     assert tuned(algorithms)[0] == "eng1"
     assert tuned(algorithms, cuda_graphs=True)[0] == "route:matmul"
     assert tuned(algorithms, cuda_graphs=True, routes=False)[0] == "eng1"
+
+
+@pytest.mark.parametrize(
+    ("direct", "settings", "winner", "engines_built"),
+    [
+        (50, {}, "route:direct", 4),
+        (50, {"backend": "cuda_depthwise2d"}, "route:direct", 0),
+        (50, {"groups": 1}, "eng6", 6),
+        (50, {"every_kind": True}, "eng6", 6),
+        (90, {}, "eng6", 6),
+        ({"time": 50, "host": 95}, {}, "eng6", 6),
+        ({"time": 50, "fate": "wrong"}, {}, "eng6", 6),
+    ],
+)
+def test_a_clear_lead_on_a_depthwise_problem_spares_the_slow_engines(
+    direct, settings, winner, engines_built
+):
+    engines = {f"eng{i}": 100 for i in range(1, 6)} | {"eng6": 40}
+    bench = FakeBench(engines | {"native": 100, "route:direct": direct})
+    listed = bench.listed(settings.get("groups", 8), settings.get("backend", "cudnn"))
+    pick = Tuner(Search(bench), listed, Options(), math.inf, "every_kind" in settings).run()
+    assert (pick.algorithm, len(bench.built() & set(engines))) == (winner, engines_built)
+
+
+def test_a_lead_that_owes_to_one_placement_does_not_unseat_the_heuristic_pick():
+    assert tuned({"eng1": 100, "eng2": {"time": 103, "first_placement": 95}})[0] == "eng1"
 
 
 def test_routes_that_spread_nan_need_permission():

@@ -48,7 +48,7 @@ def _running_order(listed: Candidates) -> list[Candidate]:
         listed,
         key=lambda c: (
             c.id != listed.predicted,
-            "runtime_compiled" in c.notes,
+            "runtime_compiled" in c.notes and c.id != ids.DIRECT,
             min(c.ranks.values(), default=NATIVE_PLACE if c.id == ids.NATIVE else ROUTE_PLACE),
         ),
     )

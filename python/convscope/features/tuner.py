@@ -6,6 +6,7 @@ import math
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from itertools import chain, islice
 
 from convscope.features.finding import is_promising
 from convscope.features.search import Search, beats, time_of
@@ -20,6 +21,9 @@ EFFORTS = ("normal", "high", "max")
 FULL_DEPTH, KNOB_DEPTH, NEAR_LEAD = 12, 24, 1.3
 # Compiling takes about a second, so it goes no further for these than PyTorch's autotuner does.
 COMPILED_DEPTH = 10
+# On a depthwise problem cuDNN's general engines take up to seconds a run. Where the direct route is
+# this far ahead of PyTorch's pick, only the first few, which are made for such problems, are tried.
+DIRECT_LEAD, DEPTHWISE_DEPTH = 1.25, 3
 KNOB_SEARCH_ENGINES = 3
 VALUES_PER_KNOB = 24
 INDEX_LIMIT = 2**31
@@ -54,12 +58,19 @@ def sources_from(options: Options, least_effort: str) -> set[str]:
 
 class Tuner:
     def __init__(
-        self, search: Search, listed: Candidates, options: Options, stop_at: float
+        self,
+        search: Search,
+        listed: Candidates,
+        options: Options,
+        stop_at: float,
+        every_kind: bool = False,
     ) -> None:
+        """With `every_kind` it looks for cuDNN's best engine even where a route is sure to win."""
         self.search = search
         self.listed = listed
         self.options = options
         self.stop_at = stop_at  # on time.monotonic; no candidate is started later
+        self.every_kind = every_kind or options.effort != "normal"
         self.finished = True
         search.know(listed)
 
@@ -157,7 +168,7 @@ class Tuner:
         routes = [c for c in search.ranked(cudnn=False) if self._cost(c) < 1.3 * bar][:3]
         field = [*engines, *routes, *rivals]
         if len({c.id for c in field}) > 1:
-            search.retime(field, rounds=2, samples=3)
+            search.retime(field, rounds=3, samples=3)
 
         winner = self._first_sound(engines) or self._first_sound(search.ranked(cudnn=True))
         if baseline and (not winner or not beats(winner, baseline)) and search.verify(baseline):
@@ -168,16 +179,32 @@ class Tuner:
                 return route
         return winner
 
+    def _direct_is_far_ahead(self, baseline: Candidate) -> bool:
+        problem = self.listed.problem
+        depthwise = 1 < problem.groups == problem.input[1]
+        if self.every_kind or not depthwise or all(c.id != ids.DIRECT for c in self._routes()):
+            return False
+        direct = self._try(ids.DIRECT)
+        return (
+            direct is not None
+            and DIRECT_LEAD * self._cost(direct) <= self._cost(baseline)
+            and self.search.verify(direct)
+        )
+
+    def _challengers(self, baseline: Candidate | None) -> Iterator[Candidate]:
+        if baseline is None or baseline.status != "ok":
+            # Where cuDNN's first choice fails, its others tend to be slow too.
+            return chain(self._routes(), self._engines())
+        if not self._direct_is_far_ahead(baseline):
+            return chain(self._engines(), self._routes())
+        engines = islice(self._engines(), DEPTHWISE_DEPTH if self.listed.backend == "cudnn" else 0)
+        return chain(engines, (c for c in self._routes() if "fft" in c.notes and "/" not in c.id))
+
     def run(self) -> Pick | str:
         """The pick, or the reason why there is none."""
         baseline = self._try("" if self.listed.backend == "cudnn" else ids.NATIVE)
-        # Where cuDNN's first choice fails, its others tend to be slow too: routes go first.
-        early_routes = baseline is None or baseline.status != "ok"
-        for group in (
-            (self._routes, self._engines) if early_routes else (self._engines, self._routes)
-        ):
-            for candidate in group():
-                self._try(candidate.id)
+        for candidate in self._challengers(baseline):
+            self._try(candidate.id)
         if self.options.effort == "max":
             self._search_knobs()
 

@@ -34,6 +34,8 @@ SHORTEST_SHARE_SECONDS = 2.0
 # The rest of a share is for the finalists and the check.
 SEARCH_FRACTION = 0.7
 SHORTEST_PATIENCE_SECONDS = 3.0
+# Kept back from a budget, to stop a kernel that is still running and to save.
+CLOSING_SECONDS = 1.5
 
 
 def tune_problem(
@@ -171,7 +173,8 @@ def tune(
     `cuda_graphs` leaves host time out of account.
     In a torch.distributed job every rank must call this, unless `distributed` is false.
     """
-    deadline = time.monotonic() + (math.inf if budget is None else positive("budget", budget))
+    seconds = math.inf if budget is None else positive("budget", budget)
+    deadline = time.monotonic() + seconds - min(CLOSING_SECONDS, seconds / 10)
     options = Options(
         choice("effort", effort, EFFORTS),
         parse_bytes(max_workspace),

@@ -80,7 +80,7 @@ def measure(worker: client.Worker, job: Job, picks_hold: bool) -> Measured | Non
         copies = _copy_times(bench, job)
     except Failed:
         return None
-    tuned = Tuner(search, listed, Options(), math.inf).run()
+    tuned = Tuner(search, listed, Options(), math.inf, every_kind=True).run()
     engines = search.ranked(cudnn=True)
     engine = Choice(engines[0].id) if engines else Choice()
     by_route = (

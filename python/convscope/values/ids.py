@@ -7,6 +7,7 @@ import re
 from convscope.errors import InputError
 
 NATIVE = "native"
+DIRECT = "route:direct"
 FAMILIES = ("fft", "winograd", "tensor_core", "nondeterministic", "runtime_compiled")
 LEGACY_NAMES = (
     "IMPLICIT_GEMM",

@@ -17,6 +17,17 @@ T = TypeVar("T")
 FORMAT = 1
 LARGEST_NUMBER = 2**63
 MISSPELLING_LIKENESS = 0.8  # one wrong letter in five
+NEVER_NEGATIVE = frozenset(
+    (
+        "calls",
+        "benchmark_calls",
+        "captured_calls",
+        "steps",
+        "workspace",
+        "time_us",
+        "tuning_seconds",
+    )
+)
 _WORDS = {str: "text", int: "a whole number", float: "a number", bool: "true or false"}
 
 
@@ -100,7 +111,11 @@ def _dataclass_reader(cls: Any, from_file: bool) -> Reader:
         for name in required:
             if name not in data:
                 raise _Mismatch(f" has no {name!r}.")
-        return cls(**_read_items((k, readers[k], v) for k, v in data.items() if k in readers))
+        values = _read_items((k, readers[k], v) for k, v in data.items() if k in readers)
+        for name in values.keys() & NEVER_NEGATIVE:
+            if isinstance(values[name], int | float) and values[name] < 0:
+                raise _Mismatch(f".{name} cannot be negative.")
+        return cls(**values)
 
     return read
 
