@@ -107,9 +107,9 @@ void bind_bench(py::module_& module) {
       .def(
           "time",
           [](Bench& self, const std::string& id, int samples, double budget_us, bool cold,
-             double give_up_us, double lose_interest_us, double estimate_us, int placement) {
+             double give_up_us, double lose_interest_us, double estimate_us) {
             return self.time(id, {samples, budget_us, cold, give_up_us, lose_interest_us},
-                             estimate_us, placement);
+                             estimate_us);
           },
           WithoutGil());
 }

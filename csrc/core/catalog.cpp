@@ -1,6 +1,7 @@
 #include "core/catalog.h"
 
 #include <algorithm>
+#include <ranges>
 
 #include "core/legacy.h"
 #include "core/plan.h"
@@ -127,12 +128,16 @@ std::vector<Engine> Catalog::engines() {
 }
 
 bool Catalog::visit_eligible(const Visitor& visit) {
+  const auto offer = [&](const EngineConfig& config) {
+    const std::string id = config.choice.id();
+    return exclusion(problem_, architecture_, id, config.notes).empty() && visit(id, config.notes);
+  };
   for (Heuristic list : {policy().heuristic_b ? Heuristic::B : Heuristic::A, Heuristic::Fallback}) {
-    for (const EngineConfig& config : ranked(list)) {
-      const std::string id = config.choice.id();
-      if (exclusion(problem_, architecture_, id, config.notes).empty() && visit(id, config.notes)) {
-        return true;
-      }
+    // A whole list takes cuDNN some twenty times as long as its head, where most callers stop.
+    const auto head = ranked_configs(graph(), list, 1);
+    if (!head.empty() && offer(head[0])) return true;
+    for (const EngineConfig& config : ranked(list) | std::views::drop(head.size())) {
+      if (offer(config)) return true;
     }
   }
   return false;

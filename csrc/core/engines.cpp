@@ -102,7 +102,7 @@ Json Engine::to_json() const {
                        {"exclusion", Json::or_null(exclusion)}});
 }
 
-std::vector<EngineConfig> ranked_configs(const Graph& graph, Heuristic heuristic) {
+std::vector<EngineConfig> ranked_configs(const Graph& graph, Heuristic heuristic, int most) {
   // INSTANT is the name under which PyTorch asks for mode A.
   constexpr cudnnBackendHeurMode_t modes[] = {CUDNN_HEUR_MODE_INSTANT, CUDNN_HEUR_MODE_B,
                                               CUDNN_HEUR_MODE_FALLBACK};
@@ -117,7 +117,7 @@ std::vector<EngineConfig> ranked_configs(const Graph& graph, Heuristic heuristic
   try {
     query.finalize("heuristics");
     results = read_children(query.raw(), CUDNN_ATTR_ENGINEHEUR_RESULTS,
-                            CUDNN_BACKEND_ENGINECFG_DESCRIPTOR, -1);
+                            CUDNN_BACKEND_ENGINECFG_DESCRIPTOR, most);
   } catch (const Refused&) {
     return {};
   }

@@ -40,8 +40,8 @@ struct Engine {
 
 enum class Heuristic { A, B, Fallback };
 
-// Best first. A list that cuDNN cannot make for this problem is empty.
-std::vector<EngineConfig> ranked_configs(const Graph& graph, Heuristic heuristic);
+// Best first; all, or the first `most`. A list that cuDNN cannot make for this problem is empty.
+std::vector<EngineConfig> ranked_configs(const Graph& graph, Heuristic heuristic, int most = -1);
 std::vector<Engine> all_engines(const Graph& graph);
 
 EngineConfig make_config(const Graph& graph, const EngineChoice& choice);

@@ -173,6 +173,12 @@ extern "C" __global__ void convscope_inspect(Tensor t, Index samples, double* va
   }
 }
 
+// A thread reads one 32-byte sector. Unlike writes, reads leave L2 with nothing to write back.
+extern "C" __global__ void convscope_evict(Bits* words) {
+  Bits& word = words[4 * first_index()];
+  if (word == scramble(first_index())) word = 0;  // so that the read is not optimised away
+}
+
 // Holds the stream until the host publishes `ticket`, or patience runs out.
 extern "C" __global__ void convscope_gate(const volatile Bits* published, Bits ticket,
                                           Bits patience_ns) {

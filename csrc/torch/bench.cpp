@@ -16,10 +16,6 @@
 namespace convscope {
 namespace {
 
-// Where tensors lie decides how they share L2, and moves a time by a few percent when they are
-// about its size. Larger ones are not worth the memory of a copy.
-constexpr int64_t kLargestMovedBytes = 160 << 20;
-
 template <class Items>
 Json each_to_json(const Items& items) {
   std::vector<Json> converted;
@@ -54,29 +50,12 @@ struct Bench::State {
   Factory factory{problem, device};
   std::map<std::string, std::unique_ptr<Algorithm>> built = {};
   // Made on first use: listing needs no memory.
-  std::map<int, std::unique_ptr<Rig>> rigs = {};  // by placement
-  int placement = 0;
+  std::unique_ptr<Rig> lazy_rig = nullptr;
   std::unique_ptr<Timer> timer = nullptr;
 
   Rig& rig() {
-    std::unique_ptr<Rig>& rig = rigs[placement];
-    if (!rig) rig = std::make_unique<Rig>(problem, device);
-    return *rig;
-  }
-
-  // Returns whether it moved. The old tensors stay, or the new ones would take their place.
-  bool move_to(int wanted) {
-    int64_t bytes = 0;
-    for (Role role : kRoles) bytes += problem.elements(role) * size_of(problem.dtype);
-    if (wanted == placement || device < 0 || bytes > kLargestMovedBytes) return false;
-    rig().harness().release_workspace();
-    const int before = std::exchange(placement, wanted);
-    try {
-      rig();
-    } catch (const Refused&) {
-      placement = before;  // there is no room for another copy
-    }
-    return true;
+    if (!lazy_rig) lazy_rig = std::make_unique<Rig>(problem, device);
+    return *lazy_rig;
   }
 
   const Algorithm& algorithm(const std::string& id) {
@@ -160,15 +139,11 @@ Json Bench::build(const std::string& selector) {
 }
 
 Json Bench::check(const std::string& id) {
-  state_->move_to(0);  // which has the reference
   return state_->rig().check(state_->algorithm(id)).to_json();
 }
 
-Json Bench::time(const std::string& id, const TimerOptions& options, double estimate_us,
-                 int placement) {
-  const bool moved = state_->move_to(placement);
+Json Bench::time(const std::string& id, const TimerOptions& options, double estimate_us) {
   const auto launch = state_->launcher(id);
-  if (moved && estimate_us > 0) launch();  // warms L2; with no estimate the timer does that
   if (!state_->timer) state_->timer = std::make_unique<Timer>(state_->rig().harness().place());
   return state_->timer->time(launch, options, estimate_us).to_json();
 }

@@ -29,8 +29,7 @@ class Bench {
   Json build(const std::string& selector);
   // These take the id that build returned.
   Json check(const std::string& id);
-  // Each `placement` is a copy of the tensors, elsewhere in memory.
-  Json time(const std::string& id, const TimerOptions& options, double estimate_us, int placement);
+  Json time(const std::string& id, const TimerOptions& options, double estimate_us);
   double run(const std::string& id, int times);  // waits; returns wall microseconds for each
   std::string cudnn_json(const std::string& id);
 

@@ -24,6 +24,7 @@ from helpers import (
     step,
     tensors_for,
 )
+from zoo import Job
 
 PROBLEM = Problem((8, 32, 28, 28), (32, 32, 3, 3), padding=1)
 WRONG = Problem(
@@ -259,6 +260,23 @@ def test_frozen_picks_replay_what_the_autotuner_chose():
     assert [(row.algorithm, "pick") for row in first] == [
         (row.algorithm, row.chosen) for row in second
     ]
+
+
+def test_unseen_shapes_run_what_pytorchs_heuristic_mode_runs():
+    job = Job("resnet50", 3)
+    picks = convscope.tune(PROBLEM, routes=False)
+
+    def ran():
+        with convscope.record(job.model) as recording:
+            job.step()
+        return recording
+
+    with flags(benchmark=True), convscope.apply(picks):
+        ours = ran()
+    with flags(benchmark=False):
+        theirs = ran()
+    assert {row.chosen for row in ours} == {"unseen"}
+    assert [row.algorithm for row in ours] == [row.algorithm for row in theirs]
 
 
 def test_the_widest_tune_keeps_to_the_settings():

@@ -63,8 +63,8 @@ class FakeBench:
         if wait := spec.pop("first_wait", None):
             return {"samples_us": [wait], "host_us": 0}
         time = spec.pop("lucky_first", spec["time"])
-        if not options.get("placement"):
-            time = spec.get("first_placement", time)
+        if spec.get("lucky_sittings"):
+            time = spec["lucky_sittings"].pop()
         return {"samples_us": [time] * options["samples"], "host_us": spec.get("host", 1)}
 
     def built(self):
@@ -154,8 +154,11 @@ def test_a_clear_lead_on_a_depthwise_problem_spares_the_slow_engines(
     assert (pick.algorithm, len(bench.built() & set(engines))) == (winner, engines_built)
 
 
-def test_a_lead_that_owes_to_one_placement_does_not_unseat_the_heuristic_pick():
-    assert tuned({"eng1": 100, "eng2": {"time": 103, "first_placement": 95}})[0] == "eng1"
+@pytest.mark.parametrize("rival", ["eng2", "route:matmul"])
+def test_a_slim_lead_unseats_the_heuristic_pick_only_if_it_shows_again(rival):
+    for time, winner in ((104, "eng1"), (96, rival)):
+        spec = {"time": time, "lucky_sittings": [96] * 4}  # the probe, and the finalists' rounds
+        assert tuned({"eng1": 100, rival: spec})[0] == winner
 
 
 def test_routes_that_spread_nan_need_permission():

@@ -158,17 +158,14 @@ class Search:
         return candidate.status == "ok"
 
     def retime(self, candidates: Iterable[Candidate], rounds: int = 3, samples: int = 5) -> None:
-        """Replaces their times with fresh ones, taken in turns so that drift hits all alike.
-
-        Each round has the tensors elsewhere in memory, so that no time owes to a lucky place.
-        """
+        """Replaces their times with fresh ones, taken in turns so that drift hits all alike."""
         field = [c for c in {c.id: c for c in candidates}.values() if time_of(c) < LONGEST_RUN_US]
         timings: dict[str, list[dict[str, Any]]] = {c.id: [] for c in field}
         for turn in range(rounds):
             for candidate in field[:: -1 if turn % 2 else 1]:
                 if candidate.time_us is not None:
                     with self._failures_marked_on(candidate):
-                        timing = self._time(candidate, samples, 1000 * samples, placement=turn)
+                        timing = self._time(candidate, samples, 1000 * samples)
                         timings[candidate.id].append(timing)
         for candidate in field:
             if candidate.time_us is not None:

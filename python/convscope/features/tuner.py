@@ -24,6 +24,8 @@ COMPILED_DEPTH = 10
 # On a depthwise problem cuDNN's general engines take up to seconds a run. Where the direct route is
 # this far ahead of PyTorch's pick, only the first few, which are made for such problems, are tried.
 DIRECT_LEAD, DEPTHWISE_DEPTH = 1.25, 3
+# A lead over PyTorch's pick that is under this must show twice: the best of many is often lucky.
+SURE_LEAD = 1.08
 KNOB_SEARCH_ENGINES = 3
 VALUES_PER_KNOB = 24
 INDEX_LIMIT = 2**31
@@ -179,6 +181,16 @@ class Tuner:
                 return route
         return winner
 
+    def _confirmed(self, winner: Candidate | None, baseline: Candidate | None) -> Candidate | None:
+        if winner is None or baseline is None or winner is baseline or baseline.status != "ok":
+            return winner
+        if time_of(baseline) >= SURE_LEAD * time_of(winner):
+            return winner
+        self.search.retime([winner, baseline], rounds=4, samples=5)
+        if not beats(winner, baseline) and self.search.verify(baseline):
+            return baseline
+        return winner if winner.status == "ok" else None
+
     def _direct_is_far_ahead(self, baseline: Candidate) -> bool:
         problem = self.listed.problem
         depthwise = 1 < problem.groups == problem.input[1]
@@ -208,7 +220,7 @@ class Tuner:
         if self.options.effort == "max":
             self._search_knobs()
 
-        winner = self._decide(baseline)
+        winner = self._confirmed(self._decide(baseline), baseline)
         if winner is None:
             tried = self.search.results()
             reasons = [

@@ -29,6 +29,7 @@ NO_GPU = (
     "try `convscope list --gpu h200`, or run `convscope doctor`."
 )
 CALL_TIMING_US = 20_000
+MOST_MEMORY_KEPT = 256 * 2**20
 
 
 class Server:
@@ -63,7 +64,9 @@ class Server:
 
     def release(self) -> None:
         self.problem = self.bench = None
-        torch.cuda.empty_cache()
+        # Where tensors lie decides how they share L2, so reusing the memory makes timings repeat.
+        if torch.cuda.memory_reserved() > MOST_MEMORY_KEPT:
+            torch.cuda.empty_cache()
 
     def candidates(self, legacy: bool, route_engines: int) -> dict[str, Any]:
         return {"backend": self.bench.backend(), **self.bench.candidates(legacy, route_engines)}
@@ -86,18 +89,10 @@ class Server:
         give_up_us: float = LONGEST_RUN_US,
         lose_interest_us: float = LONGEST_RUN_US,
         estimate_us: float = 0,
-        placement: int = 0,
     ) -> Any:
         """See TimerOptions in csrc/core/timer.h."""
         return self.bench.time(
-            algorithm,
-            samples,
-            budget_us,
-            cold,
-            give_up_us,
-            lose_interest_us,
-            estimate_us,
-            placement,
+            algorithm, samples, budget_us, cold, give_up_us, lose_interest_us, estimate_us
         )
 
     def memory(self, algorithm: str) -> int | None:
