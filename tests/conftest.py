@@ -7,6 +7,9 @@ ROOT = Path(__file__).resolve().parents[1]
 os.environ["PYTHONPATH"] = os.pathsep.join(
     str(ROOT / name) for name in ("python", "tests", "benchmarks")
 )
+# oneDNN's AVX-512 kernels return garbage for some tiny channels-last shapes in stock PyTorch, such
+# as 2x1x12x2 under a 3x1x5x3 filter with stride (1, 3) and padding 1. The routes would be blamed.
+os.environ["ONEDNN_MAX_CPU_ISA"] = "AVX2"
 
 
 def pytest_configure(config):
