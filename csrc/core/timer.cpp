@@ -18,8 +18,6 @@ constexpr int kLaunchesPerRound = 72;
 // An algorithm that waits for the stream, or fills the queue, would wait on the gate for ever.
 constexpr unsigned long long kGatePatienceNs = 20'000'000;
 constexpr int kThreadsToEvict = 256;
-// Filling L2 takes some 15 us, so what it held before cannot move a longer launch by much.
-constexpr double kLongestSettledUs = 2000;
 
 double now_us() {
   const auto now = std::chrono::steady_clock::now().time_since_epoch();
@@ -75,7 +73,7 @@ void Timer::evict_l2() {
   const size_t bytes = 2 * static_cast<size_t>(device_attribute(cudaDevAttrL2CacheSize));
   if (!eviction_) eviction_ = place_.allocate(bytes);
   const Kernel evict = core_kernel("convscope_evict");
-  // L2 does not always drop its oldest line, so one sweep leaves some behind.
+  // Twice, since nothing promises that L2 drops its oldest line first.
   for (int sweep = 0; sweep < 2; ++sweep) {
     evict(bytes / (32 * kThreadsToEvict), kThreadsToEvict, place_.stream, eviction_.get());
   }
@@ -138,14 +136,6 @@ Timing Timer::time(const Launch& launch, const TimerOptions& options, double est
     Timing first = round(1, 1);
     estimate_us = first.median_us();
     if (estimate_us > std::min(options.budget_us, options.lose_interest_us)) return first;
-  }
-
-  if (place_.gpu && !options.cold && estimate_us < kLongestSettledUs) {
-    // Lines that earlier work left in L2 can stay for hundreds of launches, and move their time by
-    // several percent. So every warm timing starts alike: L2 holds only what this launch put there.
-    evict_l2();
-    launch();
-    launch();
   }
 
   const int batch =

@@ -23,6 +23,8 @@ ROUTES = [
     "space_to_depth",
 ]
 ROUTES += [f"split_{axis}_{count}" for axis in ("batch", "space") for count in (2, 32, 8)]
+EVERY_ID = ["native", *(f"route:{name}" for name in ROUTES)]
+SHARES = {"route:direct": 4}  # it compiles for each shape, which is slow in one process
 
 
 def applies(route, problem):
@@ -52,9 +54,13 @@ def test_every_route_is_covered_here():
 
 
 @pytest.mark.filterwarnings("error:convscope")
-@pytest.mark.parametrize("route", ["native", *(f"route:{name}" for name in ROUTES)])
-def test_route_returns_what_pytorch_would(device, route):
-    for problem in problems_for(route, device, 12 if "split" in route else 40):
+@pytest.mark.parametrize(
+    ("route", "share"),
+    [(route, share) for route in EVERY_ID for share in range(SHARES.get(route, 1))],
+)
+def test_route_returns_what_pytorch_would(device, route, share):
+    problems = list(problems_for(route, device, 12 if "split" in route else 40))
+    for problem in problems[share :: SHARES.get(route, 1)]:
         tensors = tensors_for(problem, device)
         with flags(tf32=problem.allow_tf32):
             stock = step(problem, *tensors)

@@ -42,6 +42,10 @@ class FakeBench:
         )
 
     def call(self, operation, selector=None, algorithm=None, **options):
+        if operation == "release":
+            for spec in self.algorithms.values():
+                spec["time"] = spec.get("afresh", spec["time"])
+            return None
         if operation == "engines":
             knob = {"type": 2, "minimum": 0, "maximum": 3, "stride": 1}
             return [{"id": "eng1", "refusal": None, "exclusion": None, "knobs": [knob]}]
@@ -63,8 +67,6 @@ class FakeBench:
         if wait := spec.pop("first_wait", None):
             return {"samples_us": [wait], "host_us": 0}
         time = spec.pop("lucky_first", spec["time"])
-        if spec.get("lucky_sittings"):
-            time = spec["lucky_sittings"].pop()
         return {"samples_us": [time] * options["samples"], "host_us": spec.get("host", 1)}
 
     def built(self):
@@ -156,9 +158,8 @@ def test_a_clear_lead_on_a_depthwise_problem_spares_the_slow_engines(
 
 @pytest.mark.parametrize("rival", ["eng2", "route:matmul"])
 def test_a_slim_lead_unseats_the_heuristic_pick_only_if_it_shows_again(rival):
-    for time, winner in ((104, "eng1"), (96, rival)):
-        spec = {"time": time, "lucky_sittings": [96] * 4}  # the probe, and the finalists' rounds
-        assert tuned({"eng1": 100, rival: spec})[0] == winner
+    for afresh, winner in ((104, "eng1"), (96, rival)):
+        assert tuned({"eng1": 100, rival: {"time": 96, "afresh": afresh}})[0] == winner
 
 
 def test_routes_that_spread_nan_need_permission():

@@ -171,6 +171,12 @@ class Search:
             if candidate.time_us is not None:
                 self._store(candidate, timings[candidate.id])
 
+    def retime_afresh(self, candidates: Iterable[Candidate]) -> None:
+        """On new tensors and new plans, which can move some times by a few percent."""
+        with contextlib.suppress(Failed):  # then the timing fails too, and says why
+            self.bench.call("release")
+        self.retime(candidates, rounds=4)
+
     def engine_has_hung(self, algorithm: str) -> bool:
         """With these knobs or any others."""
         engine = ids.engine_of(algorithm)

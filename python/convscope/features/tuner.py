@@ -184,10 +184,10 @@ class Tuner:
     def _confirmed(self, winner: Candidate | None, baseline: Candidate | None) -> Candidate | None:
         if winner is None or baseline is None or winner is baseline or baseline.status != "ok":
             return winner
-        if time_of(baseline) >= SURE_LEAD * time_of(winner):
+        if time_of(baseline) >= SURE_LEAD * time_of(winner) or time.monotonic() > self.stop_at:
             return winner
-        self.search.retime([winner, baseline], rounds=4, samples=5)
-        if not beats(winner, baseline) and self.search.verify(baseline):
+        self.search.retime_afresh([winner, baseline])
+        if time_of(winner) >= time_of(baseline) and self.search.verify(baseline):
             return baseline
         return winner if winner.status == "ok" else None
 

@@ -64,7 +64,6 @@ class Server:
 
     def release(self) -> None:
         self.problem = self.bench = None
-        # Where tensors lie decides how they share L2, so reusing the memory makes timings repeat.
         if torch.cuda.memory_reserved() > MOST_MEMORY_KEPT:
             torch.cuda.empty_cache()
 
