@@ -93,4 +93,8 @@ bool first_time(const std::string& text) {
   return seen.insert(std::hash<std::string>()(text)).second;
 }
 
+bool first_time(const Rule& rule, const std::string& text) {
+  return first_time(std::to_string(rule.serial) + ' ' + text);
+}
+
 }  // namespace convscope

@@ -28,5 +28,7 @@ void close_block(const std::shared_ptr<Rule>& rule);
 
 // True the first time that it is given this text.
 bool first_time(const std::string& text);
+// Likewise for one block. A warning from an earlier block must not leave a later one silent.
+bool first_time(const Rule& rule, const std::string& text);
 
 }  // namespace convscope

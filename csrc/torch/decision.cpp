@@ -13,7 +13,7 @@ namespace {
 
 void complain(const Rule& rule, const std::string& message) {
   TORCH_CHECK(rule.fallback, "convscope: ", message);
-  if (first_time(message)) TORCH_WARN("convscope: ", message);
+  if (first_time(rule, message)) TORCH_WARN("convscope: ", message);
 }
 
 bool layer_in_scope(Rule& rule, const Origin& origin, const Call& call) {

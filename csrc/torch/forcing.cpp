@@ -144,7 +144,7 @@ Forced give_up(const Decision& decision, const Origin& origin, const Call& call,
   TORCH_CHECK(decision.rule->fallback || origin.second_order, message(),
               " These would work: ", alternatives(call),
               ". Or allow falling back to PyTorch's own pick.");
-  if (first_time(std::string(call.problem.bytes()) + what + reason)) {
+  if (first_time(*decision.rule, std::string(call.problem.bytes()) + what + reason)) {
     TORCH_WARN(message(), " PyTorch's own pick runs instead.");
   }
   return {{}, nullptr, "fallback", what + ": " + reason};

@@ -7,6 +7,7 @@
 
 #include "core/problem.h"
 #include "torch/layer.h"
+#include "torch/serial.h"
 
 namespace convscope {
 
@@ -19,6 +20,7 @@ using PickTable = std::unordered_map<Problem, Pick, ProblemHash>;
 struct Rule {
   enum class Kind { Force, Ban, Apply };
   Kind kind = Kind::Force;
+  const Serial serial = next_serial();
 
   ModelNames names;
   std::vector<std::string> patterns;      // none: every layer

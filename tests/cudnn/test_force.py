@@ -155,6 +155,24 @@ def test_falling_back_is_loud_and_recorded(device):
     assert "do not overlap" in recording[0].reason
 
 
+@pytest.mark.parametrize(
+    ("compiled", "algorithm", "message"),
+    [(False, "route:matmul", "own pick runs instead"), (True, A, "no layer names")],
+)
+def test_each_block_that_falls_back_warns_once(compiled, algorithm, message):
+    torch._dynamo.reset()
+    model, x = net_and_input("cpu")
+    run = torch.compile(model, backend="aot_eager") if compiled else model
+    for _ in range(2):
+        with (
+            pytest.warns(UserWarning, match=message) as caught,
+            convscope.force(algorithm, model=model, layers="stem", fallback=True),
+        ):
+            run(x)
+            run(x)
+        assert sum(message in str(warning.message) for warning in caught) == 1
+
+
 def test_patterns_that_match_nothing_raise():
     model, x = net_and_input("cpu")
     with (
