@@ -1,6 +1,5 @@
 // Multiplies and adds, tap by tap, in a kernel compiled for the shape. With few channels in a group
 // there is no matrix product worth the name, and cuDNN and PyTorch run far above the memory floor.
-#include <ATen/ops/empty.h>
 #include <c10/cuda/CUDAStream.h>
 
 #include <bit>
@@ -116,9 +115,8 @@ at::Tensor run(const Problem& p, const Tensors& given, const Algorithm*) {
   Tensors t;
   t[p.result()] = empty_for(p, p.result(), options);
   for (Role role : p.operands()) {
-    t[role] = (gpu ? given[role] : given[role].to(at::kDouble))
-                  .contiguous(memory_format(p.rank + 2, p.channels_last));
-    if (alignment_of(t[role].const_data_ptr()) < kWidestAccess) t[role] = t[role].clone();
+    t[role] = aligned(gpu ? given[role] : given[role].to(at::kDouble),
+                      memory_format(p.rank + 2, p.channels_last), kWidestAccess);
   }
   const auto data = [&](Role role) {
     return static_cast<Element*>(const_cast<void*>(t[role].const_data_ptr()));

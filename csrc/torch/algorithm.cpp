@@ -31,10 +31,7 @@ class CudnnAlgorithm final : public Algorithm {
         held[role] = at::detail::empty_cuda(result_shape_, scalar_type(problem_.dtype),
                                             at::Device(at::kCUDA), format);
       } else {
-        held[role] = tensors[role].contiguous(format);
-        if (alignment_of(held[role].const_data_ptr()) < problem_.alignment[role]) {
-          held[role] = held[role].clone(format);
-        }
+        held[role] = aligned(tensors[role], format, problem_.alignment[role]);
       }
       data[role] = const_cast<void*>(held[role].const_data_ptr());
     }
@@ -67,6 +64,12 @@ at::ScalarType scalar_type(DType dtype) {
 at::Tensor empty_for(const Problem& problem, Role role, const at::TensorOptions& options) {
   return at::empty(problem.shape(role), options,
                    memory_format(problem.rank + 2, problem.channels_last));
+}
+
+at::Tensor aligned(const at::Tensor& tensor, at::MemoryFormat format, int64_t alignment) {
+  at::Tensor result = tensor.contiguous(format);
+  if (alignment_of(result.const_data_ptr()) < alignment) result = result.clone(format);
+  return result;
 }
 
 at::Tensor packed(const at::Tensor& tensor, bool channels_last) {

@@ -35,6 +35,8 @@ at::ScalarType scalar_type(DType dtype);
 
 // An uninitialised tensor for this role in a lifted problem.
 at::Tensor empty_for(const Problem& problem, Role role, const at::TensorOptions& options);
+// The tensor in this format, at an address with this alignment, copied only if it must be.
+at::Tensor aligned(const at::Tensor& tensor, at::MemoryFormat format, int64_t alignment);
 // The tensor with exactly the packed strides of this layout, copied only if it must be.
 at::Tensor packed(const at::Tensor& tensor, bool channels_last);
 at::TensorOptions options_of(const Problem& problem, const Tensors& tensors);

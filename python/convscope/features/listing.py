@@ -12,7 +12,7 @@ from convscope.native import extension
 from convscope.native.errata import env_flag
 from convscope.values import files, ids, schema
 from convscope.values.candidates import Candidate, Candidates, Engine
-from convscope.values.problem import Problem
+from convscope.values.problem import Problem, is_depthwise
 from convscope.worker import client
 from convscope.worker.bench import Bench
 from convscope.worker.protocol import Failed
@@ -144,8 +144,7 @@ def gpu_properties(gpu: files.PathLike) -> dict[str, Any]:
 
 
 def _skips_cudnn(problem: Problem) -> bool:
-    depthwise = problem.groups > 1 and problem.groups == problem.input[1] and not problem.transposed
-    return depthwise and problem.layout == "contiguous"
+    return is_depthwise(problem) and not problem.transposed and problem.layout == "contiguous"
 
 
 def predict(problem: Problem, properties: dict[str, Any], engines: bool = False) -> Candidates:

@@ -13,7 +13,7 @@ from convscope.features import finding, listing
 from convscope.features.observing import fill_in_times, observe
 from convscope.features.progress import progress
 from convscope.features.search import Search
-from convscope.values.problem import FIELDS, Problem, field_name, flops
+from convscope.values.problem import FIELDS, Problem, field_name, flops, is_depthwise
 from convscope.values.sweep import Point, Sweep
 from convscope.worker import client
 from convscope.worker.bench import Bench
@@ -68,7 +68,7 @@ def vary(base: Problem, values: Mapping[str, str]) -> Problem:
         try:
             inputs = int(values.get("in_channels", values.get("channels", data[1])))
             outputs = int(values.get("out_channels", values.get("channels", base.output[1])))
-            depthwise = base.groups == base.input[1] > 1  # it stays so
+            depthwise = is_depthwise(base)  # it stays so
             groups = int(values.get("groups", inputs if depthwise else base.groups))
         except ValueError:
             raise InputError("Channels and groups must be whole numbers.") from None

@@ -13,6 +13,7 @@ from convscope.features.search import Search, beats, time_of
 from convscope.values import ids
 from convscope.values.candidates import Candidate, Candidates
 from convscope.values.picks import Pick
+from convscope.values.problem import is_depthwise
 from convscope.worker.protocol import OUT_OF_TIME, Failed
 
 EFFORTS = ("normal", "high", "max")
@@ -192,8 +193,7 @@ class Tuner:
         return winner if winner.status == "ok" else None
 
     def _direct_is_far_ahead(self, baseline: Candidate) -> bool:
-        problem = self.listed.problem
-        depthwise = 1 < problem.groups == problem.input[1]
+        depthwise = is_depthwise(self.listed.problem)
         if self.every_kind or not depthwise or all(c.id != ids.DIRECT for c in self._routes()):
             return False
         direct = self._try(ids.DIRECT)

@@ -308,6 +308,10 @@ def describe_setting(problem: Problem) -> str:
     return " ".join(parts)
 
 
+def is_depthwise(problem: Problem) -> bool:
+    return 1 < problem.groups == problem.input[1]
+
+
 def flops(problem: Problem) -> int:
     """Of the direct method, whichever algorithm runs."""
     positions = (problem.input if problem.transposed else problem.output)[2:]
