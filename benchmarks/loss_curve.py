@@ -5,7 +5,6 @@ python benchmarks/loss_curve.py
 
 from __future__ import annotations
 
-import itertools
 import statistics
 from concurrent.futures import ThreadPoolExecutor
 
@@ -16,6 +15,7 @@ import convscope
 from common import report
 
 STEPS = 200
+SEEDS = range(8)  # one seed's gaps are too noisy to rank
 
 
 def separable(channels: int) -> nn.Module:
@@ -27,9 +27,9 @@ def separable(channels: int) -> nn.Module:
     )
 
 
-def train(steps: int = STEPS) -> list[float]:
+def train(seed: int, steps: int = STEPS) -> list[float]:
     """A network with a layer for each kind of route learns noisy class patterns."""
-    torch.manual_seed(0)
+    torch.manual_seed(seed)
     with torch.device("cuda"):
         model = nn.Sequential(
             nn.Conv2d(3, 32, 7, stride=2, padding=3),
@@ -56,43 +56,40 @@ def train(steps: int = STEPS) -> list[float]:
     return [loss.item() for loss in losses]
 
 
-def stock_run(benchmark: bool, enabled: bool, deterministic: bool = False) -> list[float]:
-    torch.backends.cudnn.deterministic = deterministic
+def stock_runs(benchmark: bool, enabled: bool) -> list[list[float]]:
+    def runs() -> list[list[float]]:
+        with torch.autograd.set_multithreading_enabled(False):
+            return list(map(train, SEEDS))
+
     torch.backends.cudnn.benchmark, torch.backends.cudnn.enabled = benchmark, enabled
-    with torch.autograd.set_multithreading_enabled(False):  # so that the thread's cache is fresh
-        return train()
+    with ThreadPoolExecutor(1) as fresh:  # a new thread has an empty plan cache
+        return fresh.submit(runs).result()
 
 
 def distance(a: list[float], b: list[float]) -> float:
     return statistics.fmean(abs(x - y) for x, y in zip(a, b, strict=True))
 
 
+def mean_gap(name: str, runs: list[list[float]], base: list[list[float]]) -> float:
+    gaps = [1e6 * distance(a, b) for a, b in zip(runs, base, strict=True)]
+    mean, error = statistics.fmean(gaps), statistics.stdev(gaps) / len(gaps) ** 0.5
+    print(f"{name} to benchmark=False: {mean:.0f} +- {error:.0f} millionths")
+    return mean
+
+
 if __name__ == "__main__":
     with convscope.record() as recording:
-        train(1)
+        train(seed=0, steps=1)
     picks = convscope.tune(recording, allow_nan_spread=True, cuda_graphs=True)
     print("picks:", sorted({pick.algorithm.partition("/")[0].partition("_k")[0] for pick in picks}))
     with convscope.apply(picks, strict=True):
-        ours = train()
-    stock = {}
-    for name, setting in {
-        "benchmark=False": (False, True),
-        "benchmark=True": (True, True),
-        "deterministic": (False, True, True),
-        "no cuDNN": (False, False),
-    }.items():
-        with ThreadPoolExecutor(1) as fresh:
-            stock[name] = fresh.submit(stock_run, *setting).result()
-    report("first loss", ours[0])
-    report("last loss", ours[-1])
-    gaps = {
-        pair: distance(stock[pair[0]], stock[pair[1]]) for pair in itertools.combinations(stock, 2)
-    }
-    for (first, second), gap in gaps.items():
-        report(f"mean gap x 1000, {first} to {second}", 1000 * gap)
-    gap = distance(ours, stock["benchmark=False"])
-    report(
-        "mean gap x 1000, picks to benchmark=False",
-        1000 * gap,
-        at_most=round(1000 * max(gaps.values()), 3),
-    )
+        ours = list(map(train, SEEDS))
+    report("first loss", statistics.fmean(run[0] for run in ours))
+    report("last loss", statistics.fmean(run[-1] for run in ours))
+
+    base = stock_runs(benchmark=False, enabled=True)
+    gap = mean_gap("picks", ours, base)
+    autotuned = mean_gap("benchmark=True", stock_runs(benchmark=True, enabled=True), base)
+    native = mean_gap("cuDNN off", stock_runs(benchmark=False, enabled=False), base)
+    report("gap of picks / gap of benchmark=True", gap / autotuned)
+    report("gap of picks / the wider stock gap", gap / max(autotuned, native), at_most=1)

@@ -12,14 +12,13 @@ import torch
 import convscope
 from common import convolution_us, interleaved, paired_ratio, report, seconds
 from convscope.values.problem import bytes_touched, flops
+from convscope.worker.measures import ceilings
 from zoo import MODELS, Job
-
-# What an H200 reaches on a large bfloat16 matrix product, and on a large copy.
-FLOPS_PER_US, BYTES_PER_US = 790e6, 4.3e6
 
 
 def floor_us(problem: convscope.Problem) -> float:
-    return max(flops(problem) / FLOPS_PER_US, bytes_touched(problem) / BYTES_PER_US)
+    peak = ceilings("bfloat16", True)
+    return max(flops(problem) / peak["tflops"] / 1e6, bytes_touched(problem) / peak["gbps"] / 1e3)
 
 
 def compare(name: str, channels_last: bool) -> float:
@@ -57,6 +56,7 @@ def compare(name: str, channels_last: bool) -> float:
 
 
 if __name__ == "__main__":
+    print("ceilings:", ceilings("bfloat16", True))
     torch.backends.cudnn.benchmark = True
     gains = [compare(name, layout) for name in sys.argv[1:] or MODELS for layout in (False, True)]
     report(
