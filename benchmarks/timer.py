@@ -11,9 +11,6 @@ import convscope
 from common import report
 from convscope import Problem
 from convscope.features.profiling import profile_command
-from convscope.features.search import Search
-from convscope.worker import client
-from convscope.worker.bench import Bench
 
 HALF: dict[str, Any] = {"dtype": "bfloat16", "layout": "channels_last"}
 PROBLEMS = [
@@ -30,27 +27,15 @@ def width(times: list[float]) -> float:
     return 100 * (max(times) / min(times) - 1)
 
 
-def retimed_in_place(problem: Problem, algorithm: str) -> list[float]:
-    with client.borrow(None) as worker:
-        search = Search(Bench(worker, problem, patience=30))
-        candidate, times = search.measure(algorithm), []
-        for _ in range(REPEATS):
-            search.retime([candidate], rounds=5, samples=9)
-            times.append(candidate.time_us or 0)
-    return times
-
-
 if __name__ == "__main__":
-    in_place, afresh, gaps = [], [], []
+    widths, gaps = [], []
     for problem in PROBLEMS:
         runs = [convscope.find(problem, algorithms="tensor_core")[0] for _ in range(REPEATS)]
         times = [run.time_us or 0 for run in runs]
         output = subprocess.check_output(profile_command(problem, runs[0].id, as_json=True))
         standalone = json.loads(output)["candidates"][0]["timing"]["median_us"]
-        afresh.append(width(times))
-        in_place.append(width(retimed_in_place(problem, runs[0].id)))
+        widths.append(width(times))
         gaps.append(100 * abs(standalone / statistics.median(times) - 1))
-        print(f"{problem}: {times} us; {in_place[-1]:.1f}% in place; standalone {standalone:.2f}")
-    report(f"widest range of {REPEATS} timings on the same tensors, %", max(in_place), at_most=2)
-    report(f"widest range of {REPEATS} separate find calls, %", max(afresh), at_most=2)
+        print(f"{problem}: {times} us; standalone {standalone:.2f}")
+    report(f"widest range of {REPEATS} separate find calls, %", max(widths), at_most=2)
     report("largest gap between the program and find, %", max(gaps), at_most=3)

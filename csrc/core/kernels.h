@@ -179,6 +179,13 @@ extern "C" __global__ void convscope_evict(Bits* words) {
   if (word == scramble(first_index())) word = 0;  // so that the read is not optimised away
 }
 
+// Touches no memory. Its blocks end at uneven times, up to 3,000 cycles after they start.
+extern "C" __global__ void convscope_shuffle() {
+  const long long end = clock64() + 200 * (scramble(blockIdx.x + 4096ull * gridDim.x) % 16);
+  while (clock64() < end) {
+  }
+}
+
 // Holds the stream until the host publishes `ticket`, or patience runs out.
 extern "C" __global__ void convscope_gate(const volatile Bits* published, Bits ticket,
                                           Bits patience_ns) {

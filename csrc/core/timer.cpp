@@ -5,7 +5,7 @@
 #include <cmath>
 
 #include "core/errors.h"
-#include "core/launcher.h"
+#include "core/kernels.h"
 
 namespace convscope {
 namespace {
@@ -18,6 +18,7 @@ constexpr int kLaunchesPerRound = 72;
 // An algorithm that waits for the stream, or fills the queue, would wait on the gate for ever.
 constexpr unsigned long long kGatePatienceNs = 20'000'000;
 constexpr int kThreadsToEvict = 256;
+constexpr int kThreadsToShuffle = 256, kBlocksToShuffle = 2048;  // more than a GPU holds at once
 
 double now_us() {
   const auto now = std::chrono::steady_clock::now().time_since_epoch();
@@ -56,6 +57,9 @@ Json Timing::to_json() const {
 
 Timer::Timer(Place place) : place_(std::move(place)) {
   if (!place_.gpu) return;
+  // Loading a kernel waits for the device, so it cannot be left until the gate is shut.
+  evict_ = core_kernel("convscope_evict");
+  shuffle_ = core_kernel("convscope_shuffle");
   check(
       cudaHostAlloc(reinterpret_cast<void**>(&published_), sizeof *published_, cudaHostAllocMapped),
       "allocating the gate");
@@ -72,11 +76,18 @@ Timer::~Timer() {
 void Timer::evict_l2() {
   const size_t bytes = 2 * static_cast<size_t>(device_attribute(cudaDevAttrL2CacheSize));
   if (!eviction_) eviction_ = place_.allocate(bytes);
-  const Kernel evict = core_kernel("convscope_evict");
   // Twice, since nothing promises that L2 drops its oldest line first.
   for (int sweep = 0; sweep < 2; ++sweep) {
-    evict(bytes / (32 * kThreadsToEvict), kThreadsToEvict, place_.stream, eviction_.get());
+    evict_(bytes / (32 * kThreadsToEvict), kThreadsToEvict, place_.stream, eviction_.get());
   }
+}
+
+// A kernel that is launched over and over settles on one of several times, a few percent apart,
+// and keeps it until a large kernel of another kind runs: apparently the GPU keeps dealing its
+// blocks to the same SMs. With this between them, each sample is a new draw.
+void Timer::shuffle_blocks() {
+  const unsigned blocks = kBlocksToShuffle + kernels::scramble(++shuffles_) % 1024;
+  shuffle_(blocks, kThreadsToShuffle, place_.stream);
 }
 
 Timing Timer::gpu_round(const Launch& launch, int samples, int batch, bool cold) {
@@ -89,7 +100,7 @@ Timing Timer::gpu_round(const Launch& launch, int samples, int batch, bool cold)
   {
     const Gate gate(published_, place_.stream);
     for (int sample = 0; sample < samples; ++sample) {
-      if (cold) evict_l2();
+      cold ? evict_l2() : shuffle_blocks();
       check(cudaEventRecord(events_[2 * sample], place_.stream), "recording an event");
       for (int i = 0; i < batch; ++i) {
         const double start = now_us();

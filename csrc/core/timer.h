@@ -6,12 +6,13 @@
 #include <vector>
 
 #include "core/json.h"
+#include "core/launcher.h"
 #include "core/memory.h"
 
 namespace convscope {
 
 struct TimerOptions {
-  int samples = 15;          // at most
+  int samples = 45;          // at most
   double budget_us = 20000;  // fewer samples are taken when they would cost more; at least one
   bool cold = false;         // evict L2 before every launch
   // A warm-up that the host waits this long for is not repeated: the wait is the one sample.
@@ -44,11 +45,14 @@ class Timer {
   Timing gpu_round(const Launch& launch, int samples, int batch, bool cold);
   Timing cpu_round(const Launch& launch, int samples, int batch);
   void evict_l2();
+  void shuffle_blocks();
 
   Place place_;
   std::vector<cudaEvent_t> events_;
   unsigned long long* published_ = nullptr;  // pinned memory that the gate kernel watches
+  Kernel evict_, shuffle_;
   std::shared_ptr<void> eviction_;
+  unsigned long long shuffles_ = 0;
 };
 
 }  // namespace convscope

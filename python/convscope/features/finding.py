@@ -43,12 +43,12 @@ def is_promising(candidate: Candidate, search: Search) -> bool:
 
 
 def _running_order(listed: Candidates) -> list[Candidate]:
-    """The likeliest winners first, in case time runs out."""
+    """The likeliest winners first, in case time runs out. Engines that cuDNN compiles go last."""
     return sorted(
         listed,
         key=lambda c: (
             c.id != listed.predicted,
-            "runtime_compiled" in c.notes and c.id != ids.DIRECT,
+            "runtime_compiled" in c.notes and (ids.is_cudnn(c.id) or "/" in c.id),
             min(c.ranks.values(), default=NATIVE_PLACE if c.id == ids.NATIVE else ROUTE_PLACE),
         ),
     )
@@ -132,7 +132,7 @@ def find(
                     result.notes.append(f"cuDNN's legacy find call failed: {failure.detail}")
         else:
             _measure_named(search, result, named, deadline)
-        search.retime(search.finalists(), rounds=5, samples=9)
+        search.retime(search.finalists(), rounds=5, samples=21)
     result.basis, result.candidates = "measured", search.results()
     result.notes += ["L2 was evicted before each launch."] * cold
     return result

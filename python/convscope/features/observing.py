@@ -32,7 +32,7 @@ def observe(
 def fill_in_times(search: Search, choices: list[Choice], rounds: int = 3) -> None:
     """Times the choices side by side, on fresh samples."""
     picked = [(choice, search.measure(choice.algorithm)) for choice in choices if choice.algorithm]
-    search.retime([candidate for _, candidate in picked], rounds)
+    search.retime([candidate for _, candidate in picked], rounds, samples=15)
     for choice, candidate in picked:
         choice.time_us, choice.spread_us = candidate.time_us, candidate.spread_us
         if candidate.status != "ok":

@@ -27,6 +27,7 @@ SHORTEST_GIVE_UP_US = 1000.0
 # A single launch reads a few us long, for its events. Within this of the lead, it gets samples.
 CONTENDER_FACTOR, CONTENDER_MARGIN_US = 1.12, 4.0
 
+FULL_SAMPLES, FULL_BUDGET_US = 31, 10_000
 # A long wait for a first run may be a library loading, or another process. Up to this length,
 # a full measurement runs it again before believing it.
 LONGEST_FLUKE_US = 5e6
@@ -138,9 +139,9 @@ class Search:
             return candidate
         with self._failures_marked_on(candidate):
             self._keep_to_workspace_limit(candidate)
-            timing = self._time(candidate, 11, 10_000)
+            timing = self._time(candidate, FULL_SAMPLES, FULL_BUDGET_US)
             if not timing["host_us"] and timing["samples_us"][0] < LONGEST_FLUKE_US:
-                timing = self._time(candidate, 11, 10_000)
+                timing = self._time(candidate, FULL_SAMPLES, FULL_BUDGET_US)
             self._store(candidate, [timing])
             candidate.status = "ok"
         self.verify(candidate)
