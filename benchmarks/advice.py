@@ -9,7 +9,7 @@ from torch import nn
 
 import convscope
 from common import convolution_us, report, seconds
-from convscope.features.advising import advise
+from convscope.tasks.advise import advise
 from convscope.values.advice import Finding
 from zoo import Job
 

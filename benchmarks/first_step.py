@@ -10,7 +10,7 @@ import torch
 
 import convscope
 from common import FreshProcesses, report, seconds
-from convscope.worker import client
+from convscope.bench import client
 from zoo import Job
 
 

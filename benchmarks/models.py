@@ -11,8 +11,8 @@ import torch
 
 import convscope
 from common import convolution_us, interleaved, paired_ratio, report, seconds
+from convscope.bench.measures import ceilings
 from convscope.values.problem import bytes_touched, flops
-from convscope.worker.measures import ceilings
 from zoo import MODELS, Job
 
 

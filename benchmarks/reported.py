@@ -16,9 +16,9 @@ import torch
 import convscope
 from common import FreshProcesses, device_us, much_slower, real_call, report
 from convscope import Picks, Problem
+from convscope.bench import client
 from convscope.values.problem import canonical
 from convscope.values.problem_files import workload
-from convscope.worker import client
 
 
 def problems_in(path: str) -> list[Problem]:

@@ -10,7 +10,7 @@ from typing import Any
 import convscope
 from common import report
 from convscope import Problem
-from convscope.features.profiling import profile_command
+from convscope.tasks.profile import profile_command
 
 HALF: dict[str, Any] = {"dtype": "bfloat16", "layout": "channels_last"}
 PROBLEMS = [

@@ -16,14 +16,14 @@ import torch
 import convscope
 from common import FreshProcesses, much_slower, real_call, report, seconds
 from convscope import Problem
-from convscope.features.listing import list_on
-from convscope.features.observing import fill_in_times, observe
-from convscope.features.search import Search
+from convscope.bench import client
+from convscope.bench.remote import Bench
+from convscope.search.observing import fill_in_times, observe
+from convscope.search.search import Search
+from convscope.tasks.candidates import list_on
 from convscope.values.comparison import Choice
 from convscope.values.problem import PASSES
 from convscope.values.problem_files import workload
-from convscope.worker import client
-from convscope.worker.bench import Bench
 
 
 def autotuned(problems: list[Any]) -> list[Any]:

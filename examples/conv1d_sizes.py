@@ -5,7 +5,7 @@ import itertools
 import torch
 
 import convscope
-from convscope.features.kernels import kernels
+from convscope.tasks.kernels import kernels
 from convscope.values.kernels import short_name
 
 torch.backends.cudnn.deterministic = True

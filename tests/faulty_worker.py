@@ -4,7 +4,7 @@ import os
 import signal
 import time
 
-from convscope.worker import server
+from convscope.bench import server
 
 
 def fault(algorithm):

@@ -168,7 +168,7 @@ def native_bench(problem, device):
 
 
 def kernel_names(work):
-    from convscope.worker.measures import device_events
+    from convscope.bench.measures import device_events
 
     return [name for name, _ in device_events(work) if not name.startswith(("Memset", "Memcpy"))]
 

@@ -4,8 +4,8 @@
 #include <pybind11/stl.h>
 
 #include "bindings/stack.h"
-#include "torch/blocks.h"
-#include "torch/origin.h"
+#include "force/origin.h"
+#include "seam/blocks.h"
 
 namespace convscope {
 namespace {

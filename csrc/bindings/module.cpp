@@ -2,14 +2,14 @@
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 
+#include "algorithms/bench.h"
 #include "bindings/frames.h"
 #include "bindings/sigterm.h"
 #include "core/graph.h"
 #include "core/policy.h"
-#include "torch/bench.h"
-#include "torch/blocks.h"
-#include "torch/seam.h"
-#include "torch/tap.h"
+#include "record/tap.h"
+#include "seam/blocks.h"
+#include "seam/seam.h"
 
 namespace pybind11::detail {
 
@@ -142,7 +142,6 @@ PYBIND11_MODULE(_C, module) {
       .def("route_names", route_names)
       .def("predicted_candidates", predicted_candidates)
       .def("device_properties_json", device_properties_json)
-      .def("cudnn_version", cudnnGetVersion)
-      .def("defer_sigterm", defer_sigterm)
-      .def("die_of_sigterm", die_of_sigterm);
+      .def("cudnn_version", cudnnGetVersion);
+  bind_sigterm(module);
 }

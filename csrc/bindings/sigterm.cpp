@@ -13,6 +13,11 @@ int sigterm_fd = -1;
 pid_t sigterm_owner = 0;
 std::atomic<bool> sigterm_seen = false;
 
+void die_of_sigterm() {
+  signal(SIGTERM, SIG_DFL);
+  kill(getpid(), SIGTERM);
+}
+
 void on_sigterm(int) {
   const int saved_errno = errno;
   // A forked child inherits the handler, but not the thread that would finish the job.
@@ -22,8 +27,7 @@ void on_sigterm(int) {
   errno = saved_errno;
 }
 
-}  // namespace
-
+// If SIGTERM has its default action, it will instead write a byte to `fd`. A second one kills.
 void defer_sigterm(int fd) {
   struct sigaction action = {};
   if (sigaction(SIGTERM, nullptr, &action) != 0 || action.sa_handler != SIG_DFL) return;
@@ -34,9 +38,10 @@ void defer_sigterm(int fd) {
   sigaction(SIGTERM, &action, nullptr);
 }
 
-void die_of_sigterm() {
-  signal(SIGTERM, SIG_DFL);
-  kill(getpid(), SIGTERM);
+}  // namespace
+
+void bind_sigterm(pybind11::module_& module) {
+  module.def("defer_sigterm", defer_sigterm).def("die_of_sigterm", die_of_sigterm);
 }
 
 }  // namespace convscope

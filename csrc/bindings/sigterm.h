@@ -4,10 +4,10 @@
 // it works while the main thread is stuck in a C call.
 #pragma once
 
+#include <pybind11/pybind11.h>
+
 namespace convscope {
 
-// If SIGTERM has its default action, it will instead write a byte to `fd`. A second one kills.
-void defer_sigterm(int fd);
-void die_of_sigterm();
+void bind_sigterm(pybind11::module_& module);
 
 }  // namespace convscope

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "torch/algorithm.h"
+#include "aten/algorithm.h"
 
 namespace convscope {
 

@@ -1,7 +1,7 @@
 // cuDNN in the other layout.
+#include "aten/device.h"
 #include "core/legacy.h"
 #include "routes/route.h"
-#include "torch/device.h"
 
 namespace convscope::relayout {
 

@@ -7,7 +7,7 @@
 #include <functional>
 #include <map>
 
-#include "torch/algorithm.h"
+#include "aten/algorithm.h"
 
 namespace convscope {
 

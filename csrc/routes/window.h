@@ -2,7 +2,7 @@
 
 #include <ATen/ops/constant_pad_nd.h>
 
-#include "torch/algorithm.h"
+#include "aten/algorithm.h"
 
 namespace convscope {
 

@@ -7,12 +7,12 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from convscope.errors import Error, InputError
-    from convscope.features.comparing import compare
-    from convscope.features.finding import find
-    from convscope.features.listing import candidates
-    from convscope.features.recorder import record
-    from convscope.features.rules import apply, ban, force
-    from convscope.features.tuning import tune
+    from convscope.live.recorder import record
+    from convscope.live.rules import apply, ban, force
+    from convscope.tasks.candidates import candidates
+    from convscope.tasks.compare import compare
+    from convscope.tasks.find import find
+    from convscope.tasks.tune import tune
     from convscope.values.picks import Picks
     from convscope.values.problem import Problem
     from convscope.values.recording import Recording
@@ -42,14 +42,14 @@ _HOMES = {
     "Picks": "values.picks",
     "Problem": "values.problem",
     "Recording": "values.recording",
-    "apply": "features.rules",
-    "ban": "features.rules",
-    "candidates": "features.listing",
-    "compare": "features.comparing",
-    "find": "features.finding",
-    "force": "features.rules",
-    "record": "features.recorder",
-    "tune": "features.tuning",
+    "apply": "live.rules",
+    "ban": "live.rules",
+    "candidates": "tasks.candidates",
+    "compare": "tasks.compare",
+    "find": "tasks.find",
+    "force": "live.rules",
+    "record": "live.recorder",
+    "tune": "tasks.tune",
 }
 
 

@@ -7,8 +7,8 @@ import pytest
 
 import convscope
 from convscope import InputError, Problem
-from convscope.features.listing import GPUS
 from convscope.native import extension
+from convscope.tasks.candidates import GPUS
 from convscope.values import ids
 from helpers import random_problem
 
@@ -27,7 +27,7 @@ def test_the_prediction_is_the_first_eligible_and_says_what_it_is():
         True,
         "NVIDIA H200",
     )
-    assert all(ids.normalise(c.id) == c.id for c in result)
+    assert all(ids.Selector.parse(c.id) == c.id for c in result)
     assert {"A", "B", "fallback"} == {name for c in result for name in c.ranks}
     assert max(map(len, str(result).splitlines())) <= 100
 
@@ -62,7 +62,10 @@ def test_engines_come_with_knob_ranges_or_a_refusal():
     result = convscope.candidates(PROBLEM, gpu="H200", engines=True)
     engines = {engine.id: engine for engine in result.engines}
     assert any("NOT_SUPPORTED" in (engine.refusal or "") for engine in result.engines)
-    number, knobs = ids.parse_engine(result.predicted)
+    number, knobs = (
+        ids.AlgorithmId(result.predicted).engine,
+        ids.AlgorithmId(result.predicted).knobs,
+    )
     ranges = {knob.type: knob for knob in engines[f"eng{number}"].knobs}
     assert knobs and all(
         ranges[k].minimum <= value <= ranges[k].maximum for k, value in knobs.items()

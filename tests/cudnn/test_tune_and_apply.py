@@ -11,8 +11,8 @@ import torch
 
 import convscope
 from convscope import Picks, Problem
-from convscope.features import tuning
 from convscope.native.toolchain import toolchain
+from convscope.tasks import tune as tuning
 from convscope.values.picks import Pick
 from helpers import flags, net_and_input, python, ran
 
@@ -140,7 +140,7 @@ def test_a_killed_tune_keeps_what_it_saved(tmp_path):
 
 DDP_SCRIPT = """
 import json, sys, torch, torch.distributed as dist, convscope
-from convscope.features import tuning
+from convscope.tasks import tune as tuning
 from helpers import net_and_input
 
 dist.init_process_group("gloo")

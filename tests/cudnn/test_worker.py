@@ -9,7 +9,7 @@ import torch
 
 import convscope
 from convscope import Problem
-from convscope.worker import client
+from convscope.bench import client
 from helpers import net_and_input
 
 PROBLEM = Problem((4, 8, 16, 16), (8, 8, 2, 2), stride=2)

@@ -8,7 +8,7 @@ import torch
 
 import convscope
 from convscope import Problem
-from convscope.features.recorder import Recorder
+from convscope.live.recorder import Recorder
 from helpers import (
     convolve,
     flags,

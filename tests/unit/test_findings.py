@@ -3,9 +3,9 @@
 import pytest
 
 from convscope import InputError, Problem
-from convscope.features.findings import Advisor
-from convscope.features.sweeping import mark_changes, parse_variation, vary
-from convscope.features.what_if import Measured
+from convscope.tasks.advisor import Advisor
+from convscope.tasks.sweep import mark_changes, parse_variation, vary
+from convscope.tasks.what_if import Measured
 from convscope.values.advice import Advice
 from convscope.values.environment import Environment
 from convscope.values.kernels import kernel_kind, short_name

@@ -6,7 +6,18 @@ import pytest
 import convscope
 from convscope.cli.main import COMMANDS
 
-LEVELS = ["errors", "values", "native", "worker", "features", "report", "cli"]
+LEVELS = [
+    "errors",
+    "progress",
+    "values",
+    "native",
+    "bench",
+    "search",
+    "live",
+    "tasks",
+    "report",
+    "cli",
+]
 
 
 def test_nothing_imports_upward():

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from convscope import InputError, Problem
-from convscope.cli.options import ProblemFlags
+from convscope.cli.problem_flags import ProblemFlags
 from convscope.values import ids
 from convscope.values.commands import problem_flags, reproducing_command
 from convscope.values.recording import Convolution
@@ -91,11 +91,11 @@ def test_text_from_a_file_stays_one_word_in_a_command():
 
 
 def test_ids_have_one_spelling():
-    assert ids.normalise(" ENG46_k14=3_k2=4 ") == "eng46_k2=4_k14=3"
-    assert ids.normalise("Route:Relayout/legacy:fft+fma") == "route:relayout/legacy:FFT+FMA"
+    assert ids.Selector.parse(" ENG46_k14=3_k2=4 ") == "eng46_k2=4_k14=3"
+    assert ids.Selector.parse("Route:Relayout/legacy:fft+fma") == "route:relayout/legacy:FFT+FMA"
     for bad in ("eng", "eng1_k2=1_k2=2", "legacy:FAST", "legacy:FFT+", "", None, 46):
         with pytest.raises(InputError):
-            ids.normalise(bad)
+            ids.Selector.parse(bad)
 
 
 def test_sizes():

@@ -155,11 +155,11 @@ def test_damaged_problem_file_names_the_cause(file, content, message):
 @pytest.mark.parametrize(
     ("result", "old", "new", "message"),
     [
-        (RECORDING, '"calls": 3', '"calls": "3"', ": convolutions[0].calls must be a whole number"),
-        (RECORDING, '"calls": 3', '"calls": 3.5', ": convolutions[0].calls must be a whole number"),
-        (RECORDING, '"calls": 3,', "", ": convolutions[0] has no 'calls'"),
-        (RECORDING, "0.0", "NaN", ": convolutions[0].tuning_seconds is out of range"),
-        (RECORDING, "float16", "int8", ": convolutions[0].problem: dtype must be"),
+        (RECORDING, '"calls": 3', '"calls": "x"', "got `str` - at `$.convolutions[0].calls`"),
+        (RECORDING, '"calls": 3', '"calls": 3.5', "got `float` - at `$.convolutions[0].calls`"),
+        (RECORDING, '"calls": 3,', "", "field `calls` - at `$.convolutions[0]`"),
+        (RECORDING, "0.0", "NaN", "`$.convolutions[0].tuning_seconds` is out of range"),
+        (RECORDING, "float16", "int8", "not 'int8'. - at `$.convolutions[0].problem`"),
         (RECORDING, '"convolutions"', '"Convolutions"', "should probably be 'convolutions'"),
         (RECORDING, '"format": 1', '"format": 2', "newer than this convscope"),
         (RECORDING, '"format": 1', '"format": NaN', "no valid format number"),

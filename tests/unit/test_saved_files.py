@@ -49,7 +49,7 @@ def test_a_negative_amount_is_refused_with_its_place(tmp_path, field):
     data = json.loads((SAMPLES / "recording-1.json").read_text())
     data["convolutions"][1][field] = -1
     (tmp_path / "run.json").write_text(json.dumps(data))
-    with pytest.raises(ValueError, match=rf"convolutions\[1\]\.{field} cannot be negative"):
+    with pytest.raises(ValueError, match=rf"convolutions\[1\]\.{field}` cannot be negative"):
         Recording.load(tmp_path / "run.json")
 
 

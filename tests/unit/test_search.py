@@ -5,12 +5,12 @@ import math
 import pytest
 
 from convscope import Problem
-from convscope.features.finding import measure_listed
-from convscope.features.search import Search
-from convscope.features.tuner import Options, Tuner
+from convscope.bench.protocol import Failed
+from convscope.search.order import measure_listed
+from convscope.search.search import Search
+from convscope.search.tuner import Options, Tuner
 from convscope.values.candidates import Candidate, Candidates
 from convscope.values.environment import Environment
-from convscope.worker.protocol import Failed
 
 
 class FakeBench:

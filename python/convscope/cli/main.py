@@ -12,23 +12,34 @@ from typing import Annotated, Any
 import typer
 
 import convscope
-from convscope.cli import files, problems, programs, tuning
+from convscope.cli.advise import advise_command
+from convscope.cli.compare import compare_command
+from convscope.cli.diff import diff_command
+from convscope.cli.doctor import doctor_command
+from convscope.cli.find import find_command
+from convscope.cli.list import list_command
+from convscope.cli.model import model_command
 from convscope.cli.options import with_groups
+from convscope.cli.profile import profile_command
+from convscope.cli.report import report_command
+from convscope.cli.run import run_command
+from convscope.cli.sweep import sweep_command
+from convscope.cli.tune import tune_command
 from convscope.errors import Error, InputError
 
 COMMANDS: dict[str, Callable[..., Any]] = {
-    "doctor": tuning.doctor_command,
-    "model": programs.model_command,
-    "run": programs.run_command,
-    "list": problems.list_command,
-    "find": problems.find_command,
-    "compare": problems.compare_command,
-    "tune": tuning.tune_command,
-    "profile": problems.profile_command,
-    "sweep": problems.sweep_command,
-    "advise": tuning.advise_command,
-    "report": files.report_command,
-    "diff": files.diff_command,
+    "doctor": doctor_command,
+    "model": model_command,
+    "run": run_command,
+    "list": list_command,
+    "find": find_command,
+    "compare": compare_command,
+    "tune": tune_command,
+    "profile": profile_command,
+    "sweep": sweep_command,
+    "advise": advise_command,
+    "report": report_command,
+    "diff": diff_command,
 }
 # Everything after the script's name is the script's.
 RUN_SETTINGS = {"allow_extra_args": True, "allow_interspersed_args": False}

@@ -11,6 +11,18 @@ from convscope.native import toolchain as tools
 EXTENSION = "_C.so"
 PROGRAM = "convscope-bench"
 
+# Each unit's optimisation level and source folders. There are few, since torch's headers take far
+# longer than our code. The slowest come first, so that two cores finish together.
+UNITS = {
+    EXTENSION: {
+        "seam": ("-O2", ("aten", "record", "force", "seam")),
+        "algorithms": ("-O1", ("routes", "algorithms")),
+        "bindings": ("-O1", ("bindings",)),
+        "core": ("-O2", ("core",)),
+    },
+    PROGRAM: {"core": ("-O2", ("core",)), "program": ("-O2", ("program",))},
+}
+
 # The legacy API, which we call on purpose, is marked deprecated.
 WARNINGS = ("-Wall", "-Wextra", "-Wno-deprecated-declarations")
 
@@ -54,18 +66,12 @@ def _link_flags(target: str) -> list[object]:
 
 
 def write_build(target: str, folder: Path) -> None:
-    """Writes build.ninja and what it needs into `folder`.
-
-    Each source folder compiles as one unit: torch's headers take far longer than our code.
-    """
+    """Writes build.ninja and what it needs into `folder`."""
     sources = source_folder()
     for kernels in sources.glob("*/*kernels.h"):  # NVRTC compiles these from strings
         text = f'R"source({kernels.read_text()})source"\n'
         (folder / f"{kernels.stem}_source.inc").write_text(text)
-    # The slowest units come first, so that two cores finish together.
-    units = {"torch": "-O2", "bindings": "-O1", "routes": "-O1", "core": "-O2"}
-    if target == PROGRAM:
-        units = {"core": "-O2", "bench": "-O2"}
+    units = UNITS[target]
     compiler = _words(tools.compiler())
     lines = [
         "rule compile",
@@ -75,9 +81,9 @@ def write_build(target: str, folder: Path) -> None:
         f"  command = {compiler} $in {_words(_link_flags(target))} -o $out",
         "  description = $out",
     ]
-    for unit, level in units.items():
-        files = sorted((sources / unit).glob("*.cpp"))
-        includes = "".join(f'#include "{unit}/{file.name}"\n' for file in files)
+    for unit, (level, folders) in units.items():
+        files = [file for name in folders for file in sorted((sources / name).glob("*.cpp"))]
+        includes = "".join(f'#include "{file.relative_to(sources)}"\n' for file in files)
         (folder / f"{unit}.cpp").write_text(includes)
         lines += [f"build {unit}.o: compile {unit}.cpp", f"  level = {level}"]
     lines.append(f"build {target}: link {' '.join(f'{unit}.o' for unit in units)}")

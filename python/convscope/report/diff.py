@@ -7,13 +7,15 @@ from typing import Any
 
 from convscope.errors import InputError
 from convscope.report.saved import Saved
-from convscope.values import ids, schema
+from convscope.values import schema
 from convscope.values.comparison import Choice, Comparison
 from convscope.values.environment import Environment
+from convscope.values.ids import AlgorithmId
 from convscope.values.problem import SHORT, Problem, canonical, describe_setting, describe_shape
 from convscope.values.recording import Recording
 from convscope.values.table import Result, Table
 from convscope.values.units import show_us
+from convscope.values.words import Basis
 
 # Two sittings of one algorithm can differ by this much.
 NOISE_PERCENT = 3.0
@@ -26,7 +28,7 @@ Site = tuple[str | None, Problem]
 class Side:
     setting: str
     backends: list[str] = field(default_factory=list)
-    algorithms: list[str] = field(default_factory=list)
+    algorithms: list[AlgorithmId] = field(default_factory=list)
     time_us: float | None = None
     spread_us: float | None = None
     unknown: bool = False  # cuDNN ran an algorithm that could not be observed
@@ -114,10 +116,8 @@ def _sides(result: Recording | Comparison, chooser: str) -> dict[Site, Side]:
         return sides
     for compared in result:
         choice = compared.choices.get(chooser, Choice())
-        algorithms = [choice.algorithm] if choice.algorithm else []
-        backends = [
-            "cudnn" if ids.is_cudnn(name) else name.partition(":")[0] for name in algorithms
-        ]
+        algorithms = [AlgorithmId(choice.algorithm)] if choice.algorithm else []
+        backends = list(map(_backend_of, algorithms))
         side = Side(
             describe_setting(compared.problem),
             backends,
@@ -152,6 +152,15 @@ def _pairs(
     return pairs + [(site, before[site], None) for sites in unmatched.values() for site in sites]
 
 
+def _has_engine_number(algorithm: AlgorithmId) -> bool:
+    """Such an id means nothing under another cuDNN version or GPU."""
+    return algorithm.innermost.engine is not None
+
+
+def _backend_of(algorithm: AlgorithmId) -> str:
+    return "cudnn" if algorithm.is_cudnn else "route" if algorithm.route else algorithm
+
+
 def _change(site: Site, old: Side | None, new: Side | None, same_numbers: bool) -> Change:
     change = Change(*site, old, new, [])
     if old is None or new is None:
@@ -163,7 +172,7 @@ def _change(site: Site, old: Side | None, new: Side | None, same_numbers: bool) 
         change.changes.append("backend")
     elif old.unknown or new.unknown:
         change.changes.append("unknown")
-    elif not same_numbers and any(map(ids.has_engine_number, old.algorithms + new.algorithms)):
+    elif not same_numbers and any(map(_has_engine_number, old.algorithms + new.algorithms)):
         change.changes.append("incomparable")
     elif old.algorithms != new.algorithms:
         change.changes.append("pick")
@@ -192,7 +201,7 @@ def diff(before: Saved, after: Saved) -> Diff:
             + ("the recorded ones." if chooser == "recorded" else "for benchmark=False.")
         )
     for name, side in (("first", before), ("second", after)):
-        if isinstance(side, Recording) and side.basis != "observed":
+        if isinstance(side, Recording) and side.basis != Basis.OBSERVED:
             notes.append(f"The {name} file is a prediction.")
     old, new = before.environment, after.environment
     same_numbers = (old.gpu, old.cudnn) == (new.gpu, new.cudnn)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import shlex
 
-from convscope.values import ids
 from convscope.values.problem import Problem, as_text_fields
 from convscope.values.recording import Convolution
 
@@ -30,7 +29,7 @@ def reproducing_command(row: Convolution) -> str | None:
     if not row.algorithm or row.device == "cpu":
         return None
     # The standalone program has cuDNN only. The worker also has PyTorch's kernels and the routes.
-    command = ["profile"] if ids.is_cudnn(row.algorithm) else ["profile", "--kernels"]
+    command = ["profile"] if row.algorithm.is_cudnn else ["profile", "--kernels"]
     return shlex.join(
         ["convscope", *command, *problem_flags(row.problem), "--algorithm", row.algorithm]
     )

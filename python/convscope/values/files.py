@@ -2,19 +2,27 @@
 
 from __future__ import annotations
 
-import codecs
+import contextlib
 import json
+import math
 import os
+import re
 import secrets
 import shutil
 from collections import Counter
 from pathlib import Path
 from typing import Any
 
+import charset_normalizer
+
 from convscope.errors import InputError
+from convscope.values import schema
 
 PathLike = str | os.PathLike[str]
 LARGEST_FILE = 256 * 2**20
+SNIFFED_BYTES = 200
+# What editors, spreadsheets and PowerShell write.
+ENCODINGS = ["utf_8", "utf_16", "cp1252"]
 
 
 def read_text(path: PathLike) -> str:
@@ -26,17 +34,13 @@ def read_text(path: PathLike) -> str:
         raise InputError(f"Cannot read {path}: {error.strerror}.") from None
     if too_large or len(data) > LARGEST_FILE:
         raise InputError(f"{path} is larger than the limit of 256 MiB.")
-    wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    for encoding in ("utf-16",) if wide else ("utf-8-sig", "cp1252"):
-        try:
-            text = data.decode(encoding)
-        except UnicodeDecodeError:
-            continue
-        if not text.strip():
-            raise InputError(f"{path} is empty.")
-        if "\0" not in text:
-            return text
-    raise InputError(f"{path} is not a text file.")
+    # Any amount of "mess" is allowed, since shapes and ids look nothing like prose.
+    found = charset_normalizer.from_bytes(data, cp_isolation=ENCODINGS, threshold=math.inf).best()
+    if found is None or "\0" in (text := str(found)):
+        raise InputError(f"{path} is not a text file.")
+    if not text.strip():
+        raise InputError(f"{path} is empty.")
+    return text
 
 
 def parse_json(text: str, path: PathLike) -> Any:
@@ -70,6 +74,37 @@ def check_writable(path: PathLike) -> None:
         raise InputError(f"Cannot write {path}: the folder {target.parent} does not exist.")
     if not os.access(target.parent, os.W_OK) and not target.is_char_device():
         raise InputError(f"Cannot write {path}: no permission for {target.parent}.")
+
+
+def _kind_held_by(path: PathLike) -> str | None:
+    """One of our kinds of file, "page" for HTML, or None for anything else."""
+    with open(path, "rb") as file:
+        start = file.read(SNIFFED_BYTES)
+    if re.match(rb"\W*<!doctype html", start, re.IGNORECASE):
+        return "page"
+    # Ours say what they are at once. One that another program has rewritten is read whole.
+    if match := re.match(rb'\{\s*"format": \d+,\s*"kind": "(\w+)"', start):
+        return match[1].decode()
+    with contextlib.suppress(InputError):
+        return schema.kind_of(read_json(path))
+    return None
+
+
+def check_replaceable(path: PathLike, kind: str) -> None:
+    """A result of this kind may replace an earlier one, and no other file."""
+    check_writable(path)
+    try:
+        if not os.path.isfile(path) or not os.path.getsize(path):
+            return
+        found = _kind_held_by(path)
+    except OSError as error:
+        raise InputError(f"Cannot read {path}, which is in the way: {error.strerror}.") from None
+    if found != kind:
+        what = f"a {found} file" if found else "another kind of file"
+        raise InputError(
+            f"{path} is {what}, and is not replaced by a {kind} file. "
+            "Choose another name, or delete it first."
+        )
 
 
 def write_text(path: PathLike, text: str) -> None:

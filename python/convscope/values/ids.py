@@ -1,13 +1,16 @@
-"""The text that names an algorithm, or a family of them."""
+"""The text that names one algorithm, or a pattern over them. No other module takes it apart.
+
+csrc/core/ids.h reads the same grammar, and tests/samples/ids.tsv holds the two to each other.
+"""
 
 from __future__ import annotations
 
+import functools
 import re
+from collections.abc import Mapping
 
 from convscope.errors import InputError
 
-NATIVE = "native"
-DIRECT = "route:direct"
 FAMILIES = ("fft", "winograd", "tensor_core", "nondeterministic", "runtime_compiled")
 LEGACY_NAMES = (
     "IMPLICIT_GEMM",
@@ -25,61 +28,120 @@ LEGACY_NAMES = (
 LEGACY_MATH = ("DEFAULT", "TENSOR_OP", "TENSOR_OP_ALLOW_CONVERSION", "FMA")
 
 _ENGINE = re.compile(r"eng([0-9]{1,9})((?:_k[0-9]{1,9}=-?[0-9]{1,18})*)")
-_ROUTE = re.compile(r"(route:[a-z0-9_]+)(?:/(.{1,300}))?")
+_KNOB = re.compile(r"_k([0-9]+)=(-?[0-9]+)")
+_LEGACY = re.compile(r"legacy:([^+]*)(\+(.*))?")
+_ROUTE = re.compile(r"route:([a-z0-9_]+)(?:/(.{1,300}))?")
 
 
-def engine_id(engine: int, knobs: dict[int, int]) -> str:
-    return f"eng{engine}" + "".join(f"_k{kind}={value}" for kind, value in sorted(knobs.items()))
+class AlgorithmId(str):
+    """One exact algorithm: `eng46_k2=4`, `legacy:FFT`, `native`, `route:relayout/eng0`.
+
+    Any text is accepted, since a later release may save kinds of id that this one does not know.
+    """
+
+    __slots__ = ()
+
+    @classmethod
+    def of_engine(cls, engine: int, knobs: Mapping[int, int]) -> AlgorithmId:
+        return cls(f"eng{engine}" + "".join(f"_k{k}={v}" for k, v in sorted(knobs.items())))
+
+    @property
+    def engine(self) -> int | None:
+        """Its number, if this is one of the graph API's engines."""
+        match = _ENGINE.fullmatch(self)
+        return int(match[1]) if match else None
+
+    @property
+    def knobs(self) -> dict[int, int]:
+        match = _ENGINE.fullmatch(self)
+        return {int(k): int(v) for k, v in _KNOB.findall(match[2])} if match else {}
+
+    @property
+    def legacy_name(self) -> str | None:
+        match = _LEGACY.fullmatch(self)
+        return match[1] if match else None
+
+    @property
+    def route(self) -> str | None:
+        """The route's name, if this is one."""
+        match = _ROUTE.fullmatch(self)
+        return match[1] if match else None
+
+    @property
+    def inner(self) -> AlgorithmId | None:
+        """The algorithm that a route hands its convolution on to."""
+        match = _ROUTE.fullmatch(self)
+        return AlgorithmId(match[2]) if match and match[2] else None
+
+    @property
+    def innermost(self) -> AlgorithmId:
+        return self.inner.innermost if self.inner else self
+
+    @property
+    def is_cudnn(self) -> bool:
+        """An engine or a legacy algorithm. These ids mean something for one pass only."""
+        return self.engine is not None or self.legacy_name is not None
+
+    @property
+    def without_inner(self) -> AlgorithmId:
+        return AlgorithmId(f"route:{self.route}") if self.route else self
+
+    @property
+    def without_knobs(self) -> AlgorithmId:
+        return _without_knobs(self)
 
 
-def parse_engine(text: str) -> tuple[int, dict[int, int]] | None:
-    match = _ENGINE.fullmatch(text)
-    if not match:
-        return None
-    pairs = re.findall(r"_k(\d+)=(-?\d+)", match[2])
-    knobs = {int(kind): int(value) for kind, value in pairs}
-    if len(knobs) < len(pairs):
-        raise InputError(f"{text!r} sets a knob twice.")
-    return int(match[1]), knobs
+@functools.lru_cache(4096)  # the tuner asks this of every pair of candidates
+def _without_knobs(algorithm: AlgorithmId) -> AlgorithmId:
+    if inner := algorithm.inner:
+        return AlgorithmId(f"{algorithm.without_inner}/{inner.without_knobs}")
+    return algorithm if algorithm.engine is None else AlgorithmId.of_engine(algorithm.engine, {})
 
 
-def normalise(selector: object) -> str:
-    """The one spelling of an id or family. Accepts anything with an `id`, such as a candidate."""
-    given = getattr(selector, "id", selector)
-    text = given.strip().lower() if isinstance(given, str) else ""
+NATIVE = AlgorithmId("native")
+DIRECT = AlgorithmId("route:direct")
+
+
+class Selector(str):
+    """A pattern over algorithms, as users type them: an id, `eng46`, `route:fft`, `winograd`."""
+
+    __slots__ = ()
+
+    @classmethod
+    def parse(cls, given: object) -> Selector:
+        """Gives it its one spelling. Takes anything with an `id` too, such as a candidate."""
+        text = getattr(given, "id", given)
+        return cls(_spelling(text.strip().lower() if isinstance(text, str) else "", text))
+
+    @property
+    def pattern(self) -> AlgorithmId:
+        """The parts of an id that it fixes."""
+        return AlgorithmId(self)
+
+
+# The first choice of PyTorch's heuristic mode. Users cannot type it.
+HEURISTIC = Selector("")
+
+
+def _spelling(text: str, given: object) -> str:
     if text == NATIVE or text in FAMILIES:
         return text
-    if engine := parse_engine(text):
-        return engine_id(*engine)
-    if route := _ROUTE.fullmatch(text):
-        return route[1] + (f"/{normalise(route[2])}" if route[2] else "")
-    if text.startswith("legacy:"):
-        name, plus, math = text.removeprefix("legacy:").upper().partition("+")
-        if name not in LEGACY_NAMES:
-            raise InputError(
-                f"{given!r} is no legacy algorithm. They are: {', '.join(LEGACY_NAMES)}."
-            )
-        if plus and math not in LEGACY_MATH:
-            raise InputError(
-                f"{given!r} has no known math type. They are: {', '.join(LEGACY_MATH)}."
-            )
-        return f"legacy:{name}{plus}{math}"
+    if match := _ENGINE.fullmatch(text):
+        knobs = AlgorithmId(text).knobs
+        if len(knobs) < len(_KNOB.findall(match[2])):
+            raise InputError(f"{given!r} sets a knob twice.")
+        return AlgorithmId.of_engine(int(match[1]), knobs)
+    if match := _ROUTE.fullmatch(text):
+        return f"route:{match[1]}" + (f"/{_spelling(match[2], match[2])}" if match[2] else "")
+    if match := _LEGACY.fullmatch(text):
+        if match[1].upper() not in LEGACY_NAMES:
+            known = ", ".join(LEGACY_NAMES)
+            raise InputError(f"{given!r} is no legacy algorithm. They are: {known}.")
+        if match[2] and match[3].upper() not in LEGACY_MATH:
+            known = ", ".join(LEGACY_MATH)
+            raise InputError(f"{given!r} has no known math type. They are: {known}.")
+        return f"legacy:{match[1].upper()}{(match[2] or '').upper()}"
     raise InputError(
         f"{given!r} is not an algorithm. Give an engine (eng46, eng46_k2=4_k5=2), a legacy name "
         f"(legacy:WINOGRAD), a route (route:matmul), native, or a family ({', '.join(FAMILIES)})."
     )
-
-
-def engine_of(algorithm: str) -> str:
-    """The id without its knobs."""
-    return algorithm.partition("_k")[0]
-
-
-def is_cudnn(algorithm: str) -> bool:
-    """An engine or a legacy algorithm. These ids mean something for one pass only."""
-    return algorithm.startswith(("eng", "legacy:"))
-
-
-def has_engine_number(algorithm: str) -> bool:
-    """Such an id means nothing under another cuDNN version or GPU."""
-    return algorithm.rpartition("/")[2].startswith("eng")

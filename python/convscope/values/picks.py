@@ -57,7 +57,7 @@ class Picks(Result):
         for section in read.environments:
             try:
                 section.picks = [
-                    replace(p, algorithm=ids.normalise(p.algorithm)) for p in section.picks
+                    replace(p, algorithm=ids.Selector.parse(p.algorithm)) for p in section.picks
                 ]
             except InputError as error:
                 raise InputError(f"{path}: {error}") from None

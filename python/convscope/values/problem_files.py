@@ -151,9 +151,13 @@ def read_problem_file(path: files.PathLike) -> list[Problem] | Recording:
         return schema.from_document(Recording, "recording", data, path)
     items = data if isinstance(data, list) else [data]
     _check_count(len(items), path)
-    return [
-        schema.from_data(Problem, item, f"{path}, problem {i}") for i, item in enumerate(items, 1)
-    ]
+    problems = []
+    for number, item in enumerate(items, 1):
+        try:
+            problems.append(Problem.from_dict(item))
+        except InputError as error:
+            raise InputError(f"{path}, problem {number}: {error}") from None
+    return problems
 
 
 def _recorded_workload(recording: Recording, cpu_rows: bool) -> Workload:

@@ -9,9 +9,11 @@ from typing import Any
 
 from convscope.values import files, schema
 from convscope.values.environment import Environment
+from convscope.values.ids import AlgorithmId
 from convscope.values.problem import SHORT, Problem, canonical, describe_setting, describe_shape
 from convscope.values.table import Result, Table
 from convscope.values.units import show_bytes, show_duration, show_us
+from convscope.values.words import Basis, Chosen
 
 SHAPE_KEY = "Shapes: input >output channels, k kernel, s stride, p padding, d dilation, g groups."
 
@@ -33,9 +35,9 @@ class Convolution:
     layer: str | None
     problem: Problem
     backend: str
-    algorithm: str | None
+    algorithm: AlgorithmId | None
     calls: int
-    chosen: str | None = None
+    chosen: Chosen | None = None
     reason: str | None = None  # why the algorithm is unknown, or why a rule was not kept
     notes: tuple[str, ...] = ()
     workspace: int | None = None
@@ -48,6 +50,14 @@ class Convolution:
     captured_calls: int = 0  # calls captured into a CUDA graph
     tuning_seconds: float = 0.0
     trials: tuple[Trial, ...] = ()
+    cudnn_enabled: bool = True  # torch.backends.cudnn.enabled, at these calls
+    depthwise_kernel: str = "auto"  # likewise
+
+    def __post_init__(self) -> None:
+        if self.algorithm is not None:
+            object.__setattr__(self, "algorithm", AlgorithmId(self.algorithm))
+        if self.chosen is not None:
+            object.__setattr__(self, "chosen", Chosen(self.chosen))
 
 
 @dataclass(repr=False)
@@ -55,7 +65,7 @@ class Recording(Result):
     """One row for each layer, problem and algorithm, in the order first seen."""
 
     environment: Environment = field(default_factory=Environment)
-    basis: str = "observed"  # or "predicted"
+    basis: Basis = Basis.OBSERVED  # or predicted
     steps: int = 0
     notes: list[str] = field(default_factory=list)
     convolutions: list[Convolution] = field(default_factory=list)
@@ -108,7 +118,7 @@ class Recording(Result):
                 ]
             )
             above = site
-        where = "Predicted, not observed, for" if self.basis == "predicted" else "Observed on"
+        where = "Predicted, not observed, for" if self.basis == Basis.PREDICTED else "Observed on"
         title = f"{where} {self.environment}. Convolutions are {usual} unless marked."
         columns = ["layer", "shape", "pass", "algorithm", "chosen", "scratch", "calls"]
         return [Table(title, columns, cells, [SHAPE_KEY, *self._remarks(), *self.notes])]

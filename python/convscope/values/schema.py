@@ -1,14 +1,13 @@
-"""Dataclasses to and from JSON data, checked against their annotations."""
+"""Dataclasses to and from JSON data. msgspec holds the data to their annotations."""
 
 from __future__ import annotations
 
 import dataclasses
 import difflib
 import functools
-import types
-import typing
-from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
+
+import msgspec
 
 from convscope.errors import InputError
 from convscope.values.problem import Problem
@@ -28,125 +27,91 @@ NEVER_NEGATIVE = frozenset(
         "tuning_seconds",
     )
 )
-_WORDS = {str: "text", int: "a whole number", float: "a number", bool: "true or false"}
-
-
-Reader = Callable[[Any], Any]
-
-
-def to_data(value: Any) -> Any:
-    if value is None or type(value) in _WORDS:
-        return value
-    if isinstance(value, Problem):
-        return value.to_dict()
-    if dataclasses.is_dataclass(value):
-        return {f.name: to_data(getattr(value, f.name)) for f in dataclasses.fields(value)}
-    if isinstance(value, dict):
-        return {key: to_data(item) for key, item in value.items()}
-    return [to_data(item) for item in value] if isinstance(value, list | tuple) else value
-
-
-class _Mismatch(Exception):
-    """Gathers its place on the way out, so that sound data never pays for naming one."""
-
-    def __init__(self, complaint: str) -> None:
-        self.complaint = complaint
-        self.place = ""
-
-
-def _read_items(items: Iterable[tuple[int | str, Reader, Any]]) -> dict[Any, Any]:
-    values = {}
-    for key, read, item in items:
-        try:
-            values[key] = read(item)
-        except _Mismatch as error:
-            error.place = (f"[{key}]" if isinstance(key, int) else f".{key}") + error.place
-            raise
-    return values
-
-
-def _read_scalar(kind: type, data: Any) -> Any:
-    if type(data) is not kind:
-        if kind is int and type(data) is float and data.is_integer():
-            data = int(data)
-        elif not (kind is float and type(data) is int):
-            raise _Mismatch(f" must be {_WORDS[kind]}, not {data!r:.60}.")
-    if kind in (int, float) and not -LARGEST_NUMBER < data < LARGEST_NUMBER:
-        raise _Mismatch(" is out of range.")
-    return data
-
-
-def _read_problem(data: Any) -> Problem:
-    try:
-        return Problem.from_dict(data)
-    except InputError as error:
-        raise _Mismatch(f": {error}") from None
-
-
-def _read_sequence(origin: type, read: Reader, data: Any) -> Any:
-    if not isinstance(data, list):
-        raise _Mismatch(" must be a list.")
-    return origin(_read_items((i, read, item) for i, item in enumerate(data)).values())
-
-
-def _read_mapping(read: Reader, data: Any) -> dict[str, Any]:
-    if not isinstance(data, dict):
-        raise _Mismatch(" must be an object.")
-    return _read_items((key, read, item) for key, item in data.items())
-
-
-def _dataclass_reader(cls: Any, from_file: bool) -> Reader:
-    hints, fields = typing.get_type_hints(cls), dataclasses.fields(cls)
-    readers = {f.name: _reader(hints[f.name], from_file) for f in fields}
-    required = [f.name for f in fields if f.default is f.default_factory is dataclasses.MISSING]
-
-    def read(data: Any) -> Any:
-        if not isinstance(data, dict):
-            raise _Mismatch(" must be an object.")
-        # Keys that a later version adds are passed over. A misspelt one must not become a default.
-        for key in sorted(data.keys() - readers.keys()) if from_file else ():
-            absent = readers.keys() - data.keys()
-            if meant := difflib.get_close_matches(key.lower(), absent, 1, MISSPELLING_LIKENESS):
-                raise _Mismatch(f" has {key!r}, which should probably be {meant[0]!r}.")
-        for name in required:
-            if name not in data:
-                raise _Mismatch(f" has no {name!r}.")
-        values = _read_items((k, readers[k], v) for k, v in data.items() if k in readers)
-        for name in values.keys() & NEVER_NEGATIVE:
-            if isinstance(values[name], int | float) and values[name] < 0:
-                raise _Mismatch(f".{name} cannot be negative.")
-        return cls(**values)
-
-    return read
 
 
 @functools.cache
-def _reader(kind: Any, from_file: bool) -> Reader:
-    if kind in _WORDS:
-        return functools.partial(_read_scalar, kind)
-    if kind is Problem:
-        return _read_problem
-    origin, arguments = typing.get_origin(kind), typing.get_args(kind)
-    if origin in (types.UnionType, typing.Union):
-        read = _reader(arguments[0], from_file)
-        return lambda data: None if data is None else read(data)
-    if origin in (list, tuple):
-        return functools.partial(_read_sequence, origin, _reader(arguments[0], from_file))
-    if origin is dict:
-        return functools.partial(_read_mapping, _reader(arguments[1], from_file))
-    return _dataclass_reader(kind, from_file)
+def _field_names(cls: type) -> tuple[str, ...]:
+    return tuple(field.name for field in dataclasses.fields(cls))
 
 
-def _read(kind: Any, data: Any, where: str, from_file: bool) -> Any:
-    try:
-        return _reader(kind, from_file)(data)
-    except _Mismatch as error:
-        place = error.place.replace(".", ": ", 1) if from_file else error.place
-        raise InputError(f"{where}{place}{error.complaint}") from None
+def to_data(value: Any) -> Any:
+    """Plain dictionaries, lists, text and numbers."""
+    if value is None or isinstance(value, int | float):
+        return value
+    if isinstance(value, str):
+        return str(value)
+    if isinstance(value, Problem):
+        return value.to_dict()
+    if isinstance(value, dict):
+        return {str(key): to_data(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [to_data(item) for item in value]
+    return {name: to_data(getattr(value, name)) for name in _field_names(type(value))}
+
+
+def text_subclass(cls: type, data: Any) -> Any:
+    """msgspec's hook for ids and selectors."""
+    if not isinstance(data, str):
+        raise TypeError(f"Expected `str`, got `{type(data).__name__}`")
+    return cls(data)
+
+
+def _with_problems(data: Any, place: str) -> Any:
+    """Problems take many spellings, so they read themselves. msgspec passes them through."""
+    if isinstance(data, list):
+        return [_with_problems(item, f"{place}[{i}]") for i, item in enumerate(data)]
+    if not isinstance(data, dict):
+        return data
+    read = dict(data)
+    for key, item in data.items():
+        if key == "problem" and item is not None:
+            try:
+                read[key] = Problem.from_dict(item)
+            except InputError as error:
+                raise msgspec.ValidationError(f"{error} - at `{place}.problem`") from None
+        elif isinstance(item, list | dict):
+            read[key] = _with_problems(item, f"{place}.{key}")
+    return read
+
+
+def _check_sense(value: Any, data: Any, place: str) -> None:
+    """Refuses what has the right type and yet cannot be meant."""
+    if isinstance(value, list | tuple):
+        for i, pair in enumerate(zip(value, data, strict=True)):
+            _check_sense(*pair, place=f"{place}[{i}]")
+    elif isinstance(value, dict):
+        for key, item in value.items():
+            _check_sense(item, data[key], f"{place}.{key}")
+    elif isinstance(value, int | float):
+        if not -LARGEST_NUMBER < value < LARGEST_NUMBER:
+            raise msgspec.ValidationError(f"`{place}` is out of range")
+        if value < 0 and place.rpartition(".")[2] in NEVER_NEGATIVE:
+            raise msgspec.ValidationError(f"`{place}` cannot be negative")
+    elif isinstance(data, dict):
+        names = _field_names(type(value))
+        # Keys that a later version adds are passed over. A misspelt one must not become a default.
+        for key in sorted(data.keys() - names):
+            absent = set(names) - data.keys()
+            if meant := difflib.get_close_matches(key.lower(), absent, 1, MISSPELLING_LIKENESS):
+                raise msgspec.ValidationError(
+                    f"`{place}` has {key!r}, which should probably be {meant[0]!r}"
+                )
+        for name in data.keys() & names:
+            if not isinstance(item := getattr(value, name), str | None):
+                _check_sense(item, data[name], f"{place}.{name}")
+
+
+def _convert(cls: type[T], data: Any) -> T:
+    # Not strict, since other programs rewrite 3 as 3.0.
+    return msgspec.convert(data, cls, strict=False, dec_hook=text_subclass)
 
 
 def from_data(cls: type[T], data: Any, where: str) -> T:
-    return typing.cast(T, _read(cls, data, where, from_file=False))
+    """For data that convscope has just made itself."""
+    try:
+        return _convert(cls, _with_problems(data, "$"))
+    except msgspec.ValidationError as error:
+        raise InputError(f"{where}: {error}") from None
 
 
 def kind_of(data: Any) -> str | None:
@@ -167,7 +132,13 @@ def from_document(cls: type[T], kind: str, data: Any, source: object) -> T:
         raise InputError(f"{source} has no valid format number.")
     if version > FORMAT:
         raise InputError(f"{source} has format {version}, newer than this convscope. Upgrade it.")
-    return typing.cast(T, _read(cls, data, str(source), from_file=True))
+    try:
+        data = _with_problems(data, "$")
+        value = _convert(cls, data)
+        _check_sense(value, data, "$")
+    except (msgspec.ValidationError, RecursionError) as error:
+        raise InputError(f"{source}: {error}") from None
+    return value
 
 
 def to_document(kind: str, value: Any) -> dict[str, Any]:

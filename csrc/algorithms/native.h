@@ -1,0 +1,12 @@
+// PyTorch's own kernels: what runs with cudnn.enabled = False, without touching that global flag.
+#pragma once
+
+#include "aten/algorithm.h"
+
+namespace convscope {
+
+inline const std::string kNative = "native";
+
+std::unique_ptr<Algorithm> make_native(const Problem& problem);
+
+}  // namespace convscope

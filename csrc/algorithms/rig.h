@@ -1,0 +1,25 @@
+// The harness, for algorithms that work on ATen tensors. The device must be current.
+#pragma once
+
+#include "aten/algorithm.h"
+#include "core/harness.h"
+
+namespace convscope {
+
+class Rig {
+ public:
+  Rig(const Problem& problem, int device);
+
+  Harness& harness() { return harness_; }
+  const Tensors& tensors() const { return tensors_; }
+
+  Verdict check(const Algorithm& algorithm);
+  // Runs it once on the made-up tensors. cuDNN algorithms allocate nothing when run this way.
+  std::function<void()> launcher(const Algorithm& algorithm);
+
+ private:
+  Harness harness_;
+  Tensors tensors_;
+};
+
+}  // namespace convscope

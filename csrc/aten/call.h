@@ -1,0 +1,47 @@
+// From the arguments of an ATen convolution to the problems that its backend will be given.
+#pragma once
+
+#include <ATen/core/Tensor.h>
+#include <ATen/native/ConvUtils.h>
+
+#include "aten/serial.h"
+#include "core/problem.h"
+
+namespace convscope {
+
+using Backend = at::native::ConvBackend;
+
+struct Arguments {
+  const at::Tensor &input, &weight;
+  c10::SymIntArrayRef stride, padding, dilation;
+  bool transposed;
+  c10::SymIntArrayRef output_padding;
+  const c10::SymInt& groups;
+};
+
+// One pass of a call.
+struct Call {
+  Problem problem;
+  Backend backend;
+  int device;  // negative for the CPU
+  // The result's layout. It differs from the problem's only for float64 on the CPU.
+  bool result_channels_last = false;
+  std::array<bool, 3> copied = {};  // by Role: what must first be copied into that layout
+  Serial serial = 0;                // if it is remembered from call to call
+
+  bool uses_cudnn() const {
+    return backend == Backend::Cudnn || backend == Backend::CudnnTranspose;
+  }
+};
+
+// Each returns nothing for arguments that PyTorch will reject, and for what is not a problem:
+// other dtypes, and zero-sized filters or images.
+std::optional<Call> forward_call(const Arguments& arguments, const std::optional<at::Tensor>& bias,
+                                 bool deterministic, bool allow_tf32);
+// The data pass comes first.
+std::vector<Call> backward_calls(const Arguments& arguments, const at::Tensor& grad_output,
+                                 bool data, bool filter);
+
+const char* name_of(Backend backend);
+
+}  // namespace convscope

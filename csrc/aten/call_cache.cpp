@@ -1,0 +1,99 @@
+#include "aten/call_cache.h"
+
+#include <ATen/Context.h>
+
+#include <unordered_map>
+
+namespace convscope {
+namespace {
+
+constexpr size_t kMostCachedCalls = 2048;
+
+// Everything that the answer depends on.
+class CallKey {
+ public:
+  explicit CallKey(const Arguments& a) {
+    const at::Context& flags = at::globalContext();
+    add({a.transposed, flags.userEnabledCuDNN(), flags.deterministicCuDNN(),
+         flags.deterministicAlgorithms()});
+    add_tensor(a.input);
+    add_tensor(a.weight);
+    for (c10::SymIntArrayRef values : {a.stride, a.padding, a.dilation, a.output_padding}) {
+      add(c10::asIntArrayRefUnchecked(values));
+    }
+  }
+
+  void add(at::IntArrayRef values) {
+    words_.push_back(values.size());
+    words_.append(values.begin(), values.end());
+  }
+
+  void add_tensor(const at::Tensor& t) {
+    add({static_cast<int64_t>(t.scalar_type()), t.get_device(), alignment_of(t.const_data_ptr())});
+    add(t.sizes());
+    add(t.strides());
+  }
+
+  std::string_view bytes() const {
+    return {reinterpret_cast<const char*>(words_.data()), words_.size() * sizeof(int64_t)};
+  }
+
+ private:
+  c10::SmallVector<int64_t, 96> words_;
+};
+
+struct TextHash : std::hash<std::string_view> {
+  using is_transparent = void;
+};
+
+// The backends of grouped and CPU convolutions depend on more switches than the key holds.
+bool is_cacheable(const Arguments& a, const at::Tensor* third) {
+  const auto plain = [](const at::Tensor& t) {
+    return t.defined() && t.is_cuda() && t.has_storage();
+  };
+  return a.groups == 1 && plain(a.input) && plain(a.weight) && (!third || plain(*third));
+}
+
+template <class Describe>
+const std::vector<Call>& remembered(const CallKey& key, Describe describe) {
+  thread_local std::unordered_map<std::string, std::vector<Call>, TextHash, std::equal_to<>> known;
+  if (const auto found = known.find(key.bytes()); found != known.end()) return found->second;
+  if (known.size() >= kMostCachedCalls) known.clear();
+  std::vector<Call> calls = describe();
+  for (Call& call : calls) call.serial = next_serial();
+  return known.emplace(key.bytes(), std::move(calls)).first->second;
+}
+
+const std::vector<Call>& held_briefly(std::vector<Call> calls) {
+  thread_local std::vector<Call> held;
+  return held = std::move(calls);
+}
+
+}  // namespace
+
+const std::vector<Call>& cached_forward_calls(const Arguments& a,
+                                              const std::optional<at::Tensor>& bias,
+                                              bool deterministic, bool allow_tf32) {
+  const auto describe = [&] {
+    const auto call = forward_call(a, bias, deterministic, allow_tf32);
+    return call ? std::vector{*call} : std::vector<Call>();
+  };
+  const at::Tensor* given_bias = bias && bias->defined() ? &*bias : nullptr;
+  if (!is_cacheable(a, given_bias)) return held_briefly(describe());
+  CallKey key(a);
+  key.add({deterministic, allow_tf32});
+  if (given_bias) key.add_tensor(*given_bias);
+  return remembered(key, describe);
+}
+
+const std::vector<Call>& cached_backward_calls(const Arguments& a, const at::Tensor& grad_output,
+                                               bool data, bool filter) {
+  const auto describe = [&] { return backward_calls(a, grad_output, data, filter); };
+  if (!is_cacheable(a, &grad_output)) return held_briefly(describe());
+  CallKey key(a);
+  key.add({data, filter, at::globalContext().allowTF32CuDNN(at::Float32Op::CONV)});
+  key.add_tensor(grad_output);
+  return remembered(key, describe);
+}
+
+}  // namespace convscope

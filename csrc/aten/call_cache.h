@@ -1,0 +1,17 @@
+// forward_call and backward_calls, with their answers remembered for each thread. Asking PyTorch
+// for its backend would otherwise be most of what recording costs.
+#pragma once
+
+#include "aten/call.h"
+
+namespace convscope {
+
+// Each answer holds until this thread asks again. A forward has one call, or none.
+const std::vector<Call>& cached_forward_calls(const Arguments& arguments,
+                                              const std::optional<at::Tensor>& bias,
+                                              bool deterministic, bool allow_tf32);
+const std::vector<Call>& cached_backward_calls(const Arguments& arguments,
+                                               const at::Tensor& grad_output, bool data,
+                                               bool filter);
+
+}  // namespace convscope

@@ -1,0 +1,207 @@
+#include "force/origin.h"
+
+#include <ATen/SavedTensorHooks.h>
+#include <ATen/SequenceNumber.h>
+#include <ATen/record_function.h>
+#include <torch/csrc/autograd/function.h>
+#include <torch/csrc/autograd/functions/accumulate_grad.h>
+
+#include <deque>
+
+#include "seam/blocks.h"
+
+namespace convscope {
+namespace {
+
+using torch::autograd::Node;
+
+// Each entry keeps its rules alive, picks and all.
+constexpr size_t kTimelineLength = 512;
+constexpr size_t kMostTimelineThreads = 4096;
+// Autocast and views put a few nodes between a convolution and its parameter.
+constexpr int kStepsToParameter = 4;
+
+std::atomic<LayerFinder> layer_finder = nullptr;
+
+struct OriginTag final : torch::autograd::FunctionPreHook {
+  explicit OriginTag(Origin tagged) : origin(std::move(tagged)) {}
+  torch::autograd::variable_list operator()(const torch::autograd::variable_list& grads) override {
+    return grads;
+  }
+  void compiled_args(torch::dynamo::autograd::CompiledNodeArgs&) const override {
+    if (origin.rules) {
+      TORCH_WARN_ONCE(
+          "convscope: compiled autograd does not carry a forward's algorithms to its backward. "
+          "Only blocks that are open around backward() apply to it.");
+    }
+  }
+
+  Origin origin;
+};
+
+const Origin* tag_of(Node& node) {
+  for (const auto& hook : node.pre_hooks()) {
+    if (const auto* tag = dynamic_cast<const OriginTag*>(hook.get())) return &tag->origin;
+  }
+  return nullptr;
+}
+
+struct Timeline {
+  struct Entry {
+    uint64_t thread, sequence;  // autograd's numbers; they count separately on each thread
+    RuleStack rules;
+  };
+  std::deque<Entry> entries;
+  std::unordered_map<uint64_t, uint64_t> forgotten_from;  // by thread
+};
+
+Timeline& timeline() {
+  static Timeline* const instance = new Timeline;
+  return *instance;
+}
+
+thread_local RuleStack rules_last_noted;
+
+void note_rules(const RuleStack& rules, uint64_t sequence) {
+  rules_last_noted = rules;
+  const uint64_t thread = at::RecordFunction::currentThreadId();
+  const std::lock_guard lock(state_mutex());
+  auto& [entries, forgotten_from] = timeline();
+  if (!entries.empty() && entries.back().thread == thread && entries.back().sequence == sequence) {
+    entries.pop_back();  // no node was made under it
+  }
+  entries.push_back({thread, sequence, rules});
+  if (entries.size() <= kTimelineLength) return;
+  if (forgotten_from.size() >= kMostTimelineThreads) forgotten_from.clear();
+  forgotten_from.emplace(entries.front().thread, entries.front().sequence);
+  entries.pop_front();
+}
+
+RuleStack rules_when_made(const Node& node) {
+  if (!any_rule_was_opened()) return nullptr;
+  {
+    const std::lock_guard lock(state_mutex());
+    const auto& [entries, forgotten_from] = timeline();
+    for (auto entry = entries.rbegin(); entry != entries.rend(); ++entry) {
+      if (entry->thread == node.thread_id() && entry->sequence <= node.sequence_nr()) {
+        return entry->rules;
+      }
+    }
+    const auto forgotten = forgotten_from.find(node.thread_id());
+    if (forgotten == forgotten_from.end() || forgotten->second > node.sequence_nr()) return nullptr;
+  }
+  TORCH_WARN(
+      "convscope: so many blocks have opened since this graph was made that any algorithm forced "
+      "for its recomputed or compiled convolutions is lost. Run backward() inside the block.");
+  return nullptr;
+}
+
+// A checkpoint is recomputed by whichever of its nodes runs first. That node may lie in a block
+// that the checkpointed function opens itself, and will open again at the right place.
+RuleStack rules_for_recomputation(const Node& node) {
+  const RuleStack rules = rules_when_made(node);
+  if (!rules || node.name().starts_with("CheckpointFunction")) return rules;
+  auto outside = *rules;
+  std::erase_if(outside,
+                [](const auto& rule) { return rule->hook_depth && !rule->encloses_hooks; });
+  return outside.empty() ? nullptr : std::make_shared<RuleStack::element_type>(std::move(outside));
+}
+
+// The forward's rules beat those around backward(), but not those that a recomputation opens.
+RuleStack nest_rules(const RuleStack& open, const RuleStack& carried) {
+  if (!carried || open == carried) return open;
+  if (!open) return carried;
+  std::vector<std::shared_ptr<Rule>> rules;
+  const auto add_open = [&](bool opened_in_backward) {
+    for (const auto& rule : *open) {
+      if (rule->opened_in_backward == opened_in_backward &&
+          std::find(carried->begin(), carried->end(), rule) == carried->end()) {
+        rules.push_back(rule);
+      }
+    }
+  };
+  add_open(false);
+  rules.insert(rules.end(), carried->begin(), carried->end());
+  add_open(true);
+  return std::make_shared<RuleStack::element_type>(std::move(rules));
+}
+
+LayerPtr layer_owning(const at::Tensor& weight, Node* node) {
+  static const LayerPtr& compiled = *new LayerPtr(new Layer{{}, std::nullopt, "", true});
+  const std::string name = node ? node->name() : "";
+  if (name.starts_with("CompiledFunction") || name.ends_with("DifferentiableGraphBackward")) {
+    return compiled;
+  }
+  if (!name.starts_with("ConvolutionBackward")) return find_layer();
+
+  // The forward ran outside every block. A block that has the model can still name the weight.
+  auto layer = std::make_shared<Layer>();
+  layer->owners.push_back(reinterpret_cast<uintptr_t>(weight.unsafeGetTensorImpl()));
+  node = node->next_edge(1).function.get();
+  for (int step = 0; node && step < kStepsToParameter; ++step) {
+    if (const auto* leaf = dynamic_cast<torch::autograd::AccumulateGrad*>(node)) {
+      layer->owners.push_back(reinterpret_cast<uintptr_t>(leaf->variable.unsafeGetTensorImpl()));
+    }
+    node = node->num_outputs() == 1 ? node->next_edge(0).function.get() : nullptr;
+  }
+  return layer;
+}
+
+}  // namespace
+
+void set_layer_finder(LayerFinder finder) { layer_finder = finder; }
+
+LayerPtr find_layer() {
+  const LayerFinder finder = layer_finder;
+  return finder ? finder() : nullptr;
+}
+
+bool in_backward() { return torch::autograd::get_current_node() != nullptr; }
+
+size_t saved_tensor_hook_depth() {
+  return at::SavedTensorDefaultHooks::get_tls_state().stack.size();
+}
+
+Origin forward_origin(const RuleStack& open, bool wants_layer) {
+  const auto node = torch::autograd::get_current_node();
+  if (!node) {
+    // This call's node, or that of the custom function around it, already has its number.
+    if (open != rules_last_noted) {
+      note_rules(open, std::max<uint64_t>(at::sequence_number::peek(), 1) - 1);
+    }
+    if (open) {
+      for (const auto& rule : *open) {
+        if (rule->hook_depth && saved_tensor_hook_depth() > rule->hook_depth)
+          rule->encloses_hooks = true;
+      }
+    }
+    return {wants_layer ? find_layer() : nullptr, open};
+  }
+  if (node->name().starts_with("ConvolutionBackwardBackward")) {
+    const Origin* tag = tag_of(*node);
+    return {tag ? tag->layer : nullptr, nest_rules(open, tag ? tag->rules : nullptr), true};
+  }
+  return {find_layer(), nest_rules(open, rules_for_recomputation(*node))};
+}
+
+Origin backward_origin(const RuleStack& open, const at::Tensor& weight) {
+  const auto node = torch::autograd::get_current_node();
+  if (const Origin* tag = node ? tag_of(*node) : nullptr) {
+    return {tag->layer ? tag->layer : layer_owning(weight, node.get()),
+            nest_rules(open, tag->rules), tag->second_order};
+  }
+  const RuleStack rules = nest_rules(open, node ? rules_when_made(*node) : nullptr);
+  return {rules || any_block_open() ? layer_owning(weight, node.get()) : nullptr, rules};
+}
+
+void tag_node_of(const at::Tensor& result, const Origin& origin) {
+  if (result.defined() && result.grad_fn()) {
+    result.grad_fn()->add_pre_hook(std::make_unique<OriginTag>(origin));
+  }
+}
+
+void note_block_boundary(const RuleStack& open) { note_rules(open, at::sequence_number::peek()); }
+
+bool timeline_shows_rules() { return rules_last_noted != nullptr; }
+
+}  // namespace convscope

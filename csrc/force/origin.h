@@ -1,0 +1,38 @@
+// Carries a forward's layer and rules to its backward.
+//
+// An ordinary convolution's autograd node is tagged, so the origin lives exactly as long as the
+// graph. Checkpointing, compiled code and custom functions convolve under nodes of their own; for
+// those a bounded timeline tells which rules were open when the node was made.
+#pragma once
+
+#include "force/rule.h"
+
+namespace at {
+class Tensor;
+}
+
+namespace convscope {
+
+struct Origin {
+  LayerPtr layer;
+  RuleStack rules;
+  // A double backward arrives as forward calls, on problems that the user never wrote.
+  bool second_order = false;
+};
+
+void set_layer_finder(LayerFinder finder);
+LayerPtr find_layer();
+bool in_backward();
+size_t saved_tensor_hook_depth();
+
+// `open` is the stack of rules whose blocks are open now.
+Origin forward_origin(const RuleStack& open, bool wants_layer);
+Origin backward_origin(const RuleStack& open, const at::Tensor& weight);
+
+void tag_node_of(const at::Tensor& result, const Origin& origin);
+
+void note_block_boundary(const RuleStack& open);
+// Whether this thread's timeline still shows rules, so that its next forward must correct it.
+bool timeline_shows_rules();
+
+}  // namespace convscope

@@ -1,0 +1,79 @@
+#include "force/plan_cache.h"
+
+#include <list>
+#include <set>
+
+#include "seam/blocks.h"
+
+namespace convscope {
+namespace {
+
+// A large model has a few hundred problems for each input size.
+constexpr size_t kPreparedPerThread = 2048;
+
+struct PlanCache {
+  using Entries = std::list<std::pair<std::string, Prepared>>;  // most recent first
+  Entries entries;
+  std::unordered_map<std::string_view, Entries::iterator> index;
+};
+
+// Destroying plans while the process exits has crashed cuDNN, so a thread that ends passes its
+// cache on. That also spares short-lived threads, such as DataParallel's, from building anew.
+class CacheLease {
+ public:
+  CacheLease() {
+    const std::lock_guard lock(state_mutex());
+    if (spare().empty()) spare().push_back(new PlanCache);
+    cache = spare().back();
+    spare().pop_back();
+  }
+  ~CacheLease() {
+    const std::lock_guard lock(state_mutex());
+    spare().push_back(cache);
+  }
+
+  PlanCache* cache;
+
+ private:
+  static std::vector<PlanCache*>& spare() {
+    static auto* const caches = new std::vector<PlanCache*>;
+    return *caches;
+  }
+};
+
+PlanCache& thread_cache() {
+  thread_local CacheLease lease;
+  return *lease.cache;
+}
+
+}  // namespace
+
+const Prepared* find_prepared(const std::string& key) {
+  auto& [entries, index] = thread_cache();
+  const auto found = index.find(key);
+  if (found == index.end()) return nullptr;
+  entries.splice(entries.begin(), entries, found->second);
+  return &found->second->second;
+}
+
+void store_prepared(const std::string& key, Prepared prepared) {
+  auto& [entries, index] = thread_cache();
+  if (const auto found = index.find(key); found != index.end()) {
+    found->second->second = std::move(prepared);
+    return;
+  }
+  entries.emplace_front(key, std::move(prepared));
+  index[entries.front().first] = entries.begin();
+  if (entries.size() > kPreparedPerThread) {
+    index.erase(entries.back().first);
+    entries.pop_back();
+  }
+}
+
+void keep_for_ever(std::shared_ptr<const Algorithm> algorithm) {
+  static auto* const kept = new std::set<std::shared_ptr<const Algorithm>>;
+  const std::lock_guard lock(state_mutex());
+  kept->insert(std::move(algorithm));
+}
+
+}  // namespace convscope

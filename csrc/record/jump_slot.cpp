@@ -1,0 +1,89 @@
+#include "record/jump_slot.h"
+
+#include <link.h>
+#include <sys/mman.h>
+#include <unistd.h>
+
+#include <cstring>
+#include <optional>
+#include <span>
+#include <string_view>
+
+namespace convscope {
+namespace {
+
+std::optional<dl_phdr_info> find_library(std::string_view name) {
+  struct Search {
+    std::string_view name;
+    std::optional<dl_phdr_info> found;
+  } search{name, std::nullopt};
+  dl_iterate_phdr(
+      [](dl_phdr_info* info, size_t, void* data) {
+        auto& s = *static_cast<Search*>(data);
+        if (std::string_view(info->dlpi_name).ends_with(s.name)) s.found = *info;
+        return s.found ? 1 : 0;
+      },
+      &search);
+  return search.found;
+}
+
+bool in_segment(const dl_phdr_info& library, ElfW(Word) type, uintptr_t address) {
+  for (const auto& segment : std::span(library.dlpi_phdr, library.dlpi_phnum)) {
+    const uintptr_t start = library.dlpi_addr + segment.p_vaddr;
+    if (segment.p_type == type && address >= start && address < start + segment.p_memsz)
+      return true;
+  }
+  return false;
+}
+
+uintptr_t dynamic_value(const dl_phdr_info& library, ElfW(Sxword) tag) {
+  for (const auto& segment : std::span(library.dlpi_phdr, library.dlpi_phnum)) {
+    if (segment.p_type != PT_DYNAMIC) continue;
+    const auto* entry = reinterpret_cast<const ElfW(Dyn)*>(library.dlpi_addr + segment.p_vaddr);
+    for (; entry->d_tag != DT_NULL; ++entry) {
+      if (entry->d_tag == tag) return entry->d_un.d_val;
+    }
+  }
+  return 0;
+}
+
+template <class T>
+const T* dynamic_table(const dl_phdr_info& library, ElfW(Sxword) tag) {
+  // glibc relocates these addresses when it loads the library; other loaders do not.
+  const uintptr_t value = dynamic_value(library, tag);
+  return reinterpret_cast<const T*>(value < library.dlpi_addr ? value + library.dlpi_addr : value);
+}
+
+void** find_slot(const dl_phdr_info& library, const char* name) {
+  const auto* symbols = dynamic_table<ElfW(Sym)>(library, DT_SYMTAB);
+  const auto* names = dynamic_table<char>(library, DT_STRTAB);
+  const size_t count = dynamic_value(library, DT_PLTRELSZ) / sizeof(ElfW(Rela));
+  for (const auto& relocation : std::span(dynamic_table<ElfW(Rela)>(library, DT_JMPREL), count)) {
+    if (std::strcmp(names + symbols[ELF64_R_SYM(relocation.r_info)].st_name, name) == 0) {
+      return reinterpret_cast<void**>(library.dlpi_addr + relocation.r_offset);
+    }
+  }
+  return nullptr;
+}
+
+}  // namespace
+
+bool redirect_import(const char* library_name, const char* symbol, void* hook, void** original) {
+  const auto library = find_library(library_name);
+  void** const slot = library ? find_slot(*library, symbol) : nullptr;
+  if (!slot) return false;
+  // A slot that points into its own library still holds the lazy resolver, which would undo the
+  // redirection if it were called.
+  if (!in_segment(*library, PT_LOAD, reinterpret_cast<uintptr_t>(*slot))) *original = *slot;
+
+  const uintptr_t address = reinterpret_cast<uintptr_t>(slot), page_size = sysconf(_SC_PAGESIZE);
+  void* const page = reinterpret_cast<void*>(address - address % page_size);
+  // The loader protects whole pages only, so a page that the segment does not fill stays writable.
+  const bool read_only = in_segment(*library, PT_GNU_RELRO, address | (page_size - 1));
+  if (read_only && mprotect(page, page_size, PROT_READ | PROT_WRITE) != 0) return false;
+  __atomic_store_n(slot, hook, __ATOMIC_SEQ_CST);
+  if (read_only) mprotect(page, page_size, PROT_READ);
+  return true;
+}
+
+}  // namespace convscope

@@ -1,0 +1,87 @@
+// Counts calls by layer, problem and algorithm. Its size follows the distinct rows, not the calls.
+#pragma once
+
+#include <chrono>
+#include <unordered_map>
+
+#include "aten/layer.h"
+#include "core/problem.h"
+#include "record/outcome.h"
+#include "record/steps.h"
+
+namespace convscope {
+
+struct RecorderOptions {
+  ModelNames names;
+  std::optional<int64_t> steps;
+  std::optional<double> seconds;  // from the first convolution
+  bool follow_picks = false, follow_calls = false;
+  bool nvtx = false;
+  bool keep_cudnn_json = false;
+};
+
+struct Event {
+  const Problem& problem;
+  const Layer* layer;
+  int device;  // negative for the CPU
+  const Outcome& outcome;
+  bool benchmark;  // the flag, at this call
+  bool captured;   // into a CUDA graph
+  const StepClue& clue;
+  std::array<bool, 3> copied;  // by Role
+  Serial call;
+};
+
+// Safe to use from any thread.
+class Recorder {
+ public:
+  explicit Recorder(RecorderOptions settings) : options(std::move(settings)) {}
+
+  void add(const Event& event);
+  void count_skipped(const std::string& reason);
+
+  bool finished() const;  // its steps or seconds are used up
+  size_t row_count() const;
+  Json to_json() const;
+
+  const RecorderOptions options;
+
+ private:
+  struct Row {
+    std::optional<std::string> layer;
+    std::string model;
+    bool compiled = false;
+    Problem problem;
+    int device = 0;
+    Outcome outcome;
+    std::array<bool, 3> copied = {};
+    int64_t first_step = 0;
+    int64_t calls = 0, benchmark_calls = 0, captured_calls = 0;
+  };
+
+  // Finds a row again without reading its names or its problem, which are seldom still in the
+  // processor's cache by the next step.
+  struct Shortcut {
+    std::array<Serial, 3> key = {};  // call, layer, plan
+    size_t row = 0;
+  };
+  static constexpr int kShortcutBits = 11;
+
+  double elapsed_seconds() const;
+
+  size_t look_up_row(const Event& event);  // adds it if it is new
+  Row& row_for(const Event& event);
+  std::string tally(const Event& event);  // returns the line to print, if any
+
+  std::vector<Row> rows_;
+  std::unordered_map<std::string, size_t> index_;
+  std::vector<Shortcut> shortcuts_ = std::vector<Shortcut>(1 << kShortcutBits);
+  std::unordered_map<std::string, int64_t> skipped_;
+  std::chrono::steady_clock::time_point start_;
+  int64_t steps_ = 0;
+  bool out_of_steps_ = false;
+  StepCounter step_counter_;
+  std::string key_;  // kept for its memory
+};
+
+}  // namespace convscope

@@ -1,0 +1,31 @@
+// One call passing through the seam: its passes are forced or left to PyTorch, and recorded.
+#pragma once
+
+#include "force/forcing.h"
+#include "seam/blocks.h"
+
+namespace convscope {
+
+class Visit {
+ public:
+  Visit(const OpenBlocks& blocks, const Origin& origin, bool benchmark, const StepClue& clue);
+
+  // Undefined if PyTorch is to run this pass.
+  at::Tensor try_forced(const Call& call, const at::Tensor& input, const at::Tensor& weight,
+                        const at::Tensor& grad_output);
+  // Runs PyTorch's own call, which covers these passes, and records what it picked.
+  void run_stock(const std::vector<Call>& calls, c10::function_ref<void()> stock);
+  void count_unrecordable(const at::Tensor& input);
+
+ private:
+  void record(const Call& call, const Outcome& outcome);
+
+  const OpenBlocks& blocks_;
+  const Origin& origin_;
+  bool benchmark_;
+  StepClue clue_;
+  std::optional<std::string> label_;
+  std::array<Forced, 3> left_to_pytorch_;  // by pass; `chosen` is null if no rule had a say
+};
+
+}  // namespace convscope

@@ -1,0 +1,28 @@
+"""`convscope advise`."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+from convscope.cli.options import (
+    Device,
+)
+from convscope.cli.printing import Printing
+
+
+def advise_command(
+    recording: Annotated[Path, Argument(help="A recording, best of ten steps or more.")],
+    printing: Printing,
+    budget: Annotated[
+        float, Option(help="Seconds; past them a sample stands for the rest.")
+    ] = 300.0,
+    device: Device = None,
+) -> None:
+    """Measure what each change to a program would save."""
+    from convscope.tasks.advise import advise
+    from convscope.values.recording import Recording
+
+    printing.show(advise(Recording.load(recording), budget, device))

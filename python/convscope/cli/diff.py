@@ -1,0 +1,52 @@
+"""`convscope diff`."""
+
+from __future__ import annotations
+
+import sys
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Exit, Option
+
+from convscope.cli.printing import Printing
+from convscope.errors import InputError
+
+
+def diff_command(
+    before: Annotated[Path, Argument(help="A recording or a comparison.")],
+    after: Annotated[Path, Argument(help="Another of the same kind.")],
+    printing: Printing,
+    fail_on_change: Annotated[
+        bool, Option("--fail-on-change", help="Exit 1 unless backends and picks are the same.")
+    ] = False,
+    fail_if_slower: Annotated[
+        float | None,
+        Option(
+            metavar="PERCENT", min=3, help="Exit 1 if a problem slowed by more. Needs comparisons."
+        ),
+    ] = None,
+) -> None:
+    """Show what changed between two runs, ranks or torch versions."""
+    from convscope.report import saved
+    from convscope.report.diff import diff
+    from convscope.values.units import positive
+
+    if fail_if_slower is not None:
+        positive("--fail-if-slower", fail_if_slower)
+    result = diff(saved.load(before), saved.load(after))
+    if fail_if_slower is not None and not (result.timed or result.regressions(fail_if_slower)):
+        raise InputError(
+            "--fail-if-slower needs times for the same problems on both sides. "
+            "`compare -o` saves them."
+        )
+    printing.show(result)
+    slower = [] if fail_if_slower is None else result.regressions(fail_if_slower)
+    changed = [
+        c for c in result.changes if fail_on_change and set(c.changes) - {"slower", "faster"}
+    ]
+    if slower or changed:
+        print(
+            f"convscope: {len(slower)} regressions and {len(changed)} changes fail the check",
+            file=sys.stderr,
+        )
+        raise Exit(1)

@@ -1,0 +1,42 @@
+"""`convscope list`."""
+
+from __future__ import annotations
+
+from typing import Annotated
+
+from typer import Option
+
+from convscope.cli.options import (
+    Device,
+    File,
+    ProblemFile,
+    one_file,
+)
+from convscope.cli.printing import Printing
+from convscope.cli.problem_flags import ProblemFlags
+
+
+def list_command(
+    flags: ProblemFlags,
+    printing: Printing,
+    file: File = None,
+    problems: ProblemFile = None,
+    gpu: Annotated[
+        str | None, Option(help="Predict with no GPU, for h200 or a properties file.")
+    ] = None,
+    engines: Annotated[
+        bool, Option("--engines", help="Also list every engine and its knob ranges.")
+    ] = False,
+    device: Device = None,
+) -> None:
+    """List the algorithms for a problem, without running them."""
+    from convscope.progress import progress
+    from convscope.tasks.candidates import candidates
+    from convscope.values.candidates import CandidateLists
+
+    jobs = progress(flags.workload(one_file(file, problems), device == "cpu").jobs, "Listing")
+    printing.show(
+        CandidateLists(
+            [candidates(job.problem, gpu=gpu, engines=engines, device=device) for job in jobs]
+        )
+    )

@@ -1,0 +1,82 @@
+"""`convscope model`."""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Argument, Option
+
+from convscope.cli.options import (
+    Benchmark,
+    Device,
+    Follow,
+    Output,
+    check_output,
+)
+from convscope.cli.printing import Printing
+
+if TYPE_CHECKING:
+    pass
+
+
+def model_command(
+    spec: Annotated[
+        str,
+        Argument(metavar="MODEL", help="torchvision:NAME, timm:NAME or package.module:factory."),
+    ],
+    printing: Printing,
+    input: Annotated[str, Option(metavar="N,C,H,W", help="The input's shape.")] = "32,3,224,224",
+    dtype: Annotated[str, Option(help="float16 and bfloat16 run under autocast.")] = "float32",
+    layout: Annotated[str, Option(help="contiguous or channels_last.")] = "contiguous",
+    inference: Annotated[bool, Option("--inference", help="Forward only, in eval mode.")] = False,
+    benchmark: Benchmark = False,
+    deterministic: Annotated[bool, Option("--deterministic")] = False,
+    no_tf32: Annotated[bool, Option("--no-tf32")] = False,
+    steps: Annotated[int, Option(min=1)] = 1,
+    follow: Follow = False,
+    compare: Annotated[
+        bool, Option("--compare", help="Also compare each problem, if there is a GPU.")
+    ] = False,
+    gpu: Annotated[
+        str | None,
+        Option(help="Predict for h200, or a properties file. The default with no GPU is h200."),
+    ] = None,
+    output: Output = None,
+    device: Device = None,
+) -> None:
+    """Record a model by name; with no GPU, predict its algorithms."""
+    from convscope.values.problem import ELEMENT_BYTES, LAYOUTS, choice, whole_numbers
+
+    shape = whole_numbers("input", input, 1)
+    dtype, layout = choice("dtype", dtype, tuple(ELEMENT_BYTES)), choice("layout", layout, LAYOUTS)
+    check_output(output, "recording")
+
+    import torch
+
+    from convscope.bench.client import device_index
+    from convscope.native.toolchain import toolchain
+    from convscope.tasks import compare as comparing
+    from convscope.tasks import models
+
+    toolchain()
+    setup = models.Setup(
+        shape, dtype, layout, not inference, benchmark, deterministic, not no_tf32, steps
+    )
+    with contextlib.redirect_stdout(sys.stderr):  # a model may print, and stdout is the result's
+        if gpu is None and (device or torch.cuda.is_available()):
+            recording = models.observe_model(spec, setup, device_index(device), follow)
+        else:
+            recording = models.predict_model(spec, setup, gpu or "h200")
+            recording.notes += ["No GPU was found, so this is a prediction."] * (gpu is None)
+            recording.notes += ["Comparing needs a GPU, and was left out."] * compare
+    if output:
+        recording.save(output)
+    compare &= recording.basis == "observed"
+    if not (compare and (printing.json or printing.csv)):
+        printing.show(recording)
+    if compare:
+        sys.stdout.flush()
+        torch.cuda.empty_cache()
+        printing.show(comparing.compare(recording, device=device))

@@ -1,0 +1,78 @@
+"""`convscope profile`."""
+
+from __future__ import annotations
+
+import shlex
+import subprocess
+from typing import Annotated
+
+from typer import Exit, Option
+
+from convscope.cli.options import (
+    Cold,
+    Device,
+)
+from convscope.cli.printing import Printing
+from convscope.cli.problem_flags import ProblemFlags
+from convscope.errors import InputError
+
+
+def profile_command(
+    flags: ProblemFlags,
+    printing: Printing,
+    algorithm: Annotated[
+        str | None, Option(help="An id, or all. By default the heuristic's choice.")
+    ] = None,
+    kernels: Annotated[
+        bool, Option("--kernels", help="Show its kernels and how near the GPU's limits it runs.")
+    ] = False,
+    ncu: Annotated[bool, Option("--ncu", help="Run under Nsight Compute.")] = False,
+    sanitizer: Annotated[bool, Option("--sanitizer", help="Run under compute-sanitizer.")] = False,
+    tool_args: Annotated[str, Option(help="More arguments for that tool, quoted as one.")] = "",
+    iterations: Annotated[int, Option(min=1, max=10**6, help="Launches that a profiler sees.")] = 1,
+    cold: Cold = False,
+    path: Annotated[
+        bool, Option("--path", help="Only build the program and print its path.")
+    ] = False,
+    print_command: Annotated[
+        bool, Option("--print-command", help="Print the command instead of running it.")
+    ] = False,
+    device: Device = None,
+) -> None:
+    """Run one problem in a standalone C++ program, or show its kernels."""
+    from convscope.native import build, recipe
+    from convscope.tasks import profile as profiling
+    from convscope.tasks.kernels import kernel_profiles
+
+    if path:
+        print(build.built(recipe.PROGRAM))
+        return
+    if kernels + ncu + sanitizer > 1:
+        raise InputError("Choose one of --kernels, --ncu and --sanitizer.")
+    tool = "ncu" if ncu else "compute-sanitizer" if sanitizer else None
+    if tool and (printing.json or printing.csv):
+        raise InputError(f"{tool} prints its own output, so --json and --csv do not apply.")
+    if tool_args and not tool:
+        raise InputError("--tool-args needs --ncu or --sanitizer.")
+    if kernels:
+        if cold or print_command:
+            raise InputError("--cold and --print-command do not apply to --kernels.")
+        printing.show(kernel_profiles(flags.problem(), algorithm, device))
+        return
+    command = profiling.profile_command(
+        flags.problem(),
+        algorithm,
+        tool=tool,
+        tool_arguments=tool_args,
+        iterations=iterations,
+        device=device,
+        cold=cold,
+        as_json=printing.json or printing.csv,
+    )
+    if print_command:
+        print(shlex.join(command))
+        return
+    finished = subprocess.run(command, stdout=subprocess.PIPE if printing.csv else None, text=True)
+    if finished.stdout:
+        print(profiling.as_csv(finished.stdout), end="")
+    raise Exit(finished.returncode if finished.returncode in (0, 2) else 1)

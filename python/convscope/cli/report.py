@@ -1,0 +1,54 @@
+"""`convscope report`."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+from convscope.cli.options import check_output
+from convscope.cli.printing import Printing
+from convscope.errors import InputError
+
+
+def report_command(
+    file: Annotated[Path, Argument(help="A recording, comparison, sweep or picks file.")],
+    printing: Printing,
+    output: Annotated[
+        Path | None, Option("--output", "-o", help="Write a self-contained HTML page.")
+    ] = None,
+    trials: Annotated[
+        bool, Option("--trials", help="Show the trials that PyTorch's autotuner made.")
+    ] = False,
+    commands: Annotated[
+        bool, Option("--commands", help="Print the command that reproduces each row.")
+    ] = False,
+) -> None:
+    """Print a saved file, or turn it into an HTML page."""
+    from convscope.report import saved
+    from convscope.values.commands import reproducing_command
+    from convscope.values.files import write_text
+    from convscope.values.recording import Recording, by_layer, layer_label, trial_tables
+    from convscope.values.table import printable
+
+    if bool(output) + trials + commands + printing.json + printing.csv > 1:
+        raise InputError("Choose one of -o, --trials, --commands, --json and --csv.")
+    check_output(output, "page", file)
+    result = saved.load(file)
+    if output:
+        from convscope.report.page import render
+
+        write_text(output, render(result))
+    elif not (trials or commands):
+        printing.show(result)
+    elif not isinstance(result, Recording):
+        raise InputError("--trials and --commands need a recording.")
+    elif trials:
+        print(
+            "\n\n".join(table.text() for table in trial_tables(result)) or "Nothing was autotuned."
+        )
+    else:
+        for row in by_layer(result.convolutions):
+            print(printable(f"# {layer_label(row)} {row.problem.pass_}"))
+            print(printable(reproducing_command(row) or "# no known algorithm ran on a GPU"))

@@ -1,0 +1,52 @@
+"""`convscope sweep`."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Option
+
+from convscope.cli.options import (
+    Benchmark,
+    Device,
+    Output,
+    check_output,
+)
+from convscope.cli.printing import Printing
+from convscope.cli.problem_flags import ProblemFlags
+from convscope.errors import InputError
+
+
+def sweep_command(
+    flags: ProblemFlags,
+    printing: Printing,
+    vary: Annotated[
+        list[str],
+        Option(
+            metavar="FIELD=VALUES",
+            help="Such as kernel=1,3,5 or batch=8:64:8. Fields: batch, channels, in_channels, "
+            "out_channels, size, kernel, and a problem's own. Repeatable.",
+        ),
+    ],
+    benchmark: Benchmark = False,
+    output: Output = None,
+    plot: Annotated[Path | None, Option(help="Write an HTML page with a plot.")] = None,
+    device: Device = None,
+) -> None:
+    """Show how PyTorch's pick and its time change with a problem's fields."""
+    from convscope.report.page import render
+    from convscope.tasks.sweep import parse_variation, sweep
+    from convscope.values.files import write_text
+
+    check_output(output, "sweep")
+    check_output(plot, "page")
+    variations = dict(map(parse_variation, vary))
+    if len(variations) < len(vary):
+        raise InputError("Give each field one --vary, with all its values.")
+    result = sweep(flags.problem(), variations, benchmark, device)
+    if output:
+        result.save(output)
+    if plot:
+        write_text(plot, render(result))
+    printing.show(result)

@@ -1,0 +1,119 @@
+"""`convscope tune`."""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+import warnings
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Exit, Option
+
+from convscope.cli.options import (
+    Device,
+    MaxWorkspace,
+    ProblemFile,
+    check_output,
+    one_file,
+)
+from convscope.cli.printing import Printing
+from convscope.cli.problem_flags import ProblemFlags
+from convscope.errors import InputError
+
+
+def _model_problems(spec: str, flags: ProblemFlags, device: str | None) -> object:
+    from convscope.bench.client import device_index
+    from convscope.tasks import models
+    from convscope.values.problem import ELEMENT_BYTES, LAYOUTS, choice, whole_numbers
+
+    if extra := set(flags.given()) - {
+        "input",
+        "dtype",
+        "layout",
+        "deterministic",
+        "allow_tf32",
+        "pass_",
+    }:
+        raise InputError(f"--{min(extra).replace('_', '-')} does not apply to a model.")
+    setup = models.Setup(
+        whole_numbers("input", flags.input or "32,3,224,224", 1),
+        choice("dtype", flags.dtype or "float32", tuple(ELEMENT_BYTES)),
+        choice("layout", flags.layout or "contiguous", LAYOUTS),
+        training=choice("pass", flags.pass_ or "all", ("forward", "all")) == "all",
+        deterministic=flags.deterministic,
+        allow_tf32=not flags.no_tf32,
+    )
+    with contextlib.redirect_stdout(sys.stderr):
+        return models.observe_model(spec, setup, device_index(device))
+
+
+def tune_command(
+    flags: ProblemFlags,
+    printing: Printing,
+    source: Annotated[
+        str | None,
+        Argument(help="A recording, a problem file, or a model such as torchvision:resnet50."),
+    ] = None,
+    problems: ProblemFile = None,
+    output: Annotated[
+        Path, Option("--output", "-o", help="The picks file: merged into, and resumed from.")
+    ] = Path("picks.json"),
+    budget: Annotated[float | None, Option(help="Seconds for the whole tune.")] = None,
+    effort: Annotated[
+        str, Option(help="normal; high: every listed and runtime-compiled engine; max: knobs too.")
+    ] = "normal",
+    max_workspace: MaxWorkspace = None,
+    cudnn_only: Annotated[bool, Option("--cudnn-only", help="Leave other routes out.")] = False,
+    allow_nan_spread: Annotated[
+        bool, Option("--allow-nan-spread", help="Admit FFT and other routes that spread a NaN.")
+    ] = False,
+    cuda_graphs: Annotated[bool, Option("--cuda-graphs", help="Count device time alone.")] = False,
+    freeze: Annotated[
+        bool, Option("--freeze", help="Time nothing: keep the recording's own picks.")
+    ] = False,
+    device: Device = None,
+) -> None:
+    """Find the fastest algorithm for each problem, and save the picks."""
+    from convscope.live import ranks
+    from convscope.tasks.tune import tune
+    from convscope.values.picks import Picks
+    from convscope.values.recording import Recording
+
+    file = one_file(Path(source) if source else None, problems)
+    check_output(output, "picks", file)
+    warnings.filterwarnings(
+        "ignore", "convscope: (Conflicting|No pick|The budget|[0-9]+ searches)"
+    )  # the table has them
+    if freeze:
+        if file is None:
+            raise InputError("--freeze needs a recording.")
+        picks = Picks.from_recording(Recording.load(file))
+        picks.save(output)
+    else:
+        is_model = source and ":" in source and not Path(source).exists()
+        work = (
+            _model_problems(source, flags, device)
+            if source and is_model
+            else flags.workload(file, device == "cpu")
+        )
+        with ranks.process_group_if_launched():
+            picks = tune(
+                work,  # type: ignore[arg-type]
+                output=output,
+                budget=budget,
+                effort=effort,
+                max_workspace=max_workspace,
+                routes=not cudnn_only,
+                allow_nan_spread=allow_nan_spread,
+                cuda_graphs=cuda_graphs,
+                device=device,
+            )
+    if not ranks.launched_rank():
+        printing.show(picks)
+        for line in [
+            *picks.notes * (printing.json or printing.csv),
+            f"{output} holds {len(picks)} picks",
+        ]:
+            print(f"convscope: {line}", file=sys.stderr)
+    raise Exit(0 if len(picks) else 1)

@@ -1,0 +1,1 @@
+"""What runs inside the user's process: record, force, ban, apply, saving, launching a script."""

@@ -1,0 +1,1 @@
+"""Timing rules, candidate order and the tuner: plain logic that knows only Bench."""

@@ -1,0 +1,69 @@
+"""The fixed words that results use. Each is a `str`, so JSON and `==` see plain text."""
+
+from __future__ import annotations
+
+import enum
+from typing import TypeVar
+
+W = TypeVar("W", bound="Word")
+
+
+class Word(str, enum.Enum):
+    """A file from a later release may hold a value that is not listed. It is kept as it is."""
+
+    @classmethod
+    def _missing_(cls: type[W], value: object) -> W | None:
+        if not isinstance(value, str):
+            return None
+        unknown = str.__new__(cls, value)
+        unknown._name_, unknown._value_ = value.upper(), value
+        return unknown
+
+    def __str__(self) -> str:
+        return str.__str__(self)
+
+    def __repr__(self) -> str:
+        return str.__repr__(self)
+
+    def __hash__(self) -> int:
+        return str.__hash__(self)
+
+
+class Basis(Word):
+    """How a result came to be known."""
+
+    OBSERVED = "observed"  # PyTorch was seen to do it
+    MEASURED = "measured"  # convscope ran it
+    LISTED = "listed"  # cuDNN offered it on a real GPU, and nothing ran
+    PREDICTED = "predicted"  # cuDNN offered it for a description of a GPU
+
+
+class Status(Word):
+    """What became of a candidate, in the order in which results show them."""
+
+    OK = "ok"
+    WRONG = "wrong"
+    CRASHED = "crashed"
+    HUNG = "hung"
+    SKIPPED = "skipped"
+    REFUSED = "refused"
+    LISTED = "listed"  # it has not been tried
+
+
+class Chosen(Word):
+    """Who chose the algorithm of a recording's row, and how."""
+
+    HEURISTIC = "heuristic"
+    AUTOTUNED = "autotuned"
+    CACHED = "cached"  # by PyTorch, before the recording began
+    FORCED = "forced"
+    BAN = "ban"
+    PICK = "pick"
+    UNSEEN = "unseen"  # under picks that had none for it
+    FALLBACK = "fallback"  # by PyTorch, since a rule could not be kept
+    PREDICTED = "predicted"
+    UNRELIABLE = "unreliable"  # predicted, for a kind of problem where that is often wrong
+
+    @property
+    def by_convscope(self) -> bool:
+        return self in (Chosen.FORCED, Chosen.BAN, Chosen.PICK, Chosen.UNSEEN)

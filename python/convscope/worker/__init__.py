@@ -1,1 +1,0 @@
-"""The worker process in which candidates run, and the parent's side of it."""
