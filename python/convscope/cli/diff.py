@@ -39,7 +39,7 @@ def diff_command(
             "--fail-if-slower needs times for the same problems on both sides. "
             "`compare -o` saves them."
         )
-    printing.show(result)
+    printing.show(result, saved=True)
     slower = [] if fail_if_slower is None else result.regressions(fail_if_slower)
     changed = [
         c for c in result.changes if fail_on_change and set(c.changes) - {"slower", "faster"}

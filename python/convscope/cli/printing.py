@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Annotated
 
 from typer import Option
@@ -11,22 +11,58 @@ from typer import Option
 from convscope.errors import InputError
 
 if TYPE_CHECKING:
-    from convscope.values.table import Result
+    from convscope.values.table import Result, View
 
 
 @dataclass
 class Printing:
     json: Annotated[bool, Option("--json", help="Print only JSON.")] = False
     csv: Annotated[bool, Option("--csv", help="Print only CSV.")] = False
+    top: Annotated[
+        str | None, Option(metavar="N|all", help="Rows to print. A terminal gets what fits.")
+    ] = None
+    sort: Annotated[
+        str | None, Option(metavar="COLUMN", help="Sort the table; numbers from the largest.")
+    ] = None
+    filter: Annotated[
+        str | None, Option(metavar="TEXT", help="Print only the rows that contain this.")
+    ] = None
 
     def __post_init__(self) -> None:
         if self.json and self.csv:
             raise InputError("Choose one of --json and --csv.")
+        self.view()  # so that a bad value is refused before the work
 
-    def show(self, result: Result) -> None:
+    @property
+    def selects_rows(self) -> bool:
+        return (self.top, self.sort, self.filter) != (None, None, None)
+
+    def view(self) -> View:
+        from convscope.values.table import View
+
+        if self.top is None:
+            return View(None, self.sort, self.filter, fit=sys.stdout.isatty())
+        if self.top.lower() == "all":
+            return View(None, self.sort, self.filter)
+        if not (self.top.isdecimal() and len(self.top) < 10 and int(self.top)):
+            raise InputError(f"--top takes a whole number, 1 or more, or all; not {self.top!r}.")
+        return View(int(self.top), self.sort, self.filter)
+
+    def show(self, result: Result, saved: bool = False) -> None:
+        """`saved` says that the result came from a file, and so is cheap to print again."""
         from convscope.values.files import dump_json
+        from convscope.values.table import text_of
 
-        if self.csv:
-            sys.stdout.write(result.to_csv())
-        else:
-            print(dump_json(result.to_dict(), depth=4) if self.json else result)
+        if self.json or self.csv:
+            if self.selects_rows:
+                print("convscope: JSON and CSV hold every row, in order.", file=sys.stderr)
+            whole = result.to_csv() if self.csv else dump_json(result.to_dict(), depth=4) + "\n"
+            sys.stdout.write(whole)
+            return
+        try:
+            print(text_of(result, self.view()))
+        except InputError:
+            # Only the result knows its columns, and a misspelt one must not cost the measurements.
+            if not saved:
+                print(text_of(result, replace(self.view(), sort=None, fit=False)))
+            raise

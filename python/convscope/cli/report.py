@@ -41,7 +41,7 @@ def report_command(
 
         write_text(output, render(result))
     elif not (trials or commands):
-        printing.show(result)
+        printing.show(result, saved=True)
     elif not isinstance(result, Recording):
         raise InputError("--trials and --commands need a recording.")
     elif trials:

@@ -123,7 +123,7 @@ def _recording_page(recording: Recording) -> Page:
             ]
             for row in rows
         ],
-        [SHAPE_KEY, *recording._remarks(), *recording.notes],
+        [SHAPE_KEY, *recording.remarks(), *recording.notes],
         list(map(_trial_detail, rows)),
         "Where the work goes (computed FLOPs; a recording has no times, a comparison does)",
         _shares(dict(work), lambda amount: f"{amount / (work.total() or 1):.1%}"),

@@ -2,62 +2,55 @@
 
 from __future__ import annotations
 
-import re
-from collections.abc import Iterator
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
 from convscope.values import schema
 from convscope.values.environment import Environment
+from convscope.values.kernel_names import kind_of, short_name, sums_parts
 from convscope.values.problem import Problem, bytes_touched, flops
 from convscope.values.table import Result, Table
 from convscope.values.units import show_us
+from convscope.values.words import KernelKind
 
-# cuDNN does not say what its kernels are for, so they are told apart by name.
-_LAYOUT = re.compile(
-    r"nchwtonhwc|nhwctonchw|tensortransform|transpose_read|generictranspose|addpadding|slicec|direct_copy|folded|converttensor",
-    re.I,
-)
-_HELPER = re.compile(
-    r"^mem(set|cpy)|compute\w*offsets|init_device_workspace|scale\w*tensor|settensor|fillfunctor"
-    r"|reducesplitk|splitkreduce|reduce_kernel|_reduce\b|reduce_wgrad|(flip|pack)_filter|catarray|cask_\w*shader",
-    re.I,
-)
-LONGEST_NAME = 200
+__all__ = ["Kernel", "KernelProfile", "KernelProfiles", "kernel_kind", "short_name", "time_by_kind"]
 
 
-def kernel_kind(name: str) -> str:
-    # ATen's kernels are generic, and say what they do in their template arguments.
-    stem = name if "at::native" in name else short_name(name)
-    return "layout" if _LAYOUT.search(stem) else "helper" if _HELPER.search(stem) else "convolution"
-
-
-def _mangled_words(name: str) -> Iterator[str]:
-    while length := re.search(r"[0-9]+", name):
-        end = length.end() + int(length[0])
-        yield name[length.end() : end]
-        name = name[end:]
-
-
-def short_name(name: str) -> str:
-    """Without namespaces and arguments, which JSON and CSV keep."""
-    if name.startswith("_Z"):  # too long for the profiler to demangle
-        words = [word for word in _mangled_words(name) if word[:1].isupper()] or [name]
-    else:
-        bare = name.removeprefix("void ").replace("(anonymous namespace)::", "")
-        words = [part.rpartition("::")[2].strip() for part in re.split(r"[<(>,]", bare)]
-    # CUTLASS calls every kernel Kernel, and names it in the template argument.
-    return (words[1] if words[0] in ("Kernel", "Kernel2") and words[1:] else words[0])[
-        :LONGEST_NAME
-    ]
+def kernel_kind(name: str) -> KernelKind:
+    """The three kinds that `profile --kernels` has: convolution, layout and helper."""
+    kind = kind_of(name)
+    if kind in (KernelKind.LAYOUT, KernelKind.PADDING):
+        return KernelKind.LAYOUT
+    return kind if kind == KernelKind.CONVOLUTION and not sums_parts(name) else KernelKind.HELPER
 
 
 @dataclass(frozen=True)
 class Kernel:
+    """One kernel of one call.
+
+    name: in full, as the profiler gives it.
+    kind: convolution, layout, padding, bias or other. A profile has convolution, layout or helper.
+    launches: in one call. In a recording this is the mean, so it may be a fraction.
+    time_us: of all its launches in one call. In a recording, kernels that ran at the same time
+        share that time, so that a row's kernels add up to its `device_us`.
+    """
+
     name: str
-    kind: str  # convolution, layout or helper
-    launches: int
-    time_us: float  # of all its launches in one call
+    kind: KernelKind
+    launches: int | float
+    time_us: float
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "kind", KernelKind(self.kind))
+
+
+def time_by_kind(kernels: Iterable[Kernel]) -> dict[KernelKind, float]:
+    """Microseconds of one call, for the kinds that occur."""
+    times: dict[KernelKind, float] = {}
+    for kernel in kernels:
+        times[kernel.kind] = times.get(kernel.kind, 0.0) + kernel.time_us
+    return times
 
 
 @dataclass(repr=False)

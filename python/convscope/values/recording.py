@@ -2,25 +2,44 @@
 
 from __future__ import annotations
 
-from collections import Counter
-from collections.abc import Iterator
-from dataclasses import dataclass, field
-from typing import Any
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING, Any
 
 from convscope.values import files, schema
+from convscope.values.descriptions import describe
 from convscope.values.environment import Environment
 from convscope.values.ids import AlgorithmId
-from convscope.values.problem import SHORT, Problem, canonical, describe_setting, describe_shape
+from convscope.values.kernels import Kernel, short_name, time_by_kind
+from convscope.values.problem import (
+    SHORT,
+    Problem,
+    canonical,
+    describe_setting,
+    describe_shape,
+    flops,
+)
 from convscope.values.table import Result, Table
-from convscope.values.units import show_bytes, show_duration, show_us
-from convscope.values.words import Basis, Chosen
+from convscope.values.units import plural, show_bytes, show_duration, show_us
+from convscope.values.words import Basis, Chosen, KernelKind
+
+if TYPE_CHECKING:
+    from convscope.values.device_time import RowTime
 
 SHAPE_KEY = "Shapes: input >output channels, k kernel, s stride, p padding, d dilation, g groups."
+TIME_KEY = "us is the measured GPU time of one call, and share the part of all convolution time."
 
 
 @dataclass(frozen=True)
 class Trial:
-    """One run by PyTorch's autotuner. The time is PyTorch's own, from a single launch."""
+    """One run by PyTorch's autotuner.
+
+    algorithm: the id of what it tried.
+    workspace: bytes of scratch memory.
+    pytorch_us: PyTorch's own time, from a single launch.
+    failed: cuDNN refused to run it.
+    """
 
     algorithm: str
     workspace: int | None = None
@@ -29,8 +48,55 @@ class Trial:
 
 
 @dataclass(frozen=True)
+class Step:
+    """One typical step of the job, as measured.
+
+    wall_us: from its start to the next one's.
+    busy_us: how long the GPU ran anything. Kernels that overlap count once.
+    convolution_us: how long it ran the convolutions' kernels, counted likewise.
+    """
+
+    wall_us: float
+    busy_us: float
+    convolution_us: float
+
+    def __str__(self) -> str:
+        def part(time_us: float) -> str:
+            share = f" ({time_us / self.wall_us:.0%})" if self.wall_us else ""
+            return show_duration(time_us) + share
+
+        return (
+            f"A typical step took {show_duration(self.wall_us)}: GPU busy {part(self.busy_us)}, "
+            f"convolutions {part(self.convolution_us)}."
+        )
+
+
+@dataclass(frozen=True)
 class Convolution:
-    """All the calls of one layer, problem and algorithm."""
+    """All the calls of one layer, problem and algorithm.
+
+    layer: the module's name; "" for the model itself, and None if unknown.
+    problem: the pass, with its shapes and settings.
+    backend: who ran it: cudnn, cudnn_legacy, route, native, or the name of PyTorch's own kernel.
+    algorithm: its id, or None if it has none or is unknown.
+    calls: how often it ran.
+    chosen: who chose the algorithm, and how.
+    reason: why the algorithm is unknown, or why a rule was not kept.
+    notes: cuDNN's notes on the algorithm, such as tensor_core.
+    workspace: bytes of scratch memory.
+    device: such as cuda:0 or cpu.
+    model: the outermost module's class, where no model was given.
+    compiled: it was called by compiled or scripted code.
+    copied: the tensors that first had to be copied into the layout.
+    first_step: the step in which it first ran, from 1.
+    benchmark_calls: the calls made with cudnn.benchmark on.
+    captured_calls: the calls captured into a CUDA graph.
+    tuning_seconds, trials: what PyTorch's autotuner spent on it, and each Trial.
+    cudnn_enabled, depthwise_kernel: these settings of torch.backends.cudnn, at these calls.
+    description: the algorithm in words. Left empty, it is derived from the other fields.
+    device_us: the mean GPU time of one call, with bias and layout changes, or None if not timed.
+    kernels: each Kernel that a call launched, if timed. Their times add up to `device_us`.
+    """
 
     layer: str | None
     problem: Problem
@@ -38,37 +104,62 @@ class Convolution:
     algorithm: AlgorithmId | None
     calls: int
     chosen: Chosen | None = None
-    reason: str | None = None  # why the algorithm is unknown, or why a rule was not kept
+    reason: str | None = None
     notes: tuple[str, ...] = ()
     workspace: int | None = None
     device: str | None = None
-    model: str | None = None  # the outermost module's class, where no model was given
+    model: str | None = None
     compiled: bool = False
-    copied: tuple[str, ...] = ()  # tensors that first had to be copied into the layout
+    copied: tuple[str, ...] = ()
     first_step: int = 1
-    benchmark_calls: int = 0  # calls made with cudnn.benchmark on
-    captured_calls: int = 0  # calls captured into a CUDA graph
+    benchmark_calls: int = 0
+    captured_calls: int = 0
     tuning_seconds: float = 0.0
     trials: tuple[Trial, ...] = ()
-    cudnn_enabled: bool = True  # torch.backends.cudnn.enabled, at these calls
-    depthwise_kernel: str = "auto"  # likewise
+    cudnn_enabled: bool = True
+    depthwise_kernel: str = "auto"
+    description: str = ""
+    device_us: float | None = None
+    kernels: tuple[Kernel, ...] = ()
 
     def __post_init__(self) -> None:
         if self.algorithm is not None:
             object.__setattr__(self, "algorithm", AlgorithmId(self.algorithm))
         if self.chosen is not None:
             object.__setattr__(self, "chosen", Chosen(self.chosen))
+        if not self.description:
+            words = describe(self.algorithm, self.backend, self.notes, self.kernels)
+            object.__setattr__(self, "description", words)
+
+    @property
+    def total_us(self) -> float | None:
+        """The GPU time of all its calls."""
+        return None if self.device_us is None else self.calls * self.device_us
+
+    def with_time(self, time: RowTime) -> Convolution:
+        """The same row, timed, and described anew from the kernels of a usual call."""
+        words = describe(self.algorithm, self.backend, self.notes, time.usual_kernels)
+        return replace(self, description=words, device_us=time.device_us, kernels=time.kernels)
 
 
 @dataclass(repr=False)
 class Recording(Result):
-    """One row for each layer, problem and algorithm, in the order first seen."""
+    """What a program ran. Iterating and indexing give its rows.
+
+    environment: the GPU, and the versions of cuDNN and torch.
+    basis: observed, or predicted.
+    steps: how many steps it covers.
+    notes: what could not be seen, and why.
+    convolutions: a Convolution for each layer, problem and algorithm, in the order first seen.
+    step: the times of one typical Step, or None if not timed.
+    """
 
     environment: Environment = field(default_factory=Environment)
-    basis: Basis = Basis.OBSERVED  # or predicted
+    basis: Basis = Basis.OBSERVED
     steps: int = 0
     notes: list[str] = field(default_factory=list)
     convolutions: list[Convolution] = field(default_factory=list)
+    step: Step | None = None
 
     @classmethod
     def load(cls, path: files.PathLike) -> Recording:
@@ -96,34 +187,81 @@ class Recording(Result):
             calls[canonical(row.problem)] += row.calls
         return dict(calls)
 
+    def heading(self) -> str:
+        where = "Predicted, not observed, for" if self.basis == Basis.PREDICTED else "Observed on"
+        return f"{where} {self.environment}."
+
+    def summary(self) -> list[str]:
+        """The recording in a few sentences: its size, its step, and where the time goes."""
+        rows = self.convolutions
+        lines = []
+        if rows:
+            calls, layers = (
+                sum(row.calls for row in rows),
+                {(r.model, r.layer) for r in rows if r.layer is not None},
+            )
+            counts = [plural(calls, "call"), plural(len(self.problems()), "problem")]
+            lines.append(
+                " of ".join(counts)
+                + (f" in {plural(len(layers), 'layer')}" if layers else "")
+                + (f", over {plural(self.steps, 'step')}." if self.steps else ".")
+            )
+        if self.step:
+            lines.append(str(self.step))
+        kinds: dict[KernelKind, float] = defaultdict(float)
+        for row in rows:
+            for kernel in row.kernels:
+                kinds[kernel.kind] += row.calls * kernel.time_us
+        if total := sum(kinds.values()):
+            ranked = sorted(kinds.items(), key=lambda item: -item[1])
+            shares = ", ".join(f"{kind} {us / total:.0%}" for kind, us in ranked)
+            lines.append(f"Their measured GPU time, by kind of kernel: {shares}.")
+        return lines
+
     def _tables(self) -> list[Table]:
         rows = by_layer(self.convolutions)
         if not rows:
-            return [Table("No convolutions were recorded.", [], [], self.notes)]
+            return [Table("No convolutions were recorded.", [], [], self.notes, self.summary())]
         usual = Counter(describe_setting(row.problem) for row in rows).most_common(1)[0][0]
         several_models = len({row.model for row in rows if row.layer is not None}) > 1
-        cells, above = [], ["", ""]
-        for row in rows:
-            setting = describe_setting(row.problem)
-            shape = describe_shape(row.problem) + (f" ({setting})" if setting != usual else "")
-            site = [layer_label(row, several_models), shape]
-            cells.append(
-                [
-                    *(["", ""] if site == above else site),
-                    SHORT[row.problem.pass_],
-                    algorithm_label(row),
-                    row.chosen or "-",
-                    show_bytes(row.workspace),
-                    f"{row.calls:,}",
-                ]
-            )
-            above = site
-        where = "Predicted, not observed, for" if self.basis == Basis.PREDICTED else "Observed on"
-        title = f"{where} {self.environment}. Convolutions are {usual} unless marked."
-        columns = ["layer", "shape", "pass", "algorithm", "chosen", "scratch", "calls"]
-        return [Table(title, columns, cells, [SHAPE_KEY, *self._remarks(), *self.notes])]
 
-    def _remarks(self) -> list[str]:
+        def shape(problem: Problem) -> str:
+            setting = describe_setting(problem)
+            return describe_shape(problem) + (f" ({setting})" if setting != usual else "")
+
+        columns = {
+            "layer": [layer_label(row, several_models) for row in rows],
+            "shape": [shape(row.problem) for row in rows],
+            "pass": [SHORT[row.problem.pass_] for row in rows],
+            "algorithm": [described_algorithm(row) for row in rows],
+            "chosen": [row.chosen or "-" for row in rows],
+            "scratch": [show_bytes(row.workspace) for row in rows],
+            "calls": [f"{row.calls:,}" for row in rows],
+        }
+        notes = [SHAPE_KEY]
+        if any(row.device_us is not None for row in rows):
+            weighed_by, weights = "time", [row.total_us or 0 for row in rows]
+            columns |= time_columns(rows)
+            notes.append(TIME_KEY)
+        else:
+            weighed_by, weights = "FLOPs", [row.calls * flops(row.problem) for row in rows]
+        # A trace knows neither who chose nor the scratch memory, and often no layers.
+        columns = {name: cells for name, cells in columns.items() if set(cells) != {"-"}}
+        return [
+            Table(
+                f"{self.heading()} Convolutions are {usual} unless marked.",
+                list(columns),
+                list(zip(*columns.values(), strict=True)),
+                [*notes, *self.remarks(), *self.notes],
+                self.summary(),
+                weights,
+                weighed_by,
+                repeating=list(columns).index("pass"),
+            )
+        ]
+
+    def remarks(self) -> list[str]:
+        """What the rows show, taken together."""
         rows = self.convolutions
         remarks = []
         if tuned := [row for row in rows if row.trials]:
@@ -145,6 +283,8 @@ class Recording(Result):
             data = schema.to_data(row)
             problem = data.pop("problem")
             data["trials"] = len(row.trials)
+            data["kernels"] = [short_name(kernel.name) for kernel in row.kernels]
+            data |= {f"{kind}_us": us for kind, us in time_by_kind(row.kernels).items()}
             rows.append({"layer": row.layer, **problem, **data, "basis": self.basis})
         return rows
 
@@ -172,6 +312,21 @@ def algorithm_label(row: Convolution) -> str:
     return f"{'cpu' if row.device == 'cpu' else 'native'}: {row.backend}"
 
 
+def described_algorithm(row: Convolution) -> str:
+    """The id, for forcing, and the words beside it."""
+    if row.kernels and not row.algorithm:
+        return row.description
+    return f"{algorithm_label(row)} ({row.description})"
+
+
+def time_columns(rows: Sequence[Convolution]) -> dict[str, list[str]]:
+    total = sum(row.total_us or 0 for row in rows) or 1
+    return {
+        "us": [show_us(row.device_us) for row in rows],
+        "share": ["-" if r.total_us is None else f"{r.total_us / total:.1%}" for r in rows],
+    }
+
+
 def trial_tables(recording: Recording) -> list[Table]:
     return [
         Table(
@@ -183,7 +338,11 @@ def trial_tables(recording: Recording) -> list[Table]:
                     trial.algorithm,
                     show_us(trial.pytorch_us),
                     show_bytes(trial.workspace),
-                    "failed" if trial.failed else "picked" * (trial.algorithm == row.algorithm),
+                    "failed"
+                    if trial.failed
+                    else "picked"
+                    if trial.algorithm == row.algorithm
+                    else "",
                 ]
                 for trial in row.trials
             ],

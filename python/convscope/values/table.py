@@ -7,34 +7,39 @@ import html
 import io
 import re
 import textwrap
-import unicodedata
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
+
+from rich.cells import cell_len
+
+from convscope.errors import InputError
+from convscope.values.units import counted, shown_number
 
 WIDTH = 100
 GAP = "  "
 NARROWEST_COLUMN = 8
+# On a terminal, a table of more than LONG_ROWS is cut to TOP_ROWS. Rows may take two lines each.
+LONG_ROWS = 30
+TOP_ROWS = 15
 _NUMERIC = re.compile(r"[-+]?[\d,.]*(x|%| ?[KMG]iB| B| [mu]?s)?")
 
 
 def printable(text: str) -> str:
     """Control characters in a user's text must not reach the terminal."""
+    if text.isprintable():
+        return text
     return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
-
-
-def _width(text: str) -> int:
-    return len(text) + sum(unicodedata.east_asian_width(c) in "WF" for c in text if c > "\xff")
 
 
 def _wrap(text: str, width: int) -> list[str]:
     """Breaks at the joints of names and ids where it can. Nothing is ever cut off."""
-    if _width(text) <= width:
+    if cell_len(text) <= width:
         return [text]
     lines = [""]
     for word in re.split(r"(?<=[ ./])(?!\d)|(?<= )|(?=_k\d)", text):
-        for piece in [word] if _width(word.rstrip()) <= width else word:
-            if _width((lines[-1] + piece).rstrip()) > width:
+        for piece in [word] if cell_len(word.rstrip()) <= width else word:
+            if cell_len((lines[-1] + piece).rstrip()) > width:
                 lines.append("")
             lines[-1] += piece
     return [line.rstrip() for line in lines]
@@ -50,9 +55,39 @@ class Table:
     columns: Sequence[str]
     rows: Sequence[Sequence[str]]
     notes: Sequence[str] = field(default_factory=list)
+    summary: Sequence[str] = ()  # paragraphs between the title and the rows
+    # How much each row matters, and the word for that. Without them, the first rows are the top.
+    weights: Sequence[float] = ()
+    weighed_by: str = ""
+    # This many leading cells are left blank where they repeat the row above.
+    repeating: int = 0
+
+    def _shown_rows(self) -> list[Sequence[str]]:
+        lead = self.repeating
+        return [
+            [*[""] * lead, *row[lead:]] if lead and row[:lead] == above[:lead] else row
+            for above, row in zip([[], *self.rows], self.rows, strict=False)
+        ]
+
+    def sort_keys(self) -> list[str]:
+        return [key for key in (self.weighed_by, *self.columns) if key]
+
+    def order(self, key: str) -> list[int]:
+        """The rows' places: numbers from the largest, text from A, and blanks last."""
+        places = range(len(self.rows))
+        if key == self.weighed_by.lower():
+            return sorted(places, key=lambda i: -self.weights[i]) if self.weights else [*places]
+        column = [name.lower() for name in self.columns].index(key)
+        cells = [row[column] for row in self.rows]
+        numbers = list(map(shown_number, cells))
+        # The first column names the rows, even where the names are numbers.
+        if column and any(number is not None for number in numbers):
+            return sorted(places, key=lambda i: (numbers[i] is None, -(numbers[i] or 0)))
+        padded = [re.sub(r"\d+", lambda digits: digits[0].zfill(20), c.lower()) for c in cells]
+        return sorted(places, key=lambda i: (cells[i] in ("", "-"), padded[i]))
 
     def _widths(self, cells: list[list[str]]) -> list[int]:
-        lengths = [[_width(cell) for cell in column] for column in zip(*cells, strict=True)]
+        lengths = [[cell_len(cell) for cell in column] for column in zip(*cells, strict=True)]
         widths = [max(column) for column in lengths]
         while sum(widths) + len(GAP) * (len(widths) - 1) > WIDTH:
             # Narrow the column in which that wraps the fewest cells, wide columns first.
@@ -64,9 +99,11 @@ class Table:
         return widths
 
     def text(self) -> str:
-        lines = [paragraph(self.title)] if self.title else []
+        lines = [paragraph(text) for text in (self.title, *self.summary) if text]
         if self.rows:
-            cells = [[printable(cell) for cell in row] for row in (self.columns, *self.rows)]
+            cells = [
+                [printable(cell) for cell in row] for row in (self.columns, *self._shown_rows())
+            ]
             widths = self._widths(cells)
             right = [
                 all(_NUMERIC.fullmatch(cell) for cell in column[1:])
@@ -79,7 +116,7 @@ class Table:
                     parts = []
                     for pieces, width, flush_right in zip(wrapped, widths, right, strict=True):
                         piece = pieces[depth] if depth < len(pieces) else ""
-                        space = " " * (width - _width(piece))
+                        space = " " * (width - cell_len(piece))
                         parts.append(space + piece if flush_right else piece + space)
                     lines.append(GAP.join(parts).rstrip())
         return "\n".join(lines + [paragraph(note, "  ") for note in self.notes])
@@ -88,9 +125,69 @@ class Table:
         def line(tag: str, cells: Iterable[str]) -> str:
             return "".join(f"<{tag}>{html.escape(cell)}</{tag}>" for cell in cells)
 
-        body = "".join(f"<tr>{line('td', row)}</tr>" for row in self.rows)
+        body = "".join(f"<tr>{line('td', row)}</tr>" for row in self._shown_rows())
         table = f"<table><tr>{line('th', self.columns)}</tr>{body}</table>" if self.rows else ""
-        return line("p", [self.title]) + table + line("p", self.notes)
+        return line("p", [self.title, *self.summary]) + table + line("p", self.notes)
+
+
+@dataclass(frozen=True)
+class View:
+    """Which of a result's rows are printed, and in what order.
+
+    top: at most this many: the first in the order asked for, or else those that matter most.
+    sort: a column's heading.
+    filter: text that a row must contain, in any letter case.
+    fit: without `top`, cut a long table to what a screen holds.
+    how_to_see_all: ends the note under a table that was cut.
+    """
+
+    top: int | None = None
+    sort: str | None = None
+    filter: str | None = None
+    fit: bool = False
+    how_to_see_all: str = "--top all prints them all."
+
+    def __post_init__(self) -> None:
+        if self.top is not None:
+            counted("--top", self.top)
+        for option, text in (("--sort", self.sort), ("--filter", self.filter)):
+            if text is not None and not text.strip():
+                raise InputError(f"{option} needs some text.")
+
+    def of(self, tables: list[Table]) -> list[Table]:
+        """Tables with the first one's columns hold the rows. Any others sum them up."""
+        listings = [table for table in tables if table.rows][:1]
+        columns = listings[0].columns if listings else None
+        viewed = [self._of_listing(t) if t.rows and t.columns == columns else t for t in tables]
+        if any(len(new.rows) < len(old.rows) for new, old in zip(viewed, tables, strict=True)):
+            viewed.sort(key=lambda table: table.columns == columns)
+        return viewed
+
+    def _of_listing(self, table: Table) -> Table:
+        key = self.sort and self.sort.strip().lower()
+        if key and key not in map(str.lower, table.sort_keys()):
+            raise InputError(
+                f"--sort takes one of: {', '.join(table.sort_keys())}; not {self.sort!r}."
+            )
+        wanted = (self.filter or "").lower()
+        matching = [i for i, row in enumerate(table.rows) if wanted in " ".join(row).lower()]
+        top = self.top or (TOP_ROWS if self.fit and len(matching) > LONG_ROWS else len(matching))
+        if not key and top < len(matching):
+            key = table.weighed_by.lower()
+        kept = set(matching)
+        places = [i for i in table.order(key) if i in kept] if key else matching
+        notes = []
+        if self.filter:
+            notes.append(f"{len(matching):,} of {len(table.rows):,} rows contain {self.filter!r}.")
+        if top < len(matching):
+            which = (
+                f"top {top:,} of {len(matching):,} rows, by {key}"
+                if key
+                else f"first {top:,} of {len(matching):,} rows"
+            )
+            notes.append(f"These are the {which}. {self.how_to_see_all}")
+        rows = [table.rows[i] for i in places[:top]]
+        return replace(table, rows=rows, notes=[*notes, *table.notes], weights=())
 
 
 def _csv_cell(value: Any) -> Any:
@@ -129,8 +226,18 @@ class Result:
     def to_csv(self) -> str:
         return to_csv(self._flat_rows())
 
+    def to_text(
+        self, top: int | None = None, sort: str | None = None, filter: str | None = None
+    ) -> str:
+        """What `print` shows, or part of it, as with the options --top, --sort and --filter."""
+        return text_of(self, View(top, sort, filter, how_to_see_all="print() shows them all."))
+
     def __repr__(self) -> str:
-        return "\n\n".join(table.text() for table in self._tables())
+        return self.to_text()
 
     def _repr_html_(self) -> str:
         return "".join(table.html() for table in self._tables())
+
+
+def text_of(result: Result, view: View) -> str:
+    return "\n\n".join(table.text() for table in view.of(result._tables()))

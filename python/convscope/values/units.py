@@ -8,6 +8,9 @@ import re
 from convscope.errors import InputError
 
 _SIZE = re.compile(r"(\d{1,19}(?:\.\d+)?)\s*(?:([kmgt])(i?))?b?")
+_UNITS = {"": 1, "x": 1, "%": 1, "us": 1, "ms": 1e3, "s": 1e6}
+_UNITS |= {"B": 1, "KiB": 2**10, "MiB": 2**20, "GiB": 2**30}
+_SHOWN = re.compile(rf"([-+]?\d[\d,]*(?:\.\d+)?) ?({'|'.join(_UNITS)})")
 
 
 def parse_bytes(value: int | str | None) -> int | None:
@@ -34,6 +37,10 @@ def counted(name: str, value: int, least: int = 1) -> int:
     return value
 
 
+def plural(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
 def show_bytes(count: int | None) -> str:
     if count is None:
         return "-"
@@ -58,3 +65,9 @@ def show_duration(microseconds: float) -> str:
 
 def show_ratio(value: float | None, base: float | None) -> str:
     return f"{value / base:.2f}x" if value and base else "-"
+
+
+def shown_number(text: str) -> float | None:
+    """Reads back what the functions above show, in bytes or microseconds, so that it can sort."""
+    match = _SHOWN.fullmatch(text)
+    return float(match[1].replace(",", "")) * _UNITS[match[2]] if match else None

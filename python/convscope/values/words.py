@@ -38,6 +38,31 @@ class Basis(Word):
     PREDICTED = "predicted"  # cuDNN offered it for a description of a GPU
 
 
+class KernelKind(Word):
+    """What a kernel does for its convolution."""
+
+    CONVOLUTION = "convolution"  # the arithmetic, with the transforms and sums of its method
+    LAYOUT = "layout"  # transposes, and copies into another layout or type
+    PADDING = "padding"  # adds channels or borders, or cuts them off again
+    BIAS = "bias"  # adds the bias, or sums its gradient
+    OTHER = "other"  # clears memory, builds index tables, scales
+    HELPER = "helper"  # in `profile --kernels`, whatever is neither convolution nor layout
+
+
+class Bound(Word):
+    """Which of the GPU's limits sets a problem's floor."""
+
+    COMPUTE = "compute"
+    MEMORY = "memory"
+
+
+class CeilingSource(Word):
+    """Where a figure for a GPU's limit comes from."""
+
+    MEASURED = "measured"
+    DATASHEET = "datasheet"
+
+
 class Status(Word):
     """What became of a candidate, in the order in which results show them."""
 
