@@ -20,13 +20,15 @@ from pathlib import Path
 from convscope.values.candidates import Candidate
 from convscope.values.comparison import Choice, Compared, Comparison
 from convscope.values.environment import Environment
+from convscope.values.ids import AlgorithmId
+from convscope.values.kernels import Kernel
 from convscope.values.problem import PASSES, Problem
 from convscope.values.recording import Convolution, Recording, Trial
+from convscope.values.words import Chosen, KernelKind, Status
 
 ROWS = 5000
 CANDIDATES = 40
 REPEATS = 5
-TARGET_SECONDS = 2.0
 ENVIRONMENT = Environment("NVIDIA H200", 91900, "2.11.0")
 # A task queued from an animation frame runs once that frame has been laid out and painted.
 STOPWATCH = """<script>requestAnimationFrame(() => setTimeout(() => console.log(
@@ -52,7 +54,7 @@ def made_up(rows: int) -> tuple[Recording, Comparison]:
             Candidate(
                 f"eng{engine}_k2={rng.randrange(12)}_k13=1_k18=0_k25=1_k27={rng.randrange(9)}_k28=1",
                 workspace=rng.choice([0, int(2 ** rng.uniform(10, 29))]),
-                status="ok",
+                status=Status.OK,
                 time_us=20 * kernel * (1 + rng.expovariate(0.4)),
             )
             for engine in rng.sample(range(80), CANDIDATES)
@@ -61,16 +63,22 @@ def made_up(rows: int) -> tuple[Recording, Comparison]:
         places = {"heuristic": 4, "benchmark": 1, "best_cudnn": 0, "fastest": 0}
         choices = {k: Choice(candidates[i].id, candidates[i].time_us) for k, i in places.items()}
         comparison.results.append(Compared(problem, 100, [layer], choices, candidates=candidates))
+        kernels = (
+            Kernel("nchwToNhwcKernel", KernelKind.LAYOUT, 2, rng.uniform(5, 20)),
+            Kernel("implicit_convolve_sgemm", KernelKind.CONVOLUTION, 1, 60.0 * kernel),
+        )
         recording.convolutions.append(
             Convolution(
                 layer,
                 problem,
                 "cudnn",
-                candidates[0].id,
+                AlgorithmId(candidates[0].id),
                 100,
-                "autotuned",
+                Chosen.AUTOTUNED,
                 workspace=candidates[0].workspace,
                 trials=tuple(Trial(c.id, c.workspace, c.time_us) for c in candidates),
+                device_us=sum(kernel.time_us for kernel in kernels),
+                kernels=kernels,
             )
         )
     return recording, comparison
@@ -108,8 +116,8 @@ def open_seconds(chromium: str, page: Path, has_rows: bool = True) -> tuple[floa
     return statistics.median(openings), statistics.median(wholes)
 
 
-def show(name: str, value: float, verdict: str = "") -> None:
-    print(f"{name:<64}{value:>10.3f}  {verdict}".rstrip(), flush=True)
+def show(name: str, value: float) -> None:
+    print(f"{name:<64}{value:>10.3f}", flush=True)
 
 
 def main() -> None:
@@ -127,9 +135,8 @@ def main() -> None:
             show(f"{name}: convscope report -o, s", writing)
             show(f"{name}: page, MB", page.stat().st_size / 1e6)
             opening, whole = open_seconds(chromium, page)
-            verdict = "met" if opening <= TARGET_SECONDS else "MISSED"
             label = f"{name}: opening {ROWS:,} rows of {CANDIDATES} candidates, s"
-            show(label, opening, f"target <= {TARGET_SECONDS}: {verdict}")
+            show(label, opening)
             show(f"{name}: whole process, s", whole)
 
 

@@ -13,7 +13,7 @@ from convscope.errors import InputError
 
 
 def diff_command(
-    before: Annotated[Path, Argument(help="A recording or a comparison.")],
+    before: Annotated[Path, Argument(help="A recording, a trace or a comparison.")],
     after: Annotated[Path, Argument(help="Another of the same kind.")],
     printing: Printing,
     fail_on_change: Annotated[
@@ -21,23 +21,20 @@ def diff_command(
     ] = False,
     fail_if_slower: Annotated[
         float | None,
-        Option(
-            metavar="PERCENT", min=3, help="Exit 1 if a problem slowed by more. Needs comparisons."
-        ),
+        Option(metavar="PERCENT", min=3, help="Exit 1 if a problem slowed by more. Needs times."),
     ] = None,
 ) -> None:
     """Show what changed between two runs, ranks or torch versions."""
-    from convscope.report import saved
     from convscope.report.diff import diff
     from convscope.values.units import positive
 
     if fail_if_slower is not None:
         positive("--fail-if-slower", fail_if_slower)
-    result = diff(saved.load(before), saved.load(after))
+    result = diff(before, after)
     if fail_if_slower is not None and not (result.timed or result.regressions(fail_if_slower)):
         raise InputError(
             "--fail-if-slower needs times for the same problems on both sides. "
-            "`compare -o` saves them."
+            "`compare -o` saves them, and traces have them."
         )
     printing.show(result, saved=True)
     slower = [] if fail_if_slower is None else result.regressions(fail_if_slower)

@@ -13,7 +13,7 @@ from convscope.errors import InputError
 
 
 def report_command(
-    file: Annotated[Path, Argument(help="A recording, comparison, sweep or picks file.")],
+    file: Annotated[Path, Argument(help="A file that convscope saved, or a torch.profiler trace.")],
     printing: Printing,
     output: Annotated[
         Path | None, Option("--output", "-o", help="Write a self-contained HTML page.")
@@ -25,7 +25,7 @@ def report_command(
         bool, Option("--commands", help="Print the command that reproduces each row.")
     ] = False,
 ) -> None:
-    """Print a saved file, or turn it into an HTML page."""
+    """Print a saved file or a trace, or turn it into an HTML page."""
     from convscope.report import saved
     from convscope.values.commands import reproducing_command
     from convscope.values.files import write_text
@@ -34,6 +34,8 @@ def report_command(
 
     if bool(output) + trials + commands + printing.json + printing.csv > 1:
         raise InputError("Choose one of -o, --trials, --commands, --json and --csv.")
+    if printing.selects_rows and (output or trials or commands):
+        raise InputError("--top, --sort and --filter do not go with -o, --trials or --commands.")
     check_output(output, "page", file)
     result = saved.load(file)
     if output:

@@ -2,20 +2,23 @@
 
 from __future__ import annotations
 
+import os
 from dataclasses import dataclass, field
 from typing import Any
 
 from convscope.errors import InputError
-from convscope.report.saved import Saved
+from convscope.report.saved import Saved, load
 from convscope.values import schema
 from convscope.values.comparison import Choice, Comparison
 from convscope.values.environment import Environment
+from convscope.values.files import PathLike
 from convscope.values.ids import AlgorithmId
+from convscope.values.kernel_names import short_name
 from convscope.values.problem import SHORT, Problem, canonical, describe_setting, describe_shape
-from convscope.values.recording import Recording
+from convscope.values.recording import Convolution, Recording
 from convscope.values.table import Result, Table
 from convscope.values.units import show_us
-from convscope.values.words import Basis
+from convscope.values.words import Basis, KernelKind
 
 # Two sittings of one algorithm can differ by this much.
 NOISE_PERCENT = 3.0
@@ -26,31 +29,61 @@ Site = tuple[str | None, Problem]
 
 @dataclass
 class Side:
+    """What ran for one layer and problem, in one of the two files.
+
+    setting: its type, layout, alignment and flags.
+    backends, algorithms: those that ran it.
+    time_us, spread_us: the GPU time of one call, and how much that varied, where measured.
+    unknown: cuDNN ran an algorithm whose id could not be observed.
+    descriptions: the algorithms in words, in a recording.
+    kernels: the names of the kernels of the convolution proper, in a timed recording or a trace.
+    """
+
     setting: str
     backends: list[str] = field(default_factory=list)
     algorithms: list[AlgorithmId] = field(default_factory=list)
     time_us: float | None = None
     spread_us: float | None = None
-    unknown: bool = False  # cuDNN ran an algorithm that could not be observed
+    unknown: bool = False
+    descriptions: list[str] = field(default_factory=list)
+    kernels: list[str] = field(default_factory=list)
 
 
 @dataclass
 class Change:
+    """One layer and problem that differs.
+
+    layer: its name, or None.
+    problem: as it is in the second file, unless it was removed.
+    before, after: each file's Side, or None where it is missing.
+    changes: some of added, removed, setting, backend, pick, unknown, incomparable, slower, faster
+        and failed.
+    percent: how much slower it became, where both sides have a time.
+    """
+
     layer: str | None
     problem: Problem
     before: Side | None
     after: Side | None
-    # added, removed, setting, backend, pick, unknown, incomparable, slower, faster, failed
     changes: list[str]
-    percent: float | None = None  # how much slower
+    percent: float | None = None
 
 
 @dataclass(repr=False)
 class Diff(Result):
+    """What changed from one file to another.
+
+    before, after: the two environments.
+    unchanged: how many layers and problems are the same in both.
+    timed: how many have a time on both sides.
+    changes: a Change for each of the others.
+    notes: what was compared, and what could not be.
+    """
+
     before: Environment
     after: Environment
     unchanged: int
-    timed: int  # rows with a time on both sides
+    timed: int
     changes: list[Change]
     notes: list[str]
 
@@ -80,11 +113,13 @@ class Diff(Result):
         def side_text(side: Side | None, change: Change) -> str:
             if side is None:
                 return "-"
-            words = [side.setting] * ("setting" in change.changes)
-            words += side.backends if "backend" in change.changes or not side.algorithms else []
-            return " ".join(
-                words + side.algorithms + [f"({show_us(side.time_us)} us)"] * bool(side.time_us)
-            )
+            words = [side.setting] if "setting" in change.changes else []
+            if "backend" in change.changes or not (side.algorithms or side.kernels):
+                words += side.backends
+            words += side.algorithms or (side.descriptions if side.kernels else [])
+            if side.time_us:
+                words.append(f"({show_us(side.time_us)} us)")
+            return " ".join(words)
 
         rows = [
             [
@@ -103,17 +138,28 @@ class Diff(Result):
         return [Table(title, ["layer", "pass", "before", "after", "change"], rows, self.notes)]
 
 
+def _recorded_side(rows: list[Convolution]) -> Side:
+    timed = [row for row in rows if row.device_us and row.calls]
+    total_us, calls = sum(r.total_us or 0 for r in timed), sum(row.calls for row in timed)
+    kernels = (k for row in rows for k in row.kernels if k.kind == KernelKind.CONVOLUTION)
+    return Side(
+        describe_setting(rows[0].problem),
+        backends=sorted({row.backend for row in rows}),
+        algorithms=sorted({row.algorithm for row in rows if row.algorithm}),
+        time_us=total_us / calls if timed else None,
+        unknown=any(row.backend.startswith("cudnn") and not row.algorithm for row in rows),
+        descriptions=sorted({row.description for row in rows}),
+        kernels=sorted({short_name(kernel.name) for kernel in kernels}),
+    )
+
+
 def _sides(result: Recording | Comparison, chooser: str) -> dict[Site, Side]:
-    sides: dict[Site, Side] = {}
     if isinstance(result, Recording):
+        rows: dict[Site, list[Convolution]] = {}
         for row in result:
-            side = sides.setdefault(
-                (row.layer, canonical(row.problem)), Side(describe_setting(row.problem))
-            )
-            side.backends = sorted({*side.backends, row.backend})
-            side.algorithms = sorted({*side.algorithms, *filter(None, [row.algorithm])})
-            side.unknown |= row.backend.startswith("cudnn") and not row.algorithm
-        return sides
+            rows.setdefault((row.layer, canonical(row.problem)), []).append(row)
+        return {site: _recorded_side(own) for site, own in rows.items()}
+    sides: dict[Site, Side] = {}
     for compared in result:
         choice = compared.choices.get(chooser, Choice())
         algorithms = [AlgorithmId(choice.algorithm)] if choice.algorithm else []
@@ -171,12 +217,16 @@ def _change(site: Site, old: Side | None, new: Side | None, same_numbers: bool) 
     if old.backends != new.backends:
         change.changes.append("backend")
     elif old.unknown or new.unknown:
-        change.changes.append("unknown")
+        if not (old.kernels and new.kernels):
+            change.changes.append("unknown")
+        elif old.kernels != new.kernels:
+            change.changes.append("pick")
     elif not same_numbers and any(map(_has_engine_number, old.algorithms + new.algorithms)):
         change.changes.append("incomparable")
     elif old.algorithms != new.algorithms:
         change.changes.append("pick")
-    if old.time_us and not new.time_us:
+    # A comparison times whatever can run. A recording's row ran, whether timed or not.
+    if old.time_us and not new.time_us and not new.descriptions:
         change.changes.append("failed")
     if old.time_us and new.time_us:
         change.percent = 100 * (new.time_us / old.time_us - 1)
@@ -186,11 +236,11 @@ def _change(site: Site, old: Side | None, new: Side | None, same_numbers: bool) 
     return change
 
 
-def diff(before: Saved, after: Saved) -> Diff:
+def diff(before: Saved | PathLike, after: Saved | PathLike) -> Diff:
+    """Compares two recordings or traces, or two comparisons, given as results or as files."""
+    before, after = (load(s) if isinstance(s, str | os.PathLike) else s for s in (before, after))
     if not isinstance(before, Recording | Comparison) or not isinstance(after, type(before)):
-        raise InputError(
-            "diff takes two recordings, or two comparisons. Only comparisons have times."
-        )
+        raise InputError("diff takes two recordings, or two comparisons. A trace is a recording.")
     assert isinstance(after, Recording | Comparison)
     notes, chooser = [], "heuristic"
     if isinstance(before, Comparison) and isinstance(after, Comparison):
@@ -203,6 +253,8 @@ def diff(before: Saved, after: Saved) -> Diff:
     for name, side in (("first", before), ("second", after)):
         if isinstance(side, Recording) and side.basis != Basis.OBSERVED:
             notes.append(f"The {name} file is a prediction.")
+        if isinstance(side, Recording) and side.unshaped and not side.convolutions:
+            raise InputError(" ".join([f"The {name} trace gives no problems.", *side.notes[:1]]))
     old, new = before.environment, after.environment
     same_numbers = (old.gpu, old.cudnn) == (new.gpu, new.cudnn)
     pairs = _pairs(_sides(before, chooser), _sides(after, chooser))
@@ -214,5 +266,7 @@ def diff(before: Saved, after: Saved) -> Diff:
         )
     if any("unknown" in change.changes for change in changes):
         notes.append("unknown: a pick was not observed, so it may or may not be the same.")
+    if any(a and b and a.kernels and b.kernels and (a.unknown or b.unknown) for _, a, b in pairs):
+        notes.append("Picks without an id were compared by the names of their kernels.")
     timed = sum(bool(a and b and a.time_us and b.time_us) for _, a, b in pairs)
     return Diff(old, new, len(pairs) - len(changes), timed, changes, notes)

@@ -11,6 +11,11 @@ const MARK_COLOURS = {
   fastest: "var(--good)",
 };
 const CURVE_COLOURS = ["#2f6fdb", "#d9730d", "#1c8c4b", "#9a4fd1", "#b08a00", "#0f9aa8"];
+const KIND_COLOURS = {
+  convolution: "#2f6fdb", layout: "#d9730d", padding: "#9a4fd1", bias: "#1c8c4b", other: "#888888",
+};
+const PASS_COLOURS = { forward: "#0f9aa8", backward_data: "#b08a00", backward_filter: "#c2458c" };
+const kindColour = (kind) => KIND_COLOURS[Object.hasOwn(KIND_COLOURS, kind) ? kind : "other"];
 
 function add(parent, tag, text = "", attributes = {}) {
   const drawn = tag === "svg" || parent instanceof SVGElement;
@@ -32,9 +37,9 @@ function bytesText(bytes) {
 const usText = (us) => (us === null ? "-" : us.toFixed(us < 1000 ? 1 : 0));
 
 // Draws the frame. Ticks are [fraction along the axis, label].
-function chart(box, xTitle, xTicks, yTitle, yTicks) {
+function chart(parent, box, xTitle, xTicks, yTitle, yTicks) {
   const viewBox = `0 0 ${box.width} ${box.height}`;
-  const svg = add(byId("plot"), "svg", "", { viewBox, role: "img", "aria-label": yTitle });
+  const svg = add(parent, "svg", "", { viewBox, role: "img", "aria-label": yTitle });
   const x = (fraction) => box.left + 12 + fraction * (box.right - box.left - 24);
   const y = (fraction) => box.bottom - 8 - fraction * (box.bottom - box.top - 16);
   for (const [at, label] of yTicks) {
@@ -61,7 +66,8 @@ function drawCandidates(points) {
     .filter((power) => power <= widest)
     .map((power) => [power / widest, bytesText(power && 2 ** power)]);
   const yTicks = QUARTERS.map((at) => [at, +(low * range ** at).toPrecision(3)]);
-  const { svg, x, y } = chart(BOX, "workspace (log scale)", xTicks, "time, us (log scale)", yTicks);
+  const { svg, x, y } =
+    chart(byId("plot"), BOX, "workspace (log scale)", xTicks, "time, us (log scale)", yTicks);
   const legend = new Map();
   const markedOnTop = [...points].sort((a, b) => a.marks.length - b.marks.length);
   for (const { id, us, bytes, marks } of markedOnTop) {
@@ -91,6 +97,80 @@ function listCandidates(points) {
   }
 }
 
+function listKernels(kernels) {
+  const table = add(byId("plot"), "table", "", { id: "kernels" });
+  const head = add(add(table, "thead"), "tr"), body = add(table, "tbody");
+  const look = (column) => (column > 1 ? { class: "number" } : {});
+  ["kernel", "kind", "launches", "us"].forEach((name, i) => add(head, "th", name, look(i)));
+  for (const cells of kernels) {
+    const row = add(body, "tr");
+    cells.forEach((text, i) => add(row, "td", text, look(i)));
+    row.children[1].style.color = kindColour(cells[1]);
+  }
+}
+
+function drawShares() {
+  const rank = (kind) => Object.values(KIND_COLOURS).indexOf(kindColour(kind));
+  const seen = new Set();
+  for (const [label, share, text, parts = []] of page.shares) {
+    add(byId("shares"), "span", label);
+    const track = add(byId("shares"), "div");
+    add(byId("shares"), "span", text, { class: "number" });
+    if (share === null) continue;
+    const bar = add(track, "div", "", { class: "bar", style: `width:${100 * share}%` });
+    for (const [kind, part, partText] of parts.sort((a, b) => rank(a[0]) - rank(b[0]))) {
+      const style = `width:${100 * part}%;background:${kindColour(kind)}`;
+      add(bar, "div", "", { style, title: `${kind}: ${partText}`, "data-kind": kind });
+      seen.add(kind);
+    }
+  }
+  for (const kind of [...seen].sort((a, b) => rank(a) - rank(b))) {
+    add(byId("kinds"), "span", `\u25a0 ${kind}`, { style: `color:${kindColour(kind)}` });
+  }
+}
+
+// Whole powers of ten around the values.
+function logAxis(values) {
+  const powers = values.map(Math.log10);
+  const low = Math.floor(powers.reduce((a, b) => Math.min(a, b)));
+  const high = Math.max(low + 1, Math.ceil(powers.reduce((a, b) => Math.max(a, b))));
+  const at = (value) => (Math.log10(value) - low) / (high - low);
+  const marks = [...Array(high - low + 1).keys()].map((i) => +(10 ** (low + i)).toPrecision(1));
+  return { at, low: 10 ** low, high: 10 ** high, ticks: marks.map((mark) => [at(mark), mark]) };
+}
+
+function drawRoofline({ dots, roofs, caption }) {
+  const ridge = (roof) => roof.tflops / roof.tbps;
+  const across = logAxis([...dots.map((dot) => dot.intensity), ...roofs.map(ridge)]);
+  const ends = roofs.flatMap((roof) => [roof.tflops, roof.tbps * across.low]);
+  const up = logAxis([...dots.map((dot) => dot.tflops), ...ends]);
+  const { svg, x, y } = chart(
+    byId("roofline"), BOX, "FLOP for each byte (log scale)", across.ticks,
+    "TFLOP/s (log scale)", up.ticks);
+  const place = (intensity, tflops) => [x(across.at(intensity)), y(up.at(tflops))];
+  for (const roof of roofs) {
+    const corners = [
+      place(across.low, roof.tbps * across.low),
+      place(ridge(roof), roof.tflops),
+      place(across.high, roof.tflops),
+    ];
+    add(add(svg, "polyline", "", { class: "roof", points: corners.join(" ") }), "title", roof.label);
+  }
+  for (const dot of [...dots].sort((a, b) => b.share - a.share)) {
+    const [cx, cy] = place(dot.intensity, dot.tflops), r = 2.5 + 12 * Math.sqrt(dot.share);
+    const look = { cx, cy, r, fill: PASS_COLOURS[dot.pass_], "data-index": dot.row };
+    const circle = add(svg, "circle", "", look);
+    add(circle, "title", `${dot.label}: ${+dot.tflops.toPrecision(3)} TFLOP/s`);
+    circle.onclick = () => showDetail(dot.row);
+  }
+  const key = add(byId("roofline"), "p", "", { class: "key" });
+  for (const [pass, colour] of Object.entries(PASS_COLOURS)) {
+    const used = dots.some((dot) => dot.pass_ === pass);
+    if (used) add(key, "span", `\u25cf ${pass}`, { style: `color:${colour}` });
+  }
+  add(byId("roofline"), "p", caption, { class: "quiet" });
+}
+
 function drawCurves() {
   const points = page.curves.flatMap((curve) => curve.points);
   const labels = [...new Set(points.map((p) => p.x))];
@@ -105,7 +185,7 @@ function drawCurves() {
   const shown = labels.filter((_, i) => i % Math.ceil(labels.length / 20) === 0);
   const xTicks = shown.map((label) => [along(label), label]);
   const box = { ...BOX, width: 1100, right: 1070, height: 320, bottom: 280 };
-  const { svg, x, y } = chart(box, page.axis, xTicks, "time, us", yTicks);
+  const { svg, x, y } = chart(byId("plot"), box, page.axis, xTicks, "time, us", yTicks);
   const key = add(byId("plot"), "p", "", { class: "key" });
   page.curves.forEach((curve, index) => {
     const fill = CURVE_COLOURS[index % CURVE_COLOURS.length];
@@ -144,7 +224,7 @@ function showDetail(index) {
   if (!details[index]) return;
   const detail = JSON.parse(details[index]);
   view.chosen = index;
-  for (const row of byId("rows").children) {
+  for (const row of document.querySelectorAll("[data-index]")) {
     row.classList.toggle("chosen", +row.dataset.index === index);
   }
   const points = detail.points
@@ -155,6 +235,7 @@ function showDetail(index) {
   if (timed.length) drawCandidates(timed);
   if (points.length) listCandidates(points);
   for (const line of detail.lines) add(byId("plot"), "p", line);
+  if (detail.kernels?.length) listKernels(detail.kernels);
   if (!detail.command) return;
   const command = add(byId("plot"), "pre");
   for (const option of detail.command.split(/ (?=--)/)) {
@@ -180,7 +261,7 @@ function drawRows() {
   byId("rows").replaceChildren(body);
   byId("more").hidden = order.length <= view.limit;
   const count = `Showing ${Math.min(order.length, view.limit)} of ${page.rows.length} rows.`;
-  const hint = details.length ? "a row for its candidates, or " : "";
+  const hint = details.length ? "a row for its details, or " : "";
   byId("count").textContent = `${count} Click ${hint}a heading to sort.`;
 }
 
@@ -195,12 +276,8 @@ page.columns.forEach((name, column) => {
     drawRows();
   };
 });
-for (const [label, share, text] of page.shares) {
-  add(byId("shares"), "span", label);
-  const track = add(byId("shares"), "div");
-  if (share !== null) add(track, "div", "", { class: "bar", style: `width:${100 * share}%` });
-  add(byId("shares"), "span", text, { class: "number" });
-}
+drawShares();
+if (page.roofline) drawRoofline(page.roofline);
 byId("filter").oninput = drawRows;
 byId("more").onclick = () => {
   view.limit = Infinity;

@@ -14,23 +14,29 @@ from typing import Any
 import jinja2
 
 from convscope.errors import InputError
+from convscope.report.roofline import FLOOR_KEY, Roofline, floor_of, roofline_of
 from convscope.report.saved import Saved
 from convscope.values.commands import reproducing_command
 from convscope.values.comparison import CHOOSERS, Choice, Compared, Comparison
+from convscope.values.kernels import short_name, time_by_kind
 from convscope.values.problem import describe_setting, describe_shape, flops
 from convscope.values.recording import (
     SHAPE_KEY,
+    TIME_KEY,
     Convolution,
     Recording,
-    algorithm_label,
-    by_layer,
+    Unshaped,
+    described_algorithm,
     layer_label,
+    shape_label,
 )
 from convscope.values.sweep import Sweep
-from convscope.values.units import show_bytes, show_duration, show_ratio, show_us
+from convscope.values.units import show_bytes, show_duration, show_ratio, show_share, show_us
+from convscope.values.words import KernelKind
 
 ASSETS = Path(__file__).parent
 LARGEST_SHARES = 12
+MOST_LAYER_BARS = 500
 PICK = "PyTorch's pick"
 
 Cell = str | list[Any]  # text, or [text, the number that it sorts by]
@@ -45,19 +51,22 @@ class Page:
     notes: list[str]
     details: list[dict[str, Any]] = field(default_factory=list)  # one for each row
     shares_title: str = ""
-    shares: list[list[Any]] = field(default_factory=list)  # label, bar length or None, text
+    # label, bar length or None, text; and for a split bar, the kind, fraction and text of each part
+    shares: list[list[Any]] = field(default_factory=list)
+    roofline: Roofline | None = None
     curves: list[dict[str, Any]] = field(default_factory=list)
     axis: str = ""
 
 
-def _shares(amounts: dict[str, float], show: Callable[[float], str]) -> list[list[Any]]:
+def _shares(
+    amounts: dict[str, float], show: Callable[[float], str], most: int = LARGEST_SHARES
+) -> list[list[Any]]:
     """The rest, taken together, get no bar: theirs would dwarf all the others."""
     ranked = sorted(amounts.items(), key=lambda item: -item[1])
     shares: list[list[Any]] = [
-        [label, amount / (ranked[0][1] or 1), show(amount)]
-        for label, amount in ranked[:LARGEST_SHARES]
+        [label, amount / (ranked[0][1] or 1), show(amount)] for label, amount in ranked[:most]
     ]
-    if rest := ranked[LARGEST_SHARES:]:
+    if rest := ranked[most:]:
         shares.append([f"{len(rest):,} others", None, show(sum(amount for _, amount in rest))])
     return shares
 
@@ -70,7 +79,16 @@ def _point(
     return [algorithm, time_us, workspace, *(mark for mark, holds in marks.items() if holds)]
 
 
-def _trial_detail(row: Convolution) -> dict[str, Any]:
+def _kernel_cells(row: Convolution | Unshaped) -> list[list[str]]:
+    return [
+        [short_name(k.name), k.kind, f"{k.launches:g}", show_us(k.time_us)] for k in row.kernels
+    ]
+
+
+def _row_detail(row: Convolution | Unshaped) -> dict[str, Any]:
+    if isinstance(row, Unshaped):
+        title, lines = f"{layer_label(row)}: {row.pass_}", [f"Ran {row.description}."]
+        return {"title": title, "lines": lines, "points": [], "kernels": _kernel_cells(row)}
     points = [
         _point(
             t.algorithm,
@@ -80,54 +98,101 @@ def _trial_detail(row: Convolution) -> dict[str, Any]:
         )
         for t in row.trials
     ]
-    caption = (
+    lines = [f"Ran {described_algorithm(row)}."]
+    if row.notes:
+        lines.append(f"Notes: {', '.join(note.replace('_', ' ') for note in row.notes)}.")
+    if row.reason:
+        lines.append(f"{row.reason[0].upper()}{row.reason[1:].removesuffix('.')}.")
+    lines.append(
         "The candidates are the autotuner's trials, with PyTorch's own time for each."
         if points
         else "No candidates were timed in this run. `convscope compare` times them."
     )
-    notes = ", ".join(note.replace("_", " ") for note in row.notes)
-    lines = [
-        f"Ran {algorithm_label(row)}" + (f" ({notes})." if notes else "."),
-        row.reason,
-        caption,
-    ]
-    title = f"{layer_label(row)}: {row.problem}"
+    named = row.layer is not None or row.compiled
     return {
-        "title": title,
-        "lines": list(filter(None, lines)),
+        "title": f"{layer_label(row)}: {row.problem}" if named else str(row.problem),
+        "lines": lines,
         "command": reproducing_command(row),
         "points": points,
+        "kernels": _kernel_cells(row),
     }
 
 
+def _row_cells(row: Convolution | Unshaped) -> dict[str, Cell]:
+    shaped = row if isinstance(row, Convolution) else None
+    workspace = shaped.workspace if shaped else None
+    return {
+        "layer": layer_label(row),
+        "pass": row.pass_,
+        "shape": shape_label(row),
+        "setting": describe_setting(shaped.problem) if shaped else "-",
+        "algorithm": described_algorithm(row),
+        "chosen": shaped.chosen if shaped and shaped.chosen else "-",
+        "workspace": [show_bytes(workspace), workspace],
+        "calls": [f"{row.calls:,}", row.calls],
+    }
+
+
+def _time_cells(row: Convolution | Unshaped, total_us: float, gpu: str | None) -> dict[str, Cell]:
+    least = floor_of(row, gpu)
+    ratio = row.device_us / least.time_us if least and least.time_us and row.device_us else None
+    return {
+        "us": [show_us(row.device_us), row.device_us],
+        "share": [show_share(row.total_us, total_us or 1), row.total_us],
+        "vs floor": [show_ratio(ratio, 1), ratio],
+        "bound": least.bound if least else "-",
+    }
+
+
+def _layer_bars(recording: Recording) -> list[list[Any]]:
+    """Without a name, a shape stands for its layers."""
+    several_models = len({row.model for row in recording if row.layer is not None}) > 1
+    layers: dict[str, dict[KernelKind, float]] = {}
+    for row in recording.all_rows():
+        label = shape_label(row) if row.layer is None else layer_label(row, several_models)
+        for kind, time_us in time_by_kind(row.kernels).items():
+            kinds = layers.setdefault(row.description if label == "-" else label, {})
+            kinds[kind] = kinds.get(kind, 0) + row.calls * time_us
+    totals = {label: sum(kinds.values()) for label, kinds in layers.items()}
+    whole = sum(totals.values()) or 1
+    bars = _shares(totals, lambda time_us: show_share(time_us, whole), MOST_LAYER_BARS)
+    for bar in bars[:MOST_LAYER_BARS]:
+        total = totals[bar[0]] or 1
+        parts = layers[bar[0]].items()
+        bar.append([[kind, us / total, show_share(us, total)] for kind, us in parts])
+    return bars
+
+
 def _recording_page(recording: Recording) -> Page:
-    rows = by_layer(recording.convolutions)
-    work: Counter[str] = Counter()
-    for row in rows:
-        work[layer_label(row)] += row.calls * flops(row.problem)
-    where = "Predicted, not observed, for" if recording.basis == "predicted" else "Observed on"
-    return Page(
+    rows, gpu = recording.all_rows(), recording.environment.gpu
+    cells = list(map(_row_cells, rows))
+    page = Page(
         "Recording",
-        f"{where} {recording.environment}.",
-        ["layer", "pass", "shape", "setting", "algorithm", "chosen", "workspace", "calls"],
-        [
-            [
-                layer_label(row),
-                row.problem.pass_,
-                describe_shape(row.problem),
-                describe_setting(row.problem),
-                algorithm_label(row),
-                row.chosen or "-",
-                [show_bytes(row.workspace), row.workspace],
-                [f"{row.calls:,}", row.calls],
-            ]
-            for row in rows
-        ],
+        " ".join([recording.heading(), *recording.summary()]),
+        [],
+        [],
         [SHAPE_KEY, *recording.remarks(), *recording.notes],
-        list(map(_trial_detail, rows)),
-        "Where the work goes (computed FLOPs; a recording has no times, a comparison does)",
-        _shares(dict(work), lambda amount: f"{amount / (work.total() or 1):.1%}"),
+        list(map(_row_detail, rows)),
     )
+    if total_us := sum(row.total_us or 0 for row in rows):
+        cells = [c | _time_cells(row, total_us, gpu) for c, row in zip(cells, rows, strict=True)]
+        page.notes[1:1] = [TIME_KEY, FLOOR_KEY]
+        page.shares_title = "Where the convolutions' time goes (measured)"
+        page.shares, page.roofline = _layer_bars(recording), roofline_of(rows, gpu)
+    else:
+        work: Counter[str] = Counter()
+        for row in recording:
+            work[layer_label(row)] += row.calls * flops(row.problem)
+        page.shares_title = "Where the work goes (computed FLOPs; this recording has no times)"
+        page.shares = _shares(dict(work), lambda amount: show_share(amount, work.total() or 1))
+    # Times need the room of the columns that a trace leaves empty.
+    page.columns = [
+        name
+        for name in (cells[0] if cells else ())
+        if not total_us or any(row[name] not in ("-", ["-", None]) for row in cells)
+    ]
+    page.rows = [[row[name] for name in page.columns] for row in cells]
+    return page
 
 
 def _pytorch_choice(result: Compared) -> Choice:
@@ -259,7 +324,7 @@ def _page_data(page: Page) -> tuple[dict[str, Any], list[dict[str, Any]]]:
         | {"points": [[places.setdefault(p[0], len(places)), *p[1:]] for p in detail["points"]]}
         for detail in page.details
     ]
-    drawn = ("columns", "rows", "shares", "curves", "axis")
+    drawn = ("columns", "rows", "shares", "roofline", "curves", "axis")
     return {name: getattr(page, name) for name in drawn} | {"ids": list(places)}, details
 
 

@@ -1,13 +1,14 @@
-"""Opens any file that convscope saves."""
+"""Opens any file that convscope saves, and traces."""
 
 from __future__ import annotations
 
 from convscope.errors import InputError
 from convscope.values import files, schema
 from convscope.values.comparison import Comparison
-from convscope.values.picks import Picks
+from convscope.values.picks import Picks, picks_from_document
 from convscope.values.recording import Recording
 from convscope.values.sweep import Sweep
+from convscope.values.traces.stream import is_trace
 
 Saved = Recording | Comparison | Sweep | Picks
 KINDS: dict[str, type[Saved]] = {
@@ -19,10 +20,19 @@ KINDS: dict[str, type[Saved]] = {
 
 
 def load(path: files.PathLike) -> Saved:
+    """Opens a recording, comparison, sweep or picks file, or a torch.profiler trace.
+
+    A trace, plain or gzip, becomes a Recording. This needs no GPU and no torch.
+    """
+    if is_trace(path):
+        return Recording.load(path)
     data = files.read_json(path)
     kind = schema.kind_of(data)
     if kind not in KINDS:
-        raise InputError(f"{path} is not a recording, comparison, sweep or picks file.")
+        raise InputError(
+            f"{path} is not a recording, comparison, sweep or picks file, "
+            "nor a trace by torch.profiler."
+        )
     if kind == "picks":
-        return Picks.load(path)  # which also checks the ids
+        return picks_from_document(data, path)  # which also checks the ids
     return schema.from_document(KINDS[kind], kind, data, path)

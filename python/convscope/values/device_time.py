@@ -112,8 +112,9 @@ def _row_time(
         )
 
     kernels = tuple(kernel(slot, count / calls) for slot, count in launches.items())
-    # Among equally common calls the latest wins, since tuning comes first.
-    usual = max(reversed(patterns), key=patterns.__getitem__)
+    # Among equally common calls the latest wins, since tuning comes first. A call whose kernels
+    # the profiler lost says nothing.
+    usual = max(reversed(patterns), key=lambda pattern: patterns[pattern] if pattern else 0)
     return RowTime(
         calls,
         round(sum(k.time_us for k in kernels), DIGITS),

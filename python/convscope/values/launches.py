@@ -29,8 +29,8 @@ class Launch(NamedTuple):
 
     name: in full, as the profiler gives it.
     start_us, end_us: on the GPU. All launches must share one clock.
-    operator: the outermost operator below the convolution's own that it was launched within,
-        such as "aten::add_" or "aten::contiguous"; "" if there is none.
+    operator: the outermost one that it was launched within, such as "aten::add_" or
+        "aten::contiguous", apart from the convolution's and its backend's; "" if there is none.
     device: the GPU's index. Time on different GPUs never overlaps.
     pass_: the pass that it served, where that was seen.
     """

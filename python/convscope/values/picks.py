@@ -52,17 +52,7 @@ class Picks(Result):
 
     @classmethod
     def load(cls, path: files.PathLike) -> Picks:
-        read = schema.from_document(Picks, "picks", files.read_json(path), path)
-        picks = Picks()
-        for section in read.environments:
-            try:
-                section.picks = [
-                    replace(p, algorithm=ids.Selector.parse(p.algorithm)) for p in section.picks
-                ]
-            except InputError as error:
-                raise InputError(f"{path}: {error}") from None
-        picks._merge(read)
-        return picks
+        return picks_from_document(files.read_json(path), path)
 
     @classmethod
     def from_recording(cls, recording: Recording) -> Picks:
@@ -169,6 +159,20 @@ class Picks(Result):
         ] or [Table("No picks.", [], [])]
         tables[-1].notes = [*tables[-1].notes, *self.notes]
         return tables
+
+
+def picks_from_document(data: object, path: files.PathLike) -> Picks:
+    read = schema.from_document(Picks, "picks", data, path)
+    picks = Picks()
+    for section in read.environments:
+        try:
+            section.picks = [
+                replace(p, algorithm=ids.Selector.parse(p.algorithm)) for p in section.picks
+            ]
+        except InputError as error:
+            raise InputError(f"{path}: {error}") from None
+    picks._merge(read)
+    return picks
 
 
 def load_if_present(path: files.PathLike) -> Picks:

@@ -15,6 +15,7 @@ from convscope.values import files, schema
 from convscope.values.environment import Environment
 from convscope.values.problem import FIELDS, Problem, canonical, field_name, whole_numbers
 from convscope.values.recording import Convolution, Recording
+from convscope.values.traces.stream import is_trace
 
 MOST_PROBLEMS = 100_000
 DEEPBENCH_COLUMNS = {"n", "c", "h", "w", "k", "r", "s"}
@@ -139,6 +140,8 @@ def _check_count(count: int, path: files.PathLike) -> None:
 
 
 def read_problem_file(path: files.PathLike) -> list[Problem] | Recording:
+    if is_trace(path):
+        return Recording.load(path)
     text = files.read_text(path)
     if not text.lstrip().startswith(("[", "{")):
         _check_count(text.count("\n") - LINES_BEFORE_HEADER, path)
@@ -161,6 +164,8 @@ def read_problem_file(path: files.PathLike) -> list[Problem] | Recording:
 
 
 def _recorded_workload(recording: Recording, cpu_rows: bool) -> Workload:
+    if recording.unshaped and not recording.convolutions:
+        raise InputError(" ".join(["This trace gives no problems.", *recording.notes[:1]]))
     rows = [row for row in recording if row.problem.input[0]]
     # Convolutions that ran on the CPU beside a GPU job, in a data loader say, are not its problems.
     on_gpu = [row for row in rows if row.device != "cpu"]

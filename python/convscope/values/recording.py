@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
@@ -21,7 +21,8 @@ from convscope.values.problem import (
     flops,
 )
 from convscope.values.table import Result, Table
-from convscope.values.units import plural, show_bytes, show_duration, show_us
+from convscope.values.traces.stream import is_trace
+from convscope.values.units import plural, show_bytes, show_duration, show_share, show_us
 from convscope.values.words import Basis, Chosen, KernelKind
 
 if TYPE_CHECKING:
@@ -132,6 +133,10 @@ class Convolution:
             object.__setattr__(self, "description", words)
 
     @property
+    def pass_(self) -> str:
+        return self.problem.pass_
+
+    @property
     def total_us(self) -> float | None:
         """The GPU time of all its calls."""
         return None if self.device_us is None else self.calls * self.device_us
@@ -140,6 +145,35 @@ class Convolution:
         """The same row, timed, and described anew from the kernels of a usual call."""
         words = describe(self.algorithm, self.backend, self.notes, time.usual_kernels)
         return replace(self, description=words, device_us=time.device_us, kernels=time.kernels)
+
+
+@dataclass(frozen=True)
+class Unshaped:
+    """Calls in a trace that does not give their problem. Those that look alike make one row.
+
+    passes: its pass; or both backward ones, where the kernels do not tell which of them ran.
+    input, weight: their shapes, or empty.
+    layer, backend, calls, description, device, device_us, kernels: as in a Convolution.
+    """
+
+    layer: str | None
+    passes: tuple[str, ...]
+    backend: str
+    calls: int
+    description: str
+    device: str | None = None
+    device_us: float | None = None
+    kernels: tuple[Kernel, ...] = ()
+    input: tuple[int, ...] = ()
+    weight: tuple[int, ...] = ()
+
+    @property
+    def pass_(self) -> str:
+        return self.passes[0] if len(self.passes) == 1 else "backward"
+
+    @property
+    def total_us(self) -> float | None:
+        return None if self.device_us is None else self.calls * self.device_us
 
 
 @dataclass(repr=False)
@@ -152,6 +186,7 @@ class Recording(Result):
     notes: what could not be seen, and why.
     convolutions: a Convolution for each layer, problem and algorithm, in the order first seen.
     step: the times of one typical Step, or None if not timed.
+    unshaped: from a trace without shapes, the Unshaped calls, which have no problem and so no row.
     """
 
     environment: Environment = field(default_factory=Environment)
@@ -160,9 +195,15 @@ class Recording(Result):
     notes: list[str] = field(default_factory=list)
     convolutions: list[Convolution] = field(default_factory=list)
     step: Step | None = None
+    unshaped: list[Unshaped] = field(default_factory=list)
 
     @classmethod
     def load(cls, path: files.PathLike) -> Recording:
+        """Opens a saved recording, or a torch.profiler trace."""
+        if is_trace(path):
+            from convscope.values.traces.reader import read_trace  # which builds on this module
+
+            return read_trace(path)
         return schema.from_document(Recording, "recording", files.read_json(path), path)
 
     def save(self, path: files.PathLike) -> None:
@@ -187,22 +228,22 @@ class Recording(Result):
             calls[canonical(row.problem)] += row.calls
         return dict(calls)
 
+    def all_rows(self) -> list[Convolution | Unshaped]:
+        """The rows, with each layer's passes together, and then the unshaped ones."""
+        return [*by_layer(self.convolutions), *self.unshaped]
+
     def heading(self) -> str:
         where = "Predicted, not observed, for" if self.basis == Basis.PREDICTED else "Observed on"
         return f"{where} {self.environment}."
 
     def summary(self) -> list[str]:
         """The recording in a few sentences: its size, its step, and where the time goes."""
-        rows = self.convolutions
-        lines = []
+        rows, lines = self.all_rows(), []
         if rows:
-            calls, layers = (
-                sum(row.calls for row in rows),
-                {(r.model, r.layer) for r in rows if r.layer is not None},
-            )
-            counts = [plural(calls, "call"), plural(len(self.problems()), "problem")]
+            layers = {layer_label(row, with_model=True) for row in rows if row.layer is not None}
             lines.append(
-                " of ".join(counts)
+                plural(sum(row.calls for row in rows), "call")
+                + ("" if self.unshaped else f" of {plural(len(self.problems()), 'problem')}")
                 + (f" in {plural(len(layers), 'layer')}" if layers else "")
                 + (f", over {plural(self.steps, 'step')}." if self.steps else ".")
             )
@@ -215,41 +256,49 @@ class Recording(Result):
         if total := sum(kinds.values()):
             ranked = sorted(kinds.items(), key=lambda item: -item[1])
             shares = ", ".join(f"{kind} {us / total:.0%}" for kind, us in ranked)
-            lines.append(f"Their measured GPU time, by kind of kernel: {shares}.")
+            lines.append(f"The convolutions' time, by kind of kernel: {shares}.")
         return lines
 
     def _tables(self) -> list[Table]:
-        rows = by_layer(self.convolutions)
+        rows = self.all_rows()
         if not rows:
             return [Table("No convolutions were recorded.", [], [], self.notes, self.summary())]
-        usual = Counter(describe_setting(row.problem) for row in rows).most_common(1)[0][0]
-        several_models = len({row.model for row in rows if row.layer is not None}) > 1
+        settings = Counter(describe_setting(row.problem) for row in self)
+        usual = settings.most_common(1)[0][0] if settings else None
+        several_models = len({row.model for row in self if row.layer is not None}) > 1
 
-        def shape(problem: Problem) -> str:
-            setting = describe_setting(problem)
-            return describe_shape(problem) + (f" ({setting})" if setting != usual else "")
+        def shape(row: Convolution | Unshaped) -> str:
+            setting = describe_setting(row.problem) if isinstance(row, Convolution) else usual
+            return shape_label(row) + (f" ({setting})" if setting != usual else "")
 
         columns = {
             "layer": [layer_label(row, several_models) for row in rows],
-            "shape": [shape(row.problem) for row in rows],
-            "pass": [SHORT[row.problem.pass_] for row in rows],
+            "shape": [shape(row) for row in rows],
+            "pass": [SHORT.get(row.pass_, row.pass_) for row in rows],
             "algorithm": [described_algorithm(row) for row in rows],
-            "chosen": [row.chosen or "-" for row in rows],
-            "scratch": [show_bytes(row.workspace) for row in rows],
+            "chosen": [row.chosen or "-" if isinstance(row, Convolution) else "-" for row in rows],
+            "scratch": [
+                show_bytes(r.workspace if isinstance(r, Convolution) else None) for r in rows
+            ],
             "calls": [f"{row.calls:,}" for row in rows],
         }
-        notes = [SHAPE_KEY]
+        notes = [SHAPE_KEY] if usual else []
         if any(row.device_us is not None for row in rows):
             weighed_by, weights = "time", [row.total_us or 0 for row in rows]
-            columns |= time_columns(rows)
+            total = sum(weights) or 1
+            columns["us"] = [show_us(row.device_us) for row in rows]
+            columns["share"] = [show_share(row.total_us, total) for row in rows]
             notes.append(TIME_KEY)
         else:
-            weighed_by, weights = "FLOPs", [row.calls * flops(row.problem) for row in rows]
+            weighed_by = "FLOPs"
+            weights = [
+                r.calls * flops(r.problem) if isinstance(r, Convolution) else 0 for r in rows
+            ]
         # A trace knows neither who chose nor the scratch memory, and often no layers.
         columns = {name: cells for name, cells in columns.items() if set(cells) != {"-"}}
         return [
             Table(
-                f"{self.heading()} Convolutions are {usual} unless marked.",
+                self.heading() + (f" Convolutions are {usual} unless marked." if usual else ""),
                 list(columns),
                 list(zip(*columns.values(), strict=True)),
                 [*notes, *self.remarks(), *self.notes],
@@ -278,15 +327,18 @@ class Recording(Result):
         return remarks + [f"{count} of the rows: {reason}" for reason, count in reasons.items()]
 
     def _flat_rows(self) -> list[dict[str, Any]]:
-        rows = []
-        for row in self.convolutions:
+        flat = []
+        rows: list[Convolution | Unshaped] = [*self.convolutions, *self.unshaped]
+        for row in rows:
             data = schema.to_data(row)
-            problem = data.pop("problem")
-            data["trials"] = len(row.trials)
+            if isinstance(row, Convolution):
+                problem, data["trials"] = data.pop("problem"), len(row.trials)
+            else:
+                problem = {"pass": data.pop("passes")}
             data["kernels"] = [short_name(kernel.name) for kernel in row.kernels]
-            data |= {f"{kind}_us": us for kind, us in time_by_kind(row.kernels).items()}
-            rows.append({"layer": row.layer, **problem, **data, "basis": self.basis})
-        return rows
+            times = {f"{kind}_us": round(us, 4) for kind, us in time_by_kind(row.kernels).items()}
+            flat.append({"layer": row.layer, **problem, **data, "basis": self.basis, **times})
+        return flat
 
 
 def by_layer(rows: list[Convolution]) -> list[Convolution]:
@@ -298,12 +350,18 @@ def by_layer(rows: list[Convolution]) -> list[Convolution]:
     return [row for group in groups.values() for row in group]
 
 
-def layer_label(row: Convolution, with_model: bool = False) -> str:
+def layer_label(row: Convolution | Unshaped, with_model: bool = False) -> str:
     if row.layer is None:
-        return "(compiled)" if row.compiled else "-"
-    if with_model and row.model:
+        return "(compiled)" if isinstance(row, Convolution) and row.compiled else "-"
+    if with_model and isinstance(row, Convolution) and row.model:
         return f"{row.model}.{row.layer}".rstrip(".")
     return row.layer or "(model)"
+
+
+def shape_label(row: Convolution | Unshaped) -> str:
+    if isinstance(row, Convolution):
+        return describe_shape(row.problem)
+    return ", weight ".join("x".join(map(str, s)) for s in (row.input, row.weight) if s) or "-"
 
 
 def algorithm_label(row: Convolution) -> str:
@@ -312,19 +370,11 @@ def algorithm_label(row: Convolution) -> str:
     return f"{'cpu' if row.device == 'cpu' else 'native'}: {row.backend}"
 
 
-def described_algorithm(row: Convolution) -> str:
+def described_algorithm(row: Convolution | Unshaped) -> str:
     """The id, for forcing, and the words beside it."""
-    if row.kernels and not row.algorithm:
+    if isinstance(row, Unshaped) or (row.kernels and not row.algorithm):
         return row.description
     return f"{algorithm_label(row)} ({row.description})"
-
-
-def time_columns(rows: Sequence[Convolution]) -> dict[str, list[str]]:
-    total = sum(row.total_us or 0 for row in rows) or 1
-    return {
-        "us": [show_us(row.device_us) for row in rows],
-        "share": ["-" if r.total_us is None else f"{r.total_us / total:.1%}" for r in rows],
-    }
 
 
 def trial_tables(recording: Recording) -> list[Table]:

@@ -63,6 +63,10 @@ def show_duration(microseconds: float) -> str:
     return f"{microseconds:.1f} us"
 
 
+def show_share(part: float | None, whole: float) -> str:
+    return "-" if part is None else f"{part / whole:.1%}"
+
+
 def show_ratio(value: float | None, base: float | None) -> str:
     return f"{value / base:.2f}x" if value and base else "-"
 

@@ -1,0 +1,71 @@
+"""A timed recording's rows against the GPU's ceilings, as the page plots them."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TypedDict
+
+from convscope.values.floor import Ceilings, Floor, ceilings_of, floor
+from convscope.values.problem import bytes_touched, flops
+from convscope.values.recording import Convolution, Unshaped
+
+FLOOR_KEY = (
+    "The floor is computed: the direct method's arithmetic, or each tensor moved once, at the "
+    "GPU's ceiling. FFT, Winograd and caches can beat it."
+)
+
+
+class Dot(TypedDict):
+    row: int
+    label: str
+    pass_: str
+    intensity: float  # FLOP for each byte
+    tflops: float
+    share: float
+
+
+class Roof(TypedDict):
+    label: str
+    tflops: float
+    tbps: float
+
+
+class Roofline(TypedDict):
+    dots: list[Dot]
+    roofs: list[Roof]
+    caption: str
+
+
+def floor_of(row: Convolution | Unshaped, gpu: str | None) -> Floor | None:
+    if isinstance(row, Unshaped) or not row.device_us:
+        return None
+    ceilings = ceilings_of(gpu, row.problem)
+    return floor(row.problem, ceilings) if ceilings else None
+
+
+def roofline_of(rows: Sequence[Convolution | Unshaped], gpu: str | None) -> Roofline | None:
+    total_us = sum(row.total_us or 0 for row in rows)
+    dots: list[Dot] = []
+    dtypes: dict[Ceilings, set[str]] = {}
+    for place, row in enumerate(rows):
+        if isinstance(row, Unshaped) or not row.device_us or not (work := flops(row.problem)):
+            continue
+        dots.append(
+            Dot(
+                row=place,
+                label=f"{row.layer or ''} {row.problem}".strip(),
+                pass_=row.pass_,
+                intensity=work / bytes_touched(row.problem),
+                tflops=work / row.device_us / 1e6,
+                share=(row.total_us or 0) / total_us,
+            )
+        )
+        if ceilings := ceilings_of(gpu, row.problem):
+            dtypes.setdefault(ceilings, set()).add(row.problem.dtype)
+    roofs = [
+        Roof(label=f"{', '.join(sorted(names))}: {top}", tflops=top.tflops, tbps=top.gbps / 1e3)
+        for top, names in dtypes.items()
+    ]
+    said = [f"Roof for {roof['label']}." for roof in roofs] or ["This GPU's ceilings are unknown."]
+    caption = " ".join(["A larger dot takes more of the time.", *said])
+    return Roofline(dots=dots, roofs=roofs, caption=caption) if dots else None

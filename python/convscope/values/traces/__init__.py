@@ -1,0 +1,1 @@
+"""torch.profiler's Chrome traces, read as recordings: stream, timeline, calls, steps, reader."""
