@@ -4,6 +4,7 @@
 
 #include "algorithms/bench.h"
 #include "bindings/frames.h"
+#include "bindings/private_write.h"
 #include "bindings/sigterm.h"
 #include "core/graph.h"
 #include "core/policy.h"
@@ -40,12 +41,24 @@ void bind_opening(py::class_<Block, std::shared_ptr<Block>>& block) {
 void bind_recorder(py::module_& module) {
   py::class_<Recorder, std::shared_ptr<Recorder>> recorder(module, "Recorder");
   recorder
-      .def(py::init([](ModelNames names, std::optional<int64_t> steps,
-                       std::optional<double> seconds, bool follow_picks, bool follow_calls,
-                       bool nvtx, bool keep_cudnn_json) {
-        return std::make_shared<Recorder>(RecorderOptions{
-            std::move(names), steps, seconds, follow_picks, follow_calls, nvtx, keep_cudnn_json});
-      }))
+      .def(
+          py::init([](ModelNames names, std::optional<int64_t> steps, std::optional<double> seconds,
+                      bool follow_picks, bool follow_calls, bool nvtx, bool keep_cudnn_json) {
+            return std::make_shared<Recorder>(RecorderOptions{std::move(names), steps, seconds,
+                                                              follow_picks, follow_calls, nvtx,
+                                                              keep_cudnn_json});
+          }),
+          py::arg("names"), py::arg("steps"), py::arg("seconds"), py::arg("follow_picks"),
+          py::arg("follow_calls"), py::arg("nvtx"), py::arg("keep_cudnn_json"))
+      .def("snapshot_json",
+           [](const Recorder& self) {
+             Json json;
+             {
+               const py::gil_scoped_release released;
+               json = self.to_json();
+             }
+             return py::bytes(json.text());
+           })
       .def("finished", &Recorder::finished)
       .def("row_count", &Recorder::row_count)
       .def("snapshot", &Recorder::to_json, WithoutGil());
@@ -144,4 +157,5 @@ PYBIND11_MODULE(_C, module) {
       .def("device_properties_json", device_properties_json)
       .def("cudnn_version", cudnnGetVersion);
   bind_sigterm(module);
+  bind_private_write(module);
 }

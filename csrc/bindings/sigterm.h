@@ -1,7 +1,8 @@
-// Buys time to save a recording before SIGTERM ends the process.
+// How a job under `convscope run` ends: time to save before SIGTERM, and a failure found at exit.
 //
-// The handler is installed below Python, so the script still sees SIG_DFL and may set its own, and
-// it works while the main thread is stuck in a C call.
+// The handler is installed below Python, so the script still sees SIG_DFL and may set its own.
+// Nothing here holds a descriptor, since the script may close and reuse any of them, and the
+// deadline needs no GIL, since C code may hold that for hours.
 #pragma once
 
 #include <pybind11/pybind11.h>

@@ -45,8 +45,9 @@ def test_the_script_sees_what_python_would_show_it(run, target):
 @pytest.mark.parametrize(
     ("ending", "status"),
     [
-        ("raise ValueError('mine')", 1),
-        ("os.kill(os.getpid(), signal.SIGINT)", 130),
+        ("os.kill(os.getpid(), signal.SIGINT)", -signal.SIGINT),
+        ("os._exit(3)", 3),
+        ("os.execlp('sh', 'sh', '-c', 'exit 4')", 4),
         (
             "assert signal.getsignal(15) == signal.SIG_DFL; os.kill(os.getpid(), 15)",
             -signal.SIGTERM,
@@ -62,7 +63,35 @@ def test_the_script_sees_what_python_would_show_it(run, target):
 def test_however_it_ends_the_recording_is_left(run, ending, status):
     done, recording = run(f"step()\n{ending}\ntime.sleep(60)")
     assert done.returncode == status and len(recording) > 0
-    assert "features/script.py" not in done.stderr
+
+
+def test_sigterm_just_before_the_end_still_counts(run):
+    done, recording = run("step(); os.kill(os.getpid(), 15)")
+    assert (done.returncode, len(recording)) == (-signal.SIGTERM, 11)
+
+
+def test_sigterm_ends_a_job_that_holds_the_gil(run):
+    done, _ = run(
+        "step(); import ctypes; ctypes.PyDLL(None).kill(os.getpid(), 15); sum(range(10**12))"
+    )
+    assert done.returncode == -signal.SIGTERM and "no time to save" in done.stderr
+
+
+def test_descriptors_that_the_script_reuses_are_left_alone(run, tmp_path):
+    body = """
+        step(); os.closerange(2, 256)
+        files = [open(f"mine{i}", "w") for i in range(16)]
+        os.kill(os.getpid(), 15); time.sleep(60)
+    """
+    done, recording = run(body)
+    assert (done.returncode, len(recording)) == (-signal.SIGTERM, 11)
+    assert [path.read_text() for path in tmp_path.glob("mine*")] == [""] * 16
+
+
+def test_a_file_that_the_script_puts_in_the_way_is_kept(run, tmp_path):
+    done, _ = run("open('out.json', 'w').write('[1]'); step()", "-o", "out.json")
+    assert (done.returncode, (tmp_path / "out.json").read_text()) == (0, "[1]")
+    assert "is not replaced" in done.stderr and "saved" not in done.stderr
 
 
 def test_forked_workers_neither_record_nor_hang(run):
@@ -105,6 +134,11 @@ def test_a_pattern_that_matched_nothing_fails_the_run(run):
     )
 
 
+def test_a_script_that_failed_keeps_its_own_status(run):
+    done, _ = run("step(); sys.exit(7)", "--force", "native@head")
+    assert done.returncode == 7 and "matched no" not in done.stderr
+
+
 def test_bad_options_are_refused_before_the_script_starts(cli, tmp_path):
     (tmp_path / "a.py").write_text("open('ran', 'w')")
     for arguments in (
@@ -113,6 +147,9 @@ def test_bad_options_are_refused_before_the_script_starts(cli, tmp_path):
         ["-o", "no/dir.json", "a.py"],
         ["-o", "a.py", "a.py"],
         ["--force", "x", "a.py"],
+        ["--force", "route:none", "a.py"],
+        ["--picks", "a.py", "a.py"],
+        ["--steps", "0", "a.py"],
     ):
         status, _, err = cli("run", *arguments)
         assert status == 2 and len(err.splitlines()) == 1

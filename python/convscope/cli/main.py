@@ -70,15 +70,13 @@ def _say(text: object) -> None:
 
 
 def _run_command(arguments: list[str]) -> int:
-    # `run` hands back its script, so that Typer's handling of Ctrl-C and exit never touches it.
-    deferred: list[Callable[[], int] | None] = []
     app = typer.Typer(
         add_completion=False,
         no_args_is_help=True,
         rich_markup_mode=None,
         context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
     )
-    app.callback(result_callback=lambda result, **_: deferred.append(result))(_root)
+    app.callback()(_root)
     for name, command in COMMANDS.items():
         app.command(name, context_settings=RUN_SETTINGS if name == "run" else None)(
             with_groups(command)
@@ -92,7 +90,7 @@ def _run_command(arguments: list[str]) -> int:
             return int(request.code)
     finally:
         warnings.showwarning = own_display
-    return deferred[0]() if deferred and deferred[0] else 0
+    return 0
 
 
 def main(arguments: list[str] | None = None) -> None:

@@ -2,55 +2,30 @@
 
 from __future__ import annotations
 
-import atexit
-import contextlib
-import os
-import sys
-from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Context, Option
 
-from convscope.cli.options import (
-    Follow,
-    MaxWorkspace,
-    check_output,
-)
+from convscope.cli.options import Follow, MaxWorkspace, check_output
 from convscope.errors import InputError
 
 if TYPE_CHECKING:
-    from convscope.live.saver import Saver
-
-
-MOST_ROWS_AT_EXIT = 400
-
+    from convscope.live.request import RuleRequest
 
 FollowCalls = Annotated[bool, Option("--follow-calls", help="Print every call.")]
 
 
-def _split_rule(
-    text: str, layers: list[str] | None, passes: str | None
-) -> tuple[str, list[str] | None, str | None]:
+def _rule(text: str, scope: RuleRequest) -> RuleRequest:
     """`ALGORITHM[@LAYERS[@PASSES]]`. A part that is left out comes from --layers or --passes."""
-    algorithm, own_layers, own_passes = [*text.split("@", 2), "", ""][:3]
-    return algorithm, [own_layers] if own_layers else layers, own_passes or passes
-
-
-def _report_at_exit(saver: Saver, output: Path, quiet: bool, owner: int) -> None:
-    if os.getpid() != owner:
-        return
-    recording = saver.finish()
-    with contextlib.suppress(OSError, ValueError):  # the script may have closed stderr
-        if not quiet and len(recording) <= MOST_ROWS_AT_EXIT:
-            print(recording, file=sys.stderr)
-        if not recording.convolutions:
-            print(
-                "convscope: no convolution ran in this process; child processes are left alone.",
-                file=sys.stderr,
-            )
-        elif saver.saved:
-            print(f"convscope: saved {len(recording)} rows to {output}", file=sys.stderr)
+    algorithm, layers, passes = [*text.split("@", 2), "", ""][:3]
+    return replace(
+        scope,
+        algorithm=algorithm,
+        layers=(layers,) if layers else scope.layers,
+        passes=passes or scope.passes,
+    )
 
 
 def run_command(
@@ -92,12 +67,11 @@ def run_command(
     picks: Annotated[Path | None, Option(help="Apply this picks file.")] = None,
     strict: Annotated[bool, Option("--strict", help="Fail on a problem that has no pick.")] = False,
     quiet: Annotated[bool, Option("--quiet", "-q", help="Print no table at the end.")] = False,
-) -> Callable[[], int]:
+) -> None:
     """Run a script unchanged, and record its convolutions."""
-    from convscope.live import ranks, rules
-    from convscope.live.recorder import Recorder
-    from convscope.live.saver import Saver
-    from convscope.live.script import check_target, run_script, wait_for_threads
+    from convscope.live import ranks
+    from convscope.live.launch import Target, launch
+    from convscope.live.request import Request, RuleRequest
 
     if (layers or passes or problems or fallback) and not (force or ban or max_workspace):
         raise InputError(
@@ -105,50 +79,29 @@ def run_command(
         )
     if strict and not picks:
         raise InputError("--strict needs --picks.")
-    check_target(script, module)
     output = ranks.path_for_rank(output)
     check_output(output, "recording", Path(script), picks, problems)
 
-    blocks = contextlib.ExitStack()
-    if picks:
-        blocks.enter_context(rules.apply(picks, strict=strict))
+    scope = RuleRequest(
+        layers=tuple(layers) if layers else None,
+        passes=passes,
+        problems=str(problems.absolute()) if problems else None,
+        fallback=fallback,
+    )
+    bans = [_rule(text, scope) for text in ban or ()]
     if max_workspace:
-        blocks.enter_context(
-            rules.ban(
-                max_workspace=max_workspace,
-                layers=layers,
-                passes=passes,
-                problems=problems,
-                fallback=fallback,
-            )
-        )
-    for block, texts in ((rules.ban, ban), (rules.force, force)):
-        for text in texts or ():
-            algorithm, own_layers, own_passes = _split_rule(text, layers, passes)
-            blocks.enter_context(
-                block(
-                    algorithm,
-                    layers=own_layers,
-                    passes=own_passes,
-                    problems=problems,
-                    fallback=fallback,
-                )
-            )
-    recorder = Recorder(None, "calls" if follow_calls else follow, steps, seconds, nvtx)
-    saver = Saver(recorder, output)
-
-    def run() -> int:
-        owner = os.getpid()
-        # Registered first, so it runs last: after the script's threads and its own exit handlers.
-        atexit.register(_report_at_exit, saver, output, quiet or bool(ranks.launched_rank()), owner)
-        recorder.native.open()
-        saver.start()
-        status = run_script(script, context.args, module)
-        if status == 0 and os.getpid() == owner:
-            wait_for_threads()
-            blocks.close()  # raises if a layer pattern matched nothing
-        else:
-            atexit.register(blocks.pop_all)  # keeps them open, and so unjudged, to the end
-        return status
-
-    return run
+        bans.insert(0, replace(scope, max_workspace=max_workspace))
+    request = Request(
+        output=str(output.absolute()),
+        output_label=str(output),
+        quiet=quiet,
+        follow="calls" if follow_calls else follow,
+        steps=steps,
+        seconds=seconds,
+        nvtx=nvtx,
+        picks=str(picks.absolute()) if picks else None,
+        strict=strict,
+        bans=tuple(bans),
+        forces=tuple(_rule(text, scope) for text in force or ()),
+    )
+    launch(Target(name=script, is_module=module, arguments=tuple(context.args)), request)

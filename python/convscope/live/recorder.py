@@ -7,17 +7,50 @@ import dataclasses
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
+import msgspec
+
 from convscope.errors import InputError
 from convscope.live.model_names import ModelNames
 from convscope.native import extension
 from convscope.values import schema
 from convscope.values.recording import Convolution, Recording
 from convscope.values.units import counted, positive
+from convscope.values.words import Basis
 
 if TYPE_CHECKING:
     from torch import nn
 
 FOLLOW_MODES = (False, True, "calls")
+
+
+class Snapshot(msgspec.Struct, frozen=True):
+    """The extension's counts at one moment. Rows stay as text until someone needs them."""
+
+    convolutions: list[msgspec.Raw]
+    skipped: list[tuple[str, int]]  # why, and how many calls
+    steps: int
+
+
+def parse_row(source: msgspec.Raw) -> dict[str, Any]:
+    # A reason may quote a library's message, in any encoding.
+    data: dict[str, Any] = msgspec.json.decode(bytes(source).decode(errors="replace"))
+    return data
+
+
+def read_row(data: dict[str, Any]) -> Convolution:
+    """Raises InputError for a call that torch ran and that Problem cannot describe."""
+    return schema.from_data(Convolution, data, f"layer {data['layer'] or 'unknown'}")
+
+
+def gpu_of(data: dict[str, Any]) -> str | None:
+    return None if data["device"] == "cpu" else str(data["device_name"])
+
+
+def checked_limits(*, steps: int | None, seconds: float | None) -> tuple[int | None, float | None]:
+    return (
+        None if steps is None else counted("steps", steps),
+        None if seconds is None else positive("seconds", seconds),
+    )
 
 
 class Recorder:
@@ -26,6 +59,7 @@ class Recorder:
     def __init__(
         self,
         model: nn.Module | None = None,
+        *,
         follow: bool | str = False,
         steps: int | None = None,
         seconds: float | None = None,
@@ -35,49 +69,67 @@ class Recorder:
         if follow not in FOLLOW_MODES:
             raise InputError(f"follow must be True, False or 'calls', not {follow!r}.")
         self._names = ModelNames(model)
-        limits = (
-            None if steps is None else counted("steps", steps),
-            None if seconds is None else positive("seconds", seconds),
-        )
+        steps, seconds = checked_limits(steps=steps, seconds=seconds)
         self._extension = extension.attached()
+        self._environment = extension.environment(None)
         self._outside_before = self._extension.convolutions_outside_seam()
         self.native = self._extension.Recorder(
-            self._names.by_address(),
-            *limits,
-            bool(follow),
-            follow == "calls",
-            nvtx,
-            keep_cudnn_json,
+            names=self._names.by_address(),
+            steps=steps,
+            seconds=seconds,
+            follow_picks=bool(follow),
+            follow_calls=follow == "calls",
+            nvtx=nvtx,
+            keep_cudnn_json=keep_cudnn_json,
         )
 
-    def _notes(self, data: dict[str, Any], gpus: list[str]) -> list[str]:
-        notes = [f"{count} calls {why}, and are not listed." for why, count in data["skipped"]]
+    def snapshot(self) -> Snapshot:
+        return msgspec.json.decode(self.native.snapshot_json(), type=Snapshot)
+
+    def without_rows(
+        self, snapshot: Snapshot, *, gpus: list[str], rejections: list[str]
+    ) -> Recording:
+        """`gpus` are the rows' GPUs, and `rejections` say why each missing row is left out."""
+        gpus = list(dict.fromkeys(gpus))
+        notes = [f"{count} calls {why}, and are not listed." for why, count in snapshot.skipped]
         if outside := self._extension.convolutions_outside_seam() - self._outside_before:
             notes.append(
                 f"{outside} convolutions reached cuDNN through fused or direct operators, such as "
                 "cudnn_convolution_relu, and are not listed."
             )
+        if rejections:
+            notes.append(
+                f"{len(rejections)} rows cannot be described, and are not listed. "
+                f"The first is of {rejections[0]}"
+            )
         if len(gpus) > 1:
             notes.append(f"These ran on unlike GPUs: {', '.join(gpus)}.")
         if self.native.finished():
-            notes.append(f"The recording reached its limit after {data['steps']} steps.")
-        return notes
+            notes.append(f"The recording reached its limit after {snapshot.steps} steps.")
+        return Recording(
+            environment=dataclasses.replace(self._environment, gpu=" + ".join(gpus) or None),
+            basis=Basis.OBSERVED,
+            steps=snapshot.steps,
+            notes=notes,
+        )
 
     def recording(self) -> Recording:
-        data = self.native.snapshot()
-        rows = data["convolutions"]
-        gpus = list(dict.fromkeys(row["device_name"] for row in rows if row["device"] != "cpu"))
-        return Recording(
-            extension.environment(" + ".join(gpus) or None),
-            "observed",
-            data["steps"],
-            self._notes(data, gpus),
-            [schema.from_data(Convolution, row, "row") for row in rows],
-        )
+        snapshot = self.snapshot()
+        rows, gpus, rejections = [], [], []
+        for data in map(parse_row, snapshot.convolutions):
+            try:
+                rows.append(read_row(data))
+            except InputError as error:
+                rejections.append(str(error))
+                continue
+            if gpu := gpu_of(data):
+                gpus.append(gpu)
+        heading = self.without_rows(snapshot, gpus=gpus, rejections=rejections)
+        return dataclasses.replace(heading, convolutions=rows)
 
 
 class LiveRecording(Recording):
-    """A recording whose block is open: reading it shows what has run so far.
+    """A recording whose block is open: each field or method shows what has run so far.
 
     The same object becomes a plain Recording when the block ends.
     """
@@ -85,17 +137,31 @@ class LiveRecording(Recording):
     def __init__(self, recorder: Recorder) -> None:
         self._recorder = recorder
 
-    def __getattribute__(self, name: str) -> Any:
-        if name in _RECORDING_FIELDS:
-            return getattr(self._recorder.recording(), name)
-        return super().__getattribute__(name)
+    # These read several fields, which must all be of one moment. `save` goes through `to_dict`.
+    def to_dict(self) -> dict[str, Any]:
+        return self._recorder.recording().to_dict()
+
+    def to_csv(self) -> str:
+        return self._recorder.recording().to_csv()
+
+    def __repr__(self) -> str:
+        return repr(self._recorder.recording())
+
+    def _repr_html_(self) -> str:
+        return self._recorder.recording()._repr_html_()
 
     def settle(self) -> None:
-        self.__dict__ = self._recorder.recording().__dict__
+        vars(self).update(vars(self._recorder.recording()))
         self.__class__ = Recording  # type: ignore[assignment]
+        del self._recorder
 
 
-_RECORDING_FIELDS = {field.name for field in dataclasses.fields(Recording)}
+def _live_field(name: str) -> property:
+    return property(lambda self: getattr(self._recorder.recording(), name))
+
+
+for _field in dataclasses.fields(Recording):
+    setattr(LiveRecording, _field.name, _live_field(_field.name))
 
 
 @contextlib.contextmanager
@@ -113,7 +179,7 @@ def record(
     `follow=True` prints each pick to stderr as it is made, and `follow="calls"` every call.
     `steps` and `seconds` end the recording early. `nvtx` labels each convolution for profilers.
     """
-    recorder = Recorder(model, follow, steps, seconds, nvtx)
+    recorder = Recorder(model, follow=follow, steps=steps, seconds=seconds, nvtx=nvtx)
     recording = LiveRecording(recorder)
     recorder.native.open()
     try:

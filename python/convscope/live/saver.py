@@ -2,78 +2,130 @@
 
 from __future__ import annotations
 
+import _thread
+import contextlib
 import os
-import select
-import sys
+import secrets
+import shutil
+import signal
 import threading
 import time
+from collections.abc import Callable
 from pathlib import Path
 
-from convscope.errors import Error
 from convscope.live.recorder import Recorder
+from convscope.live.recording_text import RecordingText
 from convscope.native import extension
-from convscope.values.recording import Recording
+from convscope.values import files
 
-POLL_SECONDS = 1.0  # new rows are saved this soon
-SAVE_SECONDS = 15.0  # call counts, this soon
-# Saving holds the GIL, so a large recording is saved less often.
-LARGEST_TIME_FRACTION = 0.01
+POLL_SECONDS = 0.1  # SIGTERM is noticed this soon
+NEW_ROWS_SECONDS = 0.75  # the least rest between two saves
+COUNTS_SECONDS = 15.0
+# A watchdog that calls os._exit must get its way, even if a save is stuck on a dead disk.
+LONGEST_WAIT_SECONDS = 20.0
+
+
+def _identity(path: Path) -> tuple[int, int, int] | None:
+    """Changes when someone writes or replaces the file."""
+    if not path.exists():
+        return None
+    status = path.stat()
+    return status.st_ino, status.st_size, status.st_mtime_ns
 
 
 class Saver:
-    def __init__(self, recorder: Recorder, path: Path) -> None:
-        self._recorder = recorder
-        self._path = path.absolute()  # the script may change folder
-        self._lock = threading.Lock()
-        self._final: Recording | None = None
+    """No method raises: a full disk must not stop the job."""
+
+    def __init__(
+        self,
+        recorder: Recorder,
+        path: Path,
+        *,
+        own_imports: contextlib.AbstractContextManager[None],
+        say: Callable[[str], None],
+    ) -> None:
+        self._recorder, self._path, self._own_imports, self._say = recorder, path, own_imports, say
+        self._extension = extension.load()
+        self._text = RecordingText(recorder)
+        # Reentrant, since a signal handler may call os._exit in the middle of the last save.
+        self._lock = threading.RLock()
+        self._finished = False
         self._last_complaint = ""
-        self.saved = False
+        self._checked = _identity(path)  # the command has checked what is there now
+        self.saved_rows: int | None = None  # None unless the last save succeeded
 
     def start(self) -> None:
-        wakeup, signalled = os.pipe()
-        extension.load().defer_sigterm(signalled)
-        threading.Thread(target=self._watch, args=(wakeup,), name="convscope", daemon=True).start()
+        self._extension.defer_sigterm()
+        # Not a threading.Thread, which a script that joins all its threads would wait for.
+        _thread.start_new_thread(self._watch, ())
 
-    def _write(self, recording: Recording) -> None:
+    def save(self) -> None:
+        self._save(last=False)
+        if self._extension.sigterm_pending():
+            self._extension.release_sigterm()
+
+    def finish(self) -> None:
+        """Ends the recording and saves it, and lets SIGTERM through. May be called again."""
+        self._recorder.native.close()
+        self._save(last=True)
+        self._extension.release_sigterm()
+
+    def _save(self, *, last: bool) -> None:
+        if not self._lock.acquire(timeout=LONGEST_WAIT_SECONDS):
+            self._complain(f"Cannot write {self._path}: an earlier write has not returned.")
+            return
         try:
-            recording.save(self._path)
-            self.saved = True
-        except Error as error:  # a full disk must not stop the job
-            self.saved = False
-            if str(error) != self._last_complaint:
-                print(f"convscope: {error}", file=sys.stderr)
-            self._last_complaint = str(error)
+            # A script that failed at its first line should not wipe out the last recording.
+            if not self._finished and (self._recorder.native.row_count() or not self._checked):
+                data, rows = self._text.render()
+                self._write(data)
+                self.saved_rows = rows
+        except OSError as error:
+            self._complain(f"Cannot write {self._path}: {error.strerror}.")
+        except Exception as error:
+            self._complain(str(error))
+        finally:
+            self._finished |= last
+            self._lock.release()
 
-    def finish(self) -> Recording:
-        """Ends the recording and saves it. May be called again."""
-        with self._lock:
-            if self._final is None:
-                self._recorder.native.close()
-                self._final = self._recorder.recording()
-                # A script that failed at its first line should not wipe out the last recording.
-                if self._final.convolutions or not self._path.exists():
-                    self._write(self._final)
-            return self._final
+    def _complain(self, text: str) -> None:
+        self.saved_rows = None
+        if text != self._last_complaint:
+            self._say(f"convscope: {text}")
+        self._last_complaint = text
 
-    def _watch(self, wakeup: int) -> None:
+    def _write(self, data: bytes) -> None:
+        """As files.write_text, but through no descriptor that the script could close and reuse."""
+        if self._path.exists() and not self._path.is_file():  # /dev/null or a pipe
+            self._extension.write_privately(path=os.fsencode(self._path), data=data)
+            return
+        if _identity(self._path) not in (None, self._checked):
+            with self._own_imports:
+                files.check_replaceable(self._path, "recording")
+        target = Path(os.path.realpath(self._path))
+        draft = target.with_name(f".{target.name[:100]}.{secrets.token_hex(4)}.tmp")
+        try:
+            self._extension.write_privately(path=os.fsencode(draft), data=data)
+            if target.exists():
+                shutil.copymode(target, draft)
+            os.replace(draft, target)
+        finally:
+            draft.unlink(missing_ok=True)
+        self._checked = _identity(self._path)
+
+    def _watch(self) -> None:
+        # Signals are for the script's threads, one of which may be in sigwait.
+        signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
         native = self._recorder.native
-        rows, saved_at, rest_until = 0, time.monotonic(), 0.0
-        poller = select.poll()
-        poller.register(wakeup, select.POLLIN)
-        while not (events := poller.poll(1000 * POLL_SECONDS)):
-            now = time.monotonic()
-            if native.finished():
+        rows, saved_at = 0, -COUNTS_SECONDS
+        while not self._finished:
+            if self._extension.sigterm_pending() or native.finished():
                 self.finish()
-            elif now > rest_until and (
-                native.row_count() > rows or (rows and now - saved_at > SAVE_SECONDS)
-            ):
-                rows, saved_at, used = native.row_count(), now, time.thread_time()
-                with self._lock:
-                    if self._final is None:
-                        self._write(self._recorder.recording())
-                rest_until = now + (time.thread_time() - used) / LARGEST_TIME_FRACTION
-        if events[0][1] & select.POLLIN:  # and not a script that closed all its descriptors
-            try:
-                self.finish()
-            finally:
-                extension.load().die_of_sigterm()
+                return
+            self._extension.defer_sigterm()  # again, if the script has put the default back
+            due = NEW_ROWS_SECONDS if native.row_count() > rows else COUNTS_SECONDS
+            if native.row_count() and time.monotonic() - saved_at > due:
+                rows = native.row_count()
+                self._save(last=False)
+                saved_at = time.monotonic()
+            time.sleep(POLL_SECONDS)

@@ -1,0 +1,108 @@
+"""Replaces this process with a plain `python script`, in which convscope will attach.
+
+launch.py -> exec -> startup/sitecustomize.py -> the script imports torch -> job.py
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import subprocess
+import sys
+import warnings
+from dataclasses import dataclass
+from importlib.machinery import PathFinder
+from pathlib import Path
+from typing import NoReturn
+
+from convscope.errors import InputError
+from convscope.live.recorder import checked_limits
+from convscope.live.request import Request, open_rules
+from convscope.live.startup import sitecustomize as startup
+
+
+@dataclass(frozen=True, kw_only=True)
+class Target:
+    name: str  # a script, or a module
+    is_module: bool = False
+    arguments: tuple[str, ...] = ()
+
+    def check(self) -> None:
+        if not self.is_module:
+            if not Path(self.name).exists():
+                raise InputError(f"There is no script {self.name}. For a module, use -m.")
+            return
+        # Only the top level is looked for: finding a submodule would import its package.
+        top, path = self.name.partition(".")[0], [os.getcwd(), *sys.path]
+        if not top or not any(
+            finder.find_spec(top, path if finder is PathFinder else None)
+            for finder in sys.meta_path
+        ):
+            raise InputError(f"There is no module {self.name}.")
+
+    def folder(self) -> str:
+        """Where its own modules are."""
+        return os.getcwd() if self.is_module else os.path.dirname(os.path.realpath(self.name))
+
+
+class _Rehearsed(Exception):
+    """Leaves blocks without their closing check that they matched something."""
+
+
+def _rehearse(request: Request) -> None:
+    """Only opening the rules shows whether they are valid. It costs an import of torch."""
+    # OpenMP may pin this thread when torch loads it, and the script would inherit that.
+    cores = os.sched_getaffinity(0)
+    with warnings.catch_warnings(), contextlib.suppress(_Rehearsed):
+        warnings.simplefilter("ignore")  # the job gives them
+        with contextlib.ExitStack() as blocks:
+            open_rules(request, blocks)
+            raise _Rehearsed
+    os.sched_setaffinity(0, cores)
+
+
+def _interpreter_flags() -> list[str]:
+    """This interpreter's, less those that would keep `sitecustomize` from running."""
+    flags: list[str] = subprocess._args_from_interpreter_flags()  # type: ignore[attr-defined]
+    if sys.flags.isolated:
+        flags += ["-s", "-P"] if sys.version_info >= (3, 11) else ["-s"]
+    if getattr(sys.__stdout__, "write_through", False):
+        flags.append("-u")
+    return [flag for flag in flags if flag not in ("-E", "-I", "-S")]
+
+
+def _startup_environment(request: Request, target: Target) -> dict[str, str]:
+    """`sitecustomize` undoes all of this before the script starts."""
+    environment = dict(os.environ)
+    if sys.flags.ignore_environment:
+        environment = {k: v for k, v in environment.items() if not k.startswith("PYTHON")}
+    path = filter(None, (startup.FOLDER, environment.get("PYTHONPATH")))
+    environment["PYTHONPATH"] = os.pathsep.join(path)
+    # This interpreter has changed a C locale into C.UTF-8, which hides the reason for the mode.
+    if sys.flags.utf8_mode:
+        environment["PYTHONUTF8"] = "1"
+    for name in environment.keys() | os.environ.keys():
+        if (was := os.environ.get(name)) != environment.get(name):
+            environment[startup.ORIGINAL + name] = "" if was is None else f"={was}"
+    folder = target.folder()
+    own_path = sorted(sys.path, key=lambda entry: os.path.realpath(entry) == folder)
+    return environment | {
+        startup.REQUEST: request.to_text(),
+        startup.OWN_PATH: os.pathsep.join(map(os.path.abspath, own_path)),
+        startup.ON_FAILURE: "stop" if request.has_rules else "go on",
+    }
+
+
+def launch(target: Target, request: Request) -> NoReturn:
+    """Raises for a bad request. Otherwise the script takes over this process and its id."""
+    target.check()
+    checked_limits(steps=request.steps, seconds=request.seconds)
+    environment = _startup_environment(request, target)  # before torch can add to it
+    if request.has_rules:
+        _rehearse(request)
+    command = [sys.executable, *_interpreter_flags()]
+    if target.is_module:
+        command.append("-m")
+    elif target.name.startswith("-"):
+        command.append("--")
+    os.execve(sys.executable, [*command, target.name, *target.arguments], environment)

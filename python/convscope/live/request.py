@@ -1,0 +1,88 @@
+"""What is to be done inside a launched script, and the blocks that do it."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import json
+from dataclasses import dataclass
+
+import msgspec
+
+from convscope.live import rules
+from convscope.live.recorder import Recorder
+
+
+@dataclass(frozen=True, kw_only=True)
+class RuleRequest:
+    """One --force, --ban or --max-workspace."""
+
+    algorithm: str | None = None
+    max_workspace: str | None = None
+    layers: tuple[str, ...] | None = None
+    passes: str | None = None
+    problems: str | None = None
+    fallback: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class Request:
+    """It crosses an exec as JSON. Paths are absolute, since the script may change folder."""
+
+    output: str
+    output_label: str  # as the user typed it
+    quiet: bool = False
+    follow: bool | str = False
+    steps: int | None = None
+    seconds: float | None = None
+    nvtx: bool = False
+    picks: str | None = None
+    strict: bool = False
+    bans: tuple[RuleRequest, ...] = ()
+    forces: tuple[RuleRequest, ...] = ()
+
+    @property
+    def has_rules(self) -> bool:
+        """Such a job runs with them or not at all. One that only records is never stopped."""
+        return bool(self.picks or self.bans or self.forces)
+
+    def to_text(self) -> str:
+        # Not msgspec, which refuses file names that are not UTF-8.
+        return json.dumps(dataclasses.asdict(self))
+
+    @staticmethod
+    def from_text(text: str) -> Request:
+        return msgspec.convert(json.loads(text), Request)
+
+
+def open_rules(request: Request, blocks: contextlib.ExitStack) -> None:
+    """Outermost first. Runs twice: as a check before the launch, and after torch's import."""
+    if request.picks:
+        blocks.enter_context(rules.apply(request.picks, strict=request.strict))
+    for ban in request.bans:
+        blocks.enter_context(
+            rules.ban(
+                ban.algorithm,
+                max_workspace=ban.max_workspace,
+                layers=ban.layers,
+                passes=ban.passes,
+                problems=ban.problems,
+                fallback=ban.fallback,
+            )
+        )
+    for force in request.forces:
+        blocks.enter_context(
+            rules.force(
+                force.algorithm or "",
+                layers=force.layers,
+                passes=force.passes,
+                problems=force.problems,
+                fallback=force.fallback,
+            )
+        )
+
+
+def make_recorder(request: Request) -> Recorder:
+    return Recorder(
+        follow=request.follow, steps=request.steps, seconds=request.seconds, nvtx=request.nvtx
+    )

@@ -1,0 +1,1 @@
+"""A folder for PYTHONPATH, where Python finds our `sitecustomize` and nothing else."""
