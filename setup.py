@@ -29,7 +29,9 @@ def compile_into(package: Path) -> None:
     folder.mkdir(parents=True)
     with tempfile.TemporaryDirectory() as scratch:
         for target in (recipe.EXTENSION, recipe.PROGRAM):
-            shutil.copy(build.build_into(Path(scratch), target), folder)
+            binary = build.build_into(Path(scratch), target)
+            shutil.copy(binary, folder)
+            shutil.copy(binary.with_name(f"{target}.log"), folder)
 
 
 class BuildWithSources(build_py):  # type: ignore[misc]
