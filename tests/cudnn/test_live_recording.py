@@ -48,15 +48,20 @@ def test_a_row_that_problem_rejects_becomes_a_note(recorder):
     assert rows == 1 and b"stride must be" in data
 
 
-def test_the_savers_text_is_the_recordings_and_checks_each_row_once(
+def test_the_savers_text_is_the_recordings_and_checks_like_rows_once(
     recorder, monkeypatch, tmp_path
 ):
     checked, read_row = [], recording_text.read_row
     monkeypatch.setattr(recording_text, "read_row", lambda row: checked.append(1) or read_row(row))
     text = recording_text.RecordingText(recorder)
     model, x = net_and_input("cpu")
-    for work in (lambda: None, lambda: model(x), lambda: model(x).sum().backward(), convolve):
+    for work, rows, checks in (
+        (lambda: None, 0, 0),
+        (lambda: model(x), 4, 4),
+        (lambda: model(x).sum().backward(), 11, 11),
+        (lambda: [convolve(width) for width in (5, 7, 9)], 14, 12),
+    ):
         work()
         recorder.recording().save(tmp_path / "r.json")
-        data, rows = text.render()
-        assert data == (tmp_path / "r.json").read_bytes() and rows == len(checked)
+        assert text.render() == ((tmp_path / "r.json").read_bytes(), rows)
+        assert len(checked) == checks

@@ -39,7 +39,7 @@ def parse_row(source: msgspec.Raw) -> dict[str, Any]:
 
 def read_row(data: dict[str, Any]) -> Convolution:
     """Raises InputError for a call that torch ran and that Problem cannot describe."""
-    return schema.from_data(Convolution, data, f"layer {data['layer'] or 'unknown'}")
+    return schema.from_data(Convolution, data, "row")
 
 
 def gpu_of(data: dict[str, Any]) -> str | None:
@@ -99,8 +99,8 @@ class Recorder:
             )
         if rejections:
             notes.append(
-                f"{len(rejections)} rows cannot be described, and are not listed. "
-                f"The first is of {rejections[0]}"
+                f"Rows that cannot be described are not listed ({len(rejections)}), "
+                f"such as this: {rejections[0]}"
             )
         if len(gpus) > 1:
             notes.append(f"These ran on unlike GPUs: {', '.join(gpus)}.")
@@ -144,8 +144,13 @@ class LiveRecording(Recording):
     def to_csv(self) -> str:
         return self._recorder.recording().to_csv()
 
-    def __repr__(self) -> str:
-        return repr(self._recorder.recording())
+    def summary(self) -> list[str]:
+        return self._recorder.recording().summary()
+
+    def to_text(
+        self, top: int | None = None, sort: str | None = None, filter: str | None = None
+    ) -> str:
+        return self._recorder.recording().to_text(top=top, sort=sort, filter=filter)
 
     def _repr_html_(self) -> str:
         return self._recorder.recording()._repr_html_()

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,46 +10,53 @@ import msgspec
 from convscope.errors import InputError
 from convscope.live.recorder import Recorder, gpu_of, parse_row, read_row
 from convscope.values import files, schema
+from convscope.values.problem import Problem
 
-# These go from the extension to the file as they are.
-COUNTS = ("calls", "benchmark_calls", "captured_calls")
+# These go from the extension to the file as they are, and no other field is derived from them.
+NUMBERS = ("calls", "benchmark_calls", "captured_calls", "first_step", "workspace")
 NO_ROWS = '"convolutions": []'
 
 
 @dataclass(frozen=True, slots=True)
 class _Row:
     source: msgspec.Raw
-    line: bytes
-    gpu: str | None
+    line: bytes = b""
+    gpu: str | None = None
     rejection: str | None = None
 
 
-def _line(data: dict[str, Any]) -> bytes:
-    return json.dumps(data, allow_nan=False).encode()
-
-
-def _convert(source: msgspec.Raw, before: _Row | None) -> _Row:
-    data = parse_row(source)
-    if before and not before.rejection:
-        counts = {key: data[key] for key in COUNTS}
-        if parse_row(before.source) | counts == data:
-            line = _line(json.loads(before.line) | counts)
-            return _Row(source=source.copy(), line=line, gpu=before.gpu)
-    try:
-        line = _line(schema.to_data(read_row(data)))
-    except InputError as error:
-        return _Row(source=source.copy(), line=b"", gpu=None, rejection=str(error))
-    return _Row(source=source.copy(), line=line, gpu=gpu_of(data))
-
-
 class RecordingText:
-    """Gives what Recording.save would write. All of this holds the GIL, so it works only on rows
-    that have changed, and checks a row again only if more than its counts have.
+    """Gives what Recording.save would write.
+
+    This work holds the GIL, so it skips rows that have not changed. Most of the rest differ from an
+    earlier row only in their counts or their input's sizes, and are made from that one.
     """
 
     def __init__(self, recorder: Recorder) -> None:
         self._recorder = recorder
         self._rows: dict[int, _Row] = {}  # by place, which a row keeps
+        self._patterns: dict[bytes, tuple[Problem, dict[str, Any]]] = {}
+
+    def _as_saved(self, data: dict[str, Any]) -> dict[str, Any]:
+        sizes = data["problem"]["input"]
+        key = msgspec.json.encode(
+            data | dict.fromkeys(NUMBERS) | {"problem": data["problem"] | {"input": len(sizes)}}
+        )
+        if key not in self._patterns:
+            row = read_row(data)
+            self._patterns[key] = row.problem, schema.to_data(row)
+        problem, pattern = self._patterns[key]
+        numbers = {name: data[name] for name in NUMBERS}
+        return pattern | numbers | {"problem": problem.with_input(sizes).to_dict()}
+
+    def _convert(self, source: msgspec.Raw) -> _Row:
+        source = source.copy()  # or it would keep its whole snapshot alive
+        data = parse_row(source)
+        try:
+            line = msgspec.json.format(msgspec.json.encode(self._as_saved(data)), indent=0)
+        except InputError as error:
+            return _Row(source, rejection=str(error))
+        return _Row(source, line=line, gpu=gpu_of(data))
 
     def render(self) -> tuple[bytes, int]:
         """The file, and how many rows it has."""
@@ -58,7 +64,7 @@ class RecordingText:
         for place, source in enumerate(snapshot.convolutions):
             before = self._rows.get(place)
             if before is None or before.source != source:
-                self._rows[place] = _convert(source, before)
+                self._rows[place] = self._convert(source)
         rows = self._rows.values()
         heading = self._recorder.without_rows(
             snapshot,

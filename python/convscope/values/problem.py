@@ -224,6 +224,13 @@ class Problem:
     def replace(self, **changes: Any) -> Problem:
         return dataclasses.replace(self, **changes)
 
+    def with_input(self, sizes: Sequence[int]) -> Problem:
+        """Like `replace`, at a tenth of its cost, for the sizes of a real tensor of equal rank."""
+        resized = object.__new__(Problem)
+        resized.__dict__.update(self.__dict__, input=tuple(sizes))
+        resized._check_geometry()
+        return resized
+
     def to_dict(self) -> dict[str, Any]:
         data = {
             key.rstrip("_"): list(value) if isinstance(value, tuple) else value
