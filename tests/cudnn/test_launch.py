@@ -34,7 +34,8 @@ def test_the_script_starts_as_under_python(tmp_path, flags, target, customized):
     """
     write(tmp_path, {"a.py": script, "site/sitecustomize.py": "import sys; sys.customized = 1"})
     path = [os.environ["PYTHONPATH"], *([str(tmp_path / "site")] if customized else [])]
-    options = {"cwd": tmp_path, "env": {"PYTHONPATH": os.pathsep.join(path)}}
+    environment = {"PYTHONPATH": os.pathsep.join(path), "PYTHONUNBUFFERED": ""}
+    options = {"cwd": tmp_path, "env": environment}
     plain = python(*flags, *target, "-x", **options)
     ours = python(*flags, *RUN, *target, "-x", **options)
     *traceback, last = ours.stderr.splitlines()
