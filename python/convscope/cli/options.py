@@ -31,7 +31,8 @@ Benchmark = Annotated[bool, Option("--benchmark", help="Turn PyTorch's autotuner
 
 def with_groups(command: Callable[..., Any]) -> Callable[..., Any]:
     """Lets a command take a dataclass of options: Typer sees its fields as options of their own."""
-    hints = get_type_hints(command, include_extras=True)
+    # On Python 3.10, get_type_hints would hide an option whose default is None in an Optional.
+    hints = inspect.get_annotations(command, eval_str=True)
     groups: dict[str, Any] = {
         name: hint for name, hint in hints.items() if dataclasses.is_dataclass(hint)
     }
