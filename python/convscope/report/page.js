@@ -156,7 +156,7 @@ function drawRoofline({ dots, roofs, caption }) {
     ];
     add(add(svg, "polyline", "", { class: "roof", points: corners.join(" ") }), "title", roof.label);
   }
-  for (const dot of [...dots].sort((a, b) => b.share - a.share)) {
+  for (const dot of dots) {
     const [cx, cy] = place(dot.intensity, dot.tflops), r = 2.5 + 12 * Math.sqrt(dot.share);
     const look = { cx, cy, r, fill: PASS_COLOURS[dot.pass_], "data-index": dot.row };
     const circle = add(svg, "circle", "", look);

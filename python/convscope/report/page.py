@@ -36,7 +36,7 @@ from convscope.values.words import KernelKind
 
 ASSETS = Path(__file__).parent
 LARGEST_SHARES = 12
-MOST_LAYER_BARS = 500
+MOST_LAYER_BARS = 300
 PICK = "PyTorch's pick"
 
 Cell = str | list[Any]  # text, or [text, the number that it sorts by]

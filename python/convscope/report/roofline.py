@@ -9,6 +9,7 @@ from convscope.values.floor import Ceilings, Floor, ceilings_of, floor
 from convscope.values.problem import bytes_touched, flops
 from convscope.values.recording import Convolution, Unshaped
 
+MOST_DOTS = 500  # more would hide one another, and slow the page
 FLOOR_KEY = (
     "The floor is computed: the direct method's arithmetic, or each tensor moved once, at the "
     "GPU's ceiling. FFT, Winograd and caches can beat it."
@@ -48,7 +49,8 @@ def roofline_of(rows: Sequence[Convolution | Unshaped], gpu: str | None) -> Roof
     dots: list[Dot] = []
     dtypes: dict[Ceilings, set[str]] = {}
     for place, row in enumerate(rows):
-        if isinstance(row, Unshaped) or not row.device_us or not (work := flops(row.problem)):
+        time_us = row.device_us or 0
+        if isinstance(row, Unshaped) or time_us <= 0 or not (work := flops(row.problem)):
             continue
         dots.append(
             Dot(
@@ -56,7 +58,7 @@ def roofline_of(rows: Sequence[Convolution | Unshaped], gpu: str | None) -> Roof
                 label=f"{row.layer or ''} {row.problem}".strip(),
                 pass_=row.pass_,
                 intensity=work / bytes_touched(row.problem),
-                tflops=work / row.device_us / 1e6,
+                tflops=work / time_us / 1e6,
                 share=(row.total_us or 0) / total_us,
             )
         )
@@ -67,5 +69,8 @@ def roofline_of(rows: Sequence[Convolution | Unshaped], gpu: str | None) -> Roof
         for top, names in dtypes.items()
     ]
     said = [f"Roof for {roof['label']}." for roof in roofs] or ["This GPU's ceilings are unknown."]
+    if len(dots) > MOST_DOTS:
+        said.append(f"These are the {MOST_DOTS} rows with the most time.")
+    dots = sorted(dots, key=lambda dot: -dot["share"])[:MOST_DOTS]  # small ones are drawn on top
     caption = " ".join(["A larger dot takes more of the time.", *said])
     return Roofline(dots=dots, roofs=roofs, caption=caption) if dots else None
