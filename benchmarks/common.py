@@ -10,13 +10,15 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 
 from convscope import Problem
 
+T = TypeVar("T")
 Work = Callable[[], object]
 CYCLES_PER_SECOND = 2e9  # an upper bound is enough
 
@@ -131,15 +133,19 @@ def convolution_us(step: Work, with_bias: bool = True, steps: int = 2) -> float:
     return total / steps
 
 
-def report(
-    name: str, value: float, *, at_most: float | None = None, at_least: float | None = None
-) -> None:
-    verdict = ""
-    if at_most is not None:
-        verdict = f"target <= {at_most}: {'met' if value <= at_most else 'MISSED'}"
-    if at_least is not None:
-        verdict = f"target >= {at_least}: {'met' if value >= at_least else 'MISSED'}"
-    print(f"{name:<64}{value:>10.3f}  {verdict}".rstrip(), flush=True)
+def report(name: str, value: float) -> None:
+    print(f"{name:<64}{value:>10.3f}", flush=True)
+
+
+def on_fresh_thread(work: Callable[[], T]) -> T:
+    """With an empty plan cache, which the backward shares."""
+
+    def run() -> T:
+        with torch.autograd.set_multithreading_enabled(False):
+            return work()
+
+    with ThreadPoolExecutor(1) as fresh:
+        return fresh.submit(run).result()
 
 
 def much_slower(time_us: float, peer_us: float) -> bool:

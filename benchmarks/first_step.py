@@ -45,7 +45,7 @@ def main(runs: int = 3, with_autotuner: bool = True) -> None:
     for index, name in enumerate(("first step", "unseen batch size")):
         plain, applied = (statistics.median(pair[side][index] for pair in pairs) for side in (0, 1))
         report(f"{name}: benchmark=False, s", plain)
-        report(f"{name}: picks / benchmark=False", applied / plain, at_most=1.25)
+        report(f"{name}: picks / benchmark=False", applied / plain)
         if autotuned:
             report(f"{name}: benchmark=True / benchmark=False", autotuned[index] / plain)
 

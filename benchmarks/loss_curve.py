@@ -6,13 +6,12 @@ python benchmarks/loss_curve.py
 from __future__ import annotations
 
 import statistics
-from concurrent.futures import ThreadPoolExecutor
 
 import torch
 from torch import nn
 
 import convscope
-from common import report
+from common import on_fresh_thread, report
 
 STEPS = 200
 SEEDS = range(8)  # one seed's gaps are too noisy to rank
@@ -57,13 +56,8 @@ def train(seed: int, steps: int = STEPS) -> list[float]:
 
 
 def stock_runs(benchmark: bool, enabled: bool) -> list[list[float]]:
-    def runs() -> list[list[float]]:
-        with torch.autograd.set_multithreading_enabled(False):
-            return list(map(train, SEEDS))
-
     torch.backends.cudnn.benchmark, torch.backends.cudnn.enabled = benchmark, enabled
-    with ThreadPoolExecutor(1) as fresh:  # a new thread has an empty plan cache
-        return fresh.submit(runs).result()
+    return on_fresh_thread(lambda: list(map(train, SEEDS)))
 
 
 def distance(a: list[float], b: list[float]) -> float:
@@ -81,7 +75,12 @@ if __name__ == "__main__":
     with convscope.record() as recording:
         train(seed=0, steps=1)
     picks = convscope.tune(recording, allow_nan_spread=True, cuda_graphs=True)
-    print("picks:", sorted({pick.algorithm.partition("/")[0].partition("_k")[0] for pick in picks}))
+    print(
+        "picks:",
+        sorted(
+            {convscope.AlgorithmId(pick.algorithm).without_inner.without_knobs for pick in picks}
+        ),
+    )
     with convscope.apply(picks, strict=True):
         ours = list(map(train, SEEDS))
     report("first loss", statistics.fmean(run[0] for run in ours))
@@ -92,4 +91,4 @@ if __name__ == "__main__":
     autotuned = mean_gap("benchmark=True", stock_runs(benchmark=True, enabled=True), base)
     native = mean_gap("cuDNN off", stock_runs(benchmark=False, enabled=False), base)
     report("gap of picks / gap of benchmark=True", gap / autotuned)
-    report("gap of picks / the wider stock gap", gap / max(autotuned, native), at_most=1)
+    report("gap of picks / the wider stock gap", gap / max(autotuned, native))

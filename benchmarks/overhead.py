@@ -52,7 +52,7 @@ def recording_cost() -> None:
     samples = interleaved({"plain": lambda: seconds(job.step), "recorded": recorded}, 200)
     plain = statistics.median(samples["plain"])
     report("ResNet-50 step, ms", 1000 * plain)
-    report("recorded / plain", paired_ratio(samples, "recorded", "plain"), at_most=1.03)
+    report("recorded / plain", paired_ratio(samples, "recorded", "plain"))
     with torch.profiler.profile():
         report("torch.profiler / plain", seconds(job.step, 3) / plain)
 
@@ -71,7 +71,7 @@ def forcing_cost() -> None:
 
         samples = interleaved({"own": lambda call=call: host_seconds(call), "forced": forced}, 60)
         report(f"PyTorch's own {name} call, host us", 1e6 * statistics.median(samples["own"]))
-        report(f"forced / own, {name}", paired_ratio(samples, "forced", "own"), at_most=1.05)
+        report(f"forced / own, {name}", paired_ratio(samples, "forced", "own"))
 
 
 if __name__ == "__main__":

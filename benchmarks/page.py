@@ -52,7 +52,9 @@ def made_up(rows: int) -> tuple[Recording, Comparison]:
         )
         candidates = [
             Candidate(
-                f"eng{engine}_k2={rng.randrange(12)}_k13=1_k18=0_k25=1_k27={rng.randrange(9)}_k28=1",
+                AlgorithmId(
+                    f"eng{engine}_k2={rng.randrange(12)}_k13=1_k18=0_k25=1_k27={rng.randrange(9)}_k28=1"
+                ),
                 workspace=rng.choice([0, int(2 ** rng.uniform(10, 29))]),
                 status=Status.OK,
                 time_us=20 * kernel * (1 + rng.expovariate(0.4)),

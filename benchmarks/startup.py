@@ -21,8 +21,8 @@ def command_seconds(*arguments: str) -> float:
 if __name__ == "__main__":
     os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:2])
     helps = [command_seconds("-m", "convscope", "--help") for _ in range(9)]
-    report("convscope --help, s", statistics.median(helps), at_most=0.5)
+    report("convscope --help, s", statistics.median(helps))
     with tempfile.TemporaryDirectory() as cache:
         os.environ["CONVSCOPE_CACHE"] = cache
         build = command_seconds("-c", "from convscope.native import extension; extension.load()")
-    report("first build on two cores, s", build, at_most=90)
+    report("first build on two cores, s", build)

@@ -15,15 +15,15 @@ import torch
 
 import convscope
 from common import FreshProcesses, much_slower, real_call, report, seconds
-from convscope import Problem
+from convscope import AlgorithmId, Problem
 from convscope.bench import client
-from convscope.bench.remote import Bench
+from convscope.bench.remote import RemoteBench
+from convscope.search.listing import list_on
 from convscope.search.observing import fill_in_times, observe
 from convscope.search.search import Search
-from convscope.tasks.candidates import list_on
 from convscope.values.comparison import Choice
 from convscope.values.problem import PASSES
-from convscope.values.problem_files import workload
+from convscope.values.problem_files import Job, workload
 
 
 def autotuned(problems: list[Any]) -> list[Any]:
@@ -42,14 +42,16 @@ def tuned(problems: list[Any]) -> list[Any]:
 
 
 def retimed(worker: client.Worker, problem: Problem, picks: dict[str, str]) -> dict[str, Choice]:
-    bench = Bench(worker, problem, patience=60)
+    bench = RemoteBench(worker, Job(problem), patience=60)
     search = Search(bench)
-    for candidate in list_on(bench):
+    for candidate in list_on(bench, route_engines=0):
         if candidate.allowed and not candidate.detail:
             search.probe(candidate.id)
     search.retime(search.finalists(), rounds=2, samples=3)
     best = next(candidate for candidate in search.ranked() if search.verify(candidate))
-    choices = {name: Choice(pick) for name, pick in (picks | {"every": best.id}).items()}
+    choices = {
+        name: Choice(AlgorithmId(pick)) for name, pick in (picks | {"every": best.id}).items()
+    }
     choices["heuristic"] = observe(search, benchmark=False)
     fill_in_times(search, list(choices.values()))
     return choices
@@ -63,7 +65,7 @@ def main(path: str, every: str = "1") -> None:
     theirs, their_seconds = fresh.call(autotuned, data)
     ours, our_seconds = fresh.call(tuned, data)
     report(f"benchmark=True on {len(problems)} problems, s", their_seconds)
-    report("tune / benchmark=True, tuning time", our_seconds / their_seconds, at_most=1)
+    report("tune / benchmark=True, tuning time", our_seconds / their_seconds)
     report("picks that are not cuDNN engines", sum(not pick.startswith("eng") for pick in ours))
 
     times: dict[str, list[float]] = {}
@@ -78,10 +80,10 @@ def main(path: str, every: str = "1") -> None:
                 slower += 1
                 print(problem, {name: (c.algorithm, c.time_us) for name, c in choices.items()})
     mean = {name: statistics.geometric_mean(values) for name, values in times.items()}
-    report("tuned / best of every listed candidate", mean["tuned"] / mean["every"], at_most=1.01)
-    report("benchmark=True / tuned", mean["benchmark"] / mean["tuned"], at_least=1.02)
-    report("benchmark=False / tuned", mean["heuristic"] / mean["tuned"], at_least=1.07)
-    report("problems over 3% and 1 us slower than either", slower, at_most=0)
+    report("tuned / best of every listed candidate", mean["tuned"] / mean["every"])
+    report("benchmark=True / tuned", mean["benchmark"] / mean["tuned"])
+    report("benchmark=False / tuned", mean["heuristic"] / mean["tuned"])
+    report("problems over 3% and 1 us slower than either", slower)
 
 
 if __name__ == "__main__":

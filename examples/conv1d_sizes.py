@@ -5,12 +5,9 @@ import itertools
 import torch
 
 import convscope
-from convscope.tasks.kernels import kernels
-from convscope.values.kernels import short_name
 
 torch.backends.cudnn.deterministic = True
 INPUTS = ((256, 77, 126), (211, 77, 137), (512, 77, 221))
-seen: dict[tuple[str, str], set[str]] = {}
 
 print(f"{'input':<12}{'k':>2}{'out':>5}{'forward':>17}{'data':>17}{'filter':>17}{'total us':>10}")
 for shape, size, outputs in itertools.product(INPUTS, (2, 3, 4), (50, 80, 100, 120, 150)):
@@ -19,16 +16,10 @@ for shape, size, outputs in itertools.product(INPUTS, (2, 3, 4), (50, 80, 100, 1
         conv(torch.randn(shape, device="cuda", requires_grad=True)).sum().backward()
     cells, total = [], 0.0
     for row in recording:
-        profile = kernels(row.problem, row.algorithm)
-        engine = profile.algorithm.partition("_")[0]
-        cells.append(f"{engine} {profile.time_us:6.1f}")
-        total += profile.time_us
-        names = seen.setdefault((row.problem.pass_, engine), set())
-        names.update(f"{k.kind}: {short_name(k.name)}" for k in profile.kernels)
+        found = convscope.find(row.problem, algorithms=row.algorithm)[0]
+        cells.append(f"{found.id.without_knobs} {found.time_us:6.1f}")
+        total += found.time_us or 0
     print(
         f"{'x'.join(map(str, shape)):<12}{size:>2}{outputs:>5}"
         f"{''.join(c.rjust(17) for c in cells)}{total:>10.1f}"
     )
-
-for (name, engine), names in sorted(seen.items()):
-    print(f"\n{name} {engine}", *sorted(names), sep="\n  ")

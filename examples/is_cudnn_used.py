@@ -23,6 +23,6 @@ print(f"{'layer':<11}{'backend':<18}{'as it ran':>12}{'without cuDNN':>16}")
 for row in recording:
     # `native` is the kernel that PyTorch runs with cudnn.enabled = False.
     found = convscope.find(row.problem, algorithms=[row.algorithm or "native", "native"])
-    times = {candidate.id: candidate.time_us or 0 for candidate in found}
+    times = {str(candidate.id): candidate.time_us or 0 for candidate in found}
     ran, native = times[row.algorithm or "native"], times["native"]
     print(f"{row.layer:<11}{row.backend:<18}{ran:>9.1f} us{native:>13.1f} us  {native / ran:.1f}x")

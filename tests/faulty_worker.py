@@ -1,10 +1,15 @@
-"""A worker in which chosen algorithms crash, hang or fail their check. The rest is real."""
+"""A worker in which chosen algorithms meet a fault when they are timed. The rest is real."""
 
 import os
 import signal
 import time
+from pathlib import Path
+
+import torch
 
 from convscope.bench import server
+from convscope.bench.local import LocalBench, _failing_as_the_algorithm
+from convscope.bench.protocol import ShortOfMemory, Timing, Verdict
 
 
 def fault(algorithm):
@@ -12,24 +17,31 @@ def fault(algorithm):
     return next((kind for name, kind in faults.items() if algorithm.startswith(name)), None)
 
 
-class FaultyServer(server.Server):
-    def time(self, algorithm, **options):
-        if fault(algorithm) == "crash":
+class FaultyBench(LocalBench):
+    @_failing_as_the_algorithm
+    def time(self, *, algorithm, sampling):
+        kind = fault(algorithm)
+        if kind == "crash":
             os.kill(os.getpid(), signal.SIGSEGV)
-        if fault(algorithm) == "hang":
+        if kind == "killed_once" and not (mark := Path(os.environ["FAULT_MARK"])).exists():
+            mark.touch()
+            os.kill(os.getpid(), signal.SIGKILL)
+        if kind == "hang":
             time.sleep(600)
-        if fault(algorithm) == "poison":
-            import torch
-
+        if kind == "poison":
             torch.zeros(1, device="cuda")[torch.tensor([5], device="cuda")].item()
+        if kind == "short":
+            raise ShortOfMemory("out of memory")
+        if kind == "bug":
+            raise RuntimeError("made up")
+        if kind == "wrong":
+            return Timing((0.01,), 0.01)
+        return super().time(algorithm=algorithm, sampling=sampling)
+
+    def check(self, *, algorithm):
         if fault(algorithm) == "wrong":
-            return {"samples_us": [0.01], "host_us": 0.01}
-        return super().time(algorithm, **options)
-
-    def check(self, algorithm):
-        if fault(algorithm) == "wrong":
-            return {"error": 1.0, "fault": "made wrong"}
-        return super().check(algorithm)
+            return Verdict(1.0, "made wrong")
+        return super().check(algorithm=algorithm)
 
 
-server.serve(FaultyServer)
+server.serve(FaultyBench)

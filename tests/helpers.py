@@ -1,18 +1,20 @@
 """What several test files share. The reference is torch's own CPU convolution in float64."""
 
 import contextlib
+import json
 import os
 import subprocess
 import sys
 import textwrap
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import torch
 from torch import nn
 
-from convscope import Problem
+from common import on_fresh_thread as on_fresh_thread
+from convscope import Picks, Problem, Section
 from convscope.native import extension
+from convscope.native.toolchain import toolchain
 from convscope.values.problem import PASSES
 
 SAMPLES = Path(__file__).parent / "samples"
@@ -34,17 +36,6 @@ def run_code(code, **options):
     done = python("-c", textwrap.dedent(code), **options)
     assert done.returncode == 0, done.stderr
     return done.stdout
-
-
-def on_fresh_thread(work):
-    """With an empty plan cache, which the backward shares."""
-
-    def run():
-        with torch.autograd.set_multithreading_enabled(False):
-            return work()
-
-    with ThreadPoolExecutor(1) as pool:
-        return pool.submit(run).result()
 
 
 @contextlib.contextmanager
@@ -85,7 +76,7 @@ def ran(recording, field="algorithm"):
 
 def forced(recording):
     return {
-        (r.layer, r.problem.pass_): r.algorithm.partition("/")[0]
+        (r.layer, r.problem.pass_): r.algorithm.without_inner
         for r in recording
         if r.chosen == "forced"
     }
@@ -127,7 +118,7 @@ def assert_close(problem, results, expected):
     tf32 = problem.dtype == "float32" and problem.allow_tf32 and results[0].is_cuda
     for name, result, truth in zip((*PASSES, "bias"), results, expected, strict=True):
         assert result.shape == truth.shape
-        # A result of very few elements may be near zero by chance.
+        # Operands are of size 1, and a result of very few elements may be near zero by chance.
         error = (result.cpu().double() - truth).norm() / (truth.norm() + 3)
         assert error < TOLERANCE["tf32" if tf32 else problem.dtype], (name, str(problem))
 
@@ -164,7 +155,21 @@ def random_problem(rng, **fixed):
 
 def native_bench(problem, device):
     """The worker's bench, in this process."""
-    return extension.load().Bench(extension.native_problem(problem), -1 if device == "cpu" else 0)
+    return extension.module.Bench(extension.native_problem(problem), -1 if device == "cpu" else 0)
+
+
+def offers(problem, device, route_engines=1):
+    listing = native_bench(problem, device).candidates(legacy=False, route_engines=route_engines)
+    return json.loads(listing)["candidates"]
+
+
+def verdict_on(algorithm, problem, device):
+    return json.loads(native_bench(problem, device).check(algorithm))
+
+
+def picks_for(device, *entries, cudnn=None):
+    name = "cpu" if device == "cpu" else torch.cuda.get_device_name()
+    return Picks([Section(name, cudnn or toolchain().cudnn_version, list(entries))])
 
 
 def kernel_names(work):
@@ -176,13 +181,9 @@ def kernel_names(work):
 def eligible_engines(problem, count):
     """Those that PyTorch may pick and that run, best-ranked first."""
     bench, found = native_bench(problem, "cuda"), []
-    for entry in bench.candidates(False, 0)["candidates"]:
-        if (
-            len(found) < count
-            and not entry["exclusion"]
-            and "runtime_compiled" not in entry["notes"]
-        ):
-            with contextlib.suppress(extension.load().Refused):
-                bench.run(bench.build(entry["id"])["id"], 1)
+    for entry in offers(problem, "cuda", 0):
+        if len(found) < count and entry["allowed"] and "runtime_compiled" not in entry["notes"]:
+            with contextlib.suppress(extension.module.Refused):
+                bench.run(entry["id"], 1)
                 found.append(entry["id"])
     return found

@@ -3,12 +3,12 @@
 #include <ATen/ops/convolution.h>
 #include <ATen/ops/convolution_backward.h>
 #include <ATen/ops/empty.h>
-#include <ATen/ops/from_blob.h>
 
 #include "algorithms/factory.h"
 #include "algorithms/rig.h"
 #include "aten/call.h"
 #include "aten/device.h"
+#include "aten/versions.h"
 #include "core/legacy.h"
 #include "core/plan.h"
 #include "routes/route.h"
@@ -42,72 +42,95 @@ void call_pytorch(const Problem& p, const Tensors& t) {
   }
 }
 
+std::string pytorch_backend(const Problem& problem, int device) {
+  const Problem p = problem.lifted();
+  const at::Tensor like =
+      at::empty({1}, at::TensorOptions(scalar_type(p.dtype)).device(aten_device(device)));
+  const auto tensor = [&](Role role) { return stand_in(p.shape(role), p.strides(role), like); };
+  const auto axes = [&](const std::array<int64_t, 3>& values) {
+    return c10::fromIntArrayRefSlow(at::IntArrayRef(values.data(), p.rank));
+  };
+  return name_of(at::native::select_conv_backend(
+      tensor(kInput), tensor(kWeight), std::nullopt, axes(p.stride), axes(p.padding),
+      axes(p.dilation), p.transposed, axes(p.output_padding), p.groups, std::nullopt));
+}
+
+// `absence` says why cuDNN's candidates are missing, or is empty.
+Json listing(std::vector<Candidate> found, const Policy& policy, const std::string& backend,
+             const std::string& absence) {
+  for (Candidate& candidate : found) policy.assess(candidate, backend == "cudnn");
+  return Json::object({{"backend", backend},
+                       {"candidates", each_to_json(found)},
+                       {"absence", Json::or_null(absence)}});
+}
+
+std::string absence_for(const Refused& refusal) {
+  if (!refusal.is_lasting()) throw refusal;
+  return std::string("cuDNN refuses this problem: ") + refusal.what();
+}
+
 }  // namespace
 
 struct Bench::State {
   Problem problem;
   int device;
-  Factory factory{problem, device};
+  Factory factory{problem, device, current_switches().veto(problem)};
   std::map<std::string, std::unique_ptr<Algorithm>> built = {};
   // Made on first use: listing needs no memory.
   std::unique_ptr<Rig> lazy_rig = nullptr;
-  std::unique_ptr<Timer> timer = nullptr;
+  std::unique_ptr<Timer> lazy_timer = nullptr;
 
   Rig& rig() {
     if (!lazy_rig) lazy_rig = std::make_unique<Rig>(problem, device);
     return *lazy_rig;
   }
 
-  const Algorithm& algorithm(const std::string& id) {
-    auto found = built.find(id);
-    if (found == built.end()) found = built.emplace(id, factory.make(id)).first;
-    return *found->second;
+  Timer& timer() {
+    if (!lazy_timer) lazy_timer = std::make_unique<Timer>(rig().harness().place());
+    return *lazy_timer;
   }
 
-  std::function<void()> launcher(const std::string& id) {
-    for (Role role : kRoles) {
-      if (id != std::string("copy:") + name_of(role)) continue;
-      const at::Tensor target = rig().tensors()[role];
-      const at::Tensor source = packed(target, !problem.channels_last).clone();
-      return [target, source] { target.copy_(source); };
-    }
-    if (id != kPyTorch) return rig().launcher(algorithm(id));
-    rig().harness().release_workspace();  // the autotuner goes by the memory that is free
-    return [this, lifted = problem.lifted()] { call_pytorch(lifted, rig().tensors()); };
+  const Algorithm& algorithm(const std::string& id) {
+    if (!built.contains(id)) built.emplace(id, factory.make(Selector::parse(id, true)));
+    return *built.at(id);
+  }
+
+  double wall_us(const Timer::Launch& launch, int times) {
+    const Place& place = rig().harness().place();
+    place.synchronize();
+    const auto start = std::chrono::steady_clock::now();
+    for (int i = 0; i < times; ++i) launch();
+    place.synchronize();
+    const auto elapsed = std::chrono::steady_clock::now() - start;
+    return std::chrono::duration<double, std::micro>(elapsed).count() / std::max(times, 1);
   }
 };
 
 Bench::Bench(const Problem& problem, int device) : state_(new State{problem, device}) {}
 Bench::~Bench() = default;
 
-std::string Bench::backend() {
-  const Problem p = state_->problem.lifted();
-  const auto options = at::TensorOptions(scalar_type(p.dtype)).device(aten_device(state_->device));
-  // The choice reads sizes and strides only, so the tensors need no memory of their own.
-  const at::Tensor element = at::empty({1}, options);
-  const auto stand_in = [&](Role role) {
-    return at::from_blob(element.data_ptr(), p.shape(role), p.strides(role), options);
-  };
-  const auto axes = [&](const std::array<int64_t, 3>& values) {
-    return c10::fromIntArrayRefSlow(at::IntArrayRef(values.data(), p.rank));
-  };
-  return name_of(at::native::select_conv_backend(
-      stand_in(kInput), stand_in(kWeight), std::nullopt, axes(p.stride), axes(p.padding),
-      axes(p.dilation), p.transposed, axes(p.output_padding), p.groups, std::nullopt));
-}
-
 Json Bench::candidates(bool legacy, size_t route_engines) {
+  const Problem& problem = state_->problem;
+  const int device = state_->device;
+  Factory& factory = state_->factory;
   std::vector<Candidate> found;
-  std::string refusal;
+  std::string absence;
   try {
-    if (state_->device >= 0) found = state_->factory.catalog().candidates(legacy);
-  } catch (const Refused& error) {
-    refusal = error.what();
+    if (factory.veto().empty()) {
+      found = factory.catalog().candidates(legacy);
+    } else if (device >= 0) {
+      absence = "cuDNN is left out, since " + factory.veto() + ".";
+    }
+  } catch (const Refused& refusal) {
+    absence = absence_for(refusal);
   }
   if (route_engines) {
-    for (Candidate& route : state_->factory.route_candidates(route_engines)) found.push_back(route);
+    std::ranges::move(factory.route_candidates(route_engines), std::back_inserter(found));
   }
-  return Json::object({{"candidates", each_to_json(found)}, {"refusal", Json::or_null(refusal)}});
+  std::string backend;
+  refusing_on_failure([&] { backend = pytorch_backend(problem, device); });
+  const Policy policy(problem, device < 0 ? 0 : device_architecture(device));
+  return listing(std::move(found), policy, backend, absence);
 }
 
 Json Bench::engines() { return each_to_json(state_->factory.catalog().engines()); }
@@ -119,8 +142,8 @@ Json Bench::legacy_find(int64_t workspace_bytes) {
        convscope::legacy_find(current_cudnn_handle(), state_->problem, harness.data(),
                               harness.workspace(workspace_bytes), workspace_bytes)) {
     if (result.status != CUDNN_STATUS_SUCCESS) continue;
-    results.push_back(Json::object(
-        {{"id", result.choice.id(state_->problem)}, {"cudnn_us", 1000.0 * result.milliseconds}}));
+    results.push_back(Json::object({{"id", result.choice.id(state_->problem).text()},
+                                    {"cudnn_us", 1000.0 * result.milliseconds}}));
   }
   return results;
 }
@@ -128,8 +151,8 @@ Json Bench::legacy_find(int64_t workspace_bytes) {
 Json Bench::build(const std::string& selector) {
   std::string id = selector;
   if (!state_->built.count(id)) {
-    auto made = state_->factory.make(selector);
-    id = made->id;
+    auto made = state_->factory.make(Selector::parse(selector));
+    id = made->id.text();
     state_->built[id] = std::move(made);
   }
   const Algorithm& algorithm = *state_->built[id];
@@ -143,20 +166,29 @@ Json Bench::check(const std::string& id) {
 }
 
 Json Bench::time(const std::string& id, const TimerOptions& options, double estimate_us) {
-  const auto launch = state_->launcher(id);
-  if (!state_->timer) state_->timer = std::make_unique<Timer>(state_->rig().harness().place());
-  return state_->timer->time(launch, options, estimate_us).to_json();
+  const auto launch = state_->rig().launcher(state_->algorithm(id));
+  return state_->timer().time(launch, options, estimate_us).to_json();
 }
 
 double Bench::run(const std::string& id, int times) {
-  const auto launch = state_->launcher(id);
-  const Place& place = state_->rig().harness().place();
-  place.synchronize();
-  const auto start = std::chrono::steady_clock::now();
-  for (int i = 0; i < times; ++i) launch();
-  place.synchronize();
-  const auto elapsed = std::chrono::steady_clock::now() - start;
-  return std::chrono::duration<double, std::micro>(elapsed).count() / std::max(times, 1);
+  return state_->wall_us(state_->rig().launcher(state_->algorithm(id)), times);
+}
+
+double Bench::run_pytorch(int times) {
+  Rig& rig = state_->rig();
+  rig.harness().release_workspace();  // the autotuner goes by the memory that is free
+  const Problem lifted = state_->problem.lifted();
+  return state_->wall_us([&] { refusing_on_failure([&] { call_pytorch(lifted, rig.tensors()); }); },
+                         times);
+}
+
+Json Bench::time_copy(const std::string& tensor, const TimerOptions& options) {
+  const auto role = std::ranges::find_if(kRoles, [&](Role r) { return tensor == name_of(r); });
+  if (role == kRoles.end()) throw Refused("a problem has no tensor named '" + tensor + "'");
+  const at::Tensor target = state_->rig().tensors()[*role];
+  at::Tensor source;
+  refusing_on_failure([&] { source = packed(target, !state_->problem.channels_last).clone(); });
+  return state_->timer().time([&] { target.copy_(source); }, options).to_json();
 }
 
 std::string Bench::cudnn_json(const std::string& id) {
@@ -165,20 +197,31 @@ std::string Bench::cudnn_json(const std::string& id) {
   return plan->cudnn_json();
 }
 
-Json predicted_candidates(const Problem& problem, const std::string& properties, int architecture,
-                          bool with_engines) {
+Json predicted_candidates(const Problem& problem, const std::string& properties, int architecture) {
   Catalog catalog(problem, Target::described_by(properties), architecture);
-  std::vector<Candidate> found = catalog.candidates(false);
+  std::vector<Candidate> found;
+  std::string absence;
+  try {
+    found = catalog.candidates(false);
+  } catch (const Refused& refusal) {
+    absence = absence_for(refusal);
+  }
   for (Candidate& candidate : found) {
-    if (candidate.notes & kRuntimeCompiled) continue;  // building would compile it
+    const bool would_compile = candidate.notes & kRuntimeCompiled;
+    if (would_compile || !catalog.policy().prohibition(candidate.id, candidate.notes).empty()) {
+      continue;
+    }
     try {
       candidate.workspace_bytes = catalog.build(candidate.id)->workspace_bytes;
     } catch (const Refused& refusal) {
       candidate.refusal = refusal.what();
     }
   }
-  return Json::object({{"candidates", each_to_json(found)},
-                       {"engines", with_engines ? each_to_json(catalog.engines()) : Json()}});
+  return listing(std::move(found), catalog.policy(), predicted_backend(problem), absence);
+}
+
+Json predicted_engines(const Problem& problem, const std::string& properties, int architecture) {
+  return each_to_json(Catalog(problem, Target::described_by(properties), architecture).engines());
 }
 
 std::vector<std::string> route_names() {

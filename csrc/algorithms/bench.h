@@ -1,5 +1,8 @@
-// Builds, checks and times algorithms for one problem: what a worker process does for its parent.
-// Free of ATen, because the bindings include it. Every result is JSON.
+// Builds, checks and times algorithms for one problem, under torch's flags as they stand.
+// Free of ATen, because the bindings include it. Results are JSON, in the shapes of the replies in
+// python/convscope/bench/protocol.py.
+//
+// Refused and DeviceFault are about the algorithm or the device. Any other exception is our own.
 #pragma once
 
 #include <memory>
@@ -11,27 +14,25 @@ namespace convscope {
 
 class Bench {
  public:
-  // As an id: PyTorch's own call, through the dispatcher, under the flags and the plan cache of
-  // the calling thread.
-  // Likewise `copy:input`, `copy:weight` and `copy:output` bring a tensor over from the other
-  // layout.
-  static constexpr const char* kPyTorch = "pytorch";
-
   Bench(const Problem& problem, int device);
   ~Bench();
 
-  std::string backend();  // the one that PyTorch would use
   Json candidates(bool legacy, size_t route_engines);
   Json engines();
   Json legacy_find(int64_t workspace_bytes);
 
   // An empty selector stands for the first choice of PyTorch's heuristic mode.
   Json build(const std::string& selector);
-  // These take the id that build returned.
+  // These take an id, as build returns it.
   Json check(const std::string& id);
   Json time(const std::string& id, const TimerOptions& options, double estimate_us);
   double run(const std::string& id, int times);  // waits; returns wall microseconds for each
   std::string cudnn_json(const std::string& id);
+
+  // PyTorch's own call, through the dispatcher, with the plan cache of the calling thread.
+  double run_pytorch(int times);
+  // Bringing "input", "weight" or "output" over from the other layout, as PyTorch does.
+  Json time_copy(const std::string& tensor, const TimerOptions& options);
 
  private:
   struct State;
@@ -39,8 +40,9 @@ class Bench {
 };
 
 // The same lists for a GPU that is only described. Plans are built to learn their workspace.
-Json predicted_candidates(const Problem& problem, const std::string& properties, int architecture,
-                          bool with_engines);
+// Both throw std::invalid_argument if cuDNN rejects the description.
+Json predicted_candidates(const Problem& problem, const std::string& properties, int architecture);
+Json predicted_engines(const Problem& problem, const std::string& properties, int architecture);
 
 std::vector<std::string> route_names();
 

@@ -1,64 +1,19 @@
 #include "algorithms/factory.h"
 
+#include "algorithms/cudnn_algorithm.h"
 #include "algorithms/native.h"
+#include "algorithms/route_algorithm.h"
 #include "aten/device.h"
-#include "core/policy.h"
-#include "routes/route.h"
 
 namespace convscope {
-namespace {
 
-const std::string kRoutePrefix = "route:";
-
-// Routes see every problem as an ordinary convolution. For a transposed layer that is the one
-// whose input is the layer's output.
-std::optional<Problem> as_route_sees(const Problem& problem) {
-  Problem p = problem.lifted();
-  p.alignment = Problem().alignment;
-  if (!p.transposed) return p;
-  const Shape input = p.shape(kInput), output = p.shape(kOutput);
-  std::copy(output.begin(), output.end(), p.input.begin());
-  p.transposed = false;
-  p.output_padding = {};
-  if (p.pass != Pass::BackwardFilter) {
-    p.pass = p.pass == Pass::Forward ? Pass::BackwardData : Pass::Forward;
-  }
-  // Output padding past the stride has no such counterpart.
-  return p.shape(kOutput) == input ? std::optional(p) : std::nullopt;
-}
-
-class RouteAlgorithm final : public Algorithm {
- public:
-  RouteAlgorithm(const Route& route, const Problem& seen, bool transposed,
-                 std::unique_ptr<Algorithm> inner)
-      : route_(route), problem_(seen), transposed_(transposed), inner_(std::move(inner)) {
-    id = kRoutePrefix + route.name + (inner_ ? "/" + inner_->id : "");
-    backend = "route";
-    notes = route.notes(seen) | (inner_ ? inner_->notes : 0);
-  }
-
-  at::Tensor run(const Tensors& given) const override {
-    Tensors tensors = given;
-    if (transposed_) std::swap(tensors[kInput], tensors[kOutput]);
-    tensors[problem_.result()] = at::Tensor();
-    return packed(route_.run(problem_, tensors, inner_.get()), problem_.channels_last);
-  }
-
-  int64_t cudnn_workspace_bytes() const override {
-    return inner_ ? inner_->cudnn_workspace_bytes() : 0;
-  }
-
- private:
-  const Route& route_;
-  Problem problem_;
-  bool transposed_;
-  std::unique_ptr<Algorithm> inner_;
-};
-
-}  // namespace
+Factory::Factory(const Problem& problem, int device, std::string veto)
+    : problem_(problem),
+      device_(device),
+      veto_(device < 0 ? "it runs on the CPU, where there is no cuDNN" : std::move(veto)) {}
 
 Catalog& Factory::catalog() {
-  if (device_ < 0) throw Refused("it runs on the CPU, where there is no cuDNN");
+  if (!veto_.empty()) throw Refused(veto_);
   if (!catalog_) {
     catalog_.emplace(problem_, Target{current_cudnn_handle(), nullptr},
                      device_architecture(device_));
@@ -66,97 +21,81 @@ Catalog& Factory::catalog() {
   return *catalog_;
 }
 
-std::unique_ptr<Algorithm> Factory::make_route(const std::string& selector) {
-  const size_t slash = selector.find('/');
-  const std::string name = selector.substr(0, slash).substr(kRoutePrefix.size());
-  const std::string inner_selector = slash == std::string::npos ? "" : selector.substr(slash + 1);
+void Factory::offer_route(const Selector& selector, const Taker& take, const Screen& screen) {
+  const std::string& name = selector.pattern.routes.front();
   const auto found = all_routes().find(name);
   if (found == all_routes().end()) throw Refused("there is no route named '" + name + "'");
   const Route& route = found->second;
   const auto seen = as_route_sees(problem_);
   if (!seen) throw Refused("routes need output padding smaller than the stride");
   if (!route.applies(*seen)) throw Refused("this route needs " + route.needs);
-  if (!route.inner && !inner_selector.empty()) throw Refused("this route has no inner algorithm");
-  return std::make_unique<RouteAlgorithm>(
-      route, *seen, problem_.transposed,
-      route.inner ? Factory(route.inner(*seen), device_).make(inner_selector) : nullptr);
+  const Selector inner = selector.inner();
+  if (!route.inner && !inner.is_heuristic()) throw Refused("this route has no inner algorithm");
+
+  screen(AlgorithmId().inside(name), route.notes(*seen));
+  if (!route.inner) return take(wrap_route(route, problem_, nullptr));
+  Factory(route.inner(*seen), device_, veto_)
+      .offer(
+          inner, [&](auto algorithm) { take(wrap_route(route, problem_, std::move(algorithm))); },
+          [&](const AlgorithmId& id, Notes notes) { screen(id.inside(name), notes); });
 }
 
-void Factory::offer(const std::string& selector, const Taker& take, const Objection& object) {
-  std::string reason;
-  const auto insist = [&](const std::string& id, Notes notes) {
-    std::string objection = broken_setting(problem_, notes);
-    if (objection.empty() && object) objection = object(id, notes);
-    if (!objection.empty()) throw Refused(objection);
+void Factory::offer(const Selector& selector, const Taker& take, const Screen& callers_screen) {
+  const Screen screen = [&](const AlgorithmId& id, Notes notes) {
+    if (const auto broken = broken_setting(problem_, notes); !broken.empty()) throw Refused(broken);
+    if (callers_screen) callers_screen(id, notes);
   };
-  const auto attempt = [&](auto build) {
+  const Taker take_if_fit = [&](std::unique_ptr<Algorithm> algorithm) {
+    screen(algorithm->id, algorithm->notes);
+    take(std::move(algorithm));
+  };
+  if (!selector.pattern.routes.empty()) return offer_route(selector, take_if_fit, screen);
+  if (selector.pattern.is_native() || (selector.is_heuristic() && !veto_.empty())) {
+    return take_if_fit(make_native(problem_));
+  }
+  Refusals refusals;
+  const bool taken = catalog().visit(selector, [&](const AlgorithmId& id, Notes notes) {
     try {
-      std::unique_ptr<Algorithm> algorithm = build();
-      insist(algorithm->id, algorithm->notes);
-      return take(std::move(algorithm));
+      screen(id, notes);
+      take_if_fit(wrap_runner(problem_, catalog().build(id)));
+      return true;
     } catch (const Refused& refusal) {
-      if (reason.empty()) reason = refusal.what();
+      refusals.add(refusal);
       return false;
     }
-  };
-  const auto attempt_cudnn = [&](const std::string& id, Notes notes) {
-    return attempt([&] {
-      insist(id, notes);
-      return wrap_runner(problem_, catalog().build(id));
-    });
-  };
-
-  bool taken = false;
-  if (selector == kNative || (selector.empty() && device_ < 0)) {
-    taken = attempt([&] { return make_native(problem_); });
-  } else if (selector.starts_with(kRoutePrefix)) {
-    taken = attempt([&] { return make_route(selector); });
-  } else if (selector.empty()) {
-    taken = catalog().visit_eligible(attempt_cudnn);
-  } else {
-    taken = catalog().visit_selected(selector, attempt_cudnn);
-  }
-  if (!taken) throw Refused(reason.empty() ? "cuDNN has no such algorithm for it" : reason);
+  });
+  if (!taken) throw refusals.verdict();
 }
 
-std::unique_ptr<Algorithm> Factory::make(const std::string& selector) {
+std::unique_ptr<Algorithm> Factory::make(const Selector& selector) {
   std::unique_ptr<Algorithm> made;
-  offer(selector, [&](std::unique_ptr<Algorithm> algorithm) {
-    made = std::move(algorithm);
-    return true;
-  });
+  offer(selector, [&](std::unique_ptr<Algorithm> algorithm) { made = std::move(algorithm); });
   return made;
 }
 
 std::vector<Candidate> Factory::route_candidates(size_t engines) {
-  std::vector<Candidate> found;
-  const auto add = [&](const std::string& id, Notes notes) {
-    if (std::any_of(found.begin(), found.end(), [&](auto& c) { return c.id == id; })) return;
-    found.push_back({id, notes, {}, "", "", std::nullopt});
-  };
-  add(kNative, 0);
+  std::vector<Candidate> found = {{AlgorithmId::native()}};
   const auto seen = as_route_sees(problem_);
   for (const auto& entry : all_routes()) {
     const Route& route = entry.second;
     if (!seen || !route.applies(*seen)) continue;
-    const std::string id = kRoutePrefix + route.name;
     const size_t before = found.size();
-    if (!route.inner) {
-      add(id, route.notes(*seen));
-    } else if (device_ < 0) {
-      add(id + "/" + kNative, route.notes(*seen));
-    } else {
-      try {
-        Factory(route.inner(*seen), device_)
-            .catalog()
-            .visit_eligible([&](auto& inner, Notes notes) {
-              add(id + "/" + inner, route.notes(*seen) | notes);
-              return found.size() - before >= engines;
-            });
-      } catch (const Refused& refusal) {
-        add(id, route.notes(*seen));
-        found.back().refusal = refusal.what();
+    const auto add = [&](const AlgorithmId& inner, Notes notes) {
+      const AlgorithmId id = inner.inside(route.name);
+      if (std::ranges::find(found, id, &Candidate::id) == found.end()) {
+        found.push_back({id, route.notes(*seen) | notes});
       }
+      return found.size() - before >= engines;
+    };
+    if (!route.inner || !veto_.empty()) {
+      add(route.inner ? AlgorithmId::native() : AlgorithmId(), 0);
+      continue;
+    }
+    try {
+      Factory(route.inner(*seen), device_, veto_).catalog().visit(Selector(), add);
+    } catch (const Refused& refusal) {
+      add(AlgorithmId(), 0);
+      found.back().refusal = refusal.what();
     }
   }
   return found;

@@ -8,28 +8,30 @@ namespace convscope {
 
 class Factory {
  public:
-  // Return true to stop. Throw Refused to turn this algorithm down and be offered the next.
-  using Taker = std::function<bool(std::unique_ptr<Algorithm>)>;
-  // Why an algorithm is not wanted, judged before its plan is built; empty if it is wanted.
-  using Objection = std::function<std::string(const std::string& id, Notes notes)>;
+  // Throw Refused from either to turn an algorithm down and be offered the next.
+  using Taker = std::function<void(std::unique_ptr<Algorithm>)>;
+  using Screen = std::function<void(const AlgorithmId& id, Notes notes)>;  // before it is built too
 
-  Factory(const Problem& problem, int device) : problem_(problem), device_(device) {}
+  // `veto` says why cuDNN must not be used, or is empty.
+  Factory(const Problem& problem, int device, std::string veto);
 
-  // Offers, best first, what `selector` stands for; if it is empty, what PyTorch's heuristic mode
-  // would try. Throws Refused, with the first reason met, if none is taken.
-  void offer(const std::string& selector, const Taker& take, const Objection& object = nullptr);
-  std::unique_ptr<Algorithm> make(const std::string& selector);
+  // Offers, best first, what `selector` stands for, until one is taken. Throws Refused, with the
+  // first reason met, if none is.
+  void offer(const Selector& selector, const Taker& take, const Screen& screen = nullptr);
+  std::unique_ptr<Algorithm> make(const Selector& selector);
 
   // `native`, and each route that applies, with at most `engines` inner algorithms each.
   std::vector<Candidate> route_candidates(size_t engines);
 
-  Catalog& catalog();  // throws Refused on the CPU
+  const std::string& veto() const { return veto_; }
+  Catalog& catalog();  // throws the veto, if there is one
 
  private:
-  std::unique_ptr<Algorithm> make_route(const std::string& selector);
+  void offer_route(const Selector& selector, const Taker& take, const Screen& screen);
 
   Problem problem_;
   int device_;
+  std::string veto_;
   std::optional<Catalog> catalog_;
 };
 

@@ -29,8 +29,7 @@ at::Tensor native_cuda_backward(const Problem& p, const Tensors& tensors) {
   const auto wanted = [&](auto results) {
     return data ? std::get<0>(results) : std::get<1>(results);
   };
-  const at::Tensor grad = tensors[kOutput].contiguous(), input = tensors[kInput].contiguous(),
-                   weight = tensors[kWeight].contiguous();
+  const auto& [input, weight, grad] = tensors;
 
   if (!p.transposed && p.groups > 1 && p.groups == p.input[1]) {
     if (flat) {
@@ -85,7 +84,7 @@ at::Tensor run_without_cudnn(const Problem& p, const Tensors& t) {
 class NativeAlgorithm final : public Algorithm {
  public:
   explicit NativeAlgorithm(const Problem& problem) : problem_(problem.lifted()) {
-    id = backend = kNative;
+    id = AlgorithmId::native();
   }
 
   at::Tensor run(const Tensors& given) const override {
@@ -94,14 +93,20 @@ class NativeAlgorithm final : public Algorithm {
     if (problem_.forbids_tf32()) no_tf32.emplace();
     Tensors tensors = given;
     const Role result = problem_.result();
-    const bool forward = result == kOutput;
+    const at::TensorOptions options = options_of(problem_, given);
+    const bool forward = result == kOutput, gpu = options.device().is_cuda();
     // A backward reads only the shape of the tensor whose gradient it makes.
-    if (!forward && !tensors[result].defined()) {
-      tensors[result] = empty_for(problem_, result, options_of(problem_, given));
+    tensors[result] =
+        forward ? at::Tensor()
+                : uninitialised(problem_.shape(result), options, problem_.channels_last && !gpu);
+    // The CUDA kernels take contiguous tensors, and some go astray on the odd strides that an axis
+    // of size 1 may have, as when a channels-last volume has shrunk to one voxel.
+    for (at::Tensor& tensor : tensors) {
+      if (gpu && tensor.defined()) tensor = packed(tensor, false);
     }
-    return packed(forward || !tensors[kOutput].is_cuda() ? run_without_cudnn(problem_, tensors)
-                                                         : native_cuda_backward(problem_, tensors),
-                  problem_.channels_last);
+    return as_if_new(forward || !gpu ? run_without_cudnn(problem_, tensors)
+                                     : native_cuda_backward(problem_, tensors),
+                     problem_.channels_last);
   }
 
  private:

@@ -5,8 +5,6 @@
 
 namespace convscope {
 
-inline const std::string kNative = "native";
-
 std::unique_ptr<Algorithm> make_native(const Problem& problem);
 
 }  // namespace convscope

@@ -6,8 +6,9 @@
 
 namespace convscope {
 
-Rig::Rig(const Problem& problem, int device) : harness_(problem, current_place(device)) {
-  const Problem p = problem.lifted();
+Rig::Rig(const Problem& problem, int device)
+    : problem_(problem.lifted()), harness_(problem, current_place(device)) {
+  const Problem& p = problem_;
   const at::Device where = device < 0 ? at::Device(at::kCPU) : at::Device(at::kCUDA, device);
   for (Role role : kRoles) {
     tensors_[role] = at::from_blob(harness_.data()[role], p.shape(role), p.strides(role),
@@ -15,16 +16,31 @@ Rig::Rig(const Problem& problem, int device) : harness_(problem, current_place(d
   }
 }
 
-Verdict Rig::check(const Algorithm& algorithm) {
+Harness::Run Rig::watched(const Algorithm& algorithm) {
   if (const Runner* runner = algorithm.runner()) {
-    return harness_.check_runner(*runner, current_cudnn_handle());
+    return harness_.guarded(*runner, current_cudnn_handle());
   }
-  return harness_.check_result(algorithm.run(tensors_).data_ptr());
+  return [this, &algorithm, result = at::Tensor()]() mutable -> Harness::Product {
+    result.reset();
+    // What PyTorch's kernels allocate cannot be watched. But the allocator hands out first what was
+    // freed last, so this is what they find there, and not the last candidate's answer.
+    refusing_on_failure(
+        [&] { empty_for(problem_, problem_.result(), tensors_[kInput].options()).fill_(NAN); });
+    MemoryWatch watch(harness_.place());
+    refusing_on_failure([&] { result = algorithm.run(tensors_); });
+    return {result.const_data_ptr(), watch.guards_held() ? "" : "it wrote outside its memory"};
+  };
+}
+
+Verdict Rig::check(const Algorithm& algorithm) { return harness_.check(watched(algorithm)); }
+
+bool Rig::loses_non_finite(const Algorithm& algorithm) {
+  return harness_.loses_non_finite(watched(algorithm));
 }
 
 std::function<void()> Rig::launcher(const Algorithm& algorithm) {
   const Runner* runner = algorithm.runner();
-  if (!runner) return [this, &algorithm] { algorithm.run(tensors_); };
+  if (!runner) return [this, &algorithm] { refusing_on_failure([&] { algorithm.run(tensors_); }); };
   return [runner, handle = current_cudnn_handle(), data = harness_.data(),
           workspace = harness_.workspace(runner->workspace_bytes)] {
     runner->run(handle, data, workspace);

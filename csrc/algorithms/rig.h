@@ -13,11 +13,16 @@ class Rig {
   Harness& harness() { return harness_; }
   const Tensors& tensors() const { return tensors_; }
 
+  // These throw Refused if it does not run.
   Verdict check(const Algorithm& algorithm);
+  bool loses_non_finite(const Algorithm& algorithm);
   // Runs it once on the made-up tensors. cuDNN algorithms allocate nothing when run this way.
   std::function<void()> launcher(const Algorithm& algorithm);
 
  private:
+  Harness::Run watched(const Algorithm& algorithm);
+
+  Problem problem_;  // lifted
   Harness harness_;
   Tensors tensors_;
 };

@@ -4,6 +4,9 @@
 
 #include <algorithm>
 
+#include "aten/tensors.h"
+#include "aten/versions.h"
+
 namespace convscope {
 namespace {
 
@@ -16,6 +19,9 @@ class View {
         alignment_(alignment_of(tensor.const_data_ptr())) {}
 
   int64_t alignment() const { return alignment_; }
+  at::Tensor stand_in_for(const at::Tensor& tensor) const {
+    return stand_in(sizes_, strides_, tensor);
+  }
   bool take_copied() { return std::exchange(copied_, false); }
 
   bool suggests_channels_last() const {
@@ -83,7 +89,14 @@ bool alike(const at::Tensor& a, const at::Tensor& b) {
          b.layout() == at::kStrided;
 }
 
-std::optional<Call> describe_call(const Arguments& a, const std::optional<at::Tensor>& bias) {
+// PyTorch would copy a 1-D input that is not contiguous, only to look at its shape.
+at::Tensor input_to_ask_about(const at::Tensor& input) {
+  if (input.dim() != 3 || input.is_contiguous()) return input;
+  return stand_in(input.sizes(), packed_strides(input.sizes().vec(), false), input);
+}
+
+std::optional<Call> describe_call(const Arguments& a, const std::optional<at::Tensor>& bias,
+                                  const Settings& settings) {
   if (!a.input.defined() || !alike(a.input, a.weight)) return std::nullopt;
   const auto dtype = dtype_of(a.input);
   const int64_t dims = a.weight.dim();
@@ -91,11 +104,11 @@ std::optional<Call> describe_call(const Arguments& a, const std::optional<at::Te
       (bias && bias->defined() && !alike(a.input, *bias))) {
     return std::nullopt;
   }
-  Call call{{}, Backend::Empty, a.input.is_cuda() ? a.input.get_device() : -1};
+  Call call{{}, Backend::Empty, a.input.is_cuda() ? a.input.get_device() : -1, settings.switches};
   try {
-    call.backend =
-        at::native::select_conv_backend(a.input, a.weight, bias, a.stride, a.padding, a.dilation,
-                                        a.transposed, a.output_padding, a.groups, std::nullopt);
+    call.backend = at::native::select_conv_backend(input_to_ask_about(a.input), a.weight, bias,
+                                                   a.stride, a.padding, a.dilation, a.transposed,
+                                                   a.output_padding, a.groups, std::nullopt);
   } catch (const c10::Error&) {
     return std::nullopt;
   }
@@ -103,6 +116,8 @@ std::optional<Call> describe_call(const Arguments& a, const std::optional<at::Te
   Problem& p = call.problem;
   p.rank = dims - 2;
   p.dtype = *dtype;
+  p.deterministic = settings.deterministic;
+  p.allow_tf32 = settings.allow_tf32;
   p.groups = a.groups.expect_int();
   p.transposed = a.transposed;
   std::ranges::copy(a.input.sizes(), p.input.begin());
@@ -132,9 +147,11 @@ bool cudnn_layout(const Call& call, const View& a, const View& b) {
 // The layout that the backend is first handed its tensors in.
 bool backend_layout(const Call& call, const Arguments& a, const View& input, const View& weight) {
   if (call.uses_cudnn()) return cudnn_layout(call, input, weight);
-  return call.problem.rank > 1 &&
-         at::native::_determine_backend_memory_format(a.input, a.weight, call.backend) !=
-             at::MemoryFormat::Contiguous;
+  const bool lifted = call.problem.rank == 1;
+  return at::native::_determine_backend_memory_format(
+             lifted ? input.stand_in_for(a.input) : a.input,
+             lifted ? weight.stand_in_for(a.weight) : a.weight,
+             call.backend) != at::MemoryFormat::Contiguous;
 }
 
 // cuDNN's wrappers choose the layout again, from the two tensors that the pass reads.
@@ -145,7 +162,8 @@ Call settle(Call call, Pass pass, bool layout, std::pair<Role, View> a, std::pai
   call.result_channels_last = layout;
   p.channels_last = layout && p.dtype != DType::Float64;
   for (auto& [role, view] : {std::tie(a.first, a.second), std::tie(b.first, b.second)}) {
-    p.alignment[role] = view.pack(layout).alignment();
+    // A CPU tensor can even straddle its elements. Our algorithms then work on a copy.
+    p.alignment[role] = std::max(view.pack(layout).alignment(), size_of(p.dtype));
     call.copied[role] = view.take_copied();
   }
   return call;
@@ -159,27 +177,28 @@ View input_view(const at::Tensor& input) {
 
 }  // namespace
 
+Settings Settings::current() {
+  const at::Context& flags = at::globalContext();
+  return {flags.deterministicCuDNN() || flags.deterministicAlgorithms(), convolutions_allow_tf32(),
+          current_switches()};
+}
+
 std::optional<Call> forward_call(const Arguments& a, const std::optional<at::Tensor>& bias,
-                                 bool deterministic, bool allow_tf32) {
-  auto call = describe_call(a, bias);
+                                 const Settings& settings) {
+  auto call = describe_call(a, bias, settings);
   if (!call) return call;
-  call->problem.deterministic = deterministic;
-  call->problem.allow_tf32 = allow_tf32;
   View input = input_view(a.input), weight = View(a.weight).lift();
   const bool layout = backend_layout(*call, a, input, weight);
   return settle(*call, Pass::Forward, layout, {kInput, input.pack(layout)}, {kWeight, weight});
 }
 
-std::vector<Call> backward_calls(const Arguments& a, const at::Tensor& grad_output, bool data,
-                                 bool filter) {
-  auto call = describe_call(a, std::nullopt);
+std::vector<Call> backward_calls(const Arguments& a, const at::Tensor& grad_output,
+                                 const Settings& settings, bool data, bool filter) {
+  auto call = describe_call(a, std::nullopt, settings);
   if (!call || !alike(a.input, grad_output) ||
       grad_output.sizes() != at::IntArrayRef(call->problem.shape(kOutput))) {
     return {};
   }
-  const at::Context& flags = at::globalContext();
-  call->problem.deterministic = flags.deterministicCuDNN() || flags.deterministicAlgorithms();
-  call->problem.allow_tf32 = flags.allowTF32CuDNN(at::Float32Op::CONV);
 
   View input = input_view(a.input), weight = View(a.weight).lift(), grad = View(grad_output).lift();
   const bool layout = backend_layout(*call, a, input, weight);

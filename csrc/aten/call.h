@@ -5,6 +5,7 @@
 #include <ATen/native/ConvUtils.h>
 
 #include "aten/serial.h"
+#include "aten/switches.h"
 #include "core/problem.h"
 
 namespace convscope {
@@ -19,11 +20,20 @@ struct Arguments {
   const c10::SymInt& groups;
 };
 
+// What a forward is told as arguments. A backward reads the same from torch's flags.
+struct Settings {
+  bool deterministic, allow_tf32;
+  Switches switches;
+
+  static Settings current();
+};
+
 // One pass of a call.
 struct Call {
   Problem problem;
   Backend backend;
   int device;  // negative for the CPU
+  Switches switches;
   // The result's layout. It differs from the problem's only for float64 on the CPU.
   bool result_channels_last = false;
   std::array<bool, 3> copied = {};  // by Role: what must first be copied into that layout
@@ -37,10 +47,10 @@ struct Call {
 // Each returns nothing for arguments that PyTorch will reject, and for what is not a problem:
 // other dtypes, and zero-sized filters or images.
 std::optional<Call> forward_call(const Arguments& arguments, const std::optional<at::Tensor>& bias,
-                                 bool deterministic, bool allow_tf32);
+                                 const Settings& settings);
 // The data pass comes first.
 std::vector<Call> backward_calls(const Arguments& arguments, const at::Tensor& grad_output,
-                                 bool data, bool filter);
+                                 const Settings& settings, bool data, bool filter);
 
 const char* name_of(Backend backend);
 

@@ -12,10 +12,12 @@ constexpr size_t kMostCachedCalls = 2048;
 // Everything that the answer depends on.
 class CallKey {
  public:
-  explicit CallKey(const Arguments& a) {
+  CallKey(const Arguments& a, const Settings& settings) {
     const at::Context& flags = at::globalContext();
     add({a.transposed, flags.userEnabledCuDNN(), flags.deterministicCuDNN(),
-         flags.deterministicAlgorithms()});
+         flags.deterministicAlgorithms(), settings.deterministic, settings.allow_tf32,
+         settings.switches.cudnn_enabled,
+         static_cast<int64_t>(settings.switches.depthwise_kernel)});
     add_tensor(a.input);
     add_tensor(a.weight);
     for (c10::SymIntArrayRef values : {a.stride, a.padding, a.dilation, a.output_padding}) {
@@ -73,25 +75,25 @@ const std::vector<Call>& held_briefly(std::vector<Call> calls) {
 
 const std::vector<Call>& cached_forward_calls(const Arguments& a,
                                               const std::optional<at::Tensor>& bias,
-                                              bool deterministic, bool allow_tf32) {
+                                              const Settings& settings) {
   const auto describe = [&] {
-    const auto call = forward_call(a, bias, deterministic, allow_tf32);
+    const auto call = forward_call(a, bias, settings);
     return call ? std::vector{*call} : std::vector<Call>();
   };
   const at::Tensor* given_bias = bias && bias->defined() ? &*bias : nullptr;
   if (!is_cacheable(a, given_bias)) return held_briefly(describe());
-  CallKey key(a);
-  key.add({deterministic, allow_tf32});
+  CallKey key(a, settings);
   if (given_bias) key.add_tensor(*given_bias);
   return remembered(key, describe);
 }
 
 const std::vector<Call>& cached_backward_calls(const Arguments& a, const at::Tensor& grad_output,
                                                bool data, bool filter) {
-  const auto describe = [&] { return backward_calls(a, grad_output, data, filter); };
+  const Settings settings = Settings::current();
+  const auto describe = [&] { return backward_calls(a, grad_output, settings, data, filter); };
   if (!is_cacheable(a, &grad_output)) return held_briefly(describe());
-  CallKey key(a);
-  key.add({data, filter, at::globalContext().allowTF32CuDNN(at::Float32Op::CONV)});
+  CallKey key(a, settings);
+  key.add({data, filter});
   key.add_tensor(grad_output);
   return remembered(key, describe);
 }

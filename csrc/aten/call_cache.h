@@ -9,7 +9,7 @@ namespace convscope {
 // Each answer holds until this thread asks again. A forward has one call, or none.
 const std::vector<Call>& cached_forward_calls(const Arguments& arguments,
                                               const std::optional<at::Tensor>& bias,
-                                              bool deterministic, bool allow_tf32);
+                                              const Settings& settings);
 const std::vector<Call>& cached_backward_calls(const Arguments& arguments,
                                                const at::Tensor& grad_output, bool data,
                                                bool filter);

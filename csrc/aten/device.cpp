@@ -35,7 +35,8 @@ Place current_place(int device) {
       const auto block = std::make_shared<c10::DataPtr>(allocator->allocate(bytes));
       return std::shared_ptr<void>(block, block->get());
     } catch (const c10::Error&) {
-      throw Refused("out of memory for " + std::to_string(bytes >> 20) + " MiB");
+      throw Refused("out of memory for " + std::to_string(bytes >> 20) + " MiB",
+                    Refused::Cause::OutOfMemory);
     }
   };
   return {gpu, gpu ? c10::cuda::getCurrentCUDAStream(device).stream() : nullptr, allocate};

@@ -3,9 +3,9 @@
 #include <frameobject.h>
 #include <pybind11/stl.h>
 
+#include "aten/process.h"
 #include "bindings/stack.h"
 #include "force/origin.h"
-#include "seam/blocks.h"
 
 namespace convscope {
 namespace {
@@ -14,6 +14,22 @@ namespace py = pybind11;
 
 enum FrameKind { kOrdinary, kModuleCall, kGenerated };
 constexpr size_t kMostCacheEntries = 50'000;
+
+// Each thread's own note of what the functions on its stack are, so that a walk takes no lock.
+struct KindCache {
+  struct Slot {
+    PyObject* code = nullptr;
+    int kind = kOrdinary;
+  };
+  static constexpr int kBits = 8;
+
+  Slot& slot(PyObject* code) {
+    return slots[reinterpret_cast<uintptr_t>(code) * 0x9E3779B97F4A7C15 >> (64 - kBits)];
+  }
+
+  uint64_t edition = 0;
+  std::array<Slot, 1 << kBits> slots = {};
+};
 
 // Never destroyed. Its tables are read under the GIL or state_mutex(), and changed under both.
 struct FrameWatcher {
@@ -31,6 +47,8 @@ struct FrameWatcher {
   LayerPtr generated = std::make_shared<Layer>(Layer{{}, std::nullopt, "", true});
   std::unordered_map<PyObject*, std::pair<py::object, int>> kinds = {};
   std::unordered_map<Ends, KnownLayer, InnermostHash> layers = {};
+  // Goes up when a table is emptied, after which a new function may have an old one's address.
+  std::atomic<uint64_t> edition = 0;
 
   // With torch.compile's frame hook off, or it would compile our Python in the user's name.
   py::object call_uncompiled(const py::object& function, const py::object& argument) {
@@ -50,24 +68,38 @@ struct FrameWatcher {
 
   // What is dropped is released after the lock, since that can run any Python.
   template <class Table>
-  static void store(Table& table, const typename Table::key_type& key,
-                    typename Table::mapped_type value) {
+  void store(Table& table, const typename Table::key_type& key, typename Table::mapped_type value) {
     Table dropped;
     const std::lock_guard lock(state_mutex());
-    if (table.size() >= kMostCacheEntries) table.swap(dropped);
+    if (table.size() >= kMostCacheEntries) {
+      table.swap(dropped);
+      ++edition;
+    }
     std::swap(table[key], value);
+  }
+
+  std::optional<int> known_kind(KindCache& cache, PyObject* code) {
+    KindCache::Slot& slot = cache.slot(code);
+    if (slot.code != code) {
+      const std::lock_guard lock(state_mutex());
+      const auto found = kinds.find(code);
+      if (found == kinds.end()) return std::nullopt;
+      slot = {code, found->second.second};
+    }
+    return slot.kind;
   }
 
   // The steady state, with no GIL. Nothing if any frame or layer is new.
   std::optional<LayerPtr> known_running_layer(PyThreadState* thread) {
+    thread_local KindCache cache;
+    if (cache.edition != edition) cache = {edition};
     PyObject *innermost = nullptr, *outermost = nullptr;
     bool all_known = true, is_generated = false;
-    const std::lock_guard lock(state_mutex());
     const bool readable = visit_raw_frames(thread, [&](PyObject* code, PyObject* first) {
-      const auto found = kinds.find(code);
-      all_known = found != kinds.end();
-      is_generated = all_known && found->second.second == kGenerated && !innermost;
-      if (all_known && found->second.second == kModuleCall && first) {
+      const auto kind = known_kind(cache, code);
+      all_known = kind.has_value();
+      is_generated = kind == kGenerated && !innermost;
+      if (kind == kModuleCall && first) {
         outermost = PyCell_Check(first) ? PyCell_GET(first) : first;
         if (!innermost) innermost = outermost;
       }
@@ -75,6 +107,7 @@ struct FrameWatcher {
     });
     if (!readable || !all_known) return std::nullopt;
     if (is_generated || !innermost) return is_generated ? generated : nullptr;
+    const std::lock_guard lock(state_mutex());
     const auto found = layers.find({innermost, outermost});
     const auto target = [](const py::weakref& ref) {
       return reinterpret_cast<PyWeakReference*>(ref.ptr())->wr_object;
@@ -141,6 +174,7 @@ struct FrameWatcher {
 };
 
 FrameWatcher* watcher = nullptr;
+unsigned long main_thread = 0;
 
 int raise_again(void* error) {
   std::unique_ptr<py::error_already_set>(static_cast<py::error_already_set*>(error))->restore();
@@ -157,10 +191,10 @@ LayerPtr find_running_layer() {
     layer = watcher->running_layer();
   } catch (py::error_already_set& error) {
     // A lookup that fails costs only the name. Anything else came from a signal handler that ran
-    // inside our Python, and is raised again in the user's.
-    if (!error.matches(PyExc_LookupError) && !error.matches(PyExc_AttributeError) &&
-        !error.matches(PyExc_NameError) && !error.matches(PyExc_TypeError) &&
-        !error.matches(PyExc_RecursionError)) {
+    // inside our Python, and is raised again in the user's. Only the main thread runs those.
+    if (PyThread_get_thread_ident() == main_thread && !error.matches(PyExc_LookupError) &&
+        !error.matches(PyExc_AttributeError) && !error.matches(PyExc_NameError) &&
+        !error.matches(PyExc_TypeError) && !error.matches(PyExc_RecursionError)) {
       Py_AddPendingCall(raise_again, new py::error_already_set(error));
     }
   } catch (const py::cast_error&) {
@@ -175,7 +209,15 @@ LayerPtr find_running_layer() {
 void watch_python_frames(py::object classify, py::object describe, py::object set_eval_frame) {
   if (watcher) return;
   watcher = new FrameWatcher{std::move(classify), std::move(describe), std::move(set_eval_frame)};
+  const py::object main = py::module_::import("threading").attr("main_thread")();
+  main_thread = main.attr("ident").cast<unsigned long>();
   set_layer_finder(find_running_layer);
+}
+
+void forget_layers() {
+  decltype(FrameWatcher::layers) dropped;  // after the lock
+  const std::lock_guard lock(state_mutex());
+  if (watcher) watcher->layers.swap(dropped);
 }
 
 }  // namespace convscope

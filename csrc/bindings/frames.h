@@ -12,4 +12,7 @@ namespace convscope {
 void watch_python_frames(pybind11::object classify, pybind11::object describe,
                          pybind11::object set_eval_frame);
 
+// For when a model has changed, so that the names that were kept may no longer hold.
+void forget_layers();
+
 }  // namespace convscope

@@ -1,3 +1,4 @@
+// python/convscope/native/_C.pyi gives the types of what is bound here.
 // No tensor crosses this boundary, so it needs neither ATen's headers nor libtorch_python.
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
@@ -14,13 +15,12 @@
 
 namespace pybind11::detail {
 
-// Results arrive in Python as dictionaries and lists.
+// Results arrive in Python as JSON bytes, for msgspec to read into their types.
 template <>
 struct type_caster<convscope::Json> {
-  static constexpr auto name = const_name("object");
+  static constexpr auto name = const_name("bytes");
   static handle cast(const convscope::Json& json, return_value_policy, handle) {
-    const object text = bytes(json.text()).attr("decode")("utf-8", "replace");
-    return module_::import("json").attr("loads")(text).release();
+    return bytes(json.text()).release();
   }
 };
 
@@ -30,12 +30,43 @@ namespace convscope {
 namespace {
 
 namespace py = pybind11;
+using namespace py::literals;
 using WithoutGil = py::call_guard<py::gil_scoped_release>;
+
+void bind_errors(py::module_& module) {
+  static const py::handle refused = py::exception<Refused>(module, "Refused").release();
+  static const py::handle fault = py::exception<DeviceFault>(module, "Fault", refused).release();
+  static const py::handle no_memory =
+      py::exception<std::bad_alloc>(module, "OutOfMemory", refused).release();
+  py::register_local_exception_translator([](std::exception_ptr error) {
+    try {
+      std::rethrow_exception(error);
+    } catch (const Refused& refusal) {
+      const py::handle types[] = {refused, fault, no_memory};  // by Cause
+      py::set_error(types[static_cast<size_t>(refusal.cause)], refusal.what());
+    } catch (const DeviceFault& failure) {
+      py::set_error(fault, failure.what());
+    }
+  });
+}
+
+void warn_of_overridden_kernels() {
+  for (const std::string& kernel : overridden_kernels()) {
+    const std::string message = "convscope: another library has registered its own kernel for " +
+                                kernel + ". What it does not hand on is not recorded or forced.";
+    if (first_time(message) && PyErr_WarnEx(PyExc_UserWarning, message.c_str(), 1) < 0) {
+      PyErr_WriteUnraisable(nullptr);  // a filter made it an error, which must not end the job
+    }
+  }
+}
 
 template <class Block>
 void bind_opening(py::class_<Block, std::shared_ptr<Block>>& block) {
   block.def("open", [](const std::shared_ptr<Block>& self) { open_block(self); })
-      .def("close", [](const std::shared_ptr<Block>& self) { close_block(self); });
+      .def("close", [](const std::shared_ptr<Block>& self) {
+        close_block(self);
+        warn_of_overridden_kernels();
+      });
 }
 
 void bind_recorder(py::module_& module) {
@@ -48,49 +79,62 @@ void bind_recorder(py::module_& module) {
                                                               follow_picks, follow_calls, nvtx,
                                                               keep_cudnn_json});
           }),
-          py::arg("names"), py::arg("steps"), py::arg("seconds"), py::arg("follow_picks"),
-          py::arg("follow_calls"), py::arg("nvtx"), py::arg("keep_cudnn_json"))
-      .def("snapshot_json",
-           [](const Recorder& self) {
-             Json json;
-             {
-               const py::gil_scoped_release released;
-               json = self.to_json();
-             }
-             return py::bytes(json.text());
-           })
+          py::kw_only(), "names"_a = ModelNames(), "steps"_a = py::none(), "seconds"_a = py::none(),
+          "follow_picks"_a = false, "follow_calls"_a = false, "nvtx"_a = false,
+          "keep_cudnn_json"_a = false)
       .def("finished", &Recorder::finished)
       .def("row_count", &Recorder::row_count)
-      .def("snapshot", &Recorder::to_json, WithoutGil());
+      .def("snapshot_json", &Recorder::to_json, WithoutGil());
   bind_opening(recorder);
 }
 
 void bind_rule(py::module_& module) {
+  py::class_<Selector>(module, "Selector")
+      .def(py::init(&Selector::parse), "text"_a, py::kw_only(), "exact"_a = false);
+
+  py::class_<Scope>(module, "Scope")
+      .def(py::init([](ModelNames names, std::vector<std::string> patterns,
+                       std::vector<int64_t> elements, const std::vector<Problem>& problems,
+                       std::array<bool, 3> passes) {
+             Scope scope{std::move(names), std::move(patterns), std::move(elements), {}, passes};
+             for (const Problem& problem : problems) scope.problems.insert(scope_key(problem));
+             return scope;
+           }),
+           py::kw_only(), "names"_a, "patterns"_a, "pattern_elements"_a, "problems"_a, "passes"_a);
+
+  py::class_<PickTable>(module, "PickTable")
+      .def(py::init())
+      .def("add_device", &PickTable::add_device, "device"_a)
+      .def("add", &PickTable::add, py::kw_only(), "device"_a, "problem"_a, "layer"_a, "selector"_a);
+
   py::class_<Rule, std::shared_ptr<Rule>> rule(module, "Rule");
-  rule.def(py::init([](const std::string& kind) {
-        auto made = std::make_shared<Rule>();
-        made->kind = kind == "force" ? Rule::Kind::Force
-                     : kind == "ban" ? Rule::Kind::Ban
-                                     : Rule::Kind::Apply;
-        return made;
-      }))
-      .def_readwrite("names", &Rule::names)
-      .def_readwrite("patterns", &Rule::patterns)
-      .def_readwrite("pattern_elements", &Rule::pattern_elements)
-      .def_readwrite("passes", &Rule::passes)
-      .def_readwrite("selectors", &Rule::selectors)
-      .def_readwrite("max_workspace", &Rule::max_workspace)
-      .def_readwrite("fallback", &Rule::fallback)
-      .def_readwrite("check", &Rule::check)
-      .def("add_problem", [](Rule& self, const Problem& p) { self.problems.insert(scope_key(p)); })
-      .def("add_device", [](Rule& self, const std::string& device) { self.picks[device]; })
-      .def("add_pick",
-           [](Rule& self, const std::string& device, const Problem& problem,
-              const std::optional<std::string>& layer, const std::string& algorithm) {
-             Pick& pick = self.picks[device][pick_key(problem)];
-             (layer ? pick.by_layer[*layer] : pick.algorithm) = algorithm;
-             self.picks_name_layers |= layer.has_value();
-           })
+  rule.def_static(
+          "force",
+          [](Scope scope, Selector selector, bool check, bool fallback) {
+            return std::make_shared<Rule>(std::move(scope), Force{std::move(selector), check},
+                                          fallback);
+          },
+          "scope"_a, "selector"_a, py::kw_only(), "check"_a, "fallback"_a)
+      .def_static(
+          "ban",
+          [](Scope scope, std::vector<Selector> selectors, std::optional<int64_t> cap,
+             bool fallback) {
+            return std::make_shared<Rule>(std::move(scope), Ban{std::move(selectors), cap},
+                                          fallback);
+          },
+          "scope"_a, "selectors"_a, py::kw_only(), "max_workspace"_a, "fallback"_a)
+      .def_static(
+          "apply",
+          [](Scope scope, bool fallback) {
+            return std::make_shared<Rule>(std::move(scope), Apply(), fallback);
+          },
+          "scope"_a, py::kw_only(), "fallback"_a)
+      .def(
+          "use_picks",
+          [](Rule& self, const PickTable& table) {
+            std::get<Apply>(self.action).use(std::make_shared<PickTable>(table));
+          },
+          "table"_a)
       .def("met_convolution", [](const Rule& self) { return self.met_convolution.load(); })
       .def("patterns_matched",
            [](const Rule& self) {
@@ -100,38 +144,46 @@ void bind_rule(py::module_& module) {
       .def("unseen", [](const Rule& self) {
         const std::lock_guard lock(state_mutex());
         std::vector<Json> problems;
-        for (const auto& entry : self.unseen) problems.push_back(entry.first.to_json());
+        for (const Problem& p : std::get<Apply>(self.action).unseen)
+          problems.push_back(p.to_json());
         return Json(problems);
       });
   bind_opening(rule);
 }
 
 void bind_bench(py::module_& module) {
+  py::class_<TimerOptions>(module, "TimerOptions")
+      .def(py::init<int, double, bool, double, double>(), py::kw_only(), "samples"_a, "budget_us"_a,
+           "cold"_a, "give_up_us"_a, "lose_interest_us"_a);
+
   py::class_<Bench>(module, "Bench")
-      .def(py::init<const Problem&, int>())
-      .def("backend", &Bench::backend)
-      .def("candidates", &Bench::candidates)
+      .def(py::init<const Problem&, int>(), "problem"_a, "device"_a)
+      .def("candidates", &Bench::candidates, py::kw_only(), "legacy"_a, "route_engines"_a)
       .def("engines", &Bench::engines)
-      .def("legacy_find", &Bench::legacy_find, WithoutGil())
-      .def("build", &Bench::build, WithoutGil())
-      .def("check", &Bench::check, WithoutGil())
-      .def("run", &Bench::run, WithoutGil())
-      .def("cudnn_json", &Bench::cudnn_json)
-      .def(
-          "time",
-          [](Bench& self, const std::string& id, int samples, double budget_us, bool cold,
-             double give_up_us, double lose_interest_us, double estimate_us) {
-            return self.time(id, {samples, budget_us, cold, give_up_us, lose_interest_us},
-                             estimate_us);
-          },
-          WithoutGil());
+      .def("legacy_find", &Bench::legacy_find, "workspace"_a, WithoutGil())
+      .def("build", &Bench::build, "selector"_a, WithoutGil())
+      .def("check", &Bench::check, "algorithm"_a, WithoutGil())
+      .def("time", &Bench::time, "algorithm"_a, "options"_a, "estimate_us"_a, WithoutGil())
+      .def("run", &Bench::run, "algorithm"_a, "times"_a, WithoutGil())
+      .def("cudnn_json", &Bench::cudnn_json, "algorithm"_a)
+      .def("run_pytorch", &Bench::run_pytorch, "times"_a, WithoutGil())
+      .def("time_copy", &Bench::time_copy, "tensor"_a, "options"_a, WithoutGil());
 }
 
-void set_policy(const std::vector<std::array<int64_t, 4>>& errata, bool heuristic_b) {
-  for (const auto& [operation, engine, rank, architecture] : errata) {
-    policy().errata.push_back({static_cast<Operation>(operation), engine, rank, architecture});
-  }
-  policy().heuristic_b = heuristic_b;
+void bind_functions(py::module_& module) {
+  module.def("install_seam", install_seam)
+      .def("attach_tap", attach_tap)
+      .def("watch_python_frames", watch_python_frames, py::kw_only(), "classify"_a, "describe"_a,
+           "set_eval_frame"_a)
+      .def("forget_layers", forget_layers)
+      .def("convolutions_outside_seam", convolutions_outside_seam)
+      .def("matches_layer", matches_layer, "pattern"_a, "name"_a)
+      .def("route_names", route_names)
+      .def("policy_doubts", [] { return Policy(Problem(), 0).doubts(); })
+      .def("predicted_candidates", predicted_candidates, "problem"_a, "properties"_a,
+           "architecture"_a)
+      .def("predicted_engines", predicted_engines, "problem"_a, "properties"_a, "architecture"_a)
+      .def("device_properties_json", device_properties_json, "device"_a);
 }
 
 }  // namespace
@@ -139,23 +191,15 @@ void set_policy(const std::vector<std::array<int64_t, 4>>& errata, bool heuristi
 
 PYBIND11_MODULE(_C, module) {
   using namespace convscope;
-  pybind11::register_local_exception<Refused>(module, "Refused");
-  pybind11::class_<Problem>(module, "Problem")
-      .def(pybind11::init(&Problem::parse))
-      .def("to_dict", &Problem::to_json);
+  bind_errors(module);
+  py::class_<Problem>(module, "Problem")
+      .def(py::init(&Problem::parse), "fields"_a)
+      .def("describe", &Problem::describe)
+      .def("to_json", &Problem::to_json);
   bind_recorder(module);
   bind_rule(module);
   bind_bench(module);
-  module.def("set_policy", set_policy)
-      .def("install_seam", install_seam)
-      .def("attach_tap", attach_tap)
-      .def("watch_python_frames", watch_python_frames)
-      .def("convolutions_outside_seam", convolutions_outside_seam)
-      .def("matches_layer", matches_layer)
-      .def("route_names", route_names)
-      .def("predicted_candidates", predicted_candidates)
-      .def("device_properties_json", device_properties_json)
-      .def("cudnn_version", cudnnGetVersion);
+  bind_functions(module);
   bind_sigterm(module);
   bind_private_write(module);
 }

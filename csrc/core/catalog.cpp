@@ -5,104 +5,75 @@
 
 #include "core/legacy.h"
 #include "core/plan.h"
-#include "core/policy.h"
 
 namespace convscope {
 namespace {
 
-constexpr std::pair<Heuristic, const char*> kLists[] = {
-    {Heuristic::A, "A"}, {Heuristic::Fallback, "fallback"}, {Heuristic::B, "B"}};
+constexpr List kEngineLists[] = {List::A, List::Fallback, List::B};
 
 // An engine that no list ranks is tried without knobs, then with each knob walked through its
 // first values while the others stay at their minimum.
 constexpr int64_t kValuesTriedPerKnob = 16;
 
-std::vector<EngineChoice> guesses_for(const Engine& engine) {
-  std::vector<EngineChoice> guesses = {{engine.index, {}}};
-  EngineChoice lowest{engine.index, {}};
-  for (const KnobRange& knob : engine.knobs) lowest.knobs[knob.type] = knob.minimum;
+std::vector<AlgorithmId> guesses_for(const Engine& engine) {
+  std::vector<AlgorithmId> guesses = {AlgorithmId::of_engine({engine.index, {}})};
+  AlgorithmId lowest = guesses.front();
+  for (const KnobRange& knob : engine.knobs) lowest.choice.knobs[knob.type] = knob.minimum;
   if (!engine.knobs.empty()) guesses.push_back(lowest);
   for (const KnobRange& knob : engine.knobs) {
     for (int64_t step = 1; step < kValuesTriedPerKnob; ++step) {
       const int64_t value = knob.minimum + step * std::max<int64_t>(knob.stride, 1);
       if (value > knob.maximum) break;
-      guesses.push_back(lowest);
-      guesses.back().knobs[knob.type] = value;
+      guesses.emplace_back(lowest).choice.knobs[knob.type] = value;
     }
   }
   return guesses;
 }
 
+Candidate& enlist(std::vector<Candidate>& found, const AlgorithmId& id, Notes notes, List list,
+                  int place) {
+  const auto known = std::ranges::find(found, id, &Candidate::id);
+  Candidate& candidate = known == found.end() ? found.emplace_back(Candidate{id, notes}) : *known;
+  candidate.ranks.emplace(list, place);
+  return candidate;
+}
+
 }  // namespace
 
-Json Candidate::to_json() const {
-  std::vector<Json> places;
-  for (const auto& [list, place] : ranks) places.push_back(std::vector<Json>{list, place});
-  return Json::object({{"id", id},
-                       {"notes", note_names(notes)},
-                       {"ranks", places},
-                       {"exclusion", Json::or_null(exclusion)},
-                       {"refusal", Json::or_null(refusal)},
-                       {"workspace", workspace_bytes}});
-}
-
-bool selects(const std::string& selector, const std::string& id, Notes notes) {
-  if (const Notes family = note_named(selector)) return notes & family;
-  if (id.rfind(selector, 0) != 0) return false;
-  if (id.size() == selector.size()) return true;
-  const char next = id[selector.size()];
-  const bool bare_engine = selector.rfind("eng", 0) == 0 && selector.find('_') == std::string::npos;
-  return (bare_engine && next == '_') || next == '+' || next == '/' || next == ':';
-}
-
 Catalog::Catalog(const Problem& problem, Target target, int architecture)
-    : problem_(problem), target_(std::move(target)), architecture_(architecture) {}
+    : problem_(problem), target_(std::move(target)), policy_(problem, architecture) {}
 
 const Graph& Catalog::graph() {
   if (!graph_) graph_.emplace(problem_, target_);
   return *graph_;
 }
 
-const std::vector<EngineConfig>& Catalog::ranked(Heuristic heuristic) {
-  auto& list = ranked_[static_cast<size_t>(heuristic)];
-  if (!list) list = ranked_configs(graph(), heuristic);
-  return *list;
+const std::vector<EngineConfig>& Catalog::ranked(List list) {
+  if (!ranked_.contains(list)) ranked_.emplace(list, ranked_configs(graph(), list));
+  return ranked_.at(list);
 }
 
 std::vector<const EngineConfig*> Catalog::every_ranked() {
   std::vector<const EngineConfig*> configs;
-  for (const auto& list : kLists) {
-    for (const EngineConfig& config : ranked(list.first)) configs.push_back(&config);
+  for (List list : kEngineLists) {
+    for (const EngineConfig& config : ranked(list)) configs.push_back(&config);
   }
   return configs;
 }
 
-std::vector<Candidate> Catalog::candidates(bool with_legacy) {
+std::vector<Candidate> Catalog::legacy_candidates() {
   std::vector<Candidate> found;
-  const auto add = [&](const std::string& id, Notes notes, const char* list,
-                       int place) -> Candidate& {
-    auto known = std::find_if(found.begin(), found.end(), [&](auto& c) { return c.id == id; });
-    Candidate& candidate = known == found.end() ? found.emplace_back() : *known;
-    candidate.id = id;
-    candidate.notes = notes;
-    candidate.exclusion = exclusion(problem_, architecture_, id, notes);
-    if (candidate.ranks.empty() || candidate.ranks.back().first != list) {
-      candidate.ranks.emplace_back(list, place);
-    }
-    return candidate;
+  if (!target_.handle) return found;
+  int place = 0;
+  const auto add = [&](const LegacyChoice& choice) -> Candidate& {
+    return enlist(found, choice.id(problem_), choice.notes(problem_), List::Legacy, ++place);
   };
-  for (const auto& [heuristic, name] : kLists) {
-    int place = 0;
-    for (const EngineConfig& config : ranked(heuristic)) {
-      add(config.choice.id(), config.notes, name, ++place);
-    }
+  if (problem_.deterministic && policy_.heuristic_order().front() == List::Legacy) {
+    add(LegacyChoice::usual(problem_));
   }
-  if (!with_legacy || !target_.handle) return found;
   try {
-    int place = 0;
     for (const LegacyResult& result : legacy_get(target_.handle, problem_)) {
-      Candidate& candidate =
-          add(result.choice.id(problem_), result.choice.notes(problem_), "legacy", ++place);
+      Candidate& candidate = add(result.choice);
       if (result.status == CUDNN_STATUS_SUCCESS) {
         candidate.workspace_bytes = result.workspace_bytes;
       } else if (!candidate.workspace_bytes) {
@@ -110,10 +81,24 @@ std::vector<Candidate> Catalog::candidates(bool with_legacy) {
       }
     }
   } catch (const Refused& refusal) {
-    int place = 0;
+    if (!refusal.is_lasting()) throw;
     for (const LegacyChoice& choice : LegacyChoice::all(problem_)) {
-      add(choice.id(problem_), choice.notes(problem_), "legacy", ++place).refusal = refusal.what();
+      add(choice).refusal = refusal.what();
     }
+  }
+  return found;
+}
+
+std::vector<Candidate> Catalog::candidates(bool with_legacy) {
+  std::vector<Candidate> found;
+  for (List list : kEngineLists) {
+    int place = 0;
+    for (const EngineConfig& config : ranked(list)) {
+      enlist(found, config.id, config.notes, list, ++place);
+    }
+  }
+  if (with_legacy || policy_.heuristic_order().front() == List::Legacy) {
+    std::ranges::move(legacy_candidates(), std::back_inserter(found));
   }
   return found;
 }
@@ -121,100 +106,118 @@ std::vector<Candidate> Catalog::candidates(bool with_legacy) {
 std::vector<Engine> Catalog::engines() {
   std::vector<Engine> found = all_engines(graph());
   for (Engine& engine : found) {
-    engine.exclusion =
-        exclusion(problem_, architecture_, EngineChoice{engine.index, {}}.id(), engine.notes);
+    engine.exclusion = policy_.exclusion(AlgorithmId::of_engine({engine.index, {}}), engine.notes);
   }
   return found;
 }
 
-bool Catalog::visit_eligible(const Visitor& visit) {
-  const auto offer = [&](const EngineConfig& config) {
-    const std::string id = config.choice.id();
-    return exclusion(problem_, architecture_, id, config.notes).empty() && visit(id, config.notes);
+bool Catalog::visit_heuristic(const Visitor& visitor) {
+  const auto offer = [&](const auto& entry) {
+    return policy_.exclusion(entry.id, entry.notes).empty() && visitor(entry.id, entry.notes);
   };
-  for (Heuristic list : {policy().heuristic_b ? Heuristic::B : Heuristic::A, Heuristic::Fallback}) {
+  for (List list : policy_.heuristic_order()) {
+    if (list == List::Legacy) {
+      return std::ranges::any_of(legacy_candidates(),
+                                 [&](const Candidate& c) { return c.refusal.empty() && offer(c); });
+    }
     // A whole list takes cuDNN some twenty times as long as its head, where most callers stop.
-    const auto head = ranked_configs(graph(), list, 1);
-    if (!head.empty() && offer(head[0])) return true;
-    for (const EngineConfig& config : ranked(list) | std::views::drop(head.size())) {
-      if (offer(config)) return true;
+    std::vector<EngineConfig> head;
+    if (!ranked_.contains(list)) head = ranked_configs(graph(), list, 1);
+    if (std::ranges::any_of(head, offer) ||
+        std::ranges::any_of(ranked(list) | std::views::drop(head.size()), offer)) {
+      return true;
     }
   }
   return false;
 }
 
-bool Catalog::visit_selected(const std::string& selector, const Visitor& visit) {
-  if (is_legacy_id(selector)) {
-    const LegacyChoice choice = LegacyChoice::parse(problem_, selector);
-    return visit(choice.id(problem_), choice.notes(problem_));
-  }
-  const auto named = EngineChoice::parse(selector);
-  if (named && !named->knobs.empty()) return visit(named->id(), 0);
-  if (!named && !note_named(selector)) throw Refused("'" + selector + "' is not an algorithm id");
+bool Catalog::visit_engine(const Selector& selector, const Visitor& visitor) {
+  const AlgorithmId& named = selector.pattern;
+  if (!named.choice.knobs.empty()) return visitor(named, 0);
+  // An id that cannot run goes on as a selector, since people edit picks by hand.
+  if (selector.exact && visitor(named, 0)) return true;
+  const Engine engine = engine_at(graph(), named.choice.engine);
+  if (engine.refusal.empty() && engine.knobs.empty()) return visitor(named, engine.notes);
 
-  // A family leaves the choice to us, so it keeps to what PyTorch would allow.
-  const auto offer = [&](const std::string& id, Notes notes) {
-    return selects(selector, id, notes) &&
-           (named || exclusion(problem_, architecture_, id, notes).empty()) && visit(id, notes);
-  };
   auto configs = every_ranked();
-  // `eng3` is also the full id of engine 3 without knobs, if cuDNN lists it so.
-  std::stable_partition(configs.begin(), configs.end(),
-                        [&](const EngineConfig* c) { return c->choice.id() == selector; });
-  for (const EngineConfig* config : configs) {
-    if (offer(config->choice.id(), config->notes)) return true;
-  }
-  if (named) {
-    try {
-      make_config(graph(), *named);
-    } catch (const Refused&) {
-      if (visit(selector, 0)) return true;  // lets the caller hear cuDNN's reason
-    }
+  std::erase_if(configs, [&](auto* config) { return config->id.choice.engine != engine.index; });
+  // `eng3` is also the whole id of engine 3 with no knobs set, if cuDNN lists it so.
+  std::ranges::stable_partition(configs, [&](auto* config) { return config->id == named; });
+  return std::ranges::any_of(configs, [&](auto* c) { return visitor(c->id, c->notes); }) ||
+         std::ranges::any_of(guesses_for(engine),
+                             [&](auto& guess) { return visitor(guess, engine.notes); });
+}
+
+// A family leaves the choice to us, so it keeps to what PyTorch would allow.
+bool Catalog::visit_family(const Selector& selector, const Visitor& visitor) {
+  const auto offer = [&](const AlgorithmId& id, Notes notes) {
+    return selector.selects(id, notes) && policy_.exclusion(id, notes).empty() &&
+           visitor(id, notes);
+  };
+  for (const EngineConfig* config : every_ranked()) {
+    if (offer(config->id, config->notes)) return true;
   }
   for (const Engine& engine : all_engines(graph())) {
     if (!engine.refusal.empty()) continue;
-    for (const EngineChoice& guess : guesses_for(engine)) {
-      if (offer(guess.id(), engine.notes)) return true;
+    for (const AlgorithmId& guess : guesses_for(engine)) {
+      if (offer(guess, engine.notes)) return true;
     }
   }
-  if (named || !target_.handle) return false;
-  for (const LegacyChoice& choice : LegacyChoice::all(problem_)) {
-    if (offer(choice.id(problem_), choice.notes(problem_))) return true;
-  }
-  return false;
+  return target_.handle && std::ranges::any_of(LegacyChoice::all(problem_), [&](auto& choice) {
+           return offer(choice.id(problem_), choice.notes(problem_));
+         });
 }
 
-std::unique_ptr<Runner> Catalog::build(const std::string& id) {
-  if (is_legacy_id(id)) {
-    if (!target_.handle) throw Refused("the legacy API needs a real GPU");
-    return make_legacy_runner(target_.handle, problem_, LegacyChoice::parse(problem_, id));
-  }
-  const auto choice = EngineChoice::parse(id);
-  if (!choice) throw Refused("'" + id + "' is not an algorithm id");
+bool Catalog::visit(const Selector& selector, const Visitor& visitor) {
+  if (selector.is_heuristic()) return visit_heuristic(visitor);
+  if (selector.family && selector.pattern.routes.empty()) return visit_family(selector, visitor);
+  if (!selector.pattern.is_cudnn()) throw Refused(selector.text + " is not one of cuDNN's");
+  if (selector.pattern.kind == AlgorithmId::Kind::Engine) return visit_engine(selector, visitor);
+  const LegacyChoice choice = LegacyChoice::named(problem_, selector.pattern);
+  return visitor(choice.id(problem_), choice.notes(problem_));
+}
+
+std::unique_ptr<Runner> Catalog::build_engine(const AlgorithmId& id) {
   try {
-    return std::make_unique<Plan>(graph(), make_config(graph(), *choice));
+    return std::make_unique<Plan>(graph(), make_config(graph(), id.choice));
   } catch (const Refused&) {
     // The heuristics can hand out knob values that cuDNN rejects when they are set by hand.
     for (const EngineConfig* config : every_ranked()) {
-      if (config->choice.id() == choice->id()) return std::make_unique<Plan>(graph(), *config);
+      if (config->id == id) return std::make_unique<Plan>(graph(), *config);
     }
     throw;
   }
 }
 
-std::unique_ptr<Runner> Catalog::build_selected(const std::string& selector) {
+std::unique_ptr<Runner> Catalog::build(const AlgorithmId& id) {
+  const auto insist = [&](Notes notes) {
+    if (const auto reason = policy_.prohibition(id, notes); !reason.empty()) throw Refused(reason);
+  };
+  insist(0);  // its notes are known only once it is built
   std::unique_ptr<Runner> runner;
-  std::string reason;
-  const Visitor attempt = [&](const std::string& id, Notes) {
+  if (id.kind == AlgorithmId::Kind::Engine) {
+    runner = build_engine(id);
+  } else if (target_.handle) {
+    runner = make_legacy_runner(target_.handle, problem_, LegacyChoice::named(problem_, id));
+  } else {
+    throw Refused("the legacy API needs a real GPU");
+  }
+  insist(runner->notes);
+  return runner;
+}
+
+std::unique_ptr<Runner> Catalog::build(const Selector& selector) {
+  std::unique_ptr<Runner> runner;
+  Refusals refusals;
+  visit(selector, [&](const AlgorithmId& id, Notes) {
     try {
       runner = build(id);
     } catch (const Refused& refusal) {
-      if (reason.empty()) reason = refusal.what();
+      refusals.add(refusal);
     }
     return runner != nullptr;
-  };
-  selector.empty() ? visit_eligible(attempt) : visit_selected(selector, attempt);
-  if (!runner) throw Refused(reason.empty() ? "cuDNN has no such algorithm for it" : reason);
+  });
+  if (!runner) throw refusals.verdict();
   return runner;
 }
 

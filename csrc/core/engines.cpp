@@ -1,7 +1,5 @@
 #include "core/engines.h"
 
-#include <charconv>
-
 namespace convscope {
 namespace {
 
@@ -42,10 +40,17 @@ EngineConfig read_config(Descriptor config) {
     choice.knobs[knob_type(knob, CUDNN_ATTR_KNOB_CHOICE_KNOB_TYPE)] =
         read_integer(knob.raw(), CUDNN_ATTR_KNOB_CHOICE_KNOB_VALUE);
   }
-  return {std::move(choice), engine_notes(engine), std::move(config)};
+  return {AlgorithmId::of_engine(std::move(choice)), engine_notes(engine), std::move(config)};
+}
+
+int64_t engine_count(const Graph& graph) {
+  return read_integer(graph.descriptor().raw(), CUDNN_ATTR_OPERATIONGRAPH_ENGINE_GLOBAL_COUNT);
 }
 
 Descriptor make_engine(const Graph& graph, int64_t index) {
+  if (const int64_t count = engine_count(graph); index >= count) {
+    throw Refused("this pass has engines 0 to " + std::to_string(count - 1));
+  }
   Descriptor engine(CUDNN_BACKEND_ENGINE_DESCRIPTOR);
   engine.set(CUDNN_ATTR_ENGINE_OPERATION_GRAPH, graph.descriptor());
   engine.set(CUDNN_ATTR_ENGINE_GLOBAL_INDEX, index);
@@ -55,37 +60,7 @@ Descriptor make_engine(const Graph& graph, int64_t index) {
   return engine;
 }
 
-int64_t engine_count(const Graph& graph) {
-  return read_integer(graph.descriptor().raw(), CUDNN_ATTR_OPERATIONGRAPH_ENGINE_GLOBAL_COUNT);
-}
-
 }  // namespace
-
-std::optional<EngineChoice> EngineChoice::parse(const std::string& id) {
-  const char *at = id.data(), *end = at + id.size();
-  const auto number_after = [&](std::string_view prefix, int64_t& value) {
-    if (std::string_view(at, end - at).substr(0, prefix.size()) != prefix) return false;
-    const auto parsed = std::from_chars(at + prefix.size(), end, value);
-    at = parsed.ptr;
-    return parsed.ec == std::errc();
-  };
-  EngineChoice choice;
-  if (!number_after("eng", choice.engine)) return std::nullopt;
-  while (at != end) {
-    int64_t type = 0, value = 0;
-    if (!number_after("_k", type) || !number_after("=", value)) return std::nullopt;
-    choice.knobs[type] = value;
-  }
-  return choice;
-}
-
-std::string EngineChoice::id() const {
-  std::string text = "eng" + std::to_string(engine);
-  for (const auto& [type, value] : knobs) {
-    text += "_k" + std::to_string(type) + "=" + std::to_string(value);
-  }
-  return text;
-}
 
 Json Engine::to_json() const {
   std::vector<Json> ranges;
@@ -95,21 +70,20 @@ Json Engine::to_json() const {
                                    {"maximum", knob.maximum},
                                    {"stride", knob.stride}}));
   }
-  return Json::object({{"id", "eng" + std::to_string(index)},
+  return Json::object({{"id", AlgorithmId::of_engine({index, {}}).text()},
                        {"notes", note_names(notes)},
                        {"knobs", ranges},
                        {"refusal", Json::or_null(refusal)},
                        {"exclusion", Json::or_null(exclusion)}});
 }
 
-std::vector<EngineConfig> ranked_configs(const Graph& graph, Heuristic heuristic, int most) {
+std::vector<EngineConfig> ranked_configs(const Graph& graph, List list, int most) {
   // INSTANT is the name under which PyTorch asks for mode A.
-  constexpr cudnnBackendHeurMode_t modes[] = {CUDNN_HEUR_MODE_INSTANT, CUDNN_HEUR_MODE_B,
-                                              CUDNN_HEUR_MODE_FALLBACK};
+  constexpr cudnnBackendHeurMode_t modes[] = {CUDNN_HEUR_MODE_INSTANT, CUDNN_HEUR_MODE_FALLBACK,
+                                              CUDNN_HEUR_MODE_B};
   Descriptor query(CUDNN_BACKEND_ENGINEHEUR_DESCRIPTOR);
   query.set(CUDNN_ATTR_ENGINEHEUR_OPERATION_GRAPH, graph.descriptor());
-  query.set(CUDNN_ATTR_ENGINEHEUR_MODE, CUDNN_TYPE_HEUR_MODE, 1,
-            &modes[static_cast<size_t>(heuristic)]);
+  query.set(CUDNN_ATTR_ENGINEHEUR_MODE, CUDNN_TYPE_HEUR_MODE, 1, &modes[static_cast<size_t>(list)]);
   if (graph.target().properties) {
     query.set(CUDNN_ATTR_ENGINEHEUR_DEVICEPROP, *graph.target().properties);
   }
@@ -118,7 +92,10 @@ std::vector<EngineConfig> ranked_configs(const Graph& graph, Heuristic heuristic
     query.finalize("heuristics");
     results = read_children(query.raw(), CUDNN_ATTR_ENGINEHEUR_RESULTS,
                             CUDNN_BACKEND_ENGINECFG_DESCRIPTOR, most);
-  } catch (const Refused&) {
+  } catch (const Refused& refusal) {
+    // An empty list is remembered, so one bad moment must not pass for it. B is only a second
+    // opinion, and must not stand in the way of the others.
+    if (!refusal.is_lasting() && list != List::B) throw;
     return {};
   }
   std::vector<EngineConfig> configs;
@@ -126,32 +103,34 @@ std::vector<EngineConfig> ranked_configs(const Graph& graph, Heuristic heuristic
   return configs;
 }
 
-std::vector<Engine> all_engines(const Graph& graph) {
-  std::vector<Engine> engines(engine_count(graph));
-  for (size_t index = 0; index < engines.size(); ++index) {
-    Engine& engine = engines[index];
-    engine.index = index;
-    try {
-      const Descriptor descriptor = make_engine(graph, index);
-      engine.notes = engine_notes(descriptor);
-      for (const Descriptor& knob : read_children(descriptor.raw(), CUDNN_ATTR_ENGINE_KNOB_INFO,
-                                                  CUDNN_BACKEND_KNOB_INFO_DESCRIPTOR, kMostKnobs)) {
-        engine.knobs.push_back({knob_type(knob, CUDNN_ATTR_KNOB_INFO_TYPE),
-                                read_integer(knob.raw(), CUDNN_ATTR_KNOB_INFO_MINIMUM_VALUE),
-                                read_integer(knob.raw(), CUDNN_ATTR_KNOB_INFO_MAXIMUM_VALUE),
-                                read_integer(knob.raw(), CUDNN_ATTR_KNOB_INFO_STRIDE)});
-      }
-    } catch (const Refused& refusal) {
-      engine.refusal = refusal.what();
+Engine engine_at(const Graph& graph, int64_t index) {
+  Engine engine;
+  engine.index = index;
+  try {
+    const Descriptor descriptor = make_engine(graph, index);
+    engine.notes = engine_notes(descriptor);
+    for (const Descriptor& knob : read_children(descriptor.raw(), CUDNN_ATTR_ENGINE_KNOB_INFO,
+                                                CUDNN_BACKEND_KNOB_INFO_DESCRIPTOR, kMostKnobs)) {
+      engine.knobs.push_back({knob_type(knob, CUDNN_ATTR_KNOB_INFO_TYPE),
+                              read_integer(knob.raw(), CUDNN_ATTR_KNOB_INFO_MINIMUM_VALUE),
+                              read_integer(knob.raw(), CUDNN_ATTR_KNOB_INFO_MAXIMUM_VALUE),
+                              read_integer(knob.raw(), CUDNN_ATTR_KNOB_INFO_STRIDE)});
     }
+  } catch (const Refused& refusal) {
+    engine.refusal = refusal.what();
+  }
+  return engine;
+}
+
+std::vector<Engine> all_engines(const Graph& graph) {
+  std::vector<Engine> engines;
+  for (int64_t index = 0, count = engine_count(graph); index < count; ++index) {
+    engines.push_back(engine_at(graph, index));
   }
   return engines;
 }
 
 EngineConfig make_config(const Graph& graph, const EngineChoice& choice) {
-  if (const int64_t count = engine_count(graph); choice.engine < 0 || choice.engine >= count) {
-    throw Refused("this pass has engines 0 to " + std::to_string(count - 1));
-  }
   const Descriptor engine = make_engine(graph, choice.engine);
   std::vector<Descriptor> knobs;
   for (const auto& [type, value] : choice.knobs) {
@@ -165,7 +144,7 @@ EngineConfig make_config(const Graph& graph, const EngineChoice& choice) {
   config.set(CUDNN_ATTR_ENGINECFG_ENGINE, engine);
   if (!knobs.empty()) config.set(CUDNN_ATTR_ENGINECFG_KNOB_CHOICES, knobs);
   config.finalize("engine configuration");
-  return {choice, engine_notes(engine), std::move(config)};
+  return {AlgorithmId::of_engine(choice), engine_notes(engine), std::move(config)};
 }
 
 EngineConfig config_of_plan(RawDescriptor plan) {

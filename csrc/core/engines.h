@@ -1,25 +1,13 @@
-// The graph API's engines: their ids, their knobs, and cuDNN's rankings of them.
+// The graph API's engines: their knobs, and cuDNN's rankings of them.
 #pragma once
 
-#include <map>
-#include <optional>
-
+#include "core/candidate.h"
 #include "core/graph.h"
-#include "core/notes.h"
 
 namespace convscope {
 
-// An engine with knob values, written `eng46_k2=4_k5=2`. Knob types stay integers: the enum grows.
-struct EngineChoice {
-  int64_t engine = 0;
-  std::map<int64_t, int64_t> knobs;
-
-  static std::optional<EngineChoice> parse(const std::string& id);
-  std::string id() const;
-};
-
 struct EngineConfig {
-  EngineChoice choice;
+  AlgorithmId id;
   Notes notes = 0;
   Descriptor descriptor;
 };
@@ -38,10 +26,9 @@ struct Engine {
   Json to_json() const;
 };
 
-enum class Heuristic { A, B, Fallback };
-
 // Best first; all, or the first `most`. A list that cuDNN cannot make for this problem is empty.
-std::vector<EngineConfig> ranked_configs(const Graph& graph, Heuristic heuristic, int most = -1);
+std::vector<EngineConfig> ranked_configs(const Graph& graph, List list, int most = -1);
+Engine engine_at(const Graph& graph, int64_t index);
 std::vector<Engine> all_engines(const Graph& graph);
 
 EngineConfig make_config(const Graph& graph, const EngineChoice& choice);

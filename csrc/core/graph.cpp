@@ -60,9 +60,13 @@ Descriptor convolution_descriptor(const Problem& p) {
 
 Target Target::described_by(const std::string& properties_json) {
   auto properties = std::make_shared<Descriptor>(CUDNN_BACKEND_DEVICEPROP_DESCRIPTOR);
-  properties->set(CUDNN_ATTR_DEVICEPROP_JSON_REPRESENTATION, CUDNN_TYPE_CHAR,
-                  properties_json.size() + 1, properties_json.c_str());
-  properties->finalize("device properties");
+  try {
+    properties->set(CUDNN_ATTR_DEVICEPROP_JSON_REPRESENTATION, CUDNN_TYPE_CHAR,
+                    properties_json.size() + 1, properties_json.c_str());
+    properties->finalize("device properties");
+  } catch (const Refused& refusal) {
+    throw std::invalid_argument(refusal.what());
+  }
   return {nullptr, properties};
 }
 

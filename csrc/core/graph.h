@@ -13,7 +13,7 @@ struct Target {
   cudnnHandle_t handle = nullptr;
   std::shared_ptr<Descriptor> properties;
 
-  static Target described_by(const std::string& properties_json);
+  static Target described_by(const std::string& properties_json);  // throws std::invalid_argument
 };
 
 std::string device_properties_json(int device);

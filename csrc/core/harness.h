@@ -1,45 +1,54 @@
-// Made-up tensors for one problem, and the one result check that every algorithm faces.
+// Made-up tensors for one problem, and the trials on them that every algorithm faces.
 #pragma once
 
-#include <vector>
+#include <map>
 
-#include "core/kernels.h"
-#include "core/memory.h"
+#include "core/reference.h"
 #include "core/runner.h"
 
 namespace convscope {
 
-struct Verdict {
-  double error = 0;   // relative L2 distance from the float64 reference, over the samples
-  std::string fault;  // empty if the result is right
-
-  Json to_json() const;
-};
-
 class Harness {
  public:
+  // What one run left behind.
+  struct Product {
+    const void* result;    // packed in the problem's layout, and valid until the next run
+    std::string trespass;  // which guard bytes it broke, in words; empty if none
+  };
+  // Computes the result from data(), into memory that it has first filled with NaN.
+  using Run = std::function<Product()>;
+
   Harness(const Problem& problem, Place place);
 
   const Place& place() const { return place_; }
-  Pointers data() const;
+  Pointers data() const;          // outside a check, the operands hold noise
   void* workspace(size_t bytes);  // valid until a larger one is asked for
   void release_workspace() { workspace_ = {}; }
 
-  // Runs it once, between guard bytes, and judges what it wrote.
-  Verdict check_runner(const Runner& runner, cudnnHandle_t handle);
-  // Judges a result made from data() by other means. It must be packed in the problem's layout.
-  Verdict check_result(void* result);
+  // A cuDNN algorithm, between guard bytes.
+  Run guarded(const Runner& runner, cudnnHandle_t handle);
+
+  // Runs it once on each kind of data. An algorithm that is right on finite numbers and loses
+  // others is not called wrong, since PyTorch picks some itself: it gets kLosesNonFinite.
+  Verdict check(const Run& run);
+  bool loses_non_finite(const Run& run);
 
  private:
-  kernels::Tensor tensor(Role role, void* data) const;
-  kernels::Convolution convolution() const;
-  void compute_reference();
+  enum class Data {
+    Noise,      // centred on zero, so that errors have nothing to hide behind
+    Lifelike,   // with a mean, as after a ReLU, so that a sum kept in too few bits stalls
+    NonFinite,  // makes every result -Inf, +Inf or NaN
+  };
+
+  kernels::Pattern pattern(Data data, Role role) const;
+  void fill(Data data);
+  Verdict trial(Data data, const Run& run);
 
   Problem problem_;
   Place place_;
   std::array<GuardedBuffer, 3> buffers_;
   GuardedBuffer workspace_;
-  std::vector<double> reference_;
+  std::map<Data, Reference> references_;
 };
 
 }  // namespace convscope

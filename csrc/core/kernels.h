@@ -66,9 +66,8 @@ CONVSCOPE_SHARED double load(const Array& a, Index i) {
   return bits >> 15 ? -magnitude : magnitude;
 }
 
-// Uniform in (-scale, scale), from the index alone: no random state is read or changed.
-CONVSCOPE_SHARED void store_noise(const Array& a, Index i, Bits seed, double scale) {
-  const double value = ((scramble(i + (seed << 48)) >> 11) * 0x1p-52 - 1) * scale;
+// Rounds towards zero.
+CONVSCOPE_SHARED void store(const Array& a, Index i, double value) {
   const unsigned bits = same_bits<unsigned>(static_cast<float>(value));
   if (a.dtype == kFloat64) {
     static_cast<double*>(a.data)[i] = value;
@@ -78,9 +77,29 @@ CONVSCOPE_SHARED void store_noise(const Array& a, Index i, Bits seed, double sca
     static_cast<unsigned short*>(a.data)[i] = bits >> 16;
   } else {
     const int exponent = static_cast<int>(bits >> 23 & 255) - 112;
-    static_cast<unsigned short*>(a.data)[i] =
-        exponent <= 0 ? 0 : (bits >> 16 & 0x8000) | exponent << 10 | (bits >> 13 & 1023);
+    const unsigned magnitude = value != value   ? 0x7E00
+                               : exponent >= 31 ? 0x7C00
+                               : exponent > 0
+                                   ? exponent << 10 | (bits >> 13 & 1023)
+                                   : static_cast<unsigned>((value < 0 ? -value : value) * 0x1p24);
+    static_cast<unsigned short*>(a.data)[i] = (bits >> 16 & 0x8000) | magnitude;
   }
+}
+
+// Made-up values, from the index alone: no random state is read or changed.
+struct Pattern {
+  Bits seed;
+  double mean, spread;  // uniform within `spread` of `mean`
+  int rectified;        // negative values become zero
+  // If there are `channels`, each `period` elements long, they are in turn negated, kept and NaN.
+  Index period, channels;
+};
+
+CONVSCOPE_SHARED double made_up(const Pattern& p, Index i) {
+  const double value = p.mean + ((scramble(i + (p.seed << 48)) >> 11) * 0x1p-52 - 1) * p.spread;
+  if (p.rectified && value < 0) return 0;
+  const int turn = p.channels ? i / p.period % p.channels % 3 : 1;
+  return turn == 0 ? -value : turn == 1 ? value : same_bits<double>(0x7FF8ull << 48);
 }
 
 CONVSCOPE_SHARED bool is_finite(double value) { return value - value == 0; }
@@ -95,16 +114,9 @@ CONVSCOPE_SHARED double element(const Tensor& t, const Index* at) {
   return load(t.array, offset);
 }
 
-// Every element if there are few enough; otherwise the first, the last and a scatter between.
-CONVSCOPE_SHARED void locate_sample(const Tensor& t, Index sample, Index samples, Index* at) {
-  const Index count = t.array.count;
-  Index linear = count == samples || sample == 0 ? sample
-                 : sample == 1                   ? count - 1
-                                                 : static_cast<Index>(scramble(sample) % count);
-  for (int d = 4; d >= 0; --d) {
-    at[d] = linear % t.size[d];
-    linear /= t.size[d];
-  }
+// The position of the element at this offset, in a tensor with no gaps.
+CONVSCOPE_SHARED void locate(const Tensor& t, Index offset, Index* at) {
+  for (int d = 0; d < 5; ++d) at[d] = t.size[d] == 1 ? 0 : offset / t.stride[d] % t.size[d];
 }
 
 // One product of the sum that defines the result's element `at`.
@@ -144,32 +156,52 @@ CONVSCOPE_SHARED double term(const Convolution& c, const Index* at, Index which)
   return element(c.x, x) * (c.operation == kForward ? element(c.w, w) : element(c.y, y));
 }
 
+// What one element of the result should be, and the sum of the squares of its terms.
+struct Truth {
+  double value, squares;
+};
+
+// Over every `step`th term, from `first`.
+CONVSCOPE_SHARED Truth add_terms(const Convolution& c, Index offset, Index first, Index step) {
+  Index at[5];
+  locate(result_of(c), offset, at);
+  Truth truth = {0, 0};
+  for (Index i = first; i < c.terms; i += step) {
+    const double product = term(c, at, i);
+    truth.value += product;
+    truth.squares += product * product;
+  }
+  return truth;
+}
+
 #ifdef __CUDACC_RTC__
 
 __device__ inline Index first_index() { return Index(blockIdx.x) * blockDim.x + threadIdx.x; }
 __device__ inline Index index_step() { return Index(gridDim.x) * blockDim.x; }
 
-extern "C" __global__ void convscope_fill(Array a, Bits seed, double scale) {
-  for (Index i = first_index(); i < a.count; i += index_step()) store_noise(a, i, seed, scale);
+extern "C" __global__ void convscope_fill(Array a, Pattern pattern) {
+  for (Index i = first_index(); i < a.count; i += index_step()) store(a, i, made_up(pattern, i));
 }
 
-// One block a sample. `sums` starts at zero.
-extern "C" __global__ void convscope_reference(Convolution c, double* sums) {
-  Index at[5];
-  locate_sample(result_of(c), blockIdx.x, gridDim.x, at);
-  double sum = 0;
-  for (Index i = threadIdx.x; i < c.terms; i += blockDim.x) sum += term(c, at, i);
-  atomicAdd(sums + blockIdx.x, sum);
+// One block a sample. `truths` starts at zero.
+extern "C" __global__ void convscope_reference(Convolution c, const Index* offsets, Truth* truths) {
+  if (threadIdx.x >= c.terms) return;
+  const Truth part = add_terms(c, offsets[blockIdx.x], threadIdx.x, blockDim.x);
+  atomicAdd(&truths[blockIdx.x].value, part.value);
+  atomicAdd(&truths[blockIdx.x].squares, part.squares);
 }
 
-// Writes the samples, and after them 1 if any element at all is not finite.
-extern "C" __global__ void convscope_inspect(Tensor t, Index samples, double* values) {
-  for (Index i = first_index(); i < t.array.count; i += index_step()) {
-    if (!is_finite(load(t.array, i))) values[samples] = 1;
-    if (i >= samples) continue;
-    Index at[5];
-    locate_sample(t, i, samples, at);
-    values[i] = element(t, at);
+extern "C" __global__ void convscope_gather(Array a, Index samples, const Index* offsets,
+                                            double* values) {
+  if (first_index() < samples) values[first_index()] = load(a, offsets[first_index()]);
+}
+
+// Lowers `first` to the offset of the first element that is not finite.
+extern "C" __global__ void convscope_scan(Array a, Bits* first) {
+  for (Index i = first_index(); i < a.count; i += index_step()) {
+    if (is_finite(load(a, i))) continue;
+    atomicMin(first, Bits(i));
+    return;
   }
 }
 

@@ -42,6 +42,7 @@ class Module {
 };
 
 Kernel core_kernel(const char* name);  // from kernels.h, for the current device
+constexpr unsigned kCoreBlocks = 2048, kCoreThreads = 256;  // for those that stride over an array
 
 int device_attribute(cudaDeviceAttr attribute);  // of the current device
 int current_architecture();                      // 90 for sm_90

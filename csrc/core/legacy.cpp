@@ -8,7 +8,6 @@
 namespace convscope {
 namespace {
 
-const std::string kLegacyPrefix = "legacy:";
 const std::vector<std::string> kMathNames = {"DEFAULT", "TENSOR_OP", "TENSOR_OP_ALLOW_CONVERSION",
                                              "FMA"};
 // Each algorithm can be listed once for each of two math types.
@@ -157,22 +156,18 @@ class LegacyRunner final : public Runner {
 
 }  // namespace
 
-bool is_legacy_id(const std::string& id) { return id.rfind(kLegacyPrefix, 0) == 0; }
-
-LegacyChoice LegacyChoice::parse(const Problem& problem, const std::string& id) {
+LegacyChoice LegacyChoice::named(const Problem& problem, const AlgorithmId& id) {
   const auto& names = legacy_names(problem);
-  const size_t plus = id.find('+');
-  const std::string name = id.substr(0, plus).substr(kLegacyPrefix.size());
-  const auto found = std::find(names.begin(), names.end(), name);
+  const auto found = std::ranges::find(names, id.legacy_name);
   if (found == names.end()) {
-    std::string message = "this pass has no legacy algorithm " + name + "; it has";
+    std::string message = "this pass has no legacy algorithm " + id.legacy_name + "; it has";
     for (const std::string& known : names) message += " " + known;
     throw Refused(message);
   }
   LegacyChoice choice{static_cast<int>(found - names.begin()), plain_math(problem)};
-  if (plus != std::string::npos) {
-    const auto math = std::find(kMathNames.begin(), kMathNames.end(), id.substr(plus + 1));
-    if (math == kMathNames.end()) throw Refused("unknown math type " + id.substr(plus + 1));
+  if (!id.legacy_math.empty()) {
+    const auto math = std::ranges::find(kMathNames, id.legacy_math);
+    if (math == kMathNames.end()) throw Refused("unknown math type " + id.legacy_math);
     choice.math = static_cast<cudnnMathType_t>(math - kMathNames.begin());
   }
   return choice;
@@ -186,9 +181,12 @@ std::vector<LegacyChoice> LegacyChoice::all(const Problem& problem) {
   return choices;
 }
 
-std::string LegacyChoice::id(const Problem& problem) const {
-  const std::string base = kLegacyPrefix + legacy_names(problem).at(algorithm);
-  return math == plain_math(problem) ? base : base + "+" + kMathNames.at(math);
+// IMPLICIT_PRECOMP_GEMM and ALGO_1 both stand second in their enums.
+LegacyChoice LegacyChoice::usual(const Problem& problem) { return {1, search_math(problem)}; }
+
+AlgorithmId LegacyChoice::id(const Problem& problem) const {
+  return AlgorithmId::of_legacy(legacy_names(problem).at(algorithm),
+                                math == plain_math(problem) ? "" : kMathNames.at(math));
 }
 
 Notes LegacyChoice::notes(const Problem& problem) const {

@@ -15,13 +15,13 @@ struct LegacyChoice {
   int algorithm = 0;
   cudnnMathType_t math = CUDNN_DEFAULT_MATH;
 
-  static LegacyChoice parse(const Problem& problem, const std::string& id);  // throws Refused
+  static LegacyChoice named(const Problem& problem, const AlgorithmId& id);  // throws Refused
   static std::vector<LegacyChoice> all(const Problem& problem);              // with plain math
-  std::string id(const Problem& problem) const;
+  // The one that PyTorch's legacy mode takes unasked when determinism is on.
+  static LegacyChoice usual(const Problem& problem);
+  AlgorithmId id(const Problem& problem) const;
   Notes notes(const Problem& problem) const;
 };
-
-bool is_legacy_id(const std::string& id);
 
 struct LegacyResult {
   LegacyChoice choice;

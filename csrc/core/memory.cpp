@@ -22,6 +22,14 @@ void Place::set(void* data, int byte, size_t bytes) const {
   }
 }
 
+void Place::write(void* data, const void* host, size_t bytes) const {
+  if (gpu) {
+    check(cudaMemcpyAsync(data, host, bytes, cudaMemcpyHostToDevice, stream), "writing memory");
+  } else {
+    std::memcpy(data, host, bytes);
+  }
+}
+
 void Place::read(void* host, const void* data, size_t bytes) const {
   if (gpu) {
     check(cudaMemcpyAsync(host, data, bytes, cudaMemcpyDeviceToHost, stream), "reading memory");

@@ -18,7 +18,8 @@ struct Place {
   std::function<std::shared_ptr<void>(size_t bytes)> allocate;  // throws Refused when out of memory
 
   void set(void* data, int byte, size_t bytes) const;
-  void read(void* host, const void* data, size_t bytes) const;  // waits for the stream
+  void write(void* data, const void* host, size_t bytes) const;  // done with `host` on return
+  void read(void* host, const void* data, size_t bytes) const;   // waits for the stream
   void synchronize() const;
 };
 

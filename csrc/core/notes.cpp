@@ -17,6 +17,7 @@ std::string note_name(int bit) {
   if (bit < static_cast<int>(numerical.size())) return numerical[bit];
   if (1u << bit == kRuntimeCompiled) return "runtime_compiled";
   if (1u << bit == kSpreadsNonFinite) return "spreads_nan_and_inf";
+  if (1u << bit == kLosesNonFinite) return "loses_nan_or_inf";
   return "note_" + std::to_string(bit);  // newer than this list
 }
 

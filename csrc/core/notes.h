@@ -18,6 +18,7 @@ constexpr Notes kWinograd = 1u << 5;
 constexpr int kNumericalNoteBits = 24;
 constexpr Notes kRuntimeCompiled = 1u << 24;
 constexpr Notes kSpreadsNonFinite = 1u << 25;
+constexpr Notes kLosesNonFinite = 1u << 26;  // only the result check can tell
 
 std::vector<std::string> note_names(Notes notes);
 Notes note_named(const std::string& name);  // 0 if there is none

@@ -14,7 +14,7 @@ Plan::Plan(const Graph& graph, const EngineConfig& config)
     plan_.set(CUDNN_ATTR_EXECUTION_PLAN_DEVICEPROP, *target.properties);
   }
   plan_.finalize("plan");
-  id = config.choice.id();
+  id = config.id;
   notes = config.notes;
   workspace_bytes = read_integer(plan_.raw(), CUDNN_ATTR_EXECUTION_PLAN_WORKSPACE_SIZE);
 }

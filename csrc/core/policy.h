@@ -1,34 +1,42 @@
-// PyTorch's rules for which engines it may pick.
+// PyTorch's rules for which algorithms it may pick, and in what order. This is their one owner:
+// Python is given the conclusions.
 #pragma once
 
-#include <optional>
-#include <string>
-#include <vector>
-
-#include "core/notes.h"
-#include "core/operation.h"
+#include "core/candidate.h"
+#include "core/errata.h"
 
 namespace convscope {
 
-// An engine that PyTorch never uses. A zero rank or architecture stands for any.
-struct Erratum {
-  Operation operation;
-  int64_t engine;
-  int64_t rank;
-  int64_t architecture;  // 90 for sm_90
-};
+class Policy {
+ public:
+  // Reads the environment now. PyTorch reads it at its first convolution, so a script may set it
+  // long after convscope has loaded.
+  Policy(const Problem& problem, int architecture);
 
-// These depend on the torch version and the environment. Set once, before any other use.
-struct Policy {
-  std::vector<Erratum> errata;
-  bool heuristic_b = false;
+  // Why this must not run, whoever asks for it: it breaks a setting, or PyTorch bans it.
+  std::string prohibition(const AlgorithmId& id, Notes notes) const;
+  // Why nothing should choose it on the user's behalf. They may still force it by name.
+  std::string exclusion(const AlgorithmId& id, Notes notes) const;
+
+  std::vector<List> heuristic_order() const;
+  void assess(Candidate& candidate, bool pytorch_uses_cudnn) const;
+  const std::vector<std::string>& doubts() const { return errata_.doubts(); }
+
+ private:
+  std::string why_not_picked(const Candidate& candidate, bool pytorch_uses_cudnn) const;
+
+  Problem problem_;
+  int architecture_;
+  Errata errata_;
+  bool mode_b_;
 };
-Policy& policy();
 
 // Which of the user's settings these notes would break; empty if none.
 std::string broken_setting(const Problem& problem, Notes notes);
+// Why the user has ruled this algorithm's API out; empty if they have not.
+std::string outside_chosen_api(const AlgorithmId& id);
 
-// Why PyTorch would not pick this algorithm; empty if it may.
-std::string exclusion(const Problem& problem, int architecture, const std::string& id, Notes notes);
+// The backend that PyTorch would choose on a GPU. Where there is one, ask PyTorch instead.
+std::string predicted_backend(const Problem& problem);
 
 }  // namespace convscope

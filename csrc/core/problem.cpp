@@ -186,15 +186,28 @@ Problem Problem::lifted() const {
 }
 
 std::string Problem::describe() const {
-  std::string text = joined(input.data(), rank + 2) + " * " + joined(weight.data(), rank + 2);
-  const Problem plain;
-  if (stride != plain.stride) text += " s" + joined(stride.data(), rank);
-  if (padding != plain.padding) text += " p" + joined(padding.data(), rank);
-  if (dilation != plain.dilation) text += " d" + joined(dilation.data(), rank);
+  std::string text = joined(input.data(), rank + 2) + " >" + std::to_string(shape(kOutput)[1]);
+  const auto add = [&](const char* letter, const int64_t* values, int64_t usual) {
+    const bool alike = std::count(values, values + rank, values[0]) == rank;
+    if (!alike || values[0] != usual) text += letter + joined(values, alike ? 1 : rank);
+  };
+  add(" k", &weight[2], 0);
+  add(" s", stride.data(), 1);
+  add(" p", padding.data(), 0);
+  add(" d", dilation.data(), 1);
   if (groups != 1) text += " g" + std::to_string(groups);
-  if (transposed) text += " transposed";
-  text += std::string(" ") + name_of(dtype);
+  add(" op", output_padding.data(), 0);
+  if (transposed) text += " T";
+
+  text += std::array{" fp32", " fp16", " bf16", " fp64"}[static_cast<size_t>(dtype)];
   if (channels_last) text += " channels_last";
+  if (forbids_tf32()) text += " no-TF32";
+  if (deterministic) text += " deterministic";
+  const int64_t first = alignment[operands()[0]], second = alignment[operands()[1]];
+  if (std::min(first, second) < kFullAlignment) {
+    text += " aligned-" + std::to_string(first);
+    if (second != first) text += "," + std::to_string(second);
+  }
   return text + " " + name_of(pass);
 }
 

@@ -57,11 +57,12 @@ struct Problem {
 
   // cuDNN has no 1-D convolutions: they run as 2-D with height 1.
   Problem lifted() const;
+  bool is_depthwise() const { return !transposed && groups > 1 && groups == input[1]; }
   bool forbids_tf32() const { return dtype == DType::Float32 && !allow_tf32; }
 
   std::string_view bytes() const { return {reinterpret_cast<const char*>(this), sizeof *this}; }
   bool operator==(const Problem& other) const { return bytes() == other.bytes(); }
-  std::string describe() const;
+  std::string describe() const;  // as Python's str() spells it
   Json to_json() const;
 };
 

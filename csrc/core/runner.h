@@ -2,9 +2,7 @@
 
 #include <cudnn.h>
 
-#include <string>
-
-#include "core/notes.h"
+#include "core/ids.h"
 #include "core/problem.h"
 
 namespace convscope {
@@ -17,7 +15,7 @@ class Runner {
   // Queues the work on the handle's stream. Throws Refused if cuDNN declines at this late stage.
   virtual void run(cudnnHandle_t handle, const Pointers& data, void* workspace) const = 0;
 
-  std::string id;
+  AlgorithmId id;
   Notes notes = 0;
   int64_t workspace_bytes = 0;
 };

@@ -3,15 +3,22 @@
 
 #include "aten/call.h"
 #include "force/origin.h"
+#include "record/outcome.h"
 
 namespace convscope {
 
 struct Decision {
   const Rule* rule = nullptr;  // the one that decided
-  const char* chosen = "";     // for the recording
-  std::string selector;        // empty: the best-ranked algorithm that the bans leave
-  std::vector<const Rule*> bans;
+  Chosen chosen = Chosen::Unknown;
+  const Selector* selector = nullptr;      // never null once decided
+  std::shared_ptr<const PickTable> table;  // keeps a pick's selector alive
+  std::vector<const Ban*> bans;            // innermost first
   size_t inner_bans = 0;  // how many of them lie inside the deciding rule, and so bind it too
+
+  bool wants_check() const {
+    const Force* force = std::get_if<Force>(&rule->action);
+    return force && force->check;
+  }
 };
 
 // Nothing if PyTorch is left to choose. Throws for a rule that cannot be kept.
@@ -19,7 +26,7 @@ std::optional<Decision> decide(const Origin& origin, const Call& call);
 
 bool needs_layer(const RuleStack& rules);
 
-// "layer 'conv1' (8x3x32x32 * ...)", for messages.
+// "layer 'conv1' (8x3x32x32 >16 k3 ...)", for messages.
 std::string describe_site(const Rule& rule, const Origin& origin, const Call& call);
 
 }  // namespace convscope

@@ -2,202 +2,131 @@
 
 #include <c10/core/DeviceGuard.h>
 
-#include <span>
-
-#include "algorithms/factory.h"
 #include "algorithms/native.h"
-#include "algorithms/rig.h"
 #include "aten/device.h"
 #include "aten/label.h"
-#include "force/plan_cache.h"
-#include "seam/blocks.h"
+#include "core/errors.h"
+#include "force/preparing.h"
+#include "force/vetting.h"
 
 namespace convscope {
 namespace {
 
-constexpr size_t kSuggestions = 4;
+using OutcomePtr = std::shared_ptr<const Outcome>;
 
-std::string request_key(const Decision& decision, const Call& call) {
-  std::string key(call.problem.bytes());
-  key += {static_cast<char>(call.device), static_cast<char>(decision.inner_bans),
-          decision.rule->check};
-  key += decision.selector;
-  for (const Rule* ban : decision.bans) {
-    for (const std::string& selector : ban->selectors) key.append(" ").append(selector);
-    key += " <" + std::to_string(ban->max_workspace.value_or(-1));
-  }
-  return key;
+OutcomePtr left_to_pytorch(Chosen chosen, std::string algorithm, std::string reason) {
+  auto outcome = std::make_shared<Outcome>();
+  outcome->chosen = chosen;
+  outcome->algorithm = std::move(algorithm);
+  outcome->reason = std::move(reason);
+  return outcome;
 }
 
-std::string alternatives(const Call& call) {
-  std::vector<std::string> ids;
-  try {
-    Factory(call.problem, call.device).offer("", [&](std::unique_ptr<Algorithm> algorithm) {
-      if (!std::ranges::count(ids, algorithm->id)) ids.push_back(algorithm->id);
-      return ids.size() == kSuggestions;
-    });
-  } catch (const Refused&) {
-    // There were fewer than that.
-  }
-  if (!std::ranges::count(ids, kNative)) ids.push_back(kNative);
-  return c10::Join(", ", ids);
+// Then PyTorch's own call is the better way, since some of its kernels include the bias. But not
+// for a tensor that passes for contiguous with odd strides, which they can misread.
+bool pytorch_is_about_to_comply(const Decision& decision, const Call& call,
+                                const Tensors& tensors) {
+  const auto misleads = [&](const at::Tensor& t) {
+    return call.device >= 0 && t.defined() && t.dim() == 5 && t.is_contiguous() &&
+           t.strides() != at::IntArrayRef(packed_strides(t.sizes().vec(), false));
+  };
+  return decision.selector->pattern.is_native() && !call.uses_cudnn() && decision.inner_bans == 0 &&
+         std::ranges::none_of(tensors, misleads);
 }
 
-// Prepares the first algorithm that the decision allows and that really runs.
-class Search {
- public:
-  Search(const Decision& decision, const Call& call, std::function<void(const Algorithm&)> run)
-      : decision_(decision), factory_(call.problem, call.device), run_(std::move(run)) {}
-
-  Prepared prepare() {
-    Prepared prepared;
-    try {
-      if (!decision_.selector.empty()) {
-        try {
-          prepared.algorithm = first_allowed(decision_.selector, decision_.inner_bans);
-          return prepared;
-        } catch (const Refused&) {
-          if (!met_ban_) throw;
-          prepared.overruled = true;
-        }
-      }
-      prepared.algorithm = first_allowed("", decision_.bans.size());
-    } catch (const Refused& refusal) {
-      if (out_of_memory_) std::rethrow_exception(out_of_memory_);  // it may pass, so it is not kept
-      prepared.refusal = refusal.what();
-    }
-    return prepared;
-  }
-
- private:
-  std::shared_ptr<const Algorithm> first_allowed(const std::string& selector, size_t ban_count) {
-    const std::span bans(decision_.bans.data(), ban_count);
-    const auto objection = [&](const std::string& id, Notes notes) -> std::string {
-      for (const Rule* ban : bans) {
-        for (const std::string& banned : ban->selectors) {
-          if (!selects(banned, id, notes)) continue;
-          met_ban_ = true;
-          return id + " is banned, and nothing else is left";
-        }
-      }
-      return "";
-    };
-    std::shared_ptr<const Algorithm> taken;
-    const auto take = [&](std::unique_ptr<Algorithm> algorithm) {
-      for (const Rule* ban : bans) {
-        if (!ban->max_workspace || algorithm->cudnn_workspace_bytes() <= *ban->max_workspace)
-          continue;
-        met_ban_ = true;
-        throw Refused("nothing fits in " + std::to_string(*ban->max_workspace) +
-                      " bytes of workspace");
-      }
-      try {
-        run_(*algorithm);
-      } catch (const c10::OutOfMemoryError&) {
-        // As in PyTorch, the next algorithm may need less. A named one has no next.
-        if (!selector.empty() || !algorithm->workspace_bytes.value_or(0)) throw;
-        out_of_memory_ = std::current_exception();
-        return false;
-      }
-      taken = std::move(algorithm);
-      return true;
-    };
-    factory_.offer(selector, take, objection);
-    return taken;
-  }
-
-  const Decision& decision_;
-  Factory factory_;
-  std::function<void(const Algorithm&)> run_;
-  bool met_ban_ = false;
-  std::exception_ptr out_of_memory_;
-};
-
-void warn_if_wrong(const Algorithm& algorithm, const Decision& decision, const Origin& origin,
-                   const Call& call) {
-  if (algorithm.id == kNative || is_capturing(call.device) ||
-      !first_time(std::string(call.problem.bytes()) + algorithm.id)) {
-    return;
-  }
-  std::string finding;
-  try {
-    const Verdict verdict = Rig(call.problem, call.device).check(algorithm);
-    if (!verdict.fault.empty()) finding = "gives wrong results: " + verdict.fault;
-  } catch (const Refused& refusal) {
-    finding = std::string("could not be checked: ") + refusal.what();
-  } catch (const c10::OutOfMemoryError&) {
-    finding = "could not be checked: out of memory";
-  }
-  if (finding.empty()) return;
-  TORCH_WARN("convscope: for ", describe_site(*decision.rule, origin, call), ", ", algorithm.id,
-             " ", finding);
-}
-
-Forced give_up(const Decision& decision, const Origin& origin, const Call& call,
-               std::string reason) {
-  const std::string what = decision.selector.empty() ? "no algorithm" : decision.selector;
+// Returns the outcome of falling back, or throws if that is not allowed.
+OutcomePtr give_up(const Decision& decision, const Origin& origin, const Call& call,
+                   const Refused& refusal) {
+  const bool named = !decision.selector->is_heuristic();
+  const std::string what = named ? decision.selector->text : "no algorithm";
   const auto message = [&] {
-    return "convscope: " + what + (decision.selector.empty() ? " can run " : " cannot run ") +
-           describe_site(*decision.rule, origin, call) + ": " + reason + ".";
+    return "convscope: " + what + (named ? " cannot run " : " can run ") +
+           describe_site(*decision.rule, origin, call) + ": " + refusal.what() + ".";
   };
   // An id means nothing for the problems that a double backward makes up.
-  TORCH_CHECK(decision.rule->fallback || origin.second_order, message(),
-              " These would work: ", alternatives(call),
-              ". Or allow falling back to PyTorch's own pick.");
-  if (first_time(*decision.rule, std::string(call.problem.bytes()) + what + reason)) {
+  if (!decision.rule->fallback && !origin.second_order) {
+    // Jobs catch this kind, to try a smaller batch.
+    TORCH_CHECK_WITH(OutOfMemoryError, refusal.cause != Refused::Cause::OutOfMemory, message());
+    TORCH_CHECK(false, message(), " These would work: ", alternatives(call),
+                ". Or allow falling back to PyTorch's own pick.");
+  }
+  const std::string reason = what + ": " + refusal.what();
+  if (decision.rule->first_time_here(std::string(call.problem.bytes()) + reason)) {
     TORCH_WARN(message(), " PyTorch's own pick runs instead.");
   }
-  return {{}, nullptr, "fallback", what + ": " + reason};
+  return left_to_pytorch(Chosen::Fallback, "", reason);
+}
+
+// Runs the cached plan, or finds one. Throws Refused.
+CachedPlan run_plan(const Decision& decision, const Call& call,
+                    c10::function_ref<void(const Algorithm&)> run) {
+  const std::string key = request_key(decision, call);
+  CachedPlan* const cached = find_plan(key);
+  if (cached && cached->algorithm) {
+    CachedPlan plan = *cached;
+    cached->last_rule = decision.rule->serial;
+    run(*plan.algorithm);
+    return plan;
+  }
+  // A block that may not fall back has raised, and its caller may well try again at once.
+  if (cached && !(cached->may_pass && (!decision.rule->fallback || cached->due_for_retry()))) {
+    throw Refused(cached->outcome->reason);
+  }
+  const int64_t calls = cached ? cached->calls : 0;
+  CachedPlan plan;
+  try {
+    refusing_on_failure([&] { plan = prepare(decision, call, run); });
+  } catch (const Refused& refusal) {
+    store_plan(key, {.algorithm = nullptr,
+                     .outcome = left_to_pytorch(Chosen::Fallback, "", refusal.what()),
+                     .may_pass = !refusal.is_lasting(),
+                     .calls = calls});
+    throw;
+  }
+  store_plan(key, plan);
+  return plan;
 }
 
 }  // namespace
 
-Forced run_decision(const Decision& decision, const Origin& origin, const Call& call,
-                    Tensors tensors, const std::optional<std::string>& label) {
+OutcomePtr carry_out(const Decision& decision, const Origin& origin, const Call& call,
+                     Tensors& tensors, const std::optional<std::string>& label) {
   const Problem& problem = call.problem;
   const c10::DeviceGuard device(tensors[kInput].device());
   // A backward may run under autocast, which must not recast the operations inside a route.
   const c10::impl::ExcludeDispatchKeyGuard plain(
       c10::autocast_dispatch_keyset | c10::autograd_dispatch_keyset_with_ADInplaceOrView);
+  const bool complies = pytorch_is_about_to_comply(decision, call, tensors);
   tensors[problem.result()] = at::Tensor();
+  if (complies) {
+    if (decision.wants_check()) warn_if_faulty(*make_native(problem), decision, origin, call);
+    return left_to_pytorch(decision.chosen, decision.selector->text, "");
+  }
+
   for (at::Tensor& tensor : tensors) {
     if (problem.rank == 1 && tensor.defined()) tensor = tensor.unsqueeze(2);
   }
   at::Tensor result;
-  const auto run = [&](const Algorithm& algorithm) {
-    std::optional<ProfilerLabel> range;
-    if (label) range.emplace(*label, problem, algorithm.id);
-    result = algorithm.run(tensors);
-  };
-
-  const std::string key = request_key(decision, call);
-  Prepared prepared;
+  CachedPlan plan;
   try {
-    if (const Prepared* cached = find_prepared(key)) {
-      prepared = *cached;
-      if (prepared.algorithm) run(*prepared.algorithm);
-    } else {
-      prepared = Search(decision, call, run).prepare();
-      store_prepared(key, prepared);
-      if (prepared.algorithm && decision.rule->check) {
-        warn_if_wrong(*prepared.algorithm, decision, origin, call);
-      }
-    }
+    plan = run_plan(decision, call, [&](const Algorithm& algorithm) {
+      std::optional<ProfilerLabel> range;
+      if (label) range.emplace(*label, problem, algorithm.id.text());
+      refusing_on_failure([&] { result = algorithm.run(tensors); });
+    });
   } catch (const Refused& refusal) {
-    return give_up(decision, origin, call, refusal.what());
-  } catch (const c10::OutOfMemoryError&) {
-    if (!decision.rule->fallback) throw;
-    return give_up(decision, origin, call, "out of memory");
+    return give_up(decision, origin, call, refusal);
   }
-  if (!prepared.algorithm) return give_up(decision, origin, call, prepared.refusal);
+  if (decision.wants_check() && plan.last_rule != decision.rule->serial) {
+    warn_if_faulty(*plan.algorithm, decision, origin, call);
+  }
 
-  if ((prepared.algorithm->notes & kRuntimeCompiled) && is_capturing(call.device)) {
-    keep_for_ever(prepared.algorithm);
+  if ((plan.algorithm->notes & kRuntimeCompiled) && is_capturing(call.device)) {
+    keep_for_ever(plan.algorithm);
   }
   if (call.result_channels_last && !problem.channels_last) result = packed(result, true);
-  if (problem.rank == 1) result = result.squeeze(2);
-  return {std::move(result), std::move(prepared.algorithm),
-          prepared.overruled ? "ban" : decision.chosen, ""};
+  tensors[problem.result()] = problem.rank == 1 ? result.squeeze(2) : std::move(result);
+  return std::move(plan.outcome);
 }
 
 }  // namespace convscope

@@ -1,3 +1,15 @@
+// A backward runs later than its forward, often on another thread and after the block has closed.
+// So the rules that are open then say little, and the forward's must be carried over. There are
+// three cases, by the autograd node that is running:
+//
+// - The convolution's own node. The seam put an OriginTag on it, as a pre-hook that does nothing.
+// - A node that hides convolutions: a compiled graph, a custom function, a reentrant checkpoint.
+//   It was made out of our sight, but autograd numbers each thread's nodes in order. The timeline
+//   notes that number whenever the open rules change, and so tells which were open at any node.
+// - Any node of a non-reentrant checkpoint, which reruns the whole forward for its saved tensors.
+//   The timeline serves here too, less the blocks that the rerun is about to open again.
+//
+// `nest_rules` then sets what was carried among what is open now.
 #include "force/origin.h"
 
 #include <ATen/SavedTensorHooks.h>
@@ -7,8 +19,6 @@
 #include <torch/csrc/autograd/functions/accumulate_grad.h>
 
 #include <deque>
-
-#include "seam/blocks.h"
 
 namespace convscope {
 namespace {
@@ -78,7 +88,7 @@ void note_rules(const RuleStack& rules, uint64_t sequence) {
 }
 
 RuleStack rules_when_made(const Node& node) {
-  if (!any_rule_was_opened()) return nullptr;
+  if (!rule_was_opened) return nullptr;
   {
     const std::lock_guard lock(state_mutex());
     const auto& [entries, forgotten_from] = timeline();
@@ -191,7 +201,7 @@ Origin backward_origin(const RuleStack& open, const at::Tensor& weight) {
             nest_rules(open, tag->rules), tag->second_order};
   }
   const RuleStack rules = nest_rules(open, node ? rules_when_made(*node) : nullptr);
-  return {rules || any_block_open() ? layer_owning(weight, node.get()) : nullptr, rules};
+  return {rules || block_is_open ? layer_owning(weight, node.get()) : nullptr, rules};
 }
 
 void tag_node_of(const at::Tensor& result, const Origin& origin) {

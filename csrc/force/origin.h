@@ -1,8 +1,4 @@
 // Carries a forward's layer and rules to its backward.
-//
-// An ordinary convolution's autograd node is tagged, so the origin lives exactly as long as the
-// graph. Checkpointing, compiled code and custom functions convolve under nodes of their own; for
-// those a bounded timeline tells which rules were open when the node was made.
 #pragma once
 
 #include "force/rule.h"

@@ -3,16 +3,16 @@
 #include <list>
 #include <set>
 
-#include "seam/blocks.h"
+#include "aten/process.h"
 
 namespace convscope {
 namespace {
 
 // A large model has a few hundred problems for each input size.
-constexpr size_t kPreparedPerThread = 2048;
+constexpr size_t kPlansPerThread = 2048;
 
 struct PlanCache {
-  using Entries = std::list<std::pair<std::string, Prepared>>;  // most recent first
+  using Entries = std::list<std::pair<std::string, CachedPlan>>;  // most recent first
   Entries entries;
   std::unordered_map<std::string_view, Entries::iterator> index;
 };
@@ -48,7 +48,7 @@ PlanCache& thread_cache() {
 
 }  // namespace
 
-const Prepared* find_prepared(const std::string& key) {
+CachedPlan* find_plan(const std::string& key) {
   auto& [entries, index] = thread_cache();
   const auto found = index.find(key);
   if (found == index.end()) return nullptr;
@@ -56,15 +56,15 @@ const Prepared* find_prepared(const std::string& key) {
   return &found->second->second;
 }
 
-void store_prepared(const std::string& key, Prepared prepared) {
+void store_plan(const std::string& key, CachedPlan plan) {
   auto& [entries, index] = thread_cache();
   if (const auto found = index.find(key); found != index.end()) {
-    found->second->second = std::move(prepared);
+    found->second->second = std::move(plan);
     return;
   }
-  entries.emplace_front(key, std::move(prepared));
+  entries.emplace_front(key, std::move(plan));
   index[entries.front().first] = entries.begin();
-  if (entries.size() > kPreparedPerThread) {
+  if (entries.size() > kPlansPerThread) {
     index.erase(entries.back().first);
     entries.pop_back();
   }

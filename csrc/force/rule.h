@@ -1,60 +1,76 @@
-// One force, ban or apply block. Its settings are fixed before it is opened.
+// One block: a scope, and a force, a ban or an apply. Free of ATen, because the bindings make it.
 #pragma once
 
 #include <atomic>
-#include <map>
 #include <unordered_set>
+#include <variant>
 
 #include "aten/layer.h"
-#include "aten/serial.h"
-#include "core/problem.h"
+#include "aten/process.h"
+#include "force/pick_table.h"
 
 namespace convscope {
 
-struct Pick {
-  std::string algorithm;  // for any layer; may be empty
-  std::map<std::string, std::string> by_layer;
-};
-using PickTable = std::unordered_map<Problem, Pick, ProblemHash>;
-
-struct Rule {
-  enum class Kind { Force, Ban, Apply };
-  Kind kind = Kind::Force;
-  const Serial serial = next_serial();
-
+// Which convolutions a rule covers.
+struct Scope {
   ModelNames names;
   std::vector<std::string> patterns;      // none: every layer
   std::vector<int64_t> pattern_elements;  // weight sizes of the layers they match; none: unknown
   std::unordered_set<Problem, ProblemHash> problems;  // see scope_key; none: every problem
   std::array<bool, 3> passes = {true, true, true};
+};
 
-  std::vector<std::string> selectors;  // the one to force, or those to ban
+struct Force {
+  Selector selector;
+  bool check;  // try the algorithm on made-up data once
+};
+
+struct Ban {
+  std::vector<Selector> selectors;
   std::optional<int64_t> max_workspace;
-  std::map<std::string, PickTable> picks;  // by device name; see pick_key
-  bool picks_name_layers = false;
+};
 
-  bool fallback = false;  // let PyTorch choose where the rule cannot be kept
-  bool check = false;     // try the algorithm on made-up data once
+class Apply {
+ public:
+  // Another table may take its place while convolutions run. Each call sees one of them, whole.
+  std::shared_ptr<const PickTable> table() const { return std::atomic_load(&table_); }
+  void use(std::shared_ptr<const PickTable> table) { std::atomic_store(&table_, std::move(table)); }
 
+  std::unordered_set<Problem, ProblemHash> unseen;  // guarded by state_mutex()
+
+ private:
+  std::shared_ptr<const PickTable> table_ = std::make_shared<PickTable>();
+};
+
+struct Rule {
+  using Action = std::variant<Force, Ban, Apply>;
+
+  Rule(Scope where, Action what, bool may_fall_back)
+      : scope(std::move(where)), action(std::move(what)), fallback(may_fall_back) {}
+
+  // Like first_time, for this block. A warning from an earlier one must not leave it silent.
+  bool first_time_here(const std::string& text) const {
+    return first_time(std::to_string(serial) + ' ' + text);
+  }
+
+  const Scope scope;
+  Action action;
+  const bool fallback;  // let PyTorch choose where the rule cannot be kept
+  const Serial serial = next_serial();
+
+  // Where it was opened; see origin.cpp. Saved-tensor hooks are what a checkpoint opens.
   bool opened_in_backward = false;
-  // Saved-tensor hooks open at the time, as a checkpoint's are; and whether more were opened
-  // inside.
   size_t hook_depth = 0;
   std::atomic<bool> encloses_hooks = false;
 
+  // What it has met, so that a scope that matched nothing can be reported.
   std::atomic<bool> met_convolution = false, problem_matched = false;
-  std::vector<std::atomic<bool>> patterns_matched;
-  std::unordered_map<Problem, int64_t, ProblemHash> unseen;  // calls; guarded by state_mutex()
+  std::vector<std::atomic<bool>> patterns_matched =
+      std::vector<std::atomic<bool>>(scope.patterns.size());
 };
 
 // Outermost first. Never changed once shared, and null rather than empty.
 using RuleStack = std::shared_ptr<const std::vector<std::shared_ptr<Rule>>>;
-
-// TF32 means nothing to other types.
-inline Problem pick_key(Problem problem) {
-  if (problem.dtype != DType::Float32) problem.allow_tf32 = true;
-  return problem;
-}
 
 // A user who names a problem means it under any flags and at any address.
 inline Problem scope_key(Problem problem) {

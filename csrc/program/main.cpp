@@ -80,7 +80,8 @@ std::shared_ptr<void> allocate_on_gpu(size_t bytes) {
   void* block = nullptr;
   if (cudaMalloc(&block, bytes) != cudaSuccess) {
     cudaGetLastError();
-    throw Refused("out of memory for " + std::to_string(bytes >> 20) + " MiB");
+    throw Refused("out of memory for " + std::to_string(bytes >> 20) + " MiB",
+                  Refused::Cause::OutOfMemory);
   }
   return {block, cudaFree};
 }
@@ -89,6 +90,7 @@ struct Measurement {
   std::string id, status = "ok", reason;
   std::optional<int64_t> workspace_bytes;
   std::optional<double> error;
+  Notes notes = 0;
   std::optional<Timing> timing;
 
   Json to_json() const {
@@ -97,6 +99,7 @@ struct Measurement {
                          {"reason", Json::or_null(reason)},
                          {"workspace", workspace_bytes},
                          {"error", error},
+                         {"notes", note_names(notes)},
                          {"timing", timing ? timing->to_json() : Json()}});
   }
 
@@ -110,6 +113,7 @@ struct Measurement {
     std::printf(" %12lld  %s\n", static_cast<long long>(workspace_bytes.value_or(0)),
                 status.c_str());
     if (!reason.empty()) std::printf("    %s\n", reason.c_str());
+    if (notes & kLosesNonFinite) std::puts("    it turns some NaN or Inf into finite numbers");
     std::fflush(stdout);
   }
 };
@@ -124,23 +128,29 @@ class Session {
         harness_(problem, place),
         timer_(place) {}
 
-  std::vector<std::string> selectors() {
-    if (settings_.algorithm != "all") return {settings_.algorithm};
-    std::vector<std::string> ids;
-    for (const Candidate& candidate : catalog_.candidates(true)) {
-      if (candidate.exclusion.empty() && candidate.refusal.empty()) ids.push_back(candidate.id);
+  std::vector<Selector> selectors() {
+    for (const std::string& doubt : catalog_.policy().doubts()) {
+      std::fprintf(stderr, "convscope-bench: %s\n", doubt.c_str());
+    }
+    if (settings_.algorithm != "all") return {Selector::parse(settings_.algorithm)};
+    std::vector<Selector> ids;
+    for (const Candidate& c : catalog_.candidates(true)) {
+      if (c.refusal.empty() && catalog_.policy().exclusion(c.id, c.notes).empty()) {
+        ids.push_back(Selector::parse(c.id.text(), true));
+      }
     }
     return ids;
   }
 
-  Measurement measure(const std::string& selector) {
+  Measurement measure(const Selector& selector) {
     Measurement result;
-    result.id = selector;
+    result.id = selector.text;
     try {
-      const auto runner = catalog_.build_selected(selector);
-      result.id = runner->id;
+      const auto runner = catalog_.build(selector);
+      result.id = runner->id.text();
       result.workspace_bytes = runner->workspace_bytes;
-      const Verdict verdict = harness_.check_runner(*runner, handle_);
+      const Verdict verdict = harness_.check(harness_.guarded(*runner, handle_));
+      result.notes = runner->notes | verdict.notes;
       result.error = verdict.error;
       result.reason = verdict.fault;
       if (!verdict.fault.empty()) result.status = "wrong";
@@ -148,7 +158,7 @@ class Session {
       void* const workspace = harness_.workspace(runner->workspace_bytes);
       const auto launch = [&] { runner->run(handle_, harness_.data(), workspace); };
       if (settings_.timing) result.timing = timer_.time(launch, {.cold = settings_.cold});
-      launch_for_profiler(runner->id, launch);
+      launch_for_profiler(result.id, launch);
     } catch (const Refused& refusal) {
       result.status = "refused";
       result.reason = refusal.what();
@@ -199,7 +209,7 @@ int profile(const Problem& problem, const Settings& settings) {
   Session session(problem, settings, handle, {true, stream, allocate_on_gpu});
   std::vector<Json> results;
   bool any_right = false;
-  for (const std::string& selector : session.selectors()) {
+  for (const Selector& selector : session.selectors()) {
     const Measurement result = session.measure(selector);
     any_right |= result.status == "ok";
     results.push_back(result.to_json());

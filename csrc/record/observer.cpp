@@ -15,7 +15,10 @@ std::vector<Trial>::iterator find_trial(std::vector<Trial>& trials, const std::s
 
 }  // namespace
 
-Observer::Observer(const std::vector<Call>& calls) : calls_(calls) { current_observer = this; }
+Observer::Observer(const Problem& first, const Problem* second)
+    : problems_{&first, second}, last_(second ? 1 : 0) {
+  current_observer = this;
+}
 
 Observer::~Observer() { current_observer = nullptr; }
 
@@ -23,8 +26,8 @@ Observer* Observer::current() { return current_observer; }
 
 Observer::Observed& Observer::in_full(size_t pass) {
   if (passes_.empty()) {
-    passes_.resize(calls_.size());
-    for (size_t i = 0; i < calls_.size(); ++i) {
+    passes_.resize(last_ + 1);
+    for (size_t i = 0; i <= last_; ++i) {
       if (cached_[i]) passes_[i].outcome = *std::exchange(cached_[i], nullptr);
     }
   }
@@ -32,7 +35,7 @@ Observer::Observed& Observer::in_full(size_t pass) {
 }
 
 size_t Observer::pass_of(Operation operation) const {
-  return operation_of(problem(0)) == operation ? 0 : calls_.size() - 1;
+  return operation_of(problem(0)) == operation ? 0 : last_;
 }
 
 void Observer::search_began(Operation operation) {
@@ -45,9 +48,9 @@ void Observer::search_began(Operation operation) {
 void Observer::plan_created(const void* plan) { in_full(searching_).plans.insert(plan); }
 
 size_t Observer::pass_executing(const void* plan) const {
-  if (passes_.empty()) return cached_[0] ? calls_.size() - 1 : 0;
+  if (passes_.empty()) return cached_[0] ? last_ : 0;
   if (passes_[searching_].plans.count(plan)) return searching_;
-  return passes_.front().outcome.backend.empty() ? 0 : calls_.size() - 1;
+  return passes_.front().outcome.backend.empty() ? 0 : last_;
 }
 
 void Observer::executed(size_t index, const Outcome& what, bool succeeded) {
@@ -80,7 +83,7 @@ void Observer::legacy_found(Operation operation, const std::vector<LegacyResult>
   for (const LegacyResult& result : results) {
     const bool ran = result.status == CUDNN_STATUS_SUCCESS;
     in_full(index).outcome.trials.push_back(
-        {result.choice.id(problem(index)), static_cast<int64_t>(result.workspace_bytes),
+        {result.choice.id(problem(index)).text(), static_cast<int64_t>(result.workspace_bytes),
          ran ? std::optional(1000.0 * result.milliseconds) : std::nullopt, !ran});
   }
 }
@@ -91,11 +94,11 @@ const Outcome& Observer::conclude(size_t index) {
   if (outcome.backend.empty()) return outcome;
   auto& trials = outcome.trials;
   if (std::any_of(trials.begin(), trials.end(), [](const Trial& t) { return t.microseconds; })) {
-    outcome.chosen = "autotuned";
+    outcome.chosen = Chosen::Autotuned;
     // The last execution is the real call, not a trial.
     if (find_trial(trials, outcome.algorithm) < trials.end() - 1) trials.pop_back();
   } else {
-    outcome.chosen = passes_[index].searched ? "heuristic" : "cached";
+    outcome.chosen = passes_[index].searched ? Chosen::Heuristic : Chosen::Cached;
     trials.clear();
     outcome.tuning_seconds = 0;
   }

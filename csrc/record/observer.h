@@ -2,12 +2,16 @@
 //
 // A pass with a cached plan is one execution. Any other begins by describing its operation, builds
 // plans, and executes some; the last to succeed is the pick.
+//
+// The observer has two modes, because the first kind is nearly every call of a job and must cost
+// next to nothing. It starts out only pointing at the tap's description of each plan that runs
+// (`cached_`). At the first sign of anything else, such as a search or a failure, `in_full` copies
+// what it has heard into `passes_`, and from then on it keeps trials and times there.
 #pragma once
 
 #include <chrono>
 #include <unordered_set>
 
-#include "aten/call.h"
 #include "core/legacy.h"
 #include "record/outcome.h"
 
@@ -15,8 +19,8 @@ namespace convscope {
 
 class Observer {
  public:
-  // Listens on this thread until destroyed. The passes are in the order that PyTorch runs them.
-  explicit Observer(const std::vector<Call>& calls);
+  // Listens on this thread until destroyed. A backward call may have a second pass.
+  explicit Observer(const Problem& first, const Problem* second = nullptr);
   Observer(const Observer&) = delete;
   ~Observer();
 
@@ -31,7 +35,7 @@ class Observer {
   void timed(float milliseconds);
   void legacy_found(Operation operation, const std::vector<LegacyResult>& results);
 
-  const Problem& problem(size_t pass) const { return calls_[pass].problem; }
+  const Problem& problem(size_t pass) const { return *problems_[pass]; }
   const Outcome& conclude(size_t pass);  // with no backend if cuDNN did not run
 
   bool wants_cudnn_json = false;
@@ -47,8 +51,8 @@ class Observer {
 
   Observed& in_full(size_t pass);
 
-  const std::vector<Call>& calls_;
-  // In the steady state a pass only runs its cached plan, and nothing is copied or built.
+  std::array<const Problem*, 2> problems_;
+  size_t last_;
   std::array<const Outcome*, 2> cached_ = {};
   std::vector<Observed> passes_;  // empty until one does anything else
   size_t searching_ = 0;

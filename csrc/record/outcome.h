@@ -1,12 +1,13 @@
-// What ran for one pass of one call.
+// What ran for one pass of one call, and why.
 #pragma once
 
+#include <array>
 #include <optional>
 #include <string>
 #include <vector>
 
 #include "aten/serial.h"
-#include "core/notes.h"
+#include "core/ids.h"
 
 namespace convscope {
 
@@ -17,13 +18,43 @@ struct Trial {
   bool failed = false;
 };
 
+// As in python/convscope/values/words.py. The first three that follow Unknown are PyTorch's doing.
+enum class Chosen : char {
+  Unknown,
+  Heuristic,
+  Autotuned,
+  Cached,
+  Forced,
+  Ban,
+  Pick,
+  Unseen,
+  Fallback
+};
+
+inline const char* name_of(Chosen chosen) {
+  return std::array{"",    "heuristic", "autotuned", "cached",  "forced",
+                    "ban", "pick",      "unseen",    "fallback"}[static_cast<size_t>(chosen)];
+}
+
 struct Outcome {
-  Serial plan = 0;  // one of PyTorch's plans, if it ran by PyTorch's own choice
+  static Outcome of(const AlgorithmId& id, Notes notes, std::optional<int64_t> workspace_bytes) {
+    Outcome outcome;
+    outcome.backend = !id.routes.empty()                     ? "route"
+                      : id.kind == AlgorithmId::Kind::Engine ? "cudnn"
+                      : id.kind == AlgorithmId::Kind::Legacy ? "cudnn_legacy"
+                                                             : "native";
+    outcome.algorithm = id.text();
+    outcome.notes = notes;
+    outcome.workspace_bytes = workspace_bytes;
+    return outcome;
+  }
+
+  Serial plan = 0;  // set if every call of one cached plan, PyTorch's or ours, has this outcome
   std::string backend;
   std::string algorithm;  // empty if unknown
   Notes notes = 0;
   std::optional<int64_t> workspace_bytes;
-  std::string chosen;
+  Chosen chosen = Chosen::Unknown;
   std::string reason;  // why the algorithm is unknown, or why a rule was not kept
   std::vector<Trial> trials;
   double tuning_seconds = 0;

@@ -1,9 +1,13 @@
 #include "record/recorder.h"
 
+#include <fcntl.h>
+#include <unistd.h>
+
 #include <cstdio>
 
+#include "aten/call.h"
 #include "aten/device.h"
-#include "seam/blocks.h"
+#include "aten/process.h"
 
 namespace convscope {
 namespace {
@@ -16,9 +20,8 @@ std::string printable(std::string text) {
 }
 
 // A plan that PyTorch picks and then takes from its cache is one pick, and so one row.
-std::string_view way_of_choosing(const Outcome& outcome) {
-  const std::string& how = outcome.chosen;
-  return how == "heuristic" || how == "autotuned" || how == "cached" ? std::string_view() : how;
+char way_of_choosing(const Outcome& outcome) {
+  return static_cast<char>(std::max(outcome.chosen, Chosen::Cached));
 }
 
 std::vector<std::string> role_names(const std::array<bool, 3>& included) {
@@ -47,52 +50,60 @@ double Recorder::elapsed_seconds() const {
   return std::chrono::duration<double>(std::chrono::steady_clock::now() - start_).count();
 }
 
-size_t Recorder::look_up_row(const Event& event) {
-  const Layer* layer = event.layer;
-  const Outcome& outcome = event.outcome;
+size_t Recorder::look_up_row(const Call& call, const Outcome& outcome, const Occasion& occasion) {
+  const Layer* layer = occasion.layer;
   const std::string* name = name_in(options.names, layer);
   const bool in_given_model = name && !options.names.empty();
   if (!name) name = name_in({}, layer);
   const std::string_view model = layer && !in_given_model ? layer->model : std::string_view();
   const bool compiled = layer && layer->compiled;
 
-  std::string& key = key_.assign(event.problem.bytes());
-  key += {static_cast<char>(event.device), compiled, name != nullptr};
-  for (std::string_view part : {name ? *name : std::string_view(),
-                                model,
-                                {outcome.backend},
-                                {outcome.algorithm},
-                                way_of_choosing(outcome)}) {
+  std::string& key = key_.assign(call.problem.bytes());
+  key += {static_cast<char>(call.device),
+          compiled,
+          name != nullptr,
+          way_of_choosing(outcome),
+          call.switches.cudnn_enabled,
+          static_cast<char>(call.switches.depthwise_kernel)};
+  for (std::string_view part :
+       {name ? *name : std::string_view(), model, {outcome.backend}, {outcome.algorithm}}) {
     key.append(part).push_back('\0');
   }
   const auto [slot, is_new] = index_.try_emplace(key, rows_.size());
   if (is_new) {
-    rows_.push_back({name ? std::optional(*name) : std::nullopt, std::string(model), compiled,
-                     event.problem, event.device, outcome, event.copied, steps_});
+    rows_.push_back({.layer = name ? std::optional(*name) : std::nullopt,
+                     .model = std::string(model),
+                     .compiled = compiled,
+                     .problem = call.problem,
+                     .device = call.device,
+                     .switches = call.switches,
+                     .outcome = outcome,
+                     .copied = call.copied,
+                     .first_step = steps_});
   }
   return slot->second;
 }
 
-Recorder::Row& Recorder::row_for(const Event& event) {
-  const std::array<Serial, 3> key = {event.call, event.layer ? event.layer->serial : 0,
-                                     event.outcome.plan};
-  if (!event.call || !event.outcome.plan) return rows_[look_up_row(event)];
+Recorder::Row& Recorder::row_for(const Call& call, const Outcome& outcome,
+                                 const Occasion& occasion) {
+  const std::array<Serial, 3> key = {call.serial, occasion.layer ? occasion.layer->serial : 0,
+                                     outcome.plan};
+  if (!call.serial || !outcome.plan) return rows_[look_up_row(call, outcome, occasion)];
   uint64_t hash = 0;
   for (Serial part : key) hash = (hash + part) * 0x9E3779B97F4A7C15;
   Shortcut& shortcut = shortcuts_[hash >> (64 - kShortcutBits)];
-  if (shortcut.key != key) shortcut = {key, look_up_row(event)};
+  if (shortcut.key != key) shortcut = {key, look_up_row(call, outcome, occasion)};
   return rows_[shortcut.row];
 }
 
-std::string Recorder::tally(const Event& event) {
+std::string Recorder::tally(const Call& call, const Outcome& outcome, const Occasion& occasion) {
   if (out_of_steps_ || (options.seconds && elapsed_seconds() > *options.seconds)) return "";
-  const int64_t step = step_counter_.observe(event.clue);
+  const int64_t step = step_counter_.observe(occasion.clue);
   out_of_steps_ = options.steps && step > *options.steps;
   if (out_of_steps_) return "";
   if (std::exchange(steps_, step) == 0) start_ = std::chrono::steady_clock::now();
 
-  const Outcome& outcome = event.outcome;
-  Row& row = row_for(event);
+  Row& row = row_for(call, outcome, occasion);
   const bool is_new = row.calls == 0;
   if (!is_new && !outcome.trials.empty()) {
     // Each thread has its own plan cache, and so tunes again.
@@ -100,22 +111,25 @@ std::string Recorder::tally(const Event& event) {
     if (row.outcome.trials.empty()) row.outcome.trials = outcome.trials;
   }
   ++row.calls;
-  row.benchmark_calls += event.benchmark;
-  row.captured_calls += event.captured;
+  row.benchmark_calls += occasion.benchmark;
+  row.captured_calls += occasion.captured;
 
   if (!options.follow_calls && !(options.follow_picks && is_new)) return "";
-  return printable("convscope: step " + std::to_string(steps_) + "  " +
-                   (row.layer && !row.layer->empty() ? *row.layer + "  " : "") +
-                   event.problem.describe() + " -> " +
-                   (outcome.algorithm.empty() ? outcome.backend : outcome.algorithm) +
-                   (outcome.chosen.empty() ? "" : " (" + outcome.chosen + ")"));
+  return printable(
+      "convscope: step " + std::to_string(steps_) + "  " +
+      (row.layer && !row.layer->empty() ? *row.layer + "  " : "") + call.problem.describe() +
+      " -> " + (outcome.algorithm.empty() ? outcome.backend : outcome.algorithm) +
+      (outcome.chosen == Chosen::Unknown ? "" : c10::str(" (", name_of(outcome.chosen), ")")));
 }
 
-void Recorder::add(const Event& event) {
+void Recorder::add(const Call& call, const Outcome& outcome, const Occasion& occasion) {
   std::unique_lock lock(state_mutex());
-  const std::string line = tally(event);
+  const std::string line = tally(call, outcome, occasion);
   lock.unlock();
-  if (!line.empty()) std::fprintf(stderr, "%s\n", line.c_str());
+  // If the job has closed stderr, a file that Python has since opened in its place is
+  // close-on-exec.
+  if (!line.empty() && fcntl(STDERR_FILENO, F_GETFD) == 0)
+    std::fprintf(stderr, "%s\n", line.c_str());
 }
 
 void Recorder::count_skipped(const std::string& reason) {
@@ -152,7 +166,7 @@ Json Recorder::to_json() const {
                       {"algorithm", Json::or_null(outcome.algorithm)},
                       {"notes", note_names(outcome.notes)},
                       {"workspace", outcome.workspace_bytes},
-                      {"chosen", Json::or_null(outcome.chosen)},
+                      {"chosen", Json::or_null(name_of(outcome.chosen))},
                       {"reason", Json::or_null(outcome.reason)},
                       {"trials", trials_json(outcome.trials)},
                       {"tuning_seconds", outcome.tuning_seconds},
@@ -161,7 +175,9 @@ Json Recorder::to_json() const {
                       {"calls", row.calls},
                       {"benchmark_calls", row.benchmark_calls},
                       {"captured_calls", row.captured_calls},
-                      {"first_step", row.first_step}}));
+                      {"first_step", row.first_step},
+                      {"cudnn_enabled", row.switches.cudnn_enabled},
+                      {"depthwise_kernel", name_of(row.switches.depthwise_kernel)}}));
   }
   for (const auto& [reason, count] : copy.skipped_)
     skipped.push_back(std::vector<Json>{reason, count});

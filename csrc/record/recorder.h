@@ -5,7 +5,7 @@
 #include <unordered_map>
 
 #include "aten/layer.h"
-#include "core/problem.h"
+#include "aten/switches.h"
 #include "record/outcome.h"
 #include "record/steps.h"
 
@@ -20,16 +20,14 @@ struct RecorderOptions {
   bool keep_cudnn_json = false;
 };
 
-struct Event {
-  const Problem& problem;
+struct Call;
+
+// Where in the program a call was made.
+struct Occasion {
   const Layer* layer;
-  int device;  // negative for the CPU
-  const Outcome& outcome;
   bool benchmark;  // the flag, at this call
   bool captured;   // into a CUDA graph
-  const StepClue& clue;
-  std::array<bool, 3> copied;  // by Role
-  Serial call;
+  StepClue clue;
 };
 
 // Safe to use from any thread.
@@ -37,7 +35,7 @@ class Recorder {
  public:
   explicit Recorder(RecorderOptions settings) : options(std::move(settings)) {}
 
-  void add(const Event& event);
+  void add(const Call& call, const Outcome& outcome, const Occasion& occasion);
   void count_skipped(const std::string& reason);
 
   bool finished() const;  // its steps or seconds are used up
@@ -48,15 +46,17 @@ class Recorder {
 
  private:
   struct Row {
+    // What every call updates comes first, to share one cache line.
+    int64_t calls = 0, benchmark_calls = 0, captured_calls = 0;
     std::optional<std::string> layer;
     std::string model;
     bool compiled = false;
     Problem problem;
     int device = 0;
+    Switches switches;
     Outcome outcome;
     std::array<bool, 3> copied = {};
     int64_t first_step = 0;
-    int64_t calls = 0, benchmark_calls = 0, captured_calls = 0;
   };
 
   // Finds a row again without reading its names or its problem, which are seldom still in the
@@ -69,9 +69,11 @@ class Recorder {
 
   double elapsed_seconds() const;
 
-  size_t look_up_row(const Event& event);  // adds it if it is new
-  Row& row_for(const Event& event);
-  std::string tally(const Event& event);  // returns the line to print, if any
+  size_t look_up_row(const Call& call, const Outcome& outcome,
+                     const Occasion& occasion);  // adds it if it is new
+  Row& row_for(const Call& call, const Outcome& outcome, const Occasion& occasion);
+  std::string tally(const Call& call, const Outcome& outcome,
+                    const Occasion& occasion);  // returns the line to print, if any
 
   std::vector<Row> rows_;
   std::unordered_map<std::string, size_t> index_;

@@ -1,10 +1,10 @@
 #include "record/tap.h"
 
 #include "aten/label.h"
+#include "aten/process.h"
 #include "core/engines.h"
 #include "record/jump_slot.h"
 #include "record/observer.h"
-#include "seam/blocks.h"
 
 namespace convscope {
 namespace {
@@ -27,9 +27,9 @@ const Outcome& describe_plan(RawDescriptor plan, bool with_json) {
     if (what.backend.empty()) {
       what.plan = next_serial();
       what.backend = "cudnn";
-      what.chosen = "cached";  // unless the observer sees it being picked
+      what.chosen = Chosen::Cached;  // unless the observer sees it being picked
       const EngineConfig config = config_of_plan(plan);
-      what.algorithm = config.choice.id();
+      what.algorithm = config.id.text();
       what.notes = config.notes;
       what.workspace_bytes = read_integer(plan, CUDNN_ATTR_EXECUTION_PLAN_WORKSPACE_SIZE);
     }
@@ -83,7 +83,7 @@ cudnnStatus_t on_create(cudnnBackendDescriptorType_t type, RawDescriptor* create
   } else if (const auto operation = operation_described_by(type)) {
     if (Observer* observer = Observer::current()) {
       observer->search_began(*operation);
-    } else if (any_block_open() && !UnobservedCall::running()) {
+    } else if (block_is_open && !UnobservedCall::running()) {
       ++outside_seam;
     }
   }
@@ -111,11 +111,8 @@ struct LegacyHook<Function, operation, cudnnStatus_t (*)(Arguments...)> {
     LegacyChoice choice{std::get<7>(all)};
     cudnnGetConvolutionMathType(std::get<6>(all), &choice.math);
     const size_t pass = observer->pass_of(operation);
-    Outcome what;
-    what.backend = "cudnn_legacy";
-    what.algorithm = choice.id(observer->problem(pass));
-    what.notes = choice.notes(observer->problem(pass));
-    what.workspace_bytes = std::get<9>(all);
+    const Problem& problem = observer->problem(pass);
+    const Outcome what = Outcome::of(choice.id(problem), choice.notes(problem), std::get<9>(all));
     return observe(*observer, pass, what, execute);
   }
 

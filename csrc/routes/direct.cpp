@@ -132,13 +132,12 @@ at::Tensor run(const Problem& p, const Tensors& given, const Algorithm*) {
                       .weight = data(kWeight),
                       .target = data(upward ? kInput : kOutput)};
   const size_t number_bytes = std::max(options.dtype().itemsize(), sizeof(float));
-  const c10::DataPtr scratch =
-      c10::GetAllocator(options.device().type())->allocate(launch.scratch_size() * number_bytes);
+  const at::Tensor scratch = scratch_bytes(launch.scratch_size() * number_bytes, options.device());
   if (!gpu) {
-    launch.on_cpu(static_cast<Number*>(scratch.get()));
+    launch.on_cpu(static_cast<Number*>(scratch.data_ptr()));
     return t[p.result()].to(asked.dtype());
   }
-  launch.on_gpu(c10::cuda::getCurrentCUDAStream(device).stream(), scratch.get());
+  launch.on_gpu(c10::cuda::getCurrentCUDAStream(device).stream(), scratch.data_ptr());
   return t[p.result()];
 }
 

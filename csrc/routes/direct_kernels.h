@@ -392,8 +392,14 @@ CONVSCOPE_INLINE void correlate(const Plan& p, unsigned block, int thread, int b
     each_run(p, tile, [&](Offset at, int count, bool exists, int slot, int step) {
       read(target + at, count, exists, gradients + slot, step);
     });
-    each_product(p, source, tile, band,
-                 [&](int slot, int sum, Number value) { sums[sum] += value * gradients[slot]; });
+    each_product(p, source, tile, band, [&](int slot, int sum, Number value) {
+      // Past the target's edge the gradient reads as zero, and zero times a NaN is NaN.
+      const int cell = slot / p.width;
+      if (p.rows.has_target(tile.row, cell / p.columns.tile) &&
+          p.columns.has_target(tile.column, cell % p.columns.tile)) {
+        sums[sum] += value * gradients[slot];
+      }
+    });
   }
   if (!add_up(sums, p.band_size(), p.lanes, thread, shared)) return;
   Number* const share = partial + Offset(block) * p.weights();

@@ -2,14 +2,13 @@
 
 #include <ATen/Context.h>
 #include <ATen/ops/bmm.h>
-#include <ATen/ops/empty.h>
 #include <library_types.h>
 
+#include "aten/versions.h"
 #include "core/errors.h"
 #include "core/operation.h"
 
 // cuBLAS's header needs parts of the CUDA toolkit that torch's wheels leave out.
-struct cublasContext;
 extern "C" int cublasGemmStridedBatchedEx(cublasContext*, int transpose_a, int transpose_b, int m,
                                           int n, int k, const void* alpha, const void* a,
                                           cudaDataType, int lda, long long stride_a, const void* b,
@@ -17,23 +16,14 @@ extern "C" int cublasGemmStridedBatchedEx(cublasContext*, int transpose_a, int t
                                           const void* beta, void* c, cudaDataType, int ldc,
                                           long long stride_c, int batch, int compute,
                                           int algorithm);
-namespace at::cuda {
-// Each torch version has one of the two.
-[[gnu::weak]] cublasContext* getCurrentCUDABlasHandle();
-[[gnu::weak]] cublasContext* getCurrentCUDABlasHandle(bool setup);
-}  // namespace at::cuda
+extern "C" int cublasGetMathMode(cublasContext*, int* mode);
+extern "C" int cublasSetMathMode(cublasContext*, int mode);
 
 namespace convscope {
 namespace {
 
 constexpr int kCompute32F = 68, kCompute64F = 70, kCompute32FFastTf32 = 77, kDefaultAlgorithm = -1;
-
-cublasContext* blas_handle() {
-  cublasContext* (*const older)() = at::cuda::getCurrentCUDABlasHandle;
-  cublasContext* (*const newer)(bool) = at::cuda::getCurrentCUDABlasHandle;
-  if (!older && !newer) throw Refused("this torch version does not share its cuBLAS handle");
-  return older ? older() : newer(true);
-}
+constexpr int kNoReducedPrecisionReduction = 16;
 
 cudaDataType blas_type(const at::Tensor& tensor) {
   switch (tensor.scalar_type()) {
@@ -75,13 +65,19 @@ at::Tensor multiply(const Problem& problem, const at::Tensor& a, const at::Tenso
   const int64_t batch = a.size(0), rows = a.size(1), columns = b.size(2), depth = a.size(2);
   if (std::max({batch, rows, columns, depth}) > INT_MAX) throw Refused("too large for cuBLAS");
 
-  at::Tensor product = at::empty({batch, rows, columns}, a.options().dtype(type));
+  at::Tensor product = uninitialised({batch, rows, columns}, a.options().dtype(type));
   const BlasOperand left(a), right(b);
   const bool tf32 = problem.dtype == DType::Float32 && problem.allow_tf32;
   const at::NoTF32Guard plain_handle;
+  cublasContext* const handle = current_blas_handle();
+  int math = 0;
+  cublasGetMathMode(handle, &math);
+  if (a.element_size() == 2 && !products_allow_reduced_precision(problem.dtype)) {
+    cublasSetMathMode(handle, math | kNoReducedPrecisionReduction);
+  }
   // cuBLAS is column-major, so it is asked for the transpose of the product.
   const int status = cublasGemmStridedBatchedEx(
-      blas_handle(), right.transposed, left.transposed, columns, rows, depth,
+      handle, right.transposed, left.transposed, columns, rows, depth,
       scale_factor(problem.dtype, 1), right.tensor.const_data_ptr(), blas_type(b), right.leading,
       right.tensor.stride(0), left.tensor.const_data_ptr(), blas_type(a), left.leading,
       left.tensor.stride(0), scale_factor(problem.dtype, 0), product.mutable_data_ptr(),
@@ -90,7 +86,10 @@ at::Tensor multiply(const Problem& problem, const at::Tensor& a, const at::Tenso
       : tf32                          ? kCompute32FFastTf32
                                       : kCompute32F,
       kDefaultAlgorithm);
-  if (status != 0) throw Refused("cuBLAS failed with status " + std::to_string(status));
+  cublasSetMathMode(handle, math);
+  if (status != 0) {
+    throw Refused("cuBLAS failed with status " + std::to_string(status), Refused::Cause::Fault);
+  }
   return product;
 }
 

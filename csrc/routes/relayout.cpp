@@ -1,5 +1,6 @@
 // cuDNN in the other layout.
 #include "aten/device.h"
+#include "aten/versions.h"
 #include "core/legacy.h"
 #include "routes/route.h"
 
@@ -18,8 +19,8 @@ at::Tensor into_layout_of(const Problem& p, Role role, const at::Tensor& tensor)
   const auto is_in = [&](bool layout) {
     return tensor.is_contiguous(memory_format(tensor.dim(), layout));
   };
-  if (!tensor.is_cuda() || is_in(p.channels_last) || !is_in(!p.channels_last) ||
-      tensor.numel() < kLargeTensor || tensor.numel() > INT_MAX ||
+  if (!tensor.is_cuda() || !current_switches().cudnn_enabled || is_in(p.channels_last) ||
+      !is_in(!p.channels_last) || tensor.numel() < kLargeTensor || tensor.numel() > INT_MAX ||
       alignment_of(tensor.const_data_ptr()) < kFullAlignment) {
     return packed(tensor, p.channels_last);
   }

@@ -17,6 +17,15 @@ bool applies(const Problem& p) {
   return phases(p) > 1;
 }
 
+// A filter that is not a whole number of strides long is filled up with zeros, and zero times a NaN
+// is NaN. In the filter's gradient those taps are dropped again.
+Notes notes(const Problem& p) {
+  for (int i = 0; i < p.rank; ++i) {
+    if (p.weight[i + 2] % p.stride[i] && p.result() != kWeight) return kSpreadsNonFinite;
+  }
+  return 0;
+}
+
 Problem inner(const Problem& p) {
   Problem q = p;
   const int64_t multiple = p.groups == 1 ? kChannelMultiple : 1;
@@ -69,7 +78,7 @@ at::Tensor widen(const Problem& p, Role role, const at::Tensor& deep) {
     extents.push_back({i + 2, margin(p, role, i), shape[i + 2]});
     shape[i + 2] = deep.size(i + 2) * p.stride[i];
   }
-  const at::Tensor wide = deep.new_empty_strided(shape, packed_strides(shape, p.channels_last));
+  const at::Tensor wide = uninitialised(shape, deep.options(), p.channels_last);
   split_space(p, wide).copy_(split_depth(p, role, deep));
   return window(wide, extents);
 }
@@ -87,6 +96,7 @@ at::Tensor run(const Problem& p, const Tensors& t, const Algorithm* algorithm) {
 const bool registered =
     register_route({.name = "space_to_depth",
                     .needs = "a stride over 1 and no larger than the filter, without dilation",
+                    .notes = notes,
                     .applies = applies,
                     .inner = inner,
                     .run = run});

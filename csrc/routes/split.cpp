@@ -1,5 +1,8 @@
 // Runs the convolution in equal pieces, along the batch or the longest spatial axis, to fit a
-// workspace cap or 32-bit indexing. The last piece is filled up with zeros.
+// workspace cap or 32-bit indexing.
+//
+// Along the batch, the last piece is filled up with zeros. In space it steps back over the piece
+// before it instead: outputs that do not exist would meet real inputs, and carry their NaN.
 #include "routes/route.h"
 #include "routes/window.h"
 
@@ -35,12 +38,20 @@ at::Tensor run(const Problem& p, const Tensors& t, const Algorithm& algorithm, c
   at::Tensor result = empty_for(p, role, wide ? options.dtype(at::kFloat) : options);
   if (sums) result.zero_();
 
-  for (int64_t start = 0; start < p.shape(kOutput)[cut.dim]; start += cut.output_length) {
+  const int64_t outputs = p.shape(kOutput)[cut.dim];
+  for (int64_t done = 0; done < outputs; done += cut.output_length) {
+    const int64_t start = cut.dim ? std::min(done, outputs - cut.output_length) : done;
     const std::array<Extent, 3> extents = {
         Extent{cut.dim, start * cut.stride - cut.padding, cut.input_length},
         Extent{0, 0, p.weight[0]}, Extent{cut.dim, start, cut.output_length}};
     Tensors pieces;
-    for (Role operand : p.operands()) pieces[operand] = window(t[operand], {extents[operand]});
+    for (Role operand : p.operands()) {
+      // A gradient that an earlier piece has counted reads as zero.
+      pieces[operand] = operand == kOutput
+                            ? window(t[kOutput].narrow(cut.dim, done, outputs - done),
+                                     {{cut.dim, start - done, cut.output_length}})
+                            : window(t[operand], {extents[operand]});
+    }
 
     const auto [dim, first, length] = extents[role];
     const int64_t from = std::max<int64_t>(first, 0),

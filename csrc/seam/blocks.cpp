@@ -9,38 +9,32 @@
 namespace convscope {
 namespace {
 
-constexpr size_t kMostRememberedTexts = 100'000;
+// Counts the changes, so that a thread can tell with no lock that its copy is still good.
+std::atomic<uint64_t> blocks_edition = 1;
 
-struct SharedState {
-  std::mutex mutex;
-  std::shared_ptr<const OpenBlocks> blocks = std::make_shared<OpenBlocks>();
-  std::unordered_set<size_t> seen_texts;
-};
-
-std::atomic<bool> block_is_open = false, rule_was_opened = false;
-
-// Never destroyed: other threads may still convolve while the process exits.
-SharedState& shared_state() {
-  static SharedState* const state = [] {
-    // A forked child, such as a DataLoader worker, starts with no blocks and an unlocked mutex.
-    pthread_atfork([] { shared_state().mutex.lock(); }, [] { shared_state().mutex.unlock(); },
-                   [] {
-                     shared_state().blocks = std::make_shared<OpenBlocks>();
-                     block_is_open = rule_was_opened = false;
-                     shared_state().mutex.unlock();
-                   });
-    return new SharedState;
+// Guarded by state_mutex().
+std::shared_ptr<const OpenBlocks>& current_blocks() {
+  static auto* const blocks = [] {
+    // A forked child, such as a DataLoader worker, starts with no blocks.
+    pthread_atfork(nullptr, nullptr, [] {
+      current_blocks() = std::make_shared<OpenBlocks>();
+      block_is_open = rule_was_opened = false;
+      ++blocks_edition;
+    });
+    return new std::shared_ptr<const OpenBlocks>(std::make_shared<OpenBlocks>());
   }();
-  return *state;
+  return *blocks;
 }
 
 template <class Edit>
 RuleStack edit_blocks(Edit edit) {
+  auto& current = current_blocks();
   const std::lock_guard lock(state_mutex());
-  auto next = std::make_shared<OpenBlocks>(*shared_state().blocks);
+  auto next = std::make_shared<OpenBlocks>(*current);
   edit(*next);
+  current = next;
+  ++blocks_edition;
   block_is_open = next->rules || !next->recorders.empty();
-  shared_state().blocks = next;
   return next->rules;
 }
 
@@ -56,15 +50,17 @@ void edit_rules(Edit edit) {
 
 }  // namespace
 
-std::mutex& state_mutex() { return shared_state().mutex; }
-
 std::shared_ptr<const OpenBlocks> open_blocks() {
+  // Weak, so that a thread that has gone quiet keeps no closed recording alive.
+  thread_local std::weak_ptr<const OpenBlocks> seen;
+  thread_local uint64_t seen_edition = 0;
+  if (auto blocks = seen.lock(); blocks && seen_edition == blocks_edition) return blocks;
+  const auto& current = current_blocks();
   const std::lock_guard lock(state_mutex());
-  return shared_state().blocks;
+  seen = current;
+  seen_edition = blocks_edition;
+  return current;
 }
-
-bool any_block_open() { return block_is_open.load(std::memory_order_relaxed); }
-bool any_rule_was_opened() { return rule_was_opened.load(std::memory_order_relaxed); }
 
 void open_block(const std::shared_ptr<Recorder>& recorder) {
   edit_blocks([&](OpenBlocks& blocks) { blocks.recorders.push_back(recorder); });
@@ -77,24 +73,12 @@ void close_block(const std::shared_ptr<Recorder>& recorder) {
 void open_block(const std::shared_ptr<Rule>& rule) {
   rule->opened_in_backward = in_backward();
   rule->hook_depth = saved_tensor_hook_depth();
-  rule->patterns_matched = std::vector<std::atomic<bool>>(rule->patterns.size());
   rule_was_opened = true;
   edit_rules([&](auto& rules) { rules.push_back(rule); });
 }
 
 void close_block(const std::shared_ptr<Rule>& rule) {
   edit_rules([&](auto& rules) { std::erase(rules, rule); });
-}
-
-bool first_time(const std::string& text) {
-  const std::lock_guard lock(state_mutex());
-  auto& seen = shared_state().seen_texts;
-  if (seen.size() >= kMostRememberedTexts) seen.clear();
-  return seen.insert(std::hash<std::string>()(text)).second;
-}
-
-bool first_time(const Rule& rule, const std::string& text) {
-  return first_time(std::to_string(rule.serial) + ' ' + text);
 }
 
 }  // namespace convscope

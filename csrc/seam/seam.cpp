@@ -10,7 +10,9 @@
 #include <torch/library.h>
 
 #include "aten/call_cache.h"
+#include "aten/versions.h"
 #include "record/tap.h"
+#include "seam/displaced.h"
 #include "seam/visit.h"
 
 namespace convscope {
@@ -18,12 +20,28 @@ namespace {
 
 using Gradients = std::tuple<at::Tensor, at::Tensor, at::Tensor>;
 
+constexpr const char* kRegisteredBy = "convscope's seam";
+
 // Where the backend kernel leaves the call's origin for the autograd kernel above it.
 thread_local std::optional<Origin>* origin_for_tag = nullptr;
 
+// For the CPU and for CUDA.
+using DisplacedKernels = std::array<DisplacedKernel, 2>;
+DisplacedKernels displaced_forward, displaced_backward;
+
+c10::DispatchKeySet backend_keys(bool cuda) {
+  return c10::DispatchKeySet(cuda ? c10::DispatchKey::CUDA : c10::DispatchKey::CPU);
+}
+
+void warn_if_bypassed(const DisplacedKernel& kernel, const char* name) {
+  if (!kernel.exists() || !first_time(name + kernel.origin())) return;
+  TORCH_WARN("convscope: another library's kernel for ", name, " (", kernel.origin(),
+             ") does not run where a force, ban or apply block chooses the algorithm.");
+}
+
 bool seam_is_idle() {
-  if (any_block_open()) return UnobservedCall::running();
-  return !any_rule_was_opened() || UnobservedCall::running() ||
+  if (block_is_open) return UnobservedCall::running();
+  return !rule_was_opened || UnobservedCall::running() ||
          !(in_backward() || timeline_shows_rules());
 }
 
@@ -50,10 +68,16 @@ at::Tensor forward_kernel(const at::Tensor& input, const at::Tensor& weight,
                           c10::SymIntArrayRef padding, c10::SymIntArrayRef dilation,
                           bool transposed, c10::SymIntArrayRef output_padding, c10::SymInt groups,
                           bool benchmark, bool deterministic, bool cudnn_enabled, bool allow_tf32) {
+  const bool cuda = input.is_cuda();
   const auto stock = [&] {
-    return at::compositeexplicitautograd::_convolution_symint(
-        input, weight, bias, stride, padding, dilation, transposed, output_padding, groups,
-        benchmark, deterministic, cudnn_enabled, allow_tf32);
+    const auto pytorch = [&] {
+      return at::compositeexplicitautograd::_convolution_symint(
+          input, weight, bias, stride, padding, dilation, transposed, output_padding, groups,
+          benchmark, deterministic, cudnn_enabled, allow_tf32);
+    };
+    return displaced_forward[cuda].call_or(pytorch, backend_keys(cuda), input, weight, bias, stride,
+                                           padding, dilation, transposed, output_padding, groups,
+                                           benchmark, deterministic, cudnn_enabled, allow_tf32);
   };
   if (seam_is_idle()) return stock();
   const auto blocks = open_blocks();
@@ -61,9 +85,11 @@ at::Tensor forward_kernel(const at::Tensor& input, const at::Tensor& weight,
       forward_origin(blocks->rules, !blocks->recorders.empty() || needs_layer(blocks->rules));
   leave_for_tag(origin);
   const UnobservedCall inside;
+  const Settings settings{
+      deterministic, allow_tf32, {cudnn_enabled, current_switches().depthwise_kernel}};
   const std::vector<Call>& calls = cached_forward_calls(
       {input, weight, stride, padding, dilation, transposed, output_padding, groups}, bias,
-      deterministic, allow_tf32);
+      settings);
   Visit visit(*blocks, origin, benchmark, forward_clue(origin, input, weight));
   at::Tensor output;
   if (calls.empty()) {
@@ -74,9 +100,10 @@ at::Tensor forward_kernel(const at::Tensor& input, const at::Tensor& weight,
   output = visit.try_forced(calls.front(), input, weight, {});
   if (!output.defined()) {
     visit.run_stock(calls, [&] { output = stock(); });
-  } else if (bias && bias->defined()) {
-    output.add_(at::native::reshape_bias(output.dim(), *bias));
+    return output;
   }
+  warn_if_bypassed(displaced_forward[cuda], "_convolution");
+  if (bias && bias->defined()) output.add_(at::native::reshape_bias(output.dim(), *bias));
   return output;
 }
 
@@ -86,12 +113,17 @@ Gradients backward_kernel(const at::Tensor& grad_output, const at::Tensor& input
                           c10::SymIntArrayRef dilation, bool transposed,
                           c10::SymIntArrayRef output_padding, c10::SymInt groups,
                           std::array<bool, 3> mask) {
+  const bool cuda = input.is_cuda();
   const auto stock = [&] {
-    const auto kernel = input.is_cuda()
-                            ? at::cuda::convolution_backward_symint
-                            : at::compositeexplicitautograd::convolution_backward_symint;
-    return kernel(grad_output, input, weight, bias_sizes, stride, padding, dilation, transposed,
-                  output_padding, groups, mask);
+    const auto pytorch = [&] {
+      const auto kernel = cuda ? at::cuda::convolution_backward_symint
+                               : at::compositeexplicitautograd::convolution_backward_symint;
+      return kernel(grad_output, input, weight, bias_sizes, stride, padding, dilation, transposed,
+                    output_padding, groups, mask);
+    };
+    return displaced_backward[cuda].call_or(pytorch, backend_keys(cuda), grad_output, input, weight,
+                                            bias_sizes, stride, padding, dilation, transposed,
+                                            output_padding, groups, mask);
   };
   if (seam_is_idle()) return stock();
   const auto blocks = open_blocks();
@@ -119,6 +151,7 @@ Gradients backward_kernel(const at::Tensor& grad_output, const at::Tensor& input
 
   Gradients gradients;
   const bool any_forced = forced[kInput].defined() || forced[kWeight].defined();
+  if (any_forced) warn_if_bypassed(displaced_backward[cuda], "convolution_backward");
   if (any_forced && !mask[0] && !mask[1]) {
     if (mask[2]) {
       c10::DimVector axes = {0};
@@ -151,15 +184,24 @@ struct TaggingKernel;
 
 template <class Operator, class Result, class... Parameters>
 struct TaggingKernel<Operator, Result(Parameters...)> {
+  static inline DisplacedKernels displaced;
+
   static Result call(c10::DispatchKeySet keys, Parameters... parameters) {
-    keys = (keys & c10::after_autograd_keyset).add(c10::DispatchKey::AutogradOther);
-    if (seam_is_idle()) return Operator::redispatch(keys, parameters...);
+    const auto pytorch = [&] {
+      return Operator::redispatch(
+          (keys & c10::after_autograd_keyset).add(c10::DispatchKey::AutogradOther), parameters...);
+    };
+    const auto stock = [&] {
+      const bool cuda = keys.has_backend(c10::BackendComponent::CUDABit);
+      return displaced[cuda].call_or(pytorch, keys, parameters...);
+    };
+    if (seam_is_idle()) return stock();
     std::optional<Origin> origin;
     struct Restore {
       std::optional<Origin>* outer;
       ~Restore() { origin_for_tag = outer; }
     } restore{std::exchange(origin_for_tag, &origin)};
-    Result result = Operator::redispatch(keys, parameters...);
+    Result result = stock();
     if (origin) tag_results(result, *origin);
     return result;
   }
@@ -170,23 +212,31 @@ struct SilentWarnings final : c10::WarningHandler {
   void process(const c10::Warning&) override {}
 };
 
+template <class Operator, class Kernel>
+void register_kernel(c10::DispatchKey key, Kernel kernel, DisplacedKernel& displaced) {
+  displaced.remember(Operator::name, key);
+  (new torch::Library(torch::Library::IMPL, "aten", key, kRegisteredBy, 0))
+      ->impl(Operator::name, kernel);
+}
+
+template <class Operator>
+void register_tagging_kernel(bool cuda) {
+  using Kernel = TaggingKernel<Operator>;
+  register_kernel<Operator>(cuda ? c10::DispatchKey::AutogradCUDA : c10::DispatchKey::AutogradCPU,
+                            TORCH_FN(Kernel::call), Kernel::displaced[cuda]);
+}
+
 void register_kernels() {
   SilentWarnings silent;
   const c10::WarningUtils::WarningHandlerGuard guard(&silent);
-  const auto library = [](c10::DispatchKey key) {
-    return new torch::Library(torch::Library::IMPL, "aten", key, __FILE__, __LINE__);
-  };
-  for (auto key : {c10::DispatchKey::CPU, c10::DispatchKey::CUDA}) {
-    library(key)
-        ->impl("_convolution", TORCH_FN(forward_kernel))
-        .impl("convolution_backward", TORCH_FN(backward_kernel));
-  }
-  for (auto key : {c10::DispatchKey::AutogradCPU, c10::DispatchKey::AutogradCUDA}) {
-    library(key)
-        ->impl("convolution", TORCH_FN(TaggingKernel<at::_ops::convolution>::call))
-        .impl("_convolution", TORCH_FN(TaggingKernel<at::_ops::_convolution>::call))
-        .impl("convolution_backward",
-              TORCH_FN(TaggingKernel<at::_ops::convolution_backward>::call));
+  for (const bool cuda : {false, true}) {
+    const auto key = cuda ? c10::DispatchKey::CUDA : c10::DispatchKey::CPU;
+    register_kernel<at::_ops::_convolution>(key, TORCH_FN(forward_kernel), displaced_forward[cuda]);
+    register_kernel<at::_ops::convolution_backward>(key, TORCH_FN(backward_kernel),
+                                                    displaced_backward[cuda]);
+    register_tagging_kernel<at::_ops::convolution>(cuda);
+    register_tagging_kernel<at::_ops::_convolution>(cuda);
+    register_tagging_kernel<at::_ops::convolution_backward>(cuda);
   }
 }
 
@@ -199,6 +249,19 @@ void install_seam() {
     attach_tap();
     register_kernels();
   });
+}
+
+std::vector<std::string> overridden_kernels() {
+  std::vector<std::string> found;
+  for (const char* name : {at::_ops::_convolution::name, at::_ops::convolution_backward::name}) {
+    const std::string state = aten_operator(name).dumpState();
+    for (const char* device : {"CPU", "CUDA"}) {
+      if (state.find(c10::str("\n", device, ": registered at ", kRegisteredBy)) == state.npos) {
+        found.push_back(c10::str(name, " on ", device));
+      }
+    }
+  }
+  return found;
 }
 
 }  // namespace convscope

@@ -22,10 +22,10 @@ class Visit {
 
   const OpenBlocks& blocks_;
   const Origin& origin_;
-  bool benchmark_;
-  StepClue clue_;
+  Occasion occasion_;
   std::optional<std::string> label_;
-  std::array<Forced, 3> left_to_pytorch_;  // by pass; `chosen` is null if no rule had a say
+  // By pass, where a rule had a say and yet PyTorch is to run it.
+  std::array<std::shared_ptr<const Outcome>, 3> left_to_pytorch_;
 };
 
 }  // namespace convscope

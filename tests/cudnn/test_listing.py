@@ -8,7 +8,7 @@ import pytest
 import convscope
 from convscope import InputError, Problem
 from convscope.native import extension
-from convscope.tasks.candidates import GPUS
+from convscope.tasks.gpu_properties import GPUS
 from convscope.values import ids
 from helpers import random_problem
 
@@ -58,14 +58,21 @@ def test_contiguous_depthwise_is_predicted_to_skip_cudnn():
     assert result.predicted == "native" and not any(c.eligible for c in result)
 
 
+@pytest.mark.parametrize(
+    ("channels", "kernel", "backend"),
+    [(64, 3, "cudnn"), (16, 3, "cuda_depthwise2d"), (64, 7, "cuda_depthwise2d")],
+)
+def test_common_float16_depthwise_layers_are_predicted_to_use_cudnn(channels, kernel, backend):
+    shapes = (8, channels, 28, 28), (channels, 1, kernel, kernel)
+    result = convscope.candidates(Problem(*shapes, groups=channels, dtype="half"), gpu="h200")
+    assert (result.backend, result.predicted == "native") == (backend, backend != "cudnn")
+
+
 def test_engines_come_with_knob_ranges_or_a_refusal():
     result = convscope.candidates(PROBLEM, gpu="H200", engines=True)
     engines = {engine.id: engine for engine in result.engines}
     assert any("NOT_SUPPORTED" in (engine.refusal or "") for engine in result.engines)
-    number, knobs = (
-        ids.AlgorithmId(result.predicted).engine,
-        ids.AlgorithmId(result.predicted).knobs,
-    )
+    number, knobs = result.predicted.engine, result.predicted.knobs
     ranges = {knob.type: knob for knob in engines[f"eng{number}"].knobs}
     assert knobs and all(
         ranges[k].minimum <= value <= ranges[k].maximum for k, value in knobs.items()
@@ -78,7 +85,19 @@ def test_cpp_and_python_read_problems_alike():
         problem = random_problem(
             rng, alignment=(8, 16), pass_=rng.choice(["fwd", "data", "filter"])
         )
-        assert Problem.from_dict(extension.native_problem(problem).to_dict()) == problem
+        problem = problem.replace(
+            dtype=rng.choice(["fp32", "bf16"]),
+            allow_tf32=rng.random() < 0.5,
+            deterministic=rng.random() < 0.5,
+            alignment=rng.choice([32, 16, (8, 32)]),
+        )
+        native = extension.native_problem(problem)
+        assert Problem.from_dict(json.loads(native.to_json())) == problem
+        assert native.describe() == str(problem)
+    shapes = {"input": "1,1,5", "weight": "1,1,3"}  # and so their defaults
+    assert Problem.from_dict(json.loads(extension.module.Problem(shapes).to_json())) == Problem(
+        **shapes
+    )
 
 
 @pytest.mark.parametrize(

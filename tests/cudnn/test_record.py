@@ -2,6 +2,7 @@ import copy
 import io
 import json
 import threading
+import time
 
 import pytest
 import torch
@@ -11,6 +12,7 @@ from torch.utils.checkpoint import checkpoint
 
 import convscope
 from convscope import Problem, Recording
+from convscope.native import layers
 from helpers import Net, flags, net_and_input, ran, run_code
 
 LAYERS = ("stem", "block.0", "block.2", "up")
@@ -157,15 +159,15 @@ def test_a_backward_alone_is_named_by_its_weight(device):
 
 
 def test_threads_do_not_mix_their_layers_up(device):
-    layers = nn.ModuleList(nn.Conv2d(2, 2 + i, 1) for i in range(4)).to(device)
+    convolutions = nn.ModuleList(nn.Conv2d(2, 2 + i, 1) for i in range(4)).to(device)
     x = torch.randn(1, 2, 4, 4, device=device)
 
     def train(layer):
         for _ in range(50):
             layer(x).sum().backward()
 
-    with convscope.record(layers) as recording:
-        threads = [threading.Thread(target=train, args=(layer,)) for layer in layers]
+    with convscope.record(convolutions) as recording:
+        threads = [threading.Thread(target=train, args=(layer,)) for layer in convolutions]
         for thread in threads:
             thread.start()
         for thread in threads:
@@ -301,12 +303,116 @@ def test_dynamo_does_not_compile_our_naming_code():
         assert frames_compiled() == plain
 
 
-def test_an_exception_from_a_signal_handler_is_not_swallowed():
-    class Interrupting(nn.Sequential):
-        def named_children(self):
-            raise TimeoutError  # as if a handler had run while we were naming the layer
+def test_an_exception_from_a_signal_handler_reaches_the_main_thread_and_no_other(monkeypatch):
+    def interrupted(model):
+        raise TimeoutError  # as if a handler had run while we were naming the layer
 
-    with convscope.record(), pytest.raises(TimeoutError):
-        Interrupting(nn.Conv2d(1, 1, 1))(torch.ones(1, 1, 2, 2))
+    def run():
+        nn.Conv2d(1, 1, 1)(torch.ones(1, 1, 2, 2))
+        time.sleep(0.05)
         for _ in range(1000):
             pass
+
+    monkeypatch.setattr(layers, "_paths", interrupted)
+    with convscope.record() as recording:
+        thread = threading.Thread(target=run)
+        thread.start()
+        thread.join()
+        time.sleep(0.05)
+        with pytest.raises(TimeoutError):
+            run()
+    assert recording[0].layer is None
+
+
+def test_naming_runs_none_of_the_models_code():
+    class Touchy(nn.Sequential):
+        def named_children(self):
+            raise ValueError
+
+    with convscope.record() as recording:
+        Touchy(nn.Conv2d(2, 2, 1))(torch.ones(1, 2, 2, 2))
+    assert recording[0].layer == "0"
+
+
+def test_names_follow_a_model_that_is_changed():
+    def names():
+        with convscope.record() as recording:
+            model(x)
+        return [(row.layer, row.problem.weight[2]) for row in recording]
+
+    x = torch.ones(1, 2, 9, 9)
+    model = nn.Sequential(*(nn.Conv2d(2, 2, size) for size in (1, 2, 3)))
+    names()
+    model[0], model[1] = model[1], model[0]
+    assert names() == [("0", 2), ("1", 1), ("2", 3)]
+    borrower = nn.Sequential(nn.Identity(), nn.Sequential(model[0]))
+    with convscope.record() as recording:
+        borrower(x), model(x)
+        del model[1]
+        model(x)
+    assert [(row.layer, row.problem.weight[2]) for row in recording] == [
+        ("1.0", 2),
+        ("0", 2),
+        ("1", 1),
+        ("2", 3),
+        ("1", 3),
+    ]
+
+
+def test_a_tensor_that_straddles_its_elements_is_recorded_with_the_rest():
+    odd = torch.frombuffer(bytearray(258), dtype=torch.float32, offset=2).view(2, 2, 4, 4)
+    with convscope.record() as recording:
+        for x in (torch.ones(2, 2, 4, 4), odd):
+            torch.conv2d(x, torch.ones(2, 2, 1, 1))
+    assert [row.problem.alignment for row in recording] == [32, (4, 32)]
+
+
+def test_recording_copies_nothing(device):
+    x = torch.ones(2, 9, 4, device=device, requires_grad=True)
+    w = torch.ones(4, 2, 3, device=device, requires_grad=True)
+
+    def clones():
+        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profiler:
+            torch.conv1d(x.transpose(1, 2), w, groups=2).sum().backward()
+        return sum(event.name == "aten::clone" for event in profiler.events())
+
+    clones()  # the first backward stores the gradients, and later ones add to them
+    plain = clones()
+    with convscope.record():
+        assert clones() == plain > 0
+
+
+def test_another_librarys_kernels_still_run(device):
+    output = run_code(f"""
+        import json, warnings, torch, convscope
+        key, seen = {device.upper()!r}, []
+        conv, x = torch.nn.Conv2d(2, 2, 1).to({device!r}), torch.ones(1, 2, 4, 4, device={device!r})
+        def override(operator, key, label):
+            stock = torch.library.get_kernel(f"aten::{{operator}}", key)
+            def kernel(keys, *arguments):
+                seen.append(label)
+                return stock.call_boxed(keys, *arguments)
+            library = torch.library.Library("aten", "IMPL")
+            library.impl(operator, kernel, key, with_keyset=True)
+            return library
+        def step(block):
+            seen.clear()
+            with warnings.catch_warnings(record=True) as caught, block as recording:
+                warnings.simplefilter("always")
+                conv(x).sum().backward()
+            told = [str(w.message) for w in caught if "convscope" in str(w.message)]
+            print(json.dumps([seen, recording and len(recording), told]))
+        libraries = [override("convolution_backward", key, "backward"),
+                     override("convolution", "Autograd" + key, "autograd")]
+        step(convscope.record())
+        step(convscope.force("route:matmul"))
+        for library in libraries: library._destroy()
+        step(convscope.record())
+        later = override("convolution_backward", key, "later")
+        step(convscope.record())
+    """)
+    recorded, forced, unloaded, later = map(json.loads, output.splitlines())
+    assert recorded == [["autograd", "backward"], 2, []]
+    assert forced[0] == ["autograd"] and "convolution_backward" in forced[2][0]
+    assert unloaded == [[], 2, []]
+    assert later[0] == ["later"] and "registered its own kernel" in later[2][0]

@@ -10,7 +10,17 @@ import convscope
 from convscope import Problem
 from convscope.native import extension
 from convscope.values.problem import PASSES
-from helpers import assert_close, flags, native_bench, random_problem, reference, step, tensors_for
+from helpers import (
+    assert_close,
+    flags,
+    offers,
+    ran,
+    random_problem,
+    reference,
+    step,
+    tensors_for,
+    verdict_on,
+)
 
 ROUTES = [
     "crop",
@@ -28,7 +38,7 @@ SHARES = {"route:direct": 4}  # it compiles for each shape, which is slow in one
 
 
 def applies(route, problem):
-    listed = native_bench(problem, "cpu").candidates(False, 1)["candidates"]
+    listed = offers(problem, "cpu")
     return any(entry["id"].partition("/")[0] == route for entry in listed)
 
 
@@ -50,10 +60,10 @@ def problems_for(route, device, count):
 
 
 def test_every_route_is_covered_here():
-    assert extension.load().route_names() == ROUTES
+    assert extension.module.route_names() == ROUTES
 
 
-@pytest.mark.filterwarnings("error:convscope")
+@pytest.mark.filterwarnings("error:convscope", "ignore:convscope.*turns some NaN")
 @pytest.mark.parametrize(
     ("route", "share"),
     [(route, share) for route in EVERY_ID for share in range(SHARES.get(route, 1))],
@@ -69,10 +79,73 @@ def test_route_returns_what_pytorch_would(device, route, share):
         assert [row.algorithm.partition("/")[0] for row in recording] == [route] * 3
         assert_close(problem, results, reference(problem, tensors))
         for ours, theirs in zip(results, stock, strict=True):
-            assert ours.dtype == theirs.dtype
+            assert (ours.dtype, ours.storage_offset(), ours.data_ptr() % 64) == (theirs.dtype, 0, 0)
+            assert ours.untyped_storage().nbytes() == ours.nbytes
             # The stride of an axis of size 1 means nothing, and PyTorch's backends differ on it.
             pairs = zip(ours.shape, ours.stride(), theirs.stride(), strict=True)
             assert all(size == 1 or a == b for size, a, b in pairs), str(problem)
+
+
+def reach_of(problem, operands):
+    """Where the results are not finite, by a convolution that shares no code with any kernel."""
+    marks = [(~tensor.isfinite()).cpu().double().contiguous() for tensor in operands]
+    x, w, grad = marks[0], torch.ones_like(marks[1]), marks[3]
+    bias = torch.zeros_like(marks[2])
+    output, to_input, *_ = step(problem, x, w, bias, grad)
+    from_input = step(problem, x, w, bias, torch.ones_like(grad))[2]
+    return output > 0.5, to_input > 0.5, from_input > 0.5
+
+
+@pytest.mark.parametrize("route", EVERY_ID)
+def test_a_nan_reaches_as_far_as_the_filter_or_the_route_admits_more(device, route):
+    rng, spread = random.Random(0), 0
+    for problem in problems_for(
+        route, device, 6 if route == "route:direct" or "split" in route else 25
+    ):
+        x, w, bias, grad = tensors_for(problem, device)
+        # The far corner is often out of every window's reach.
+        x[(-1,) * x.dim()] = x[tuple(rng.randrange(size) for size in x.shape)] = torch.nan
+        clean_grad = grad.clone()
+        grad[tuple(rng.randrange(size) for size in grad.shape)] = torch.nan
+        # cuDNN's own FFT and Winograd spread it too, which is no doing of a route's.
+        with (
+            flags(enabled=False),
+            convscope.record() as recording,
+            convscope.force(route, check=False),
+        ):
+            results = [
+                *step(problem, x, w, bias, grad)[:2],
+                step(problem, x, w, bias, clean_grad)[2],
+            ]
+        reach = reach_of(problem, (x, w, bias, grad))
+        for name, result, expected in zip(PASSES, results, reach, strict=True):
+            seen = result.isnan().cpu()
+            assert (seen >= expected).all(), (name, str(problem))
+            spread += not torch.equal(seen, expected)
+            admits = "spreads_nan_and_inf" in ran(recording, "notes")[None, name]
+            assert admits or torch.equal(seen, expected), (name, str(problem))
+    assert spread or route not in ("route:fft", "route:fold_batch", "route:space_to_depth")
+
+
+def test_a_one_dimensional_result_has_pytorchs_strides(device):
+    x, w = torch.ones(4, 5, 32, device=device), torch.ones(4, 3, 5, device=device).transpose(1, 2)
+    with convscope.force("route:direct"):
+        ours = torch.conv1d(x, w, padding=1)
+    assert ours.stride() == torch.conv1d(x, w, padding=1).stride()
+
+
+def test_the_check_catches_a_sum_that_stalls_on_data_with_a_mean():
+    """PyTorch's slow CPU kernel adds each sample's share in bfloat16, which noise hides."""
+    problem = Problem((2048, 4, 8, 8), (4, 4, 3, 3), padding=1, dtype="bfloat16", pass_="wgrad")
+    x, w, bias, grad = tensors_for(problem, "cpu")
+    tensors = x.relu(), w, bias, grad + 0.3
+    with (
+        torch.backends.mkldnn.flags(enabled=False, allow_tf32=None),
+        pytest.warns(UserWarning, match="native gives wrong results.*with a mean"),
+        convscope.force("native", passes="backward_filter"),
+    ):
+        result, truth = step(problem, *tensors)[2], reference(problem, tensors)[2]
+    assert (result - truth).norm() > 0.3 * truth.norm()
 
 
 def thin_problem(rng):
@@ -97,7 +170,7 @@ def thin_problem(rng):
             )
 
 
-@pytest.mark.filterwarnings("error:convscope")
+@pytest.mark.filterwarnings("error:convscope", "ignore:convscope.*turns some NaN")
 @pytest.mark.parametrize("seed", range(4))
 def test_direct_route_in_every_tiling(device, seed):
     rng = random.Random(seed)
@@ -121,7 +194,7 @@ def test_our_reference_agrees_with_pytorch(device):
     rng = random.Random(1)
     for _ in range(60):
         problem = random_problem(rng, dtype="float64", pass_=rng.choice(PASSES))
-        verdict = native_bench(problem, device).check("native")
+        verdict = verdict_on("native", problem, device)
         assert verdict["fault"] is None and verdict["error"] < 1e-13, str(problem)
 
 
@@ -129,7 +202,7 @@ def test_our_reference_agrees_with_pytorch(device):
     ("dtype", "least", "most"), [("float16", 1e-5, 2e-3), ("bfloat16", 1e-4, 2e-2)]
 )
 def test_our_reference_sees_the_rounding_of_half_types(device, dtype, least, most):
-    verdict = native_bench(Problem((2, 8, 9, 9), (8, 8, 3, 3), dtype=dtype), device).check("native")
+    verdict = verdict_on("native", Problem((2, 8, 9, 9), (8, 8, 3, 3), dtype=dtype), device)
     assert least < verdict["error"] < most
 
 

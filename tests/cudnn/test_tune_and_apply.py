@@ -11,26 +11,19 @@ import torch
 
 import convscope
 from convscope import Picks, Problem
-from convscope.native.toolchain import toolchain
-from convscope.tasks import tune as tuning
+from convscope.tasks.tune_share import Share
 from convscope.values.picks import Pick
-from helpers import flags, net_and_input, python, ran
+from helpers import flags, net_and_input, picks_for, python, ran, run_code
 
 A, B = "route:split_batch_2", "route:split_space_2"
 BLOCK = Problem((4, 8, 12, 12), (8, 8, 3, 3), padding=1)
 SMALL = [Problem((2, 4, 6 + i, 6), (4, 4, 1, 1)) for i in range(6)]
 
 
-def picks_for(device, *entries, cudnn=None):
-    picks = Picks()
-    name = "cpu" if device == "cpu" else torch.cuda.get_device_name()
-    picks._add(name, cudnn or toolchain().cudnn_version, entries)
-    return picks
-
-
 def test_tuned_picks_are_what_runs(device, tmp_path):
     model, x = net_and_input(device)
-    picks = convscope.tune(model, inputs=x, device=device, output=tmp_path / "picks.json")
+    where = {"device": "cpu"} if device == "cpu" and torch.cuda.is_available() else {}
+    picks = convscope.tune(model, inputs=x, **where, output=tmp_path / "picks.json")
     assert len(picks) == 8 and all(p.grad is None for p in model.parameters())
     with (
         flags(benchmark=True),
@@ -54,7 +47,9 @@ def test_picks_by_layer_on_another_thread_and_unseen_shapes(device):
         "block.2", "forward"
     ].startswith(B)
     assert [problem.weight for problem in applied.unseen] == [(8, 3, 3, 3), (8, 4, 2, 2)]
-    assert not any(row.trials for row in recording)
+    # PyTorch's autotuner would have taken these, and on the CPU there is nothing to take.
+    unseen = {ran(recording, "chosen")[layer, "forward"] for layer in ("stem", "up")}
+    assert unseen == {"unseen" if device == "cuda" else None}
     with (
         pytest.raises(RuntimeError, match="no pick for layer 'stem'"),
         convscope.apply(picks, strict=True),
@@ -100,19 +95,19 @@ def test_a_pick_that_cannot_run_does_not_stop_the_job(device):
 
 
 def test_an_interrupted_tune_resumes(tmp_path, monkeypatch):
-    tuned, real = [], tuning.tune_problem
+    tuned, real = [], Share.tune_problem
 
-    def interrupted_once(worker, problem, *rest):
-        tuned.append(problem)
+    def interrupted_once(share, job, seconds):
+        tuned.append(job.problem)
         if len(tuned) == 3:
             raise KeyboardInterrupt
-        return real(worker, problem, *rest)
+        return real(share, job, seconds)
 
-    monkeypatch.setattr(tuning, "tune_problem", interrupted_once)
+    monkeypatch.setattr(Share, "tune_problem", interrupted_once)
     options = {"device": "cpu", "output": tmp_path / "picks.json"}
-    with pytest.raises(KeyboardInterrupt):
+    with pytest.raises(KeyboardInterrupt) as interruption:
         convscope.tune(SMALL, **options)
-    assert len(Picks.load(options["output"])) == 2
+    assert len(Picks.load(options["output"])) == len(interruption.value.finished) == 2
     assert len(convscope.tune(SMALL, **options)) == 6 and len(tuned) == 7
     convscope.tune(SMALL[:1], max_workspace=0, **options)  # other options mean other picks
     assert len(tuned) == 8
@@ -140,7 +135,7 @@ def test_a_killed_tune_keeps_what_it_saved(tmp_path):
 
 DDP_SCRIPT = """
 import json, sys, torch, torch.distributed as dist, convscope
-from convscope.tasks import tune as tuning
+from convscope.tasks.tune_share import Share
 from helpers import net_and_input
 
 dist.init_process_group("gloo")
@@ -150,9 +145,18 @@ model = torch.nn.parallel.DistributedDataParallel(model)
 x = x[: 2 + rank]  # the ranks have different problems
 with convscope.record() as recording:
     model(x).sum().backward()
-mine, real = [], tuning.tune_problem
-tuning.tune_problem = lambda *arguments: mine.append(1) or real(*arguments)
+mine, real = [], Share.tune_problem
+Share.tune_problem = lambda *arguments: mine.append(1) or real(*arguments)
 picks = convscope.tune(recording, device=device)
+# A rank with nothing to tune takes its share of the others' work, and one that fails tells them.
+shared = convscope.tune([] if rank else list(recording.problems())[:2], device=device)
+assert len(shared) == 2 and mine.pop()
+try:
+    convscope.tune("missing.json" if rank else recording, device=device)
+except convscope.Error as error:
+    assert "missing.json" in str(error)
+else:
+    sys.exit("no error")
 with convscope.apply(picks, strict=True):
     model(x).sum().backward()
 gradient = model.module.stem.weight.grad.sum().item()
@@ -196,7 +200,7 @@ def test_a_finished_pick_outlives_a_weaker_search(tmp_path, monkeypatch):
     picks_for("cpu", Pick(BLOCK, A, source="tune effort=high")).save(path)
     convscope.tune(BLOCK, device="cpu", output=path)
     monkeypatch.setattr(
-        tuning, "tune_problem", lambda *_: Pick(BLOCK, B, source="tune effort=max unfinished")
+        Share, "tune_problem", lambda *_: Pick(BLOCK, B, source="tune effort=max unfinished")
     )
     with pytest.warns(UserWarning, match="cut short"):
         convscope.tune(BLOCK, device="cpu", output=path, effort="max")
@@ -207,3 +211,34 @@ def test_a_finished_pick_outlives_a_weaker_search(tmp_path, monkeypatch):
 def test_a_model_with_weight_norm_can_be_tuned():
     model = torch.nn.utils.weight_norm(torch.nn.Conv1d(2, 2, 3))
     assert len(convscope.tune(model, inputs=torch.ones(1, 2, 8), device="cpu")) == 2
+
+
+def test_nothing_to_tune_gives_no_picks_and_they_say_so():
+    picks = convscope.tune([])
+    assert len(picks) == len(convscope.tune(convscope.Recording())) == 0
+    with pytest.warns(UserWarning, match="There are no picks"), convscope.apply(picks):
+        pass
+
+
+def test_one_bad_moment_does_not_switch_a_pick_off():
+    output = run_code("""
+        import resource, warnings, torch, convscope
+        from helpers import picks_for
+        warnings.simplefilter("ignore")
+        torch.set_num_threads(1)
+        torch.backends.mkldnn.enabled = False
+        x, w = torch.ones(1, 8, 1000, 1000), torch.ones(8, 8, 6, 6)
+        problem = convscope.Problem(x.shape, w.shape, stride=100)
+        torch.conv2d(x, w, stride=100)
+        with convscope.apply(picks_for("cpu", convscope.Pick(problem, "route:fft"))):
+            with convscope.record() as recording:
+                limits = resource.getrlimit(resource.RLIMIT_AS)
+                used = int(open("/proc/self/statm").read().split()[0]) * resource.getpagesize()
+                resource.setrlimit(resource.RLIMIT_AS, (used + 2**27, limits[1]))  # too little
+                starved = [torch.conv2d(x, w, stride=100) for _ in range(2)]
+                resource.setrlimit(resource.RLIMIT_AS, limits)
+                fed = torch.conv2d(x, w, stride=100)
+        assert torch.allclose(starved[0], fed)
+        print([(row.chosen, row.calls) for row in recording])
+    """)
+    assert output.strip() == "[('fallback', 2), ('pick', 1)]"

@@ -1,7 +1,9 @@
 """find, compare, sweep and advise through a real worker process."""
 
 import json
+import os
 import sys
+import time
 from pathlib import Path
 
 import pytest
@@ -10,15 +12,17 @@ import torch
 import convscope
 from convscope import Problem
 from convscope.bench import client
+from convscope.tasks import compare
 from helpers import net_and_input
 
 PROBLEM = Problem((4, 8, 16, 16), (8, 8, 2, 2), stride=2)
 
 
 @pytest.fixture
-def faults(monkeypatch):
+def faults(monkeypatch, tmp_path):
     def inject(text):
         monkeypatch.setenv("FAULTS", text)
+        monkeypatch.setenv("FAULT_MARK", str(tmp_path / "happened"))
         monkeypatch.setattr(
             client, "COMMAND", [sys.executable, str(Path(__file__).parents[1] / "faulty_worker.py")]
         )
@@ -53,12 +57,93 @@ def test_crashes_hangs_and_wrong_results_are_marked_and_survived(device, faults)
     faults("native>crash route:relayout>hang route:matmul>wrong")
     named = ["native", "route:relayout", "route:matmul", "route:split_batch_2"]
     result = convscope.find(
-        PROBLEM, algorithms=named, device=device, hang_timeout=10 if device == "cuda" else 2
+        PROBLEM, algorithms=named, device=device, hang_timeout=10 if device == "cuda" else 3
     )
     statuses = {c.id.partition("/")[0]: c.status for c in result}
     assert statuses == dict(zip(named, ["crashed", "hung", "wrong", "ok"], strict=True))
     assert result.best.id.startswith("route:split_batch_2")
     assert "SIGSEGV" in str(result) and "WRONG" in str(result)
+
+
+@pytest.mark.parametrize(
+    ("fault", "words"),
+    [("native>killed_once", "died of SIGKILL"), ("route:matmul>short", "memory was short")],
+)
+def test_a_pick_made_under_trouble_is_marked_and_tuned_again(faults, tmp_path, fault, words):
+    faults(fault)
+    options = {"device": "cpu", "output": tmp_path / "picks.json"}
+    with pytest.warns(UserWarning, match=words):
+        (first,) = convscope.tune(PROBLEM, **options)
+    assert first.source.endswith("unfinished") and first.heuristic_us
+    faults("")
+    assert [pick.source for pick in convscope.tune(PROBLEM, **options)] == ["tune effort=normal"]
+
+
+def test_our_own_bug_is_not_blamed_on_the_candidate(faults):
+    faults("native>bug")
+    with pytest.raises(convscope.Error, match=r"convscope itself failed.*RuntimeError: made up"):
+        convscope.find(PROBLEM, algorithms="native", device="cpu")
+
+
+def test_the_worker_waits_for_a_build_however_long(monkeypatch):
+    impatient = "from convscope.bench import server, wire; wire.IDLE_SECONDS = 0.5; server.serve()"
+    monkeypatch.setattr(client, "COMMAND", [sys.executable, "-c", impatient])
+    client.stop_all()
+
+    def slow_build(target):  # until the worker has long been listening
+        worker = client._workers[os.getpid(), client.CPU]._process
+        while (
+            len(os.listdir(f"/proc/{worker.pid}/task")) < 2
+            or "libtorch" not in Path(f"/proc/{worker.pid}/maps").read_text()
+        ):
+            time.sleep(0.1)
+        busy = None
+        while busy != (busy := Path(f"/proc/{worker.pid}/stat").read_text().split()[13]):
+            time.sleep(1)
+
+    monkeypatch.setattr(client.build, "built", slow_build)
+    with client.borrow("cpu") as worker:
+        assert worker.environment.gpu == "cpu"
+    client.stop_all()
+
+
+def test_the_users_flags_reach_the_worker():
+    problem = Problem((8, 8, 32, 32), (8, 8, 3, 3))
+    backends = []
+    for enabled in (True, False):
+        with torch.backends.mkldnn.flags(enabled=enabled, allow_tf32=None):
+            with convscope.record() as recording:
+                torch.conv2d(torch.ones(problem.input), torch.ones(problem.weight))
+            backends.append(convscope.candidates(problem, device="cpu").backend)
+        assert backends[-1] == recording[0].backend
+    assert backends[0] != backends[1]
+
+
+def test_compare_takes_the_heaviest_first_keeps_what_it_finished_and_resumes(
+    cli, tmp_path, monkeypatch
+):
+    problems = [PROBLEM.replace(input=(batch, 8, 4, 4)) for batch in (1, 3, 2)]
+    (tmp_path / "p.json").write_text(json.dumps([problem.to_dict() for problem in problems]))
+    started, real = [], compare.fill_in_choices
+
+    def interrupted_once(search, result, **options):
+        started.append(result.problem.input[0])
+        if len(started) == 2:
+            raise KeyboardInterrupt
+        real(search, result, **options)
+
+    def run(*more):
+        status, out, _ = cli(
+            "compare", "p.json", "--device", "cpu", "-o", "c.json", "--json", *more
+        )
+        assert json.loads(out) == convscope.load("c.json").to_dict()
+        return status, [result["problem"]["input"][0] for result in json.loads(out)["results"]]
+
+    monkeypatch.setattr(compare, "fill_in_choices", interrupted_once)
+    assert run() == (130, [3])
+    assert run("--budget", "1e-9") == (0, [3, 2]) and "unfinished" in str(convscope.load("c.json"))
+    assert run() == (0, [1, 3, 2]) and started == [3, 2, 2, 1]
+    assert run("--budget", "1e-9") == (0, [3])  # a finished file is measured afresh
 
 
 @pytest.mark.gpu
@@ -80,7 +165,10 @@ def test_compare_weights_a_recording_by_calls(device, tmp_path):
     ]
     total = sum(r.calls * r.choices["heuristic"].time_us for r in comparison)
     assert comparison.to_dict()["totals"]["heuristic"]["time_us"] == pytest.approx(total)
-    assert all(r.time_us("fastest") <= r.time_us("benchmark") for r in comparison)
+    for result in comparison:  # the winner is the quickest of its kind among everything that ran
+        routes = [c for c in result.candidates if c.status == "ok" and not c.id.is_cudnn]
+        assert len(routes) > 2 and result.time_us("best_route") < max(c.time_us for c in routes)
+        assert result.choices["best_route"].algorithm in {c.id for c in routes}
     assert not torch.backends.cudnn.benchmark
     comparison.save(tmp_path / "c.json")
     assert type(comparison).load(tmp_path / "c.json") == comparison

@@ -56,7 +56,9 @@ def audit(name, benchmark, setting):
     recorder.native.open()
     job.step()
     recorder.native.close()
-    plans = [row["cudnn_json"] for row in recorder.native.snapshot()["convolutions"]]
+    plans = [
+        row["cudnn_json"] for row in json.loads(recorder.native.snapshot_json())["convolutions"]
+    ]
     rows = [
         (row, plan)
         for row, plan in zip(recorder.recording(), plans, strict=True)

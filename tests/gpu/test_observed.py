@@ -82,7 +82,7 @@ def test_our_descriptors_equal_pytorchs_for_odd_views():
             recorder.native.open()
             torch.autograd.grad(operator(x, w).sum(), leaves)
             recorder.native.close()
-            rows = recorder.native.snapshot()["convolutions"]
+            rows = json.loads(recorder.native.snapshot_json())["convolutions"]
             assert len(rows) == 1 + len(leaves)
             for row in rows:
                 ours = native_bench(Problem.from_dict(row["problem"]), "cuda").cudnn_json(

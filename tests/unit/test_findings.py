@@ -4,7 +4,7 @@ import pytest
 
 from convscope import InputError, Problem
 from convscope.tasks.advisor import Advisor
-from convscope.tasks.sweep import mark_changes, parse_variation, vary
+from convscope.tasks.sweep import _variation, mark_changes, vary
 from convscope.tasks.what_if import Measured
 from convscope.values.advice import Advice
 from convscope.values.environment import Environment
@@ -104,14 +104,14 @@ def test_sweep_marks_switches_and_time_out_of_step_with_work():
 
 
 def test_sweep_fields():
-    assert parse_variation("Out-Channels=4, 8:16:4") == ("out_channels", ["4", "8", "12", "16"])
+    assert _variation("Out-Channels", "4, 8:16:4") == ("out_channels", ["4", "8", "12", "16"])
     depthwise = Problem((1, 8, 9, 9), (8, 1, 3, 3), groups=8)
     assert vary(depthwise, {"channels": "4", "kernel": "1x5", "dtype": "bf16"}) == Problem(
         (1, 4, 9, 9), (4, 1, 1, 5), groups=4, dtype="bf16"
     )
     for bad in ("colour=1", "batch=", "batch=1:9:0"):
         with pytest.raises(InputError):
-            parse_variation(bad)
+            _variation(*bad.partition("=")[::2])
 
 
 @pytest.mark.parametrize(

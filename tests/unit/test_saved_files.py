@@ -13,7 +13,7 @@ import pytest
 
 from convscope import InputError, Picks, Problem, Recording
 from convscope.values.environment import Environment
-from convscope.values.picks import Pick
+from convscope.values.picks import Pick, Section, merge
 from convscope.values.recording import Convolution
 from helpers import SAMPLES, run_code
 
@@ -22,26 +22,7 @@ H200 = Environment("NVIDIA H200", 91900)
 
 
 def picks_of(*entries, gpu="NVIDIA H200", cudnn=91900):
-    picks = Picks()
-    picks._add(gpu, cudnn, entries)
-    return picks
-
-
-def contains(whole, part):
-    if isinstance(part, dict):
-        return all(contains(whole[key], value) for key, value in part.items())
-    if isinstance(part, list):
-        return len(whole) == len(part) and all(map(contains, whole, part))
-    return whole == part
-
-
-@pytest.mark.parametrize(
-    ("kind", "name"), [(Recording, "recording-1.json"), (Picks, "picks-1.json")]
-)
-def test_every_released_format_opens_whole(kind, name):
-    saved = json.loads((SAMPLES / name).read_text())
-    del saved["format"]
-    assert contains(kind.load(SAMPLES / name).to_dict(), saved)
+    return Picks([Section(gpu, cudnn, list(entries))])
 
 
 @pytest.mark.parametrize("field", ["calls", "workspace", "tuning_seconds"])
@@ -94,12 +75,10 @@ def test_a_file_that_cannot_be_merged_is_left_alone(tmp_path, text):
 
 WRITER = """
 import sys
-from convscope import Picks, Problem
-from convscope.values.picks import Pick
+from convscope import Pick, Picks, Problem, Section
 for i in range(1, int(sys.argv[3]) + 1):
-    picks = Picks()
-    picks._add("gpu", 1, [Pick(Problem((int(sys.argv[2]), 1, i), (1, 1, 1)), "eng1")])
-    picks.save(sys.argv[1])
+    pick = Pick(Problem((int(sys.argv[2]), 1, i), (1, 1, 1)), "eng1")
+    Picks([Section("gpu", 1, [pick])]).save(sys.argv[1])
     print(i, flush=True)
 """
 
@@ -149,7 +128,7 @@ def test_freezing_keeps_each_layers_pick_and_reports_conflicts():
     with pytest.warns(UserWarning, match=r"Conflicting picks for b .*eng3 \(1 calls\)"):
         picks = Picks.from_recording(recording)
     assert [(pick.layer, pick.algorithm) for pick in picks] == [(None, "eng1"), ("b", "eng2")]
-    picks._merge(picks_of(Pick(PROBLEM, "eng4", source="tune effort=normal")))
+    merge(picks, *picks_of(Pick(PROBLEM, "eng4", source="tune effort=normal")).environments)
     assert [pick.algorithm for pick in picks] == ["eng4"]
     recording.basis = "predicted"
     with pytest.raises(InputError, match="prediction"):

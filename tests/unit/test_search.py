@@ -1,82 +1,100 @@
 """Search and tuning rules, on made-up timings."""
 
+import dataclasses
 import math
 
 import pytest
 
-from convscope import Problem
-from convscope.bench.protocol import Failed
+from convscope import AlgorithmId, Environment, Knob, Problem, Status
+from convscope.bench.protocol import (
+    Built,
+    EngineOffer,
+    Failed,
+    Listing,
+    Offer,
+    OutOfTime,
+    Timing,
+    Verdict,
+)
+from convscope.search.efforts import EFFORTS, NORMAL, Options
+from convscope.search.listing import list_on
 from convscope.search.order import measure_listed
 from convscope.search.search import Search
-from convscope.search.tuner import Options, Tuner
-from convscope.values.candidates import Candidate, Candidates
-from convscope.values.environment import Environment
+from convscope.search.tuner import NoPick, Tuner
+from convscope.values.provenance import Provenance
 
 
 class FakeBench:
     """Algorithms in cuDNN's order: each a time, or a dict with time, host, notes, fate..."""
 
-    def __init__(self, algorithms):
+    def __init__(self, algorithms, groups=1, backend="cudnn"):
         self.algorithms = {
-            k: v if isinstance(v, dict) else {"time": v} for k, v in algorithms.items()
+            AlgorithmId(k): v if isinstance(v, dict) else {"time": v} for k, v in algorithms.items()
         }
-        self.log = []
+        self.problem = Problem((1, groups, 1), (groups, 1, 1), groups=groups)
+        self.environment, self.backend = Environment(), backend
+        self.troubles, self.log = [], []
 
-    def listed(self, groups=1, backend="cudnn"):
-        candidates = [
-            Candidate(
+    def _spec(self, operation, name):
+        self.log.append((operation, name))
+        if name not in self.algorithms:
+            raise Failed(Status.REFUSED, "not supported")
+        return self.algorithms[name]
+
+    def candidates(self, *, legacy, route_engines):
+        offers = [
+            Offer(
                 name,
                 tuple(spec.get("notes", ())),
-                {"A": place} if name.startswith("eng") else {},
+                (("A", place),) if name.is_cudnn else (),
                 allowed=spec.get("allowed", True),
             )
             for place, (name, spec) in enumerate(self.algorithms.items(), 1)
             if spec.get("listed", True)
         ]
-        return Candidates(
-            Environment(),
-            Problem((1, groups, 1), (groups, 1, 1), groups=groups),
-            "listed",
-            backend,
-            candidates=candidates,
-        )
+        return Listing(self.backend, tuple(offers))
 
-    def call(self, operation, selector=None, algorithm=None, **options):
-        if operation == "release":
-            for spec in self.algorithms.values():
-                spec["time"] = spec.get("afresh", spec["time"])
-            return None
-        if operation == "engines":
-            knob = {"type": 2, "minimum": 0, "maximum": 3, "stride": 1}
-            return [{"id": "eng1", "refusal": None, "exclusion": None, "knobs": [knob]}]
-        name = algorithm or selector or next(iter(self.algorithms))
-        self.log.append((operation, name))
-        if name not in self.algorithms:
-            raise Failed("refused", "not supported")
-        spec = self.algorithms[name]
-        if operation == "build":
-            return {
-                "id": name,
-                "notes": spec.get("notes", ()),
-                "workspace": spec.get("workspace", 0),
-            }
-        if operation == "check":
-            return {"error": 0.0, "fault": "off" if spec.get("fate") == "wrong" else None}
+    def engines(self):
+        return (EngineOffer(AlgorithmId("eng1"), knobs=(Knob(2, 0, 3, 1),)),)
+
+    def renew(self):
+        for spec in self.algorithms.values():
+            spec["time"] = spec.get("afresh", spec["time"])
+
+    def build(self, *, selector):
+        name = selector.pattern or next(iter(self.algorithms))
+        spec = self._spec("build", name)
+        return Built(name, tuple(spec.get("notes", ())), spec.get("workspace", 0))
+
+    def check(self, *, algorithm):
+        fate = self._spec("check", algorithm).get("fate")
+        notes = ("loses_nan_or_inf",) if fate == "loses" else ()
+        return Verdict(0.0, "off" if fate == "wrong" else None, notes)
+
+    def time(self, *, algorithm, sampling):
+        spec = self._spec("time", algorithm)
         if spec.get("fate") in ("hung", "crashed"):
-            raise Failed(spec["fate"], "made up")
+            raise Failed(Status(spec["fate"]), "made up")
+        if spec.get("fate") == "late":
+            raise OutOfTime
         if wait := spec.pop("first_wait", None):
-            return {"samples_us": [wait], "host_us": 0}
-        time = spec.pop("lucky_first", spec["time"])
-        return {"samples_us": [time] * options["samples"], "host_us": spec.get("host", 1)}
+            return Timing((wait,), 0)
+        return Timing(
+            (spec.pop("lucky_first", spec["time"]),) * sampling.samples, spec.get("host", 1)
+        )
 
     def built(self):
         return {name for operation, name in self.log if operation == "build"}
 
 
-def tuned(algorithms, **options):
-    bench, options = FakeBench(algorithms), Options(**options)
-    pick = Tuner(Search(bench, options.max_workspace), bench.listed(), options, math.inf).run()
-    return getattr(pick, "algorithm", pick), bench
+def pick_on(bench, options, running=None):
+    search = Search(bench, options.max_workspace)
+    return Tuner(search, list_on(bench), options, running=running and AlgorithmId(running)).run()
+
+
+def tuned(algorithms, effort="normal", running=None, **options):
+    bench = FakeBench(algorithms)
+    return pick_on(bench, Options(EFFORTS[effort], **options), running).algorithm, bench
 
 
 @pytest.mark.parametrize(
@@ -97,7 +115,8 @@ def test_the_heuristic_pick_stays_unless_another_is_really_better(rival, winner)
 
 def test_a_wrong_heuristic_pick_is_replaced_and_no_pick_has_a_reason():
     assert tuned({"eng1": {"time": 1, "fate": "wrong"}, "eng2": 500})[0] == "eng2"
-    assert tuned({"eng1": {"time": 1, "fate": "hung"}})[0] == "eng1 hung: made up"
+    with pytest.raises(NoPick, match="eng1 hung: made up"):
+        tuned({"eng1": {"time": 1, "fate": "hung"}})
 
 
 def test_a_lucky_or_wrong_leader_does_not_hide_the_true_winner():
@@ -150,9 +169,12 @@ def test_a_clear_lead_on_a_depthwise_problem_spares_the_slow_engines(
     direct, settings, winner, engines_built
 ):
     engines = {f"eng{i}": 100 for i in range(1, 6)} | {"eng6": 40}
-    bench = FakeBench(engines | {"native": 100, "route:direct": direct})
-    listed = bench.listed(settings.get("groups", 8), settings.get("backend", "cudnn"))
-    pick = Tuner(Search(bench), listed, Options(), math.inf, "every_kind" in settings).run()
+    bench = FakeBench(
+        engines | {"native": 100, "route:direct": direct},
+        settings.get("groups", 8),
+        settings.get("backend", "cudnn"),
+    )
+    pick = pick_on(bench, Options(dataclasses.replace(NORMAL, every_kind="every_kind" in settings)))
     assert (pick.algorithm, len(bench.built() & set(engines))) == (winner, engines_built)
 
 
@@ -175,7 +197,7 @@ def test_find_calls_ties_ties_and_tries_a_hanging_engine_once():
         {"eng1": 100.5, "eng2": 100, "eng3": 103, "eng4_k0=1": {"fate": "hung"}, "eng4_k0=2": 1}
     )
     search = Search(bench)
-    measure_listed(search, bench.listed(), math.inf)
+    measure_listed(search, list_on(bench), math.inf)
     assert [(c.id, c.status, c.tied) for c in search.results()] == [
         ("eng2", "ok", True),
         ("eng1", "ok", True),
@@ -187,11 +209,52 @@ def test_find_calls_ties_ties_and_tries_a_hanging_engine_once():
 
 def test_a_slow_first_run_is_not_taken_for_the_time():
     search = Search(FakeBench({"eng1": {"time": 145, "first_wait": 930_000}}))
-    assert search.measure("eng1").time_us == 145
+    assert search.measure(AlgorithmId("eng1")).time_us == 145
 
 
 def test_find_gives_routes_their_turn_before_the_slow_native_kernel():
     bench = FakeBench({"eng1": 9, "eng2": 9, "native": 9, "route:matmul": 9})
-    measure_listed(Search(bench), bench.listed(), math.inf)
+    measure_listed(Search(bench), list_on(bench), math.inf)
     order = [name for operation, name in bench.log if operation == "time"]
     assert order == ["eng1", "route:matmul", "eng2", "native"]
+
+
+@pytest.mark.parametrize(
+    ("first", "running", "winner"),
+    [
+        (100, None, "eng2"),
+        ({"time": 100, "fate": "loses"}, None, "eng47"),
+        ({"time": 100, "fate": "loses"}, "eng2", "eng2"),  # the autotuner had taken the job off it
+        (100, "eng47", "eng47"),
+    ],
+)
+def test_a_job_is_never_moved_onto_an_engine_that_loses_inf(first, running, winner):
+    algorithms = {"eng1": first, "eng2": 90, "eng47": {"time": 10, "fate": "loses"}}
+    assert tuned(algorithms, running=running, allow_nan_spread=True)[0] == winner
+
+
+def test_a_pick_is_finished_only_if_nothing_got_in_its_way():
+    calm, late, troubled = (
+        FakeBench({"eng1": 100, "eng2": rival}) for rival in (50, {"fate": "late"}, 50)
+    )
+    troubled.troubles.append("GPU memory was short")
+    sources = [pick_on(bench, Options()).source for bench in (calm, late, troubled)]
+    assert [Options().are_met_by(source) for source in sources] == [True, False, False]
+
+
+@pytest.mark.parametrize(
+    ("source", "met"),
+    [
+        ("tune effort=high cudnn-only max-workspace=1024", True),
+        ("tune effort=max max-workspace=1024 cudnn-only", True),
+        ("tune effort=normal cudnn-only max-workspace=1024", False),
+        ("tune effort=high cudnn-only", False),
+        ("tune effort=high cudnn-only cudnn-off max-workspace=1024", False),
+        ("tune effort=high cudnn-only max-workspace=1024 unfinished", False),
+        ("tune effort=high cudnn-only max-workspace=1024 from-the-future", False),
+        ("frozen", False),
+    ],
+)
+def test_what_a_tune_need_not_repeat(source, met):
+    assert Options(EFFORTS["high"], max_workspace=1024, routes=False).are_met_by(source) == met
+    assert sorted(str(Provenance.parse(source)).split()) == sorted(source.split())

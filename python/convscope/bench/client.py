@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import atexit
 import contextlib
-import json
 import os
 import re
 import signal
@@ -15,22 +14,39 @@ import tempfile
 import threading
 import time
 from collections.abc import Iterator
-from typing import Any
 
-import filelock
+import msgspec
 
-from convscope.bench.protocol import IDLE_SECONDS, Failed
+from convscope.bench import wire
+from convscope.bench.protocol import Failed, ShortOfMemory, decode, encode
 from convscope.errors import Error, InputError
-from convscope.native import build, recipe
-from convscope.values import schema
+from convscope.native import build, extension, recipe
 from convscope.values.environment import Environment
-from convscope.values.problem import Problem
+from convscope.values.words import Status
 
 COMMAND = [sys.executable, "-m", "convscope.bench.server"]
 START_SECONDS = 300.0  # importing torch from a cold network drive is slow
-REQUEST_SECONDS = 60.0
+RELEASE_SECONDS = 60.0
 KILL_SECONDS = 10.0
+# A worker is retired this long before it would leave by itself, which could pass for a crash.
+IDLE_MARGIN_SECONDS = 5.0
 CPU = -1
+
+# These change what PyTorch and cuDNN do, and are read once. A worker is replaced when they change.
+STEERING_VARIABLES = ("CUDNN_", "TORCH_CUDNN_", "NVIDIA_TF32_", "TORCH_ALLOW_TF32_", "CUBLAS_")
+# Only the default allocator keeps the statistics that a route's memory is measured by.
+ALLOCATOR_VARIABLES = (
+    "PYTORCH_CUDA_ALLOC_CONF",
+    "PYTORCH_ALLOC_CONF",
+    "PYTORCH_NO_CUDA_MEMORY_CACHING",
+)
+
+SIGNAL_NAMES = {number.value: number.name for number in signal.Signals}
+_REPLIES = msgspec.json.Decoder(wire.Reply)
+
+
+def _steering() -> dict[str, str]:
+    return {name: os.environ[name] for name in os.environ if name.startswith(STEERING_VARIABLES)}
 
 
 def device_index(device: object) -> int:
@@ -45,7 +61,7 @@ def device_index(device: object) -> int:
     torch = sys.modules.get("torch")
     if torch and torch.cuda.is_initialized():
         return int(torch.cuda.current_device())
-    if rank := int(os.environ.get("LOCAL_RANK") or 0):
+    if rank := int(local) if (local := os.environ.get("LOCAL_RANK", "")).isdecimal() else 0:
         import torch as imported
 
         return rank % max(imported.cuda.device_count(), 1)
@@ -56,24 +72,25 @@ class Worker:
     """One thread at a time may use it: see `borrow`."""
 
     environment: Environment
+    uuid: str  # the device's
 
     def __init__(self, device: int) -> None:
         self.device = device
         self.lock = threading.RLock()
         self._process: subprocess.Popen[bytes] | None = None
         self._last_used = 0.0
+        self._started_with: dict[str, str] = {}
         self.start_seconds = 0.0  # what the last start took
 
     def is_ready(self) -> bool:
-        # It is retired well before it would leave by itself, which could pass for a crash.
-        fresh = time.monotonic() - self._last_used < IDLE_SECONDS - 5
+        fresh = time.monotonic() - self._last_used < wire.IDLE_SECONDS - IDLE_MARGIN_SECONDS
         return fresh and self._process is not None and self._process.poll() is None
 
     def ensure_running(self) -> None:
         if self.is_ready():
             return
         self.stop()
-        started = time.monotonic()
+        self._started_with = _steering()
         self._channel, far_end = socket.socketpair()
         self._replies = self._channel.makefile("rb")
         self._log = tempfile.TemporaryFile()  # noqa: SIM115 (closed by stop)
@@ -85,7 +102,7 @@ class Worker:
                 stdout=self._log,
                 stderr=self._log,
                 env={
-                    **os.environ,
+                    **{k: v for k, v in os.environ.items() if k not in ALLOCATOR_VARIABLES},
                     "PYTHONPATH": os.pathsep.join(filter(None, sys.path)),
                     "PYTHONSAFEPATH": "1",
                 },
@@ -93,15 +110,20 @@ class Worker:
             )
         try:
             build.built(recipe.EXTENSION)  # here, so that the user sees the progress
-            hello = self._exchange("hello", None, {}, START_SECONDS)
+            started = time.monotonic()
+            greeting = decode(self.exchange(wire.Hello(), START_SECONDS), wire.Greeting)
         except BaseException as error:
             self.stop()
             if isinstance(error, Failed):
                 raise Error(f"The worker process did not start: {error.detail}") from None
             raise
-        self.environment = schema.from_data(Environment, hello["environment"], "environment")
-        self._uuid = hello["uuid"]
+        self.environment, self.uuid = greeting.environment, greeting.uuid
+        self.policy_doubts = greeting.policy_doubts
         self.start_seconds = time.monotonic() - started
+
+    def retire_if_outdated(self) -> None:
+        if self._started_with != _steering():
+            self.stop()
 
     def stop(self) -> None:
         process, self._process = self._process, None
@@ -119,67 +141,46 @@ class Worker:
             self._process.wait(KILL_SECONDS)
         code = self._process.returncode or 0
         if code < 0:
-            return f"the worker died of {signal.Signals(-code).name}"
+            return f"the worker died of {SIGNAL_NAMES.get(-code, f'signal {-code}')}"
         self._log.seek(max(0, self._log.seek(0, os.SEEK_END) - 500))
         last_words = self._log.read().decode(errors="replace").strip().rpartition("\n")[2]
         return f"the worker exited with status {code}. {last_words}".strip()
 
-    def _exchange(
-        self, operation: str, problem: Problem | None, arguments: dict[str, Any], seconds: float
-    ) -> Any:
-        request = {
-            "operation": operation,
-            "problem": problem and problem.to_dict(),
-            "arguments": arguments,
-        }
+    def exchange(self, request: wire.Request, seconds: float) -> bytes:
+        """The result, as JSON. The worker must be running."""
         try:
             self._channel.settimeout(max(seconds, 0.01))
-            self._channel.sendall(json.dumps(request).encode() + b"\n", socket.MSG_NOSIGNAL)
+            self._channel.sendall(encode(request) + b"\n", socket.MSG_NOSIGNAL)
             line = self._replies.readline()
         except TimeoutError:
             self.stop()
-            raise Failed("hung", f"it did not finish in {seconds:.3g} s") from None
+            raise Failed(Status.HUNG, f"it did not finish in {seconds:.3g} s") from None
         except ConnectionError:
             line = b""
         except BaseException:
             self.stop()  # its reply would be taken for the next request's
             raise
         self._last_used = time.monotonic()
-        complete = line.endswith(b"\n")
-        reply = (
-            json.loads(line)
-            if complete
-            else {"status": "crashed", "detail": self._cause_of_death()}
-        )
-        if "result" in reply:
-            return reply["result"]
-        if reply["status"] == "error":
-            raise Error(reply["detail"])
-        if reply["status"] == "crashed":
+        if line.endswith(b"\n"):
+            reply = _REPLIES.decode(line)
+        else:
+            reply = wire.Failure(Status.CRASHED, self._cause_of_death(), short_of_memory=False)
+        if isinstance(reply, wire.Answer):
+            return bytes(reply.result)
+        if isinstance(reply, wire.Breakdown):
+            raise Error(reply.message)
+        if reply.status == Status.CRASHED:
             self.stop()
-        raise Failed(reply["status"], reply["detail"])
-
-    def call(
-        self,
-        operation: str,
-        problem: Problem | None = None,
-        seconds: float = REQUEST_SECONDS,
-        **arguments: Any,
-    ) -> Any:
-        self.ensure_running()
-        return self._exchange(operation, problem, arguments, seconds)
+        raise (
+            ShortOfMemory(reply.detail)
+            if reply.short_of_memory
+            else Failed(reply.status, reply.detail)
+        )
 
     def release(self) -> None:
         if self._process and self._process.poll() is None:
             with contextlib.suppress(Failed):
-                self._exchange("release", None, {}, REQUEST_SECONDS)
-
-    @contextlib.contextmanager
-    def alone_on_device(self) -> Iterator[None]:
-        """Keeps other convscope processes, such as ranks on one GPU, from timing meanwhile."""
-        name = f"convscope-{os.getuid()}-{self._uuid}.lock"
-        with filelock.FileLock(os.path.join(tempfile.gettempdir(), name)):
-            yield
+                self.exchange(wire.Release(), RELEASE_SECONDS)
 
 
 _workers: dict[tuple[int, int], Worker] = {}  # by process too: a forked child needs its own
@@ -191,7 +192,9 @@ def borrow(device: object) -> Iterator[Worker]:
     index = device_index(device)
     worker = _workers.setdefault((os.getpid(), index), Worker(index))
     with worker.lock:
+        worker.retire_if_outdated()
         worker.ensure_running()
+        extension.warn_of(worker.policy_doubts)
         try:
             yield worker
         finally:

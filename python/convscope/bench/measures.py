@@ -6,10 +6,11 @@ import functools
 import math
 import statistics
 from collections.abc import Callable
-from typing import Any
 
 import torch
 
+from convscope.bench.protocol import KernelTime, Peaks
+from convscope.errors import Error
 from convscope.values.problem import ELEMENT_BYTES, PASSES, Problem
 
 PROFILED_LAUNCHES = 5
@@ -38,7 +39,7 @@ def device_events(run: Callable[[], object]) -> list[tuple[str, float]]:
     return [(event.name, event.time_range.elapsed_us()) for event in events]
 
 
-def kernels_of(run: Callable[[int], float]) -> list[dict[str, Any]]:
+def kernels_of(run: Callable[[int], float]) -> tuple[KernelTime, ...]:
     """For each distinct kernel: its launches and total time in one call."""
     run(1)
     for _ in range(PROFILE_ATTEMPTS):
@@ -47,15 +48,11 @@ def kernels_of(run: Callable[[int], float]) -> list[dict[str, Any]]:
             times.setdefault(name, []).append(microseconds)
         # The profiler sometimes drops events, which shows as an uneven count.
         if times and not any(len(seen) % PROFILED_LAUNCHES for seen in times.values()):
-            return [
-                {
-                    "name": name,
-                    "launches": len(seen) // PROFILED_LAUNCHES,
-                    "time_us": sum(seen) / PROFILED_LAUNCHES,
-                }
+            return tuple(
+                KernelTime(name, len(seen) // PROFILED_LAUNCHES, sum(seen) / PROFILED_LAUNCHES)
                 for name, seen in times.items()
-            ]
-    raise RuntimeError("torch.profiler lost kernel events; another profiler may be running")
+            )
+    raise Error("torch.profiler lost kernel events. Another profiler may be running.")
 
 
 def _seconds(work: Callable[[], object]) -> float:
@@ -68,7 +65,7 @@ def _seconds(work: Callable[[], object]) -> float:
 
 
 @functools.cache
-def ceilings(dtype: str, allow_tf32: bool) -> dict[str, float]:
+def peaks(dtype: str, allow_tf32: bool) -> Peaks:
     """What this GPU reaches on a large matrix product and a large copy."""
     matmul = torch.backends.cuda.matmul
     before = matmul.fp32_precision
@@ -80,4 +77,4 @@ def ceilings(dtype: str, allow_tf32: bool) -> dict[str, float]:
         matmul.fp32_precision = before
     source, target = torch.ones(2, COPY_BYTES, device="cuda", dtype=torch.uint8)
     copy = _seconds(lambda: target.copy_(source))
-    return {"tflops": 2 * MATRIX_SIDE**3 / product / 1e12, "gbps": 2 * COPY_BYTES / copy / 1e9}
+    return Peaks(tflops=2 * MATRIX_SIDE**3 / product / 1e12, gbps=2 * COPY_BYTES / copy / 1e9)

@@ -11,6 +11,7 @@ from convscope.cli.options import (
     Device,
 )
 from convscope.cli.printing import Printing
+from convscope.values import defaults
 
 
 def advise_command(
@@ -18,11 +19,10 @@ def advise_command(
     printing: Printing,
     budget: Annotated[
         float, Option(help="Seconds; past them a sample stands for the rest.")
-    ] = 300.0,
+    ] = defaults.ADVISE_SECONDS,
     device: Device = None,
 ) -> None:
     """Measure what each change to a program would save."""
     from convscope.tasks.advise import advise
-    from convscope.values.recording import Recording
 
-    printing.show(advise(Recording.load(recording), budget, device))
+    printing.show(advise(recording, budget=budget, device=device))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from pathlib import Path
 from typing import Annotated
 
 from typer import Exit, Option
@@ -12,7 +13,6 @@ from convscope.cli.options import (
     File,
     HangTimeout,
     MaxWorkspace,
-    Output,
     ProblemFile,
     TimeLimit,
     check_output,
@@ -20,6 +20,7 @@ from convscope.cli.options import (
 )
 from convscope.cli.printing import Printing
 from convscope.cli.problem_flags import ProblemFlags
+from convscope.values import defaults
 
 
 def compare_command(
@@ -27,12 +28,17 @@ def compare_command(
     printing: Printing,
     file: File = None,
     problems: ProblemFile = None,
-    output: Output = None,
+    output: Annotated[
+        Path | None, Option("--output", "-o", help="Saved as it goes, and resumed if unfinished.")
+    ] = None,
+    budget: Annotated[
+        float | None, Option(help="Seconds. The heaviest problems go first; none starts later.")
+    ] = None,
     repeat: Annotated[int, Option(help="Run PyTorch's autotuner this many times.")] = 1,
     cold: Cold = False,
-    time_limit: TimeLimit = 30.0,
+    time_limit: TimeLimit = defaults.COMPARE_SECONDS,
     max_workspace: MaxWorkspace = None,
-    hang_timeout: HangTimeout = 30.0,
+    hang_timeout: HangTimeout = defaults.HANG_SECONDS,
     device: Device = None,
 ) -> None:
     """Time PyTorch's picks beside cuDNN's and the fastest."""
@@ -40,15 +46,16 @@ def compare_command(
 
     check_output(output, "comparison", file, problems)
     comparison = compare(
-        flags.workload(one_file(file, problems), device == "cpu"),
+        flags.workload(one_file(file, problems), device),
         device=device,
         repeat=repeat,
         cold=cold,
         time_limit=time_limit,
         max_workspace=max_workspace,
         hang_timeout=hang_timeout,
+        budget=budget,
+        output=output,
+        follow=True,
     )
-    if output:
-        comparison.save(output)
     printing.show(comparison)
     raise Exit(0 if all(result.time_us("fastest") for result in comparison) else 1)

@@ -22,9 +22,10 @@ def doctor_command(
 ) -> None:
     """Check torch, cuDNN, the compiler and the GPU."""
     from convscope.tasks import doctor
+    from convscope.tasks.gpu_properties import save_properties
 
     if save_gpu:
-        doctor.save_gpu_properties(save_gpu, device)
+        save_properties(save_gpu, device)
         return
     diagnosis = doctor.diagnose(device)
     printing.show(diagnosis)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Annotated
 
 from typer import Exit, Option
@@ -14,10 +15,12 @@ from convscope.cli.options import (
     MaxWorkspace,
     ProblemFile,
     TimeLimit,
+    each_until_interrupted,
     one_file,
 )
 from convscope.cli.printing import Printing
 from convscope.cli.problem_flags import ProblemFlags
+from convscope.values import defaults
 
 
 def find_command(
@@ -29,31 +32,24 @@ def find_command(
         list[str] | None, Option(help="Run only this one, listed or not. Repeatable.")
     ] = None,
     cold: Cold = False,
-    time_limit: TimeLimit = 60.0,
+    time_limit: TimeLimit = defaults.FIND_SECONDS,
     max_workspace: MaxWorkspace = None,
-    hang_timeout: HangTimeout = 30.0,
+    hang_timeout: HangTimeout = defaults.HANG_SECONDS,
     device: Device = None,
 ) -> None:
     """Run, check and time the algorithms for a problem."""
-    from convscope.progress import progress
     from convscope.tasks.find import find
-    from convscope.values.candidates import CandidateLists
 
-    results = [
-        find(
-            job.problem,
-            algorithms=[name for text in algorithm for name in text.split(",")]
-            if algorithm
-            else None,
-            device=device,
-            cold=cold,
-            time_limit=time_limit,
-            max_workspace=max_workspace,
-            hang_timeout=hang_timeout,
-        )
-        for job in progress(
-            flags.workload(one_file(file, problems), device == "cpu").jobs, "Finding"
-        )
-    ]
-    printing.show(CandidateLists(results))
-    raise Exit(0 if all(result.best for result in results) else 1)
+    work = flags.workload(one_file(file, problems), device)
+    answer = functools.partial(
+        find,
+        algorithms=[name for text in algorithm for name in text.split(",")] if algorithm else None,
+        device=device,
+        cold=cold,
+        time_limit=time_limit,
+        max_workspace=max_workspace,
+        hang_timeout=hang_timeout,
+    )
+    found = each_until_interrupted((job.problem for job in work.jobs), answer, "Finding")
+    printing.show(found)
+    raise Exit(0 if all(result.best for result in found.results) else 1)

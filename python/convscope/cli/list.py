@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Annotated
 
 from typer import Option
@@ -10,6 +11,7 @@ from convscope.cli.options import (
     Device,
     File,
     ProblemFile,
+    each_until_interrupted,
     one_file,
 )
 from convscope.cli.printing import Printing
@@ -30,13 +32,8 @@ def list_command(
     device: Device = None,
 ) -> None:
     """List the algorithms for a problem, without running them."""
-    from convscope.progress import progress
     from convscope.tasks.candidates import candidates
-    from convscope.values.candidates import CandidateLists
 
-    jobs = progress(flags.workload(one_file(file, problems), device == "cpu").jobs, "Listing")
-    printing.show(
-        CandidateLists(
-            [candidates(job.problem, gpu=gpu, engines=engines, device=device) for job in jobs]
-        )
-    )
+    work = flags.workload(one_file(file, problems), device)
+    answer = functools.partial(candidates, gpu=gpu, engines=engines, device=device)
+    printing.show(each_until_interrupted((job.problem for job in work.jobs), answer, "Listing"))

@@ -17,9 +17,9 @@ from convscope.cli.compare import compare_command
 from convscope.cli.diff import diff_command
 from convscope.cli.doctor import doctor_command
 from convscope.cli.find import find_command
+from convscope.cli.groups import with_groups
 from convscope.cli.list import list_command
 from convscope.cli.model import model_command
-from convscope.cli.options import with_groups
 from convscope.cli.profile import profile_command
 from convscope.cli.report import report_command
 from convscope.cli.run import run_command
@@ -41,6 +41,9 @@ COMMANDS: dict[str, Callable[..., Any]] = {
     "report": report_command,
     "diff": diff_command,
 }
+INTERRUPTED = 128 + 2  # as a shell reports SIGINT
+# Typer does not export it, and has its own copy of Click in some versions.
+UsageError: Any = typer.BadParameter.__base__
 # Everything after the script's name is the script's.
 RUN_SETTINGS = {"allow_extra_args": True, "allow_interspersed_args": False}
 
@@ -72,7 +75,6 @@ def _say(text: object) -> None:
 def _run_command(arguments: list[str]) -> int:
     app = typer.Typer(
         add_completion=False,
-        no_args_is_help=True,
         rich_markup_mode=None,
         context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
     )
@@ -84,13 +86,17 @@ def _run_command(arguments: list[str]) -> int:
     own_display = warnings.showwarning
     warnings.showwarning = lambda message, *_: _say(message)
     try:
-        typer.main.get_command(app).main(arguments, prog_name="convscope")
-    except SystemExit as request:
-        if request.code:
-            return int(request.code)
+        status = typer.main.get_command(app).main(
+            arguments or ["--help"], prog_name="convscope", standalone_mode=False
+        )
+    except UsageError as error:  # Typer would print the usage around it
+        path = error.ctx.command_path if error.ctx else "convscope"
+        raise InputError(f"{error.format_message()} See `{path} --help`.") from None
+    except typer.Abort:
+        return INTERRUPTED
     finally:
         warnings.showwarning = own_display
-    return 0
+    return int(status or 0) if arguments else 2
 
 
 def main(arguments: list[str] | None = None) -> None:
@@ -105,4 +111,7 @@ def main(arguments: list[str] | None = None) -> None:
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         status = 1
+    except OSError as error:  # a path that the system itself will not take, or a full disk
+        _say(f"{error.filename}: {error.strerror}." if error.filename else error)
+        status = 2 if error.filename else 1
     sys.exit(status)

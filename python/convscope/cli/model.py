@@ -16,6 +16,7 @@ from convscope.cli.options import (
     check_output,
 )
 from convscope.cli.printing import Printing
+from convscope.values import defaults
 
 if TYPE_CHECKING:
     pass
@@ -27,7 +28,9 @@ def model_command(
         Argument(metavar="MODEL", help="torchvision:NAME, timm:NAME or package.module:factory."),
     ],
     printing: Printing,
-    input: Annotated[str, Option(metavar="N,C,H,W", help="The input's shape.")] = "32,3,224,224",
+    input: Annotated[
+        str, Option(metavar="N,C,H,W", help="The input's shape.")
+    ] = defaults.MODEL_INPUT,
     dtype: Annotated[str, Option(help="float16 and bfloat16 run under autocast.")] = "float32",
     layout: Annotated[str, Option(help="contiguous or channels_last.")] = "contiguous",
     inference: Annotated[bool, Option("--inference", help="Forward only, in eval mode.")] = False,
@@ -59,21 +62,31 @@ def model_command(
     from convscope.native.toolchain import toolchain
     from convscope.tasks import compare as comparing
     from convscope.tasks import models
+    from convscope.values.words import Basis
 
     toolchain()
     setup = models.Setup(
-        shape, dtype, layout, not inference, benchmark, deterministic, not no_tf32, steps
+        input=shape,
+        dtype=dtype,
+        layout=layout,
+        training=not inference,
+        benchmark=benchmark,
+        deterministic=deterministic,
+        allow_tf32=not no_tf32,
+        steps=steps,
     )
     with contextlib.redirect_stdout(sys.stderr):  # a model may print, and stdout is the result's
         if gpu is None and (device or torch.cuda.is_available()):
             recording = models.observe_model(spec, setup, device_index(device), follow)
         else:
-            recording = models.predict_model(spec, setup, gpu or "h200")
-            recording.notes += ["No GPU was found, so this is a prediction."] * (gpu is None)
-            recording.notes += ["Comparing needs a GPU, and was left out."] * compare
+            recording = models.predict_model(spec, setup, gpu or defaults.PREDICTED_GPU)
+            if gpu is None:
+                recording.notes.append("No GPU was found, so this is a prediction.")
+            if compare:
+                recording.notes.append("Comparing needs a GPU, and was left out.")
     if output:
         recording.save(output)
-    compare &= recording.basis == "observed"
+    compare &= recording.basis == Basis.OBSERVED
     if not (compare and (printing.json or printing.csv)):
         printing.show(recording)
     if compare:

@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
-import dataclasses
-import functools
-import inspect
-from collections.abc import Callable
+import os
+from collections.abc import Callable, Iterable
 from pathlib import Path
-from typing import Annotated, Any, get_type_hints
+from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
 
 from convscope.errors import InputError
+
+if TYPE_CHECKING:
+    from convscope.values.candidates import CandidateLists, Candidates
+    from convscope.values.problem import Problem
 
 Device = Annotated[str | None, Option(help="A GPU's number, or cpu.")]
 MaxWorkspace = Annotated[
@@ -29,36 +31,28 @@ Follow = Annotated[bool, Option("--follow", help="Print each pick as it is made.
 Benchmark = Annotated[bool, Option("--benchmark", help="Turn PyTorch's autotuner on.")]
 
 
-def with_groups(command: Callable[..., Any]) -> Callable[..., Any]:
-    """Lets a command take a dataclass of options: Typer sees its fields as options of their own."""
-    # On Python 3.10, get_type_hints would hide an option whose default is None in an Optional.
-    hints = inspect.get_annotations(command, eval_str=True)
-    groups: dict[str, Any] = {
-        name: hint for name, hint in hints.items() if dataclasses.is_dataclass(hint)
-    }
-    parameters = []
-    for name, parameter in inspect.signature(command).parameters.items():
-        members = (
-            inspect.signature(groups[name]).parameters.values() if name in groups else [parameter]
-        )
-        types = get_type_hints(groups[name], include_extras=True) if name in groups else hints
-        parameters += [m.replace(kind=m.KEYWORD_ONLY, annotation=types[m.name]) for m in members]
-
-    @functools.wraps(command)
-    def flattened(**values: Any) -> Any:
-        for name, group in groups.items():
-            values[name] = group(**{f.name: values.pop(f.name) for f in dataclasses.fields(group)})
-        return command(**values)
-
-    flattened.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
-    flattened.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
-    return flattened
-
-
 def one_file(argument: Path | None, option: Path | None) -> Path | None:
     if argument and option:
         raise InputError("Give the file once: as an argument, or with --problems.")
     return argument or option
+
+
+def each_until_interrupted(
+    work: Iterable[Problem], answer: Callable[[Problem], Candidates], description: str
+) -> CandidateLists:
+    from convscope.progress import progress
+    from convscope.values.candidates import CandidateLists
+    from convscope.values.interrupted import Interrupted
+
+    lists = CandidateLists([])
+    try:
+        for problem in progress(list(work), description):
+            lists.results.append(answer(problem))
+    except KeyboardInterrupt:
+        if lists.results:
+            raise Interrupted(lists) from None
+        raise
+    return lists
 
 
 def check_output(output: Path | None, kind: str, *inputs: Path | None) -> None:
@@ -68,6 +62,6 @@ def check_output(output: Path | None, kind: str, *inputs: Path | None) -> None:
     if output is None:
         return
     check_writable(output)
-    if any(path and path.exists() and output.exists() and path.samefile(output) for path in inputs):
+    if any(path and os.path.realpath(path) == os.path.realpath(output) for path in inputs):
         raise InputError(f"{output} is this command's input. Choose another output file.")
     check_replaceable(output, kind)

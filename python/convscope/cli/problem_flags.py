@@ -56,8 +56,11 @@ class ProblemFlags:
             )
         return Problem(**self.given())
 
-    def workload(self, path: Path | None, cpu_rows: bool = False) -> Workload:
+    def workload(
+        self, path: Path | None, device: str | None, may_be_empty: bool = False
+    ) -> Workload:
         """From the flags, or from a file, in whose problems the flags then replace their fields."""
+        from convscope.bench.client import CPU, device_index
         from convscope.live.scope import parse_passes
         from convscope.values.problem_files import Job, Workload, workload
 
@@ -68,8 +71,8 @@ class ProblemFlags:
         elif self.input or self.weight:
             raise InputError("Give a file of problems, or --input and --weight, but not both.")
         else:
-            work = workload(path, cpu_rows)
-        if not changes and not passes:
+            work = workload(path, device_index(device) == CPU, may_be_empty)
+        if not work.jobs or (not changes and not passes):
             return work
         if work.jobs[0].rows:  # a recording has its passes already, so --pass selects among them
             jobs = [job for job in work.jobs if not passes or job.problem.pass_ in passes]

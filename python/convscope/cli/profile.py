@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import shlex
-import subprocess
+from pathlib import Path
 from typing import Annotated
 
-from typer import Exit, Option
+from typer import Argument, Exit, Option
 
 from convscope.cli.options import (
     Cold,
@@ -15,13 +15,20 @@ from convscope.cli.options import (
 from convscope.cli.printing import Printing
 from convscope.cli.problem_flags import ProblemFlags
 from convscope.errors import InputError
+from convscope.progress import say
 
 
 def profile_command(
     flags: ProblemFlags,
     printing: Printing,
+    file: Annotated[
+        Path | None, Argument(help="A recording or a trace, in place of --input and --weight.")
+    ] = None,
+    layer: Annotated[
+        str | None, Option(help="Its layer to run. The heaviest pass is taken, or that of --pass.")
+    ] = None,
     algorithm: Annotated[
-        str | None, Option(help="An id, or all. By default the heuristic's choice.")
+        str | None, Option(help="An id, or all. By default the recorded one, or the heuristic's.")
     ] = None,
     kernels: Annotated[
         bool, Option("--kernels", help="Show its kernels and how near the GPU's limits it runs.")
@@ -54,13 +61,23 @@ def profile_command(
         raise InputError(f"{tool} prints its own output, so --json and --csv do not apply.")
     if tool_args and not tool:
         raise InputError("--tool-args needs --ncu or --sanitizer.")
+    if kernels and (cold or print_command):
+        raise InputError("--cold and --print-command do not apply to --kernels.")
+    if layer is not None and file is None:
+        raise InputError("--layer needs a recording: convscope profile run.json --layer NAME.")
+    if file is None:
+        problem = flags.problem()
+    else:
+        work = flags.workload(file, device)
+        problem, recorded = profiling.problem_of_layer(work, layer)
+        if algorithm is None and recorded and profiling.recorded_here(work, device):
+            algorithm = recorded
+        say(f"profiling {problem}, with {algorithm or 'the heuristic pick'}")
     if kernels:
-        if cold or print_command:
-            raise InputError("--cold and --print-command do not apply to --kernels.")
-        printing.show(kernel_profiles(flags.problem(), algorithm, device))
+        printing.show(kernel_profiles(problem, algorithm, device))
         return
-    command = profiling.profile_command(
-        flags.problem(),
+    launch = profiling.Launch(
+        problem,
         algorithm,
         tool=tool,
         tool_arguments=tool_args,
@@ -70,9 +87,9 @@ def profile_command(
         as_json=printing.json or printing.csv,
     )
     if print_command:
-        print(shlex.join(command))
+        print(shlex.join(profiling.command_for(launch)))
         return
-    finished = subprocess.run(command, stdout=subprocess.PIPE if printing.csv else None, text=True)
+    finished = profiling.run_program(launch, capture=printing.csv)
     if finished.stdout:
         print(profiling.as_csv(finished.stdout), end="")
     raise Exit(finished.returncode if finished.returncode in (0, 2) else 1)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from pathlib import Path
 from typing import Annotated
 
@@ -36,17 +37,30 @@ def sweep_command(
 ) -> None:
     """Show how PyTorch's pick and its time change with a problem's fields."""
     from convscope.report.page import render
-    from convscope.tasks.sweep import parse_variation, sweep
+    from convscope.tasks.sweep import sweep
     from convscope.values.files import write_text
+    from convscope.values.interrupted import Interrupted
+    from convscope.values.sweep import Sweep
 
     check_output(output, "sweep")
     check_output(plot, "page")
-    variations = dict(map(parse_variation, vary))
+    if output and plot and os.path.realpath(output) == os.path.realpath(plot):
+        raise InputError("-o and --plot need two different files.")
+    variations = {name: values for name, _, values in (text.partition("=") for text in vary)}
     if len(variations) < len(vary):
         raise InputError("Give each field one --vary, with all its values.")
-    result = sweep(flags.problem(), variations, benchmark, device)
-    if output:
-        result.save(output)
-    if plot:
-        write_text(plot, render(result))
+
+    def save(result: Sweep) -> None:
+        if output:
+            result.save(output)
+        if plot:
+            write_text(plot, render(result))
+
+    try:
+        result = sweep(flags.problem(), variations, benchmark=benchmark, device=device)
+    except Interrupted as interruption:
+        if isinstance(interruption.finished, Sweep) and interruption.finished.points:
+            save(interruption.finished)
+        raise
+    save(result)
     printing.show(result)

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import contextlib
+import os
 import sys
 import warnings
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Exit, Option
 
@@ -20,9 +21,14 @@ from convscope.cli.options import (
 from convscope.cli.printing import Printing
 from convscope.cli.problem_flags import ProblemFlags
 from convscope.errors import InputError
+from convscope.progress import say
+from convscope.values import defaults
+
+if TYPE_CHECKING:
+    from convscope.values.recording import Recording
 
 
-def _model_problems(spec: str, flags: ProblemFlags, device: str | None) -> object:
+def _model_problems(spec: str, flags: ProblemFlags, device: str | None) -> Recording:
     from convscope.bench.client import device_index
     from convscope.tasks import models
     from convscope.values.problem import ELEMENT_BYTES, LAYOUTS, choice, whole_numbers
@@ -37,9 +43,9 @@ def _model_problems(spec: str, flags: ProblemFlags, device: str | None) -> objec
     }:
         raise InputError(f"--{min(extra).replace('_', '-')} does not apply to a model.")
     setup = models.Setup(
-        whole_numbers("input", flags.input or "32,3,224,224", 1),
-        choice("dtype", flags.dtype or "float32", tuple(ELEMENT_BYTES)),
-        choice("layout", flags.layout or "contiguous", LAYOUTS),
+        input=whole_numbers("input", flags.input or defaults.MODEL_INPUT, 1),
+        dtype=choice("dtype", flags.dtype or "float32", tuple(ELEMENT_BYTES)),
+        layout=choice("layout", flags.layout or "contiguous", LAYOUTS),
         training=choice("pass", flags.pass_ or "all", ("forward", "all")) == "all",
         deterministic=flags.deterministic,
         allow_tf32=not flags.no_tf32,
@@ -62,7 +68,7 @@ def tune_command(
     budget: Annotated[float | None, Option(help="Seconds for the whole tune.")] = None,
     effort: Annotated[
         str, Option(help="normal; high: every listed and runtime-compiled engine; max: knobs too.")
-    ] = "normal",
+    ] = defaults.EFFORT,
     max_workspace: MaxWorkspace = None,
     cudnn_only: Annotated[bool, Option("--cudnn-only", help="Leave other routes out.")] = False,
     allow_nan_spread: Annotated[
@@ -77,29 +83,27 @@ def tune_command(
     """Find the fastest algorithm for each problem, and save the picks."""
     from convscope.live import ranks
     from convscope.tasks.tune import tune
-    from convscope.values.picks import Picks
+    from convscope.values.picks import Picks, PicksWarning
     from convscope.values.recording import Recording
 
     file = one_file(Path(source) if source else None, problems)
     check_output(output, "picks", file)
-    warnings.filterwarnings(
-        "ignore", "convscope: (Conflicting|No pick|The budget|[0-9]+ searches)"
-    )  # the table has them
+    warnings.simplefilter("ignore", PicksWarning)  # the table has them
     if freeze:
         if file is None:
             raise InputError("--freeze needs a recording.")
         picks = Picks.from_recording(Recording.load(file))
         picks.save(output)
     else:
-        is_model = source and ":" in source and not Path(source).exists()
+        is_model = source and ":" in source and not os.path.exists(source)
         work = (
             _model_problems(source, flags, device)
             if source and is_model
-            else flags.workload(file, device == "cpu")
+            else flags.workload(file, device, may_be_empty=ranks.launched_rank() is not None)
         )
         with ranks.process_group_if_launched():
             picks = tune(
-                work,  # type: ignore[arg-type]
+                work,
                 output=output,
                 budget=budget,
                 effort=effort,
@@ -111,9 +115,7 @@ def tune_command(
             )
     if not ranks.launched_rank():
         printing.show(picks)
-        for line in [
-            *picks.notes * (printing.json or printing.csv),
-            f"{output} holds {len(picks)} picks",
-        ]:
-            print(f"convscope: {line}", file=sys.stderr)
+        for note in picks.notes if printing.json or printing.csv else ():
+            say(note)
+        say(f"{output} holds {len(picks)} picks")
     raise Exit(0 if len(picks) else 1)

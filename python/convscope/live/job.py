@@ -83,7 +83,7 @@ class Job:
             with self._warnings_said():
                 self._blocks.close()
         except Error as error:  # such as a layer pattern that matched nothing
-            extension.load().fail_unless_failed(
+            extension.module.fail_unless_failed(
                 status=2 if isinstance(error, InputError) else 1,
                 message=f"convscope: {printable(str(error))}\n",
             )

@@ -9,7 +9,14 @@ import os
 import sys
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, TypeVar
+
+from convscope.values import schema
+
+if TYPE_CHECKING:
+    from torch.distributed import ProcessGroup
+
+T = TypeVar("T")
 
 # Ranks wait for the slowest one's whole tune.
 WAIT = datetime.timedelta(hours=24)
@@ -18,7 +25,7 @@ WAIT = datetime.timedelta(hours=24)
 def launched_rank() -> int | None:
     """This process's rank, if torchrun started several."""
     size, rank = os.environ.get("WORLD_SIZE", ""), os.environ.get("RANK", "")
-    return int(rank) if size.isdigit() and int(size) > 1 and rank.isdigit() else None
+    return int(rank) if size.isdecimal() and int(size) > 1 and rank.isdecimal() else None
 
 
 def path_for_rank(path: Path) -> Path:
@@ -29,26 +36,28 @@ def path_for_rank(path: Path) -> Path:
 class Ranks:
     """With no group, this process is the only rank."""
 
-    def __init__(self, group: Any = None) -> None:
+    def __init__(self, group: ProcessGroup | None = None) -> None:
         self._group = group
-        self.rank: int = 0 if group is None else group.rank()
+        self.rank = 0 if group is None else group.rank()
+        self.size = 1 if group is None else group.size()
 
-    def exchange(self, data: Any) -> list[Any]:
-        """Every rank's data, by rank. It travels as JSON: the object collectives use pickle."""
+    def exchange(self, mine: T, kind: type[T]) -> list[T]:
+        """Every rank's value, by rank. It travels as JSON: the object collectives use pickle."""
         if self._group is None:
-            return [data]
+            return [mine]
         import torch
         import torch.distributed as dist
 
-        def gather(mine: torch.Tensor) -> list[torch.Tensor]:
-            everyone = [torch.empty_like(mine) for _ in range(self._group.size())]
-            dist.all_gather(everyone, mine, group=self._group)
+        def gather(part: torch.Tensor) -> list[torch.Tensor]:
+            everyone = [torch.empty_like(part) for _ in range(self.size)]
+            dist.all_gather(everyone, part, group=self._group)
             return everyone
 
-        text = json.dumps(data).encode()
+        text = json.dumps(schema.to_data(mine)).encode()
         longest = int(max(gather(torch.tensor([len(text)], device="cpu"))))
         padded = torch.frombuffer(bytearray(text.ljust(longest)), dtype=torch.uint8)
-        return [json.loads(part.numpy().tobytes()) for part in gather(padded)]
+        parts = [json.loads(part.numpy().tobytes()) for part in gather(padded)]
+        return [schema.from_data(kind, data, f"rank {rank}") for rank, data in enumerate(parts)]
 
 
 @contextlib.contextmanager

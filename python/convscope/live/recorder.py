@@ -70,10 +70,10 @@ class Recorder:
             raise InputError(f"follow must be True, False or 'calls', not {follow!r}.")
         self._names = ModelNames(model)
         steps, seconds = checked_limits(steps=steps, seconds=seconds)
-        self._extension = extension.attached()
+        extension.attach()
         self._environment = extension.environment(None)
-        self._outside_before = self._extension.convolutions_outside_seam()
-        self.native = self._extension.Recorder(
+        self._outside_before = extension.module.convolutions_outside_seam()
+        self.native = extension.module.Recorder(
             names=self._names.by_address(),
             steps=steps,
             seconds=seconds,
@@ -92,7 +92,7 @@ class Recorder:
         """`gpus` are the rows' GPUs, and `rejections` say why each missing row is left out."""
         gpus = list(dict.fromkeys(gpus))
         notes = [f"{count} calls {why}, and are not listed." for why, count in snapshot.skipped]
-        if outside := self._extension.convolutions_outside_seam() - self._outside_before:
+        if outside := extension.module.convolutions_outside_seam() - self._outside_before:
             notes.append(
                 f"{outside} convolutions reached cuDNN through fused or direct operators, such as "
                 "cudnn_convolution_relu, and are not listed."

@@ -3,51 +3,53 @@
 from __future__ import annotations
 
 import contextlib
+import json
 import os
 import warnings
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from convscope.errors import Error, InputError
-from convscope.live.model_names import ModelNames
-from convscope.live.scope import Names, Scope, as_list
+from convscope.live.scope import Names, Scope, Where, as_list
 from convscope.native import extension
+from convscope.native.text import text_for_cpp
 from convscope.native.toolchain import toolchain
-from convscope.values import files, ids
+from convscope.values import files
 from convscope.values.environment import Environment, cudnn_version_text
-from convscope.values.picks import Picks
+from convscope.values.ids import Selector
+from convscope.values.picks import Picks, Section
 from convscope.values.problem import PASSES, Problem
 from convscope.values.problem_files import Source
+from convscope.values.provenance import Provenance
 from convscope.values.units import parse_bytes
 
 if TYPE_CHECKING:
     from torch import nn
 
+    from convscope.native import _C
+
 
 @contextlib.contextmanager
-def _opened(rule: Any, scope: Scope | None = None) -> Iterator[None]:
-    if scope:
-        scope.configure(rule)
+def _opened(rule: _C.Rule, scope: Scope) -> Iterator[None]:
+    extension.attach()
     rule.open()
     try:
         yield
     finally:
         rule.close()
-    if scope:
-        scope.check_used(rule)
+    scope.check_used(rule)
 
 
-def _selector(algorithm: object) -> str:
-    selector = ids.Selector.parse(algorithm)
-    if selector.startswith("route:"):
-        routes = extension.load().route_names()
-        if selector.partition("/")[0].removeprefix("route:") not in routes:
-            raise InputError(f"{selector!r} names no route. They are: {', '.join(routes)}.")
+def _selector(algorithm: object) -> Selector:
+    selector = Selector.parse(algorithm)
+    if selector.pattern.route and selector.pattern.route not in extension.module.route_names():
+        routes = ", ".join(extension.module.route_names())
+        raise InputError(f"{selector!r} names no route. They are: {routes}.")
     return selector
 
 
-def _default_passes(selector: str) -> tuple[str, ...]:
-    return PASSES[:1] if ids.AlgorithmId(selector.rpartition("/")[2]).is_cudnn else PASSES
+def _default_passes(selector: Selector) -> tuple[str, ...]:
+    return PASSES[:1] if selector.pattern.innermost.is_cudnn else PASSES
 
 
 @contextlib.contextmanager
@@ -63,15 +65,17 @@ def force(
 ) -> Iterator[None]:
     """Runs `algorithm` for the convolutions in scope, on every thread. Inner blocks win.
 
-    With `model`, only its layers are in scope. `layers` is a glob on layer names.
-    `passes` defaults to forward for an engine id or a legacy
-    name, and otherwise to all. What cannot run raises, unless `fallback` leaves it to PyTorch.
+    With `model`, only its layers are in scope. `layers` is a glob on layer names. `passes` defaults
+    to forward for an engine id or a legacy name, and otherwise to all. What cannot run raises,
+    unless `fallback` leaves it to PyTorch.
     `check` tries the algorithm once for each problem on made-up data, and warns if it is wrong.
     """
     selector = _selector(algorithm)
-    scope = Scope(model, layers, passes, problems, _default_passes(selector))
-    rule = extension.attached().Rule("force")
-    rule.selectors, rule.fallback, rule.check = [selector], bool(fallback), bool(check)
+    scope = Scope(Where(model, layers, passes, problems), _default_passes(selector))
+    native = extension.module.Selector(selector)
+    rule = extension.module.Rule.force(
+        scope.native(), native, check=bool(check), fallback=bool(fallback)
+    )
     with _opened(rule, scope):
         yield
 
@@ -98,29 +102,61 @@ def ban(
     if not selectors and limit is None:
         raise InputError("ban needs algorithms to ban, or max_workspace.")
     # Engine numbers default to the forward pass, families and the cap to every pass.
-    groups: dict[tuple[str, ...], list[str]] = {} if limit is None else {PASSES: []}
+    groups: dict[tuple[str, ...], list[Selector]] = {} if limit is None else {PASSES: []}
     for selector in selectors:
         groups.setdefault(_default_passes(selector), []).append(selector)
     with contextlib.ExitStack() as stack:
         for default_passes, group in groups.items():
-            scope = Scope(model, layers, passes, problems, default_passes)
-            rule = extension.attached().Rule("ban")
-            rule.selectors, rule.fallback = group, bool(fallback)
-            rule.max_workspace = limit if default_passes == PASSES else None
+            scope = Scope(Where(model, layers, passes, problems), default_passes)
+            rule = extension.module.Rule.ban(
+                scope.native(),
+                [extension.module.Selector(selector) for selector in group],
+                max_workspace=limit if default_passes == PASSES else None,
+                fallback=bool(fallback),
+            )
             stack.enter_context(_opened(rule, scope))
         yield
 
 
 class Applied:
-    """What an `apply` block met."""
+    """What an `apply` block has met. `unseen` lists the problems that had no pick."""
 
-    def __init__(self, rule: Any) -> None:
+    def __init__(self, rule: _C.Rule) -> None:
         self._rule = rule
 
     @property
     def unseen(self) -> list[Problem]:
-        """The problems that had no pick. `tune` takes this list."""
-        return sorted(map(Problem.from_dict, self._rule.unseen()), key=str)
+        """`tune` takes this list."""
+        return sorted(map(Problem.from_dict, json.loads(self._rule.unseen())), key=str)
+
+
+def _why_unusable(picks: Picks, cudnn: int) -> str | None:
+    if not len(picks):
+        return "There are no picks here, so none is applied. `convscope tune` makes them."
+    if any(section.cudnn == cudnn for section in picks.environments):
+        return None
+    made_for = "; ".join(str(Environment(s.gpu, s.cudnn)) for s in picks.environments)
+    return (
+        f"These picks are for {made_for}, and this is cuDNN {cudnn_version_text(cudnn)}, so none "
+        "is applied. Tune again here."
+    )
+
+
+def _pick_table(sections: list[Section]) -> _C.PickTable:
+    table = extension.module.PickTable()
+    for section in sections:
+        device = text_for_cpp(section.gpu)
+        table.add_device(device)
+        for pick in section.picks:
+            # What tuning or freezing saved is an id. What someone wrote is a selector.
+            exact = Provenance.parse(pick.source) is not None
+            table.add(
+                device=device,
+                problem=extension.native_problem(pick.problem),
+                layer=None if pick.layer is None else text_for_cpp(pick.layer),
+                selector=extension.module.Selector(Selector.parse(pick.algorithm), exact=exact),
+            )
+    return table
 
 
 @contextlib.contextmanager
@@ -137,30 +173,14 @@ def apply(
         picks = Picks.load(picks)
     if not isinstance(picks, Picks):
         raise InputError(f"apply takes Picks or a picks file, not {type(picks).__name__}.")
-    from convscope.native.layers import text_for_cpp
-
-    names = ModelNames(model)
-    rule = extension.attached().Rule("apply")
-    rule.names, rule.fallback = names.by_address(), not strict
-    # The GPU is matched at its first convolution, since asking now would start CUDA.
+    scope = Scope(Where(model))
     cudnn = toolchain().cudnn_version
-    usable = [section for section in picks.environments if section.cudnn == cudnn]
-    if not usable:
-        made_for = "; ".join(str(Environment(s.gpu, s.cudnn)) for s in picks.environments)
-        message = (
-            f"These picks are for {made_for or 'nothing'}, and this is cuDNN "
-            f"{cudnn_version_text(cudnn)}, so none is applied. Tune again here."
-        )
+    if complaint := _why_unusable(picks, cudnn):
         if strict:
-            raise Error(message)
-        warnings.warn(f"convscope: {message}", stacklevel=3)
-    for section in usable:
-        rule.add_device(text_for_cpp(section.gpu))
-        for pick in section.picks:
-            layer = None if pick.layer is None else text_for_cpp(pick.layer)
-            problem = extension.native_problem(pick.problem)
-            rule.add_pick(
-                text_for_cpp(section.gpu), problem, layer, ids.Selector.parse(pick.algorithm)
-            )
-    with _opened(rule):
+            raise Error(complaint)
+        warnings.warn(f"convscope: {complaint}", stacklevel=3)
+    rule = extension.module.Rule.apply(scope.native(), fallback=not strict)
+    # The GPU is matched at its first convolution, since asking now would start CUDA.
+    rule.use_picks(_pick_table([s for s in picks.environments if s.cudnn == cudnn]))
+    with _opened(rule, scope):
         yield Applied(rule)

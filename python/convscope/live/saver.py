@@ -45,7 +45,6 @@ class Saver:
         say: Callable[[str], None],
     ) -> None:
         self._recorder, self._path, self._own_imports, self._say = recorder, path, own_imports, say
-        self._extension = extension.load()
         self._text = RecordingText(recorder)
         # Reentrant, since a signal handler may call os._exit in the middle of the last save.
         self._lock = threading.RLock()
@@ -55,20 +54,20 @@ class Saver:
         self.saved_rows: int | None = None  # None unless the last save succeeded
 
     def start(self) -> None:
-        self._extension.defer_sigterm()
+        extension.module.defer_sigterm()
         # Not a threading.Thread, which a script that joins all its threads would wait for.
         _thread.start_new_thread(self._watch, ())
 
     def save(self) -> None:
         self._save(last=False)
-        if self._extension.sigterm_pending():
-            self._extension.release_sigterm()
+        if extension.module.sigterm_pending():
+            extension.module.release_sigterm()
 
     def finish(self) -> None:
         """Ends the recording and saves it, and lets SIGTERM through. May be called again."""
         self._recorder.native.close()
         self._save(last=True)
-        self._extension.release_sigterm()
+        extension.module.release_sigterm()
 
     def _save(self, *, last: bool) -> None:
         if not self._lock.acquire(timeout=LONGEST_WAIT_SECONDS):
@@ -97,7 +96,7 @@ class Saver:
     def _write(self, data: bytes) -> None:
         """As files.write_text, but through no descriptor that the script could close and reuse."""
         if self._path.exists() and not self._path.is_file():  # /dev/null or a pipe
-            self._extension.write_privately(path=os.fsencode(self._path), data=data)
+            extension.module.write_privately(path=os.fsencode(self._path), data=data)
             return
         if _identity(self._path) not in (None, self._checked):
             with self._own_imports:
@@ -105,7 +104,7 @@ class Saver:
         target = Path(os.path.realpath(self._path))
         draft = target.with_name(f".{target.name[:100]}.{secrets.token_hex(4)}.tmp")
         try:
-            self._extension.write_privately(path=os.fsencode(draft), data=data)
+            extension.module.write_privately(path=os.fsencode(draft), data=data)
             if target.exists():
                 shutil.copymode(target, draft)
             os.replace(draft, target)
@@ -119,10 +118,10 @@ class Saver:
         native = self._recorder.native
         rows, saved_at = 0, -COUNTS_SECONDS
         while not self._finished:
-            if self._extension.sigterm_pending() or native.finished():
+            if extension.module.sigterm_pending() or native.finished():
                 self.finish()
                 return
-            self._extension.defer_sigterm()  # again, if the script has put the default back
+            extension.module.defer_sigterm()  # again, if the script has put the default back
             due = NEW_ROWS_SECONDS if native.row_count() > rows else COUNTS_SECONDS
             if native.row_count() and time.monotonic() - saved_at > due:
                 rows = native.row_count()

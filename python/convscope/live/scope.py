@@ -5,22 +5,26 @@ from __future__ import annotations
 import difflib
 import warnings
 from collections.abc import Iterable
-from typing import TYPE_CHECKING, Any
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 from convscope.errors import InputError
 from convscope.live.model_names import ModelNames
 from convscope.native import extension
+from convscope.native.text import text_for_cpp
 from convscope.values.problem import PASSES, Problem, choice
 from convscope.values.problem_files import Source, workload
 
 if TYPE_CHECKING:
     from torch import nn
 
+    from convscope.native import _C
+
 Names = str | Iterable[str]
 PASS_GROUPS = {"all": PASSES, "backward": PASSES[1:]}
 
 
-def as_list(name: str, value: Any) -> list[Any]:
+def as_list(name: str, value: object) -> list[object]:
     items = list(value) if isinstance(value, Iterable) and not isinstance(value, str) else [value]
     if not items:
         raise InputError(f"{name} is empty, so it would match nothing.")
@@ -33,18 +37,23 @@ def parse_passes(passes: Names) -> tuple[str, ...]:
     return tuple(name for word in chosen for name in PASS_GROUPS.get(word, (word,)))
 
 
+@dataclass(frozen=True)
+class Where:
+    """The arguments that limit a block, as the user gave them."""
+
+    model: nn.Module | None = None
+    layers: Names | None = None
+    passes: Names | None = None
+    problems: Source | None = None
+
+
 class Scope:
-    def __init__(
-        self,
-        model: nn.Module | None,
-        layers: Names | None,
-        passes: Names | None,
-        problems: Source | None,
-        default_passes: tuple[str, ...],
-    ) -> None:
-        self.names = ModelNames(model)
-        self.patterns = [] if layers is None else as_list("layers", layers)
-        if not all(isinstance(pattern, str) for pattern in self.patterns):
+    def __init__(self, where: Where, default_passes: tuple[str, ...] = PASSES) -> None:
+        passes, problems = where.passes, where.problems
+        self.names = ModelNames(where.model)
+        given = [] if where.layers is None else as_list("layers", where.layers)
+        self.patterns = [text_for_cpp(pattern) for pattern in given if isinstance(pattern, str)]
+        if len(self.patterns) < len(given):
             raise InputError("layers must be a glob, such as 'layer1.*', or a list of them.")
         self.problems: list[Problem] = []
         self.passes = default_passes if passes is None else parse_passes(passes)
@@ -56,47 +65,51 @@ class Scope:
                 self.problems = [
                     p.replace(pass_=name) for p in self.problems for name in self.passes
                 ]
-        self._matched_convolutions = self._match_patterns() if model is not None else []
+        self._matched_convolutions = self._match_patterns() if where.model is not None else []
 
     def _match_patterns(self) -> list[nn.Module]:
-        matches = extension.load().matches_layer
         matched: list[nn.Module] = []
         for pattern in self.patterns:
-            if not any(matches(pattern, name) for name, _ in self.names.modules):
+            if not any(
+                extension.module.matches_layer(pattern, name) for name, _ in self.names.modules
+            ):
                 known = list(self.names.convolutions)
                 near = difflib.get_close_matches(pattern, known, cutoff=0) or ["none"]
                 raise InputError(
                     f"The layer pattern {pattern!r} matches nothing in the model. Its nearest "
                     f"convolution layers are: {', '.join(near)}."
                 )
-            matched += [m for name, m in self.names.convolutions.items() if matches(pattern, name)]
+            matched += [
+                m
+                for name, m in self.names.convolutions.items()
+                if extension.module.matches_layer(pattern, name)
+            ]
         return matched
 
-    def configure(self, rule: Any) -> None:
-        rule.names = self.names.by_address()
-        rule.patterns = self.patterns
-        rule.passes = [name in self.passes for name in PASSES]
+    def native(self) -> _C.Scope:
         # Reading a parametrised weight would run its parametrisation.
         weights = [module._parameters.get("weight") for module in self._matched_convolutions]
-        if all(type(weight).__name__ == "Parameter" for weight in weights):
-            rule.pattern_elements = [weight.numel() for weight in weights if weight is not None]
-        for problem in self.problems:
-            rule.add_problem(extension.native_problem(problem))
+        plain = all(type(weight).__name__ == "Parameter" for weight in weights)
+        return extension.module.Scope(
+            names=self.names.by_address(),
+            patterns=self.patterns,
+            pattern_elements=[w.numel() for w in weights if plain and w is not None],
+            problems=list(map(extension.native_problem, self.problems)),
+            passes=[name in self.passes for name in PASSES],
+        )
 
-    def check_used(self, rule: Any) -> None:
+    def check_used(self, rule: _C.Rule) -> None:
         """For the end of the block."""
-        matches = extension.load().matches_layer
         for pattern, matched in zip(self.patterns, rule.patterns_matched(), strict=True):
             message = f"The layer pattern {pattern!r} matched no convolution that ran."
-            if not matched and not any(matches(pattern, name) for name in self.names.convolutions):
+            if not matched and not any(
+                extension.module.matches_layer(pattern, name) for name in self.names.convolutions
+            ):
                 raise InputError(f"{message} A recording shows the layers' names.")
-            if (
-                not matched and rule.met_convolution()
-            ):  # the layer exists, and may not have had a turn
+            # The layer exists, and may not have had a turn.
+            if not matched and rule.met_convolution():
                 warnings.warn(f"convscope: {message}", stacklevel=4)
         if self.problems and not rule.problem_matched():
-            warnings.warn(
-                f"convscope: no convolution in the block matched {self.problems[0]}"
-                + " or the other problems given" * (len(self.problems) > 1),
-                stacklevel=4,
-            )
+            others = " or the other problems given" if self.problems[1:] else ""
+            message = f"no convolution in the block matched {self.problems[0]}{others}"
+            warnings.warn(f"convscope: {message}", stacklevel=4)

@@ -7,7 +7,6 @@ import hashlib
 import os
 import shutil
 import subprocess
-import sys
 import sysconfig
 import tempfile
 import time
@@ -16,6 +15,7 @@ from pathlib import Path
 from convscope.errors import Error
 from convscope.native import recipe
 from convscope.native import toolchain as tools
+from convscope.progress import say
 
 PREBUILT = Path(__file__).resolve().parents[1] / "prebuilt"
 LOG_LINES_SHOWN = 30
@@ -40,15 +40,11 @@ def build_key() -> str:
     )
 
 
-def _say(message: str) -> None:
-    print(f"convscope: {message}", file=sys.stderr, flush=True)
-
-
 def _compile(target: str, scratch: Path) -> None:
     recipe.write_build(target, scratch)
     command = [tools.ninja(), "-k", "0", "-j", str(len(os.sched_getaffinity(0)))]
     environment = {**os.environ, "NINJA_STATUS": "[%f/%t] "}
-    _say(f"compiling {target} for this torch; this happens once and takes about a minute")
+    say(f"compiling {target} for this torch; this happens once and takes about a minute")
     start, log = time.monotonic(), []
     with subprocess.Popen(
         command,
@@ -62,7 +58,7 @@ def _compile(target: str, scratch: Path) -> None:
     ) as process:
         for line in process.stdout or ():
             if line.startswith("["):
-                _say(f"{line.strip()} ({time.monotonic() - start:.0f} s)")
+                say(f"{line.strip()} ({time.monotonic() - start:.0f} s)")
             else:
                 log.append(line)
     (scratch.parent / f"{target}.log").write_text("".join(log))
@@ -84,7 +80,7 @@ def build_into(folder: Path, target: str) -> Path:
     try:
         lock.acquire(timeout=0)
     except filelock.Timeout:
-        _say("waiting for another process to finish compiling")
+        say("waiting for another process to finish compiling")
         lock.acquire()
     try:
         if not binary.exists():

@@ -1,60 +1,83 @@
-"""Loads the compiled extension, and attaches it to PyTorch when a block needs that."""
+"""Loads the compiled extension, and attaches it to PyTorch when a block needs that.
+
+`extension.module` is the extension, built and loaded when it is first named. _C.pyi types it.
+"""
 
 from __future__ import annotations
 
 import functools
 import importlib.util
 import threading
-from typing import Any
+import warnings
+from collections.abc import Iterable
+from types import ModuleType
+from typing import TYPE_CHECKING
 
 import convscope
 from convscope.errors import Error
-from convscope.native import build, errata, recipe
+from convscope.native import build, recipe
 from convscope.native.toolchain import toolchain
 from convscope.values.environment import Environment
 from convscope.values.problem import Problem, as_text_fields
+
+if TYPE_CHECKING:
+    from convscope.native import _C
+
+    module = _C
+else:
+
+    def __getattr__(name: str) -> ModuleType:
+        if name != "module":
+            raise AttributeError(name)
+        return load()
+
 
 _lock = threading.Lock()
 
 
 @functools.cache
-def _load() -> Any:
+def _load() -> ModuleType:
     path = build.built(recipe.EXTENSION)
-    spec = importlib.util.spec_from_file_location("convscope._C", path)
-    assert spec is not None
+    spec = importlib.util.spec_from_file_location("convscope.native._C", path)
+    assert spec is not None and spec.loader is not None
     try:
-        module = importlib.util.module_from_spec(spec)
-        assert spec.loader is not None
-        spec.loader.exec_module(module)
+        loaded = importlib.util.module_from_spec(spec)
+        spec.loader.exec_module(loaded)
     except ImportError as error:
         raise Error(
             f"Cannot load the extension: {error}. Delete {path.parent} to rebuild."
         ) from None
-    chain = toolchain()
-    rules = errata.errata(chain.torch_version, chain.cudnn_version)
-    module.set_policy(rules, errata.env_flag("TORCH_CUDNN_USE_HEURISTIC_MODE_B"))
-    return module
+    globals()["module"] = loaded
+    return loaded
 
 
-def load() -> Any:
-    """The extension, with PyTorch untouched."""
+def load() -> ModuleType:
+    """Leaves PyTorch untouched."""
     with _lock:
         return _load()
 
 
-@functools.cache
-def attached() -> Any:
-    """The extension, with the dispatcher seam and the tap in place for good."""
-    module = load()
+def attach() -> None:
+    """For the start of a block. The first call puts the seam and the tap in place, for good."""
+    load()
     from convscope.native import layers
 
-    module.watch_python_frames(layers.classify, layers.describe, layers.set_eval_frame)
+    module.watch_python_frames(
+        classify=layers.classify, describe=layers.describe, set_eval_frame=layers.set_eval_frame
+    )
     module.install_seam()
-    return module
+    layers.on_change = module.forget_layers
+    layers.notice_changes()
 
 
-def native_problem(problem: Problem) -> Any:
-    return load().Problem(as_text_fields(problem))
+def native_problem(problem: Problem) -> _C.Problem:
+    load()
+    return module.Problem(as_text_fields(problem))
+
+
+def warn_of(policy_doubts: Iterable[str]) -> None:
+    for doubt in policy_doubts:
+        warnings.warn(f"convscope: {doubt}", stacklevel=2)
 
 
 def environment(gpu: str | None) -> Environment:

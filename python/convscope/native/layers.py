@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 import weakref
+from collections.abc import Callable
 from types import CodeType
 
 import torch
 from torch import nn
+
+from convscope.native.text import text_for_cpp
 
 ORDINARY, MODULE_CALL, GENERATED = range(3)
 GENERATED_FILES = ("/_inductor/", "torchinductor", "/_aot_autograd/", "<eval_with_key>")
@@ -29,12 +32,12 @@ _MODULE_CALLS = {nn.Module._call_impl.__code__, *(cls.forward.__code__ for cls i
 
 set_eval_frame = torch._C._dynamo.eval_frame.set_eval_frame
 
-# By id, since modules need not be hashable: (the module, its name, its model's class).
-_known: dict[int, tuple[weakref.ref[nn.Module], str, str]] = {}
+# The keys that lead from a model down to one of its modules.
+Path = tuple[str, ...]
 
 
-def text_for_cpp(name: str) -> str:
-    return name.encode(errors="backslashreplace").decode()
+def on_change() -> None:
+    """The extension puts its own function here, to hear that names it has kept may be stale."""
 
 
 def classify(code: CodeType) -> int:
@@ -43,44 +46,110 @@ def classify(code: CodeType) -> int:
     return GENERATED if any(part in code.co_filename for part in GENERATED_FILES) else ORDINARY
 
 
+# Children are read from `_modules`, as torch does, so that none of the model's own code runs.
+def _child(module: nn.Module, key: str) -> nn.Module | None:
+    child = module._modules[key] if key in module._modules else None  # noqa: SIM401 (not a dict)
+    return None if child is None else _unwrapped(child)
+
+
 def _unwrapped(model: nn.Module) -> nn.Module:
     for cls in type(model).__mro__:
         if cls.__name__ in WRAPPED_UNDER:
-            return _unwrapped(getattr(model, WRAPPED_UNDER[cls.__name__]))
+            inner = _child(model, WRAPPED_UNDER[cls.__name__])
+            return model if inner is None else inner
     return model
+
+
+def _paths(model: nn.Module) -> list[tuple[Path, nn.Module]]:
+    found: dict[int, tuple[Path, nn.Module]] = {}  # by id, since modules need not be hashable
+
+    def visit(path: Path, module: nn.Module) -> None:
+        if id(module) not in found:
+            found[id(module)] = (path, module)
+            for key, child in list(module._modules.items()):
+                if child is not None:
+                    visit((*path, key), _unwrapped(child))
+
+    visit((), _unwrapped(model))
+    return list(found.values())
+
+
+def _name(path: Path) -> str:
+    return text_for_cpp(".".join(path))
 
 
 def named_modules(model: nn.Module) -> list[tuple[str, nn.Module]]:
     """Like Module.named_modules, with the same names under DDP and torch.compile as without."""
-    found: dict[int, tuple[str, nn.Module]] = {}
-
-    def visit(name: str, module: nn.Module) -> None:
-        module = _unwrapped(module)
-        if id(module) not in found:
-            found[id(module)] = (text_for_cpp(name), module)
-            for child_name, child in module.named_children():
-                visit(f"{name}.{child_name}" if name else child_name, child)
-
-    visit("", model)
-    return list(found.values())
+    return [(_name(path), module) for path, module in _paths(model)]
 
 
-def _remember(module: nn.Module, name: str, model: str) -> None:
-    key, known = id(module), _known
-    _known[key] = (weakref.ref(module, lambda _: known.pop(key, None)), name, model)
+class _Model:
+    """Where a model's modules were when it was last walked. It keeps none of them alive.
+
+    People delete, swap and graft layers, so a path is followed again before it is believed.
+    """
+
+    def __init__(self, root: nn.Module) -> None:
+        key, models = id(root), _models
+        self.root = weakref.ref(root, lambda _: models.pop(key, None))
+        self.kind = text_for_cpp(type(root).__name__)
+        self.walk()
+
+    def walk(self) -> None:
+        root = self.root()
+        found = [] if root is None else _paths(root)
+        self.paths = {id(module): path for path, module in found}
+        self.named: set[int] = set()  # those whose names the extension has been given
+        # A module that dies before its model was taken out of it, which may renumber the rest.
+        self._watches = [weakref.ref(module, _on_death(self.root)) for _, module in found]
+
+    def still_holds(self, key: int) -> bool:
+        module = self.root()
+        for step in self.paths[key]:
+            module = None if module is None else _child(module, step)
+        return id(module) == key
+
+    def walk_again(self) -> None:
+        self.walk()
+        on_change()
+
+
+def _on_death(root: weakref.ref[nn.Module]) -> Callable[[object], None]:
+    return lambda _: None if root() is None else on_change()
+
+
+_models: dict[int, _Model] = {}  # by the root's id, oldest first
+
+
+def notice_changes() -> None:
+    for model in list(_models.values()):
+        if not all(map(model.still_holds, list(model.named))):
+            model.walk_again()
+
+
+def _home_of(root: nn.Module) -> _Model:
+    """A checkpointed block runs again with no model around it, and keeps the names it had."""
+    for model in reversed(list(_models.values())):
+        if id(root) in model.paths and not model.still_holds(id(root)):
+            model.walk_again()
+        if id(root) in model.paths:
+            return model
+    return _models.setdefault(id(root), _Model(root))
 
 
 def describe(modules: list[nn.Module]) -> tuple[str | None, str, bool, bool]:
     """`modules` are running, innermost first. Returns name, model, compiled, replica."""
     if isinstance(modules[0], torch.jit.ScriptModule):
         return None, "", True, False
-    # A checkpointed block runs again with no model around it, and keeps the names it had.
-    root = _unwrapped(modules[-1])
-    if id(root) not in _known or id(modules[0]) not in _known:
-        _, prefix, model = _known.get(id(root), (None, "", text_for_cpp(type(root).__name__)))
-        for name, module in named_modules(root):
-            _remember(module, f"{prefix}.{name}".strip("."), model)
+    model = _home_of(_unwrapped(modules[-1]))
+    if id(modules[0]) not in model.paths or not model.still_holds(id(modules[0])):
+        notice_changes()
+        named = model.named
+        model.walk()
+        model.named = named & model.paths.keys()
     for module in modules:
-        if known := _known.get(id(module)):
-            return known[1], known[2], False, getattr(module, "_is_replica", False)
+        if id(module) in model.paths:
+            model.named.add(id(module))
+            replica = vars(module).get("_is_replica", False)
+            return _name(model.paths[id(module)]), model.kind, False, replica
     return None, "", False, False

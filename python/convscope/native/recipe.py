@@ -13,7 +13,7 @@ PROGRAM = "convscope-bench"
 
 # Each unit's optimisation level and source folders. There are few, since torch's headers take far
 # longer than our code. The slowest come first, so that two cores finish together.
-UNITS = {
+UNITS: dict[str, dict[str, tuple[str, tuple[str, ...]]]] = {
     EXTENSION: {
         "seam": ("-O2", ("aten", "record", "force", "seam")),
         "algorithms": ("-O1", ("routes", "algorithms")),
@@ -41,6 +41,10 @@ def _compile_flags(target: str) -> list[object]:
     chain, sources = tools.toolchain(), source_folder()
     flags: list[object] = ["-std=c++20", "-fPIC", "-fvisibility=hidden", *WARNINGS]
     flags += [f"-D_GLIBCXX_USE_CXX11_ABI={int(chain.cxx11_abi)}", "-iquote", sources, "-I."]
+    flags += [
+        f"-DCONVSCOPE_TORCH={chain.torch_release}",
+        f"-DCONVSCOPE_TORCH_CUDNN={chain.built_cudnn_version}",
+    ]
     system = [sources / "shim", *tools.nvidia_includes()]
     if target == EXTENSION:
         import pybind11

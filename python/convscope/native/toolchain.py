@@ -5,6 +5,7 @@ from __future__ import annotations
 import ctypes
 import functools
 import os
+import re
 import shlex
 import shutil
 import sys
@@ -24,7 +25,14 @@ class Toolchain:
     torch_version: str
     cxx11_abi: bool
     cudnn_version: int
+    built_cudnn_version: int  # what torch was compiled against
     libraries: dict[str, Path]  # cudnn, cudart, nvrtc, cublas, cublasLt
+
+    @property
+    def torch_release(self) -> int:
+        """211 for 2.11."""
+        major, minor = re.findall(r"\d+", self.torch_version)[:2]
+        return 100 * int(major) + int(minor)
 
 
 def loaded_libraries(stem: str) -> list[Path]:
@@ -66,9 +74,15 @@ def toolchain() -> Toolchain:
     version = ctypes.CDLL(str(libraries["cudnn"])).cudnnGetVersion()
     if version < OLDEST_CUDNN:
         raise Error(f"convscope needs cuDNN 9.8 or later, and {libraries['cudnn']} is {version}.")
-    folder = Path(torch.__file__).parent
-    abi = torch.compiled_with_cxx11_abi()
-    return Toolchain(folder, str(torch.__version__), abi, version, libraries)
+    major, minor, patch = torch._C._cudnn.getCompileVersion()
+    return Toolchain(
+        torch_folder=Path(torch.__file__).parent,
+        torch_version=str(torch.__version__),
+        cxx11_abi=torch.compiled_with_cxx11_abi(),
+        cudnn_version=version,
+        built_cudnn_version=10000 * major + 100 * minor + patch,
+        libraries=libraries,
+    )
 
 
 def nvidia_includes() -> list[Path]:

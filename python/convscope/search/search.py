@@ -1,19 +1,16 @@
-"""Building, checking, timing and ranking candidates: the logic that find, compare and tune share.
-
-It knows the GPU only through `Bench.call`, so it can be tested on made-up timings.
-"""
+"""Building, checking, timing and ranking candidates, for find, compare and tune."""
 
 from __future__ import annotations
 
 import contextlib
 import statistics
 from collections.abc import Iterable, Iterator
-from typing import Any, Protocol
 
-from convscope.bench.protocol import LONGEST_RUN_US, OUT_OF_TIME, Failed
-from convscope.values import ids
+from convscope.bench.protocol import LONGEST_RUN_US, Bench, Failed, OutOfTime, Sampling, Timing
 from convscope.values.candidates import Candidate
+from convscope.values.ids import AlgorithmId, Selector
 from convscope.values.units import show_bytes
+from convscope.values.words import Status
 
 # Repeated timings of one candidate differ by about this much, whatever their spread says.
 TIE_FRACTION = 0.01
@@ -27,16 +24,12 @@ SHORTEST_GIVE_UP_US = 1000.0
 # A single launch reads a few us long, for its events. Within this of the lead, it gets samples.
 CONTENDER_FACTOR, CONTENDER_MARGIN_US = 1.12, 4.0
 
+PROBE_SAMPLES, PROBE_BUDGET_US = 2, 600
 FULL_SAMPLES, FULL_BUDGET_US = 31, 10_000
+BUDGET_FOR_A_SAMPLE_US = 1000  # when finalists are timed again
 # A long wait for a first run may be a library loading, or another process. Up to this length,
 # a full measurement runs it again before believing it.
 LONGEST_FLUKE_US = 5e6
-
-STATUS_ORDER = ("ok", "wrong", "crashed", "hung", "skipped", "refused", "listed")
-
-
-class BenchLike(Protocol):
-    def call(self, operation: str, **arguments: Any) -> Any: ...
 
 
 def time_of(candidate: Candidate) -> float:
@@ -49,153 +42,145 @@ def beats(a: Candidate, b: Candidate) -> bool:
     return time_of(b) - time_of(a) > noise
 
 
+def _store(candidate: Candidate, timings: list[Timing]) -> None:
+    samples = [sample for timing in timings for sample in timing.samples_us]
+    low, _, high = statistics.quantiles(samples, method="inclusive") if samples[1:] else (0, 0, 0)
+    candidate.time_us = round(statistics.median(samples), 3)
+    candidate.spread_us = round(high - low, 3)
+    candidate.host_us = round(statistics.median(t.host_us for t in timings), 2) or None
+    candidate.samples = len(samples)
+
+
 class Search:
-    def __init__(
-        self, bench: BenchLike, max_workspace: int | None = None, cold: bool = False
-    ) -> None:
+    def __init__(self, bench: Bench, max_workspace: int | None = None, cold: bool = False) -> None:
         self.bench = bench
         self.max_workspace = max_workspace
         self.cold = cold
-        self.candidates: dict[str, Candidate] = {}
+        self.candidates: dict[AlgorithmId, Candidate] = {}
+        self.late: set[AlgorithmId] = set()  # skipped only because time ran out
 
     def know(self, candidates: Iterable[Candidate]) -> None:
         for candidate in candidates:
             self.candidates.setdefault(candidate.id, candidate)
+
+    def mark(self, candidate: Candidate, failure: Failed) -> None:
+        candidate.status, candidate.detail = failure.status, failure.detail
+        candidate.time_us = candidate.spread_us = candidate.host_us = None
+        if isinstance(failure, OutOfTime):
+            self.late.add(candidate.id)
 
     @contextlib.contextmanager
     def _failures_marked_on(self, candidate: Candidate) -> Iterator[None]:
         try:
             yield
         except Failed as failure:
-            candidate.status, candidate.detail = failure.status, failure.detail
-            candidate.time_us = candidate.spread_us = candidate.host_us = None
+            self.mark(candidate, failure)
 
-    def build(self, selector: str) -> Candidate:
-        """An empty selector stands for the first choice of PyTorch's heuristic mode."""
+    def build(self, selector: Selector | AlgorithmId) -> Candidate:
         try:
-            built = self.bench.call("build", selector=selector)
+            built = self.bench.build(selector=Selector(selector))
         except Failed as failure:
-            candidate = self.candidates.setdefault(selector, Candidate(selector))
-            candidate.status, candidate.detail = failure.status, failure.detail
+            unbuilt = AlgorithmId(selector)
+            candidate = self.candidates.setdefault(unbuilt, Candidate(unbuilt))
+            self.mark(candidate, failure)
             return candidate
-        unlisted = Candidate(built["id"], reason="none of cuDNN's lists has it")
-        candidate = self.candidates.setdefault(built["id"], unlisted)
-        candidate.notes = tuple(built["notes"])
-        if built["workspace"] is not None:
-            candidate.workspace = built["workspace"]
+        unlisted = Candidate(built.id, reason="none of cuDNN's lists has it")
+        candidate = self.candidates.setdefault(built.id, unlisted)
+        if candidate.error is None:  # or it would lose what the check has added
+            candidate.notes = built.notes
+        if built.workspace is not None:
+            candidate.workspace = built.workspace
         return candidate
 
     def _keep_to_workspace_limit(self, candidate: Candidate) -> None:
         if self.max_workspace is None:
             return
         if candidate.workspace is None:
-            candidate.workspace = self.bench.call("memory", algorithm=candidate.id)
+            candidate.workspace = self.bench.memory(algorithm=candidate.id)
         if (candidate.workspace or 0) > self.max_workspace:
-            raise Failed("skipped", f"over the workspace limit of {show_bytes(self.max_workspace)}")
+            limit = show_bytes(self.max_workspace)
+            raise Failed(Status.SKIPPED, f"over the workspace limit of {limit}")
 
-    def _time(self, candidate: Candidate, samples: int, budget_us: float, **limits: float) -> Any:
-        return self.bench.call(
-            "time",
-            algorithm=candidate.id,
-            samples=samples,
-            budget_us=budget_us,
-            cold=self.cold,
-            estimate_us=candidate.time_us or 0,
-            **limits,
-        )
+    def _time(self, candidate: Candidate, samples: int, budget_us: float) -> Timing:
+        sampling = Sampling(samples, budget_us, self.cold, estimate_us=candidate.time_us or 0)
+        return self.bench.time(algorithm=candidate.id, sampling=sampling)
 
-    @staticmethod
-    def _store(candidate: Candidate, timings: list[dict[str, Any]]) -> None:
-        samples = [sample for timing in timings for sample in timing["samples_us"]]
-        low, _, high = (
-            statistics.quantiles(samples, method="inclusive") if samples[1:] else (0, 0, 0)
-        )
-        candidate.time_us = round(statistics.median(samples), 3)
-        candidate.spread_us = round(high - low, 3)
-        candidate.host_us = round(statistics.median(t["host_us"] for t in timings), 2) or None
-        candidate.samples = len(samples)
-
-    def probe(self, selector: str) -> Candidate:
+    def probe(self, selector: Selector | AlgorithmId) -> Candidate:
         """Builds it and takes a quick time, with no check of its result."""
         candidate = self.build(selector)
-        if candidate.status != "listed":
+        if candidate.status != Status.LISTED:
             return candidate
         lead = min(map(time_of, self.ranked()), default=LONGEST_RUN_US)
-        give_up = min(max(LOSER_FACTOR * lead, SHORTEST_GIVE_UP_US), LONGEST_RUN_US)
+        sampling = Sampling(
+            samples=PROBE_SAMPLES,
+            budget_us=PROBE_BUDGET_US,
+            cold=self.cold,
+            give_up_us=min(max(LOSER_FACTOR * lead, SHORTEST_GIVE_UP_US), LONGEST_RUN_US),
+            lose_interest_us=CONTENDER_FACTOR * lead + CONTENDER_MARGIN_US,
+        )
         with self._failures_marked_on(candidate):
             self._keep_to_workspace_limit(candidate)
-            contender = CONTENDER_FACTOR * lead + CONTENDER_MARGIN_US
-            timing = self._time(candidate, 2, 600, give_up_us=give_up, lose_interest_us=contender)
-            self._store(candidate, [timing])
-            candidate.status = "ok"
+            _store(candidate, [self.bench.time(algorithm=candidate.id, sampling=sampling)])
+            candidate.status = Status.OK
         return candidate
 
-    def measure(self, selector: str) -> Candidate:
+    def measure(self, selector: Selector | AlgorithmId) -> Candidate:
         """Builds it, times it in full and checks its result."""
         candidate = self.build(selector)
-        if candidate.detail == OUT_OF_TIME:  # passed over earlier, and now asked for by name
-            candidate.status, candidate.detail = "listed", None
-        if candidate.status != "listed":
+        if candidate.id in self.late:  # passed over earlier, and now asked for by name
+            self.late.remove(candidate.id)
+            candidate.status, candidate.detail = Status.LISTED, None
+        if candidate.status != Status.LISTED:
             return candidate
         with self._failures_marked_on(candidate):
             self._keep_to_workspace_limit(candidate)
             timing = self._time(candidate, FULL_SAMPLES, FULL_BUDGET_US)
-            if not timing["host_us"] and timing["samples_us"][0] < LONGEST_FLUKE_US:
+            if not timing.host_us and timing.samples_us[0] < LONGEST_FLUKE_US:
                 timing = self._time(candidate, FULL_SAMPLES, FULL_BUDGET_US)
-            self._store(candidate, [timing])
-            candidate.status = "ok"
+            _store(candidate, [timing])
+            candidate.status = Status.OK
         self.verify(candidate)
         return candidate
 
     def verify(self, candidate: Candidate) -> bool:
-        if candidate.status == "ok" and candidate.error is None:
+        """Whether it ran and its result is right. It is checked the first time that is asked."""
+        if candidate.status == Status.OK and candidate.error is None:
             with self._failures_marked_on(candidate):
-                verdict = self.bench.call("check", algorithm=candidate.id)
-                candidate.error = verdict["error"]
-                if verdict["fault"]:
-                    candidate.status, candidate.detail = "wrong", verdict["fault"]
-                elif candidate.workspace is None and not ids.AlgorithmId(candidate.id).is_cudnn:
-                    candidate.workspace = self.bench.call("memory", algorithm=candidate.id)
-        return candidate.status == "ok"
+                verdict = self.bench.check(algorithm=candidate.id)
+                candidate.error = verdict.error
+                candidate.notes += verdict.notes
+                if verdict.fault:
+                    candidate.status, candidate.detail = Status.WRONG, verdict.fault
+                elif candidate.workspace is None and not candidate.id.is_cudnn:
+                    candidate.workspace = self.bench.memory(algorithm=candidate.id)
+        return candidate.status == Status.OK
 
-    def retime(self, candidates: Iterable[Candidate], rounds: int = 3, samples: int = 5) -> None:
+    def retime(self, candidates: Iterable[Candidate], *, rounds: int, samples: int) -> None:
         """Replaces their times with fresh ones, taken in turns so that drift hits all alike."""
         field = [c for c in {c.id: c for c in candidates}.values() if time_of(c) < LONGEST_RUN_US]
-        timings: dict[str, list[dict[str, Any]]] = {c.id: [] for c in field}
+        timings: dict[AlgorithmId, list[Timing]] = {c.id: [] for c in field}
         for turn in range(rounds):
             for candidate in field[:: -1 if turn % 2 else 1]:
                 if candidate.time_us is not None:
                     with self._failures_marked_on(candidate):
-                        timing = self._time(candidate, samples, 1000 * samples)
+                        timing = self._time(candidate, samples, BUDGET_FOR_A_SAMPLE_US * samples)
                         timings[candidate.id].append(timing)
         for candidate in field:
             if candidate.time_us is not None:
-                self._store(candidate, timings[candidate.id])
+                _store(candidate, timings[candidate.id])
 
-    def retime_afresh(self, candidates: Iterable[Candidate]) -> None:
-        """On new tensors and new plans, which can move some times by a few percent."""
-        with contextlib.suppress(Failed):  # then the timing fails too, and says why
-            self.bench.call("release")
-        self.retime(candidates, rounds=4)
-
-    def engine_has_hung(self, algorithm: str) -> bool:
+    def engine_has_hung(self, algorithm: AlgorithmId) -> bool:
         """With these knobs or any others."""
-        engine = ids.AlgorithmId(algorithm).without_knobs
-        return any(
-            c.status == "hung" and ids.AlgorithmId(c.id).without_knobs == engine
-            for c in self.candidates.values()
-        )
+        hung = (c.id for c in self.candidates.values() if c.status == Status.HUNG)
+        return any(other.without_knobs == algorithm.without_knobs for other in hung)
 
     def ranked(self, cudnn: bool | None = None) -> list[Candidate]:
         """Those that ran and are not known to be wrong, fastest first: all, or of one kind."""
-        sound = [c for c in self.candidates.values() if c.status == "ok"]
-        return sorted(
-            (c for c in sound if cudnn in (None, ids.AlgorithmId(c.id).is_cudnn)), key=time_of
-        )
+        sound = [c for c in self.candidates.values() if c.status == Status.OK]
+        return sorted((c for c in sound if cudnn is None or c.id.is_cudnn == cudnn), key=time_of)
 
     def finalists(self, cudnn: bool | None = None) -> list[Candidate]:
-        ranked = self.ranked(cudnn)[:MOST_FINALISTS]
-        return [c for c in ranked if time_of(c) <= (1 + FINALIST_FRACTION) * time_of(ranked[0])]
+        return nearest_the_lead(self.ranked(cudnn))
 
     def results(self) -> list[Candidate]:
         """Everything, fastest first, with ties marked."""
@@ -203,6 +188,14 @@ class Search:
         for candidate in ranked[1:]:
             candidate.tied = not beats(ranked[0], candidate)
             ranked[0].tied |= candidate.tied
-        return sorted(
-            self.candidates.values(), key=lambda c: (STATUS_ORDER.index(c.status), time_of(c))
-        )
+        order = list(Status)
+        return sorted(self.candidates.values(), key=lambda c: (order.index(c.status), time_of(c)))
+
+    def remarks(self) -> list[str]:
+        """On anything that may have left the results incomplete."""
+        return [f"Some results may be missing, since {trouble}." for trouble in self.bench.troubles]
+
+
+def nearest_the_lead(ranked: list[Candidate]) -> list[Candidate]:
+    near = (1 + FINALIST_FRACTION) * time_of(ranked[0]) if ranked else 0
+    return [c for c in ranked[:MOST_FINALISTS] if time_of(c) <= near]

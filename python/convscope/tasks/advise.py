@@ -2,42 +2,60 @@
 
 from __future__ import annotations
 
+import os
 import random
 import time
 
 from convscope.bench import client
+from convscope.bench.turns import turn_on
 from convscope.errors import Error, InputError
 from convscope.progress import progress
 from convscope.tasks import what_if
 from convscope.tasks.advisor import Advisor
-from convscope.tasks.compare import same_setup
+from convscope.values import defaults, files
 from convscope.values.advice import Advice
+from convscope.values.environment import same_engines
+from convscope.values.interrupted import Interrupted
 from convscope.values.problem_files import workload
 from convscope.values.recording import Recording
 from convscope.values.units import positive
 
-BUDGET = 300.0
 
+def advise(
+    recording: Recording | files.PathLike,
+    *,
+    budget: float = defaults.ADVISE_SECONDS,
+    device: object = None,
+) -> Advice:
+    """Measures what each change to a recorded program would save of its convolutions' time.
 
-def advise(recording: Recording, budget: float = BUDGET, device: object = None) -> Advice:
-    """Past `budget` seconds, the problems measured so far stand for the rest."""
+    Past `budget` seconds, or after Ctrl-C, the problems measured so far stand for the rest.
+    """
     deadline = time.monotonic() + positive("budget", budget)
+    if isinstance(recording, str | os.PathLike):
+        recording = Recording.load(recording)
+    if not isinstance(recording, Recording):
+        raise InputError(f"advise takes a recording or its file, not {type(recording).__name__}.")
     work = workload(recording, cpu_rows=client.device_index(device) == client.CPU)
     if work.observed_on is None:
         raise InputError("Advice needs an observed recording, and this one is a prediction.")
-    jobs = random.Random(0).sample(
-        work.jobs, len(work.jobs)
-    )  # so that any first part is a fair sample
+    # Shuffled, so that any first part is a fair sample.
+    jobs = random.Random(0).sample(work.jobs, len(work.jobs))
     measured: list[what_if.Measured] = []
-    notes = list(work.notes)
+    notes, interrupted = list(work.notes), False
     with client.borrow(device) as worker:
-        picks_hold = same_setup(work.observed_on, worker.environment)
-        for job in progress(jobs, "Measuring"):
-            if measured and time.monotonic() > deadline:
-                break
-            with worker.alone_on_device():
-                if result := what_if.measure(worker, job, picks_hold):
-                    measured.append(result)
+        picks_hold = same_engines(work.observed_on, worker.environment)
+        try:
+            for job in progress(jobs, "Measuring"):
+                if measured and time.monotonic() > deadline:
+                    break
+                with turn_on(worker.uuid):
+                    if result := what_if.measure(worker, job, picks_hold):
+                        measured.append(result)
+        except KeyboardInterrupt:
+            if not measured:
+                raise
+            interrupted = True
     if not measured:
         raise Error("None of the recording's problems could be run. `convscope find` shows why.")
     if len(measured) < len(jobs):
@@ -50,4 +68,7 @@ def advise(recording: Recording, budget: float = BUDGET, device: object = None) 
             f"The recording was made on {work.observed_on}; the advice is for this machine."
         )
     advisor = Advisor(jobs, measured, max(recording.steps, 1))
-    return Advice(worker.environment, advisor.step_us, advisor.findings(), notes)
+    advice = Advice(worker.environment, advisor.step_us, advisor.findings(), notes)
+    if interrupted:
+        raise Interrupted(advice)
+    return advice

@@ -12,6 +12,7 @@ from convscope.values.problem import Problem, flops
 from convscope.values.problem_files import Job
 from convscope.values.recording import Convolution, layer_label
 from convscope.values.units import show_bytes, show_duration
+from convscope.values.words import Chosen
 
 # A smaller share of convolution time is within what separate timings can tell apart.
 WORTHWHILE = 0.01
@@ -102,7 +103,7 @@ class Advisor:
 
     def stale_flag(self) -> Iterator[Finding]:
         def never_tuned(row: Convolution) -> bool:
-            return row.chosen == "heuristic" and row.benchmark_calls > 0 and not row.trials
+            return row.chosen == Chosen.HEURISTIC and row.benchmark_calls > 0 and not row.trials
 
         if stale := [row for row in self._rows() if never_tuned(row) and row.backend == "cudnn"]:
             text = (
@@ -134,7 +135,7 @@ class Advisor:
 
         if any("channels_last" in m.variants or copies_spared(m) for m in self.measured):
             volumes = any(len(job.problem.input) == 5 for job in self.jobs)
-            layout = f"memory_format=torch.channels_last{'_3d' * volumes}"
+            layout = "memory_format=torch.channels_last" + ("_3d" if volumes else "")
             yield self._offer(
                 "channels_last",
                 self._variant_saving("channels_last") + self._per_step(copies_spared),
@@ -186,7 +187,7 @@ class Advisor:
         routed = sorted(
             filter(route_gain, self.measured), key=lambda m: -m.job.calls * route_gain(m)
         )
-        names = ", ".join(dict.fromkeys((m.route or "").partition("/")[0] for m in routed))
+        names = ", ".join(dict.fromkeys(m.route.without_inner for m in routed if m.route))
         yield self._offer(
             "routes",
             self._per_step(route_gain),

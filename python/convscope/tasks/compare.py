@@ -1,117 +1,84 @@
-"""Compare: PyTorch's picks, cuDNN's and ours, on one timer."""
+"""Compare: PyTorch's picks, cuDNN's and ours, for the heaviest problems first."""
 
 from __future__ import annotations
 
+import dataclasses
+import math
+import os
 import time
-from collections import Counter
 
 from convscope.bench import client
-from convscope.bench.protocol import OUT_OF_TIME, Failed
-from convscope.bench.remote import Bench
-from convscope.progress import progress
-from convscope.search.observing import fill_in_times, observe
-from convscope.search.order import measure_listed
-from convscope.search.search import Search, beats
-from convscope.tasks import candidates as listing
-from convscope.tasks import find as finding
-from convscope.values.comparison import Choice, Compared, Comparison
-from convscope.values.environment import Environment
+from convscope.bench.remote import timing_bench
+from convscope.progress import progress, say
+from convscope.search.comparer import fill_in_choices
+from convscope.search.observing import recorded_choice
+from convscope.search.search import Search
+from convscope.tasks.find import COLD_NOTE
+from convscope.values import defaults, files
+from convscope.values.comparison import Compared, Comparison, Unfinished
+from convscope.values.environment import same_engines
+from convscope.values.interrupted import Interrupted
+from convscope.values.problem import runnable
 from convscope.values.problem_files import Job, Source, Workload, workload
-from convscope.values.units import counted, parse_bytes, positive
+from convscope.values.table import printable
+from convscope.values.units import counted, parse_bytes, positive, show_us
 
-TIME_LIMIT = 30.0
-
-
-def same_setup(a: Environment | None, b: Environment) -> bool:
-    return a is not None and (a.gpu or "cpu", a.cudnn) == (b.gpu, b.cudnn)
+# Saving takes no more than about this share of the time, however large the file grows.
+SHARE_FOR_SAVING = 0.05
 
 
-def recorded_choice(job: Job) -> Choice | None:
-    calls: Counter[str] = Counter()
-    for row in job.rows:
-        if row.algorithm:
-            calls[row.algorithm] += row.calls
-    if not calls:
-        return None
-    several = f"the commonest of {len(calls)} algorithms that ran" if len(calls) > 1 else None
-    algorithm = calls.most_common(1)[0][0]
-    imposed = any(
-        r.algorithm == algorithm and r.chosen in ("forced", "ban", "pick", "unseen")
-        for r in job.rows
-    )
-    return Choice(algorithm, detail="convscope chose it, not PyTorch" if imposed else several)
+class _Progress:
+    """The results so far, by each job's place in the source, and the file that keeps them."""
+
+    def __init__(
+        self, start: Comparison, jobs: list[Job], options: Unfinished, output: files.PathLike | None
+    ) -> None:
+        self.done: dict[int, Compared] = {}
+        self._start, self._jobs, self._options, self._output = start, jobs, options, output
+        self._save_after = 0.0
+        if output is not None and os.path.isfile(output) and os.path.getsize(output):
+            self._resume(Comparison.load(output))
+
+    def _resume(self, earlier: Comparison) -> None:
+        """A finished file is measured afresh: people compare again to see what has changed."""
+        options = earlier.unfinished and dataclasses.replace(earlier.unfinished, remaining=0)
+        if (options, earlier.environment) != (self._options, self._start.environment):
+            return
+        known = {result.problem: result for result in earlier}
+        for place, job in enumerate(self._jobs):
+            if result := known.get(job.problem):
+                self.done[place] = dataclasses.replace(result, calls=job.calls, layers=_layers(job))
+        say(f"{self._output} has {len(self.done)} of {len(self._jobs)} problems; going on with it")
+
+    def comparison(self) -> Comparison:
+        remaining = len(self._jobs) - len(self.done)
+        return dataclasses.replace(
+            self._start,
+            results=[result for _, result in sorted(self.done.items())],
+            unfinished=dataclasses.replace(self._options, remaining=remaining)
+            if remaining
+            else None,
+        )
+
+    def save(self, if_due: bool = False) -> None:
+        start = time.monotonic()
+        if self._output is None or not self.done or (if_due and start < self._save_after):
+            return
+        self.comparison().save(self._output)
+        self._save_after = start + (time.monotonic() - start) / SHARE_FOR_SAVING
 
 
-def _observe_pytorch(search: Search, result: Compared, repeat: int) -> None:
-    # The autotuner goes first, so that its cost includes loading kernels, as it does in a job.
-    runs = [observe(search, True, timed=run == 0) for run in range(repeat)]
-    result.benchmark_picks = dict(Counter(run.algorithm for run in runs if run.algorithm))
-    result.choices["heuristic"] = observe(search, False, timed=True)
-    result.choices["benchmark"] = runs[0]
-    result.choices["benchmark_all"] = observe(search, True, limit=0, timed=True)
+def _layers(job: Job) -> list[str]:
+    return list(dict.fromkeys(row.layer for row in job.rows if row.layer))
 
 
-def _ask_legacy_api(search: Search, result: Compared) -> None:
-    listed = [c for c in search.candidates.values() if "legacy" in c.ranks]
-    usable = [c for c in listed if c.allowed and c.status != "refused"]
-    none = Choice(detail="the legacy API has nothing for this problem")
-    result.choices["legacy_get"] = (
-        Choice(min(usable, key=lambda c: c.ranks["legacy"]).id) if usable else none
-    )
-    try:
-        found = finding.legacy_find(search)
-        result.choices["legacy_find"] = Choice(found.id) if found else none
-    except Failed as failure:
-        result.choices["legacy_find"] = Choice(detail=f"{failure.status}: {failure.detail}")
-
-
-def _choose_fastest(search: Search, result: Compared) -> None:
-    # Winners are chosen on one set of samples and reported on another, so luck cannot flatter.
-    for choice in result.choices.values():
-        if choice.algorithm:
-            search.measure(choice.algorithm)
-    search.retime([*search.finalists(cudnn=True), *search.finalists(cudnn=False)], rounds=2)
-    for chooser, cudnn in (("best_cudnn", True), ("best_route", False)):
-        if ranked := search.ranked(cudnn):
-            result.choices[chooser] = Choice(ranked[0].id)
-    fill_in_times(search, list(result.choices.values()))
-
-    timed = [
-        search.candidates[c.algorithm]
-        for c in result.choices.values()
-        if c.algorithm in search.candidates and c.algorithm
-    ]
-    if sound := [c for c in timed if c.status == "ok"]:
-        best = min(sound, key=lambda c: c.time_us or 0)
-        for choice in result.choices.values():
-            rival = search.candidates.get(choice.algorithm or "")
-            choice.tied = bool(
-                rival and rival in sound and rival is not best and not beats(best, rival)
-            )
-        result.choices["fastest"] = Choice(best.id, best.time_us, best.spread_us)
-
-
-def _compare_one(
-    bench: Bench, search: Search, job: Job, recorded: bool, repeat: int, time_limit: float
-) -> Compared:
-    layers = list(dict.fromkeys(row.layer for row in job.rows if row.layer))
-    result = Compared(job.problem, job.calls, layers)
-    if recorded and (choice := recorded_choice(job)):
-        result.choices["recorded"] = choice
-    _observe_pytorch(search, result, repeat)
-    try:
-        listed = listing.list_on(bench, route_engines=finding.ROUTE_ENGINES)
-        result.notes += [note for note in listed.notes if listed.backend == "cudnn"]
-        measure_listed(search, listed, time.monotonic() + time_limit)
-    except Failed as failure:
-        result.notes.append(f"Listing failed: {failure.detail}")
-    if bench.worker.device != client.CPU:
-        _ask_legacy_api(search, result)
-    _choose_fastest(search, result)
-    result.candidates = search.results()
-    if late := sum(c.detail == OUT_OF_TIME for c in result.candidates):
-        result.notes.append(f"{late} candidates were not run: {OUT_OF_TIME}.")
-    return result
+def _in_brief(result: Compared) -> str:
+    fastest = result.choices.get("fastest")
+    return (
+        f"{result.label()} {result.problem}: {show_us(result.time_us('heuristic'))} us with "
+        f"benchmark off, {show_us(result.time_us('benchmark'))} on, "
+        + (f"{show_us(fastest.time_us)} by {fastest.algorithm}" if fastest else "and nothing ran")
+    ).strip()
 
 
 def compare(
@@ -120,37 +87,61 @@ def compare(
     device: object = None,
     repeat: int = 1,
     cold: bool = False,
-    time_limit: float = TIME_LIMIT,
+    time_limit: float = defaults.COMPARE_SECONDS,
     max_workspace: int | str | None = None,
-    hang_timeout: float = finding.HANG_TIMEOUT,
+    hang_timeout: float = defaults.HANG_SECONDS,
+    budget: float | None = None,
+    output: files.PathLike | None = None,
+    follow: bool = False,
 ) -> Comparison:
     """Compares the ways of choosing an algorithm, for a problem, a list, a file or a recording.
 
     `repeat` runs PyTorch's autotuner that many times, to show how often it changes its mind.
-    `time_limit` is for each problem's candidates. All of it runs in a worker process, so the
-    caller's flags and plan cache are untouched.
+    `time_limit` is for each problem's candidates. The heaviest problems go first, and none is
+    started after `budget` seconds. `output` is saved as results come, and resumed from if it is
+    unfinished. `follow` prints a line for each to stderr. After Ctrl-C, the KeyboardInterrupt has
+    the part that was done as `finished`.
+
+    All of it runs in a worker process, so the caller's flags and plan cache are untouched.
     """
+    deadline = time.monotonic() + (math.inf if budget is None else positive("budget", budget))
     work = workload(source, cpu_rows=client.device_index(device) == client.CPU)
-    limit = parse_bytes(max_workspace)
-    counted("repeat", repeat)
+    options = Unfinished(0, counted("repeat", repeat), bool(cold), parse_bytes(max_workspace))
     positive("time_limit", time_limit)
     positive("hang_timeout", hang_timeout)
     for job in work.jobs:
-        listing.as_problem(job.problem)
+        runnable(job.problem)
+    if output is not None:
+        files.check_replaceable(output, "comparison")
+
     with client.borrow(device) as worker:
-        comparison = Comparison(worker.environment, list(work.notes))
-        recorded = same_setup(work.observed_on, worker.environment)
-        if work.observed_on and not recorded:
-            comparison.notes.append(
+        start = Comparison(worker.environment, [*work.notes, *([COLD_NOTE] if cold else [])])
+        picks_hold = same_engines(work.observed_on, worker.environment)
+        if work.observed_on and not picks_hold and any(job.algorithms() for job in work.jobs):
+            start.notes.append(
                 f"The recording was made on {work.observed_on}. Its engine numbers mean nothing "
                 "here, so its picks are left out."
             )
-        comparison.notes += ["L2 was evicted before each launch."] * cold
-        for job in progress(work.jobs, "Comparing"):
-            with worker.alone_on_device():
-                bench = Bench(worker, job.problem, hang_timeout)
-                search = Search(bench, limit, cold)
-                comparison.results.append(
-                    _compare_one(bench, search, job, recorded, repeat, time_limit)
-                )
-    return comparison
+        so_far = _Progress(start, work.jobs, options, output)
+        waiting = [(place, job) for place, job in enumerate(work.jobs) if place not in so_far.done]
+        waiting.sort(key=lambda entry: -entry[1].weight_us())
+        try:
+            for count, (place, job) in enumerate(progress(waiting, "Comparing")):
+                if count and time.monotonic() > deadline:
+                    break
+                result = Compared(job.problem, job.calls, _layers(job))
+                if picks_hold and (choice := recorded_choice(job)):
+                    result.choices["recorded"] = choice
+                with timing_bench(worker, job, hang_timeout) as bench:
+                    search = Search(bench, options.max_workspace, options.cold)
+                    seconds = min(time_limit, max(deadline - time.monotonic(), 1))
+                    fill_in_choices(search, result, repeat=repeat, time_limit=seconds)
+                so_far.done[place] = result
+                so_far.save(if_due=True)
+                if follow and len(work.jobs) > 1:
+                    say(printable(_in_brief(result)))
+        except KeyboardInterrupt:
+            raise Interrupted(so_far.comparison()) from None
+        finally:
+            so_far.save()
+    return so_far.comparison()

@@ -10,11 +10,13 @@ from typing import Any
 
 from convscope.bench import client
 from convscope.bench.protocol import Failed
+from convscope.bench.remote import RemoteBench
 from convscope.errors import Error
 from convscope.native import build, extension, recipe, toolchain
-from convscope.values import files, schema
+from convscope.values import schema
 from convscope.values.environment import cudnn_version_text
 from convscope.values.problem import Problem
+from convscope.values.problem_files import Job
 from convscope.values.table import Result, Table
 
 VARIABLES = {
@@ -109,7 +111,7 @@ def _settings() -> Iterator[Check]:
 
 def _extension(device: object) -> Iterator[Check]:
     try:
-        native = extension.attached()
+        extension.attach()
     except Error as error:
         remedy = (
             "Install what is named here (g++ 11 or later, Python's headers, ninja), and try again."
@@ -117,11 +119,13 @@ def _extension(device: object) -> Iterator[Check]:
         yield Check("extension", "problem", str(error), remedy)
         return
     yield Check("extension", "ok", str(build.built(recipe.EXTENSION)))
-    if failure := native.attach_tap():
+    if failure := extension.module.attach_tap():
         remedy = "Use a torch wheel that links cuDNN dynamically. Until then picks show as unknown."
         yield Check("tap", "warning", failure, remedy)
     else:
         yield Check("tap", "ok", "attached to libtorch_cuda.so")
+    for doubt in extension.module.policy_doubts():
+        yield Check("errata", "warning", doubt)
     yield _real_convolution(device)
 
 
@@ -136,21 +140,20 @@ def _real_convolution(device: object) -> Check:
     try:
         with client.borrow(device) as worker:
             problem = Problem((8, 32, 16, 16), (32, 32, 3, 3))
-            row = worker.call("observe", problem, benchmark=False, limit=10, timed=False)
+            row = RemoteBench(worker, Job(problem)).observe(benchmark=False, limit=10, timed=False)
     except (Error, Failed) as error:
         remedy = (
             "Check that the driver is new enough for this torch, and that the GPU has free memory."
         )
         return Check("GPU", "problem", f"a test convolution failed: {error}", remedy)
-    seen = (
-        f"{worker.environment.gpu} ran a test convolution on {row['backend']}: {row['algorithm']}"
-    )
-    if row["backend"].startswith("cudnn"):
+    seen = f"{worker.environment.gpu} ran a test convolution on {row.backend}: {row.algorithm}"
+    if row.backend.startswith("cudnn"):
         return Check("GPU", "ok", seen)
     return Check("GPU", "problem", seen, "Reinstall torch from a build with cuDNN.")
 
 
 def diagnose(device: object = None) -> Diagnosis:
+    client.device_index(device)  # a bad one is the user's error, and no finding
     try:
         chain = toolchain.toolchain()
     except Error as error:
@@ -169,12 +172,3 @@ def diagnose(device: object = None) -> Diagnosis:
         Check(name, "info", str(chain.libraries[name])) for name in ("cudart", "cublasLt", "nvrtc")
     ]
     return Diagnosis([*checks, *_cudnn_copies(), *_extension(device), *_settings()])
-
-
-def save_gpu_properties(path: files.PathLike, device: object) -> None:
-    files.check_writable(path)
-    with client.borrow(device) as worker:
-        try:
-            files.write_text(path, files.dump_json(worker.call("properties"), depth=1) + "\n")
-        except Failed as failure:
-            raise Error(f"cuDNN cannot describe this device: {failure.detail}") from None

@@ -1,32 +1,37 @@
-"""Records a named model on made-up input; with no GPU, predicts instead."""
+"""Records a step of a model, given or named; with no GPU, predicts instead."""
 
 from __future__ import annotations
 
 import contextlib
+import copy
 import dataclasses
 import importlib
 import os
 import sys
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 
 from convscope.errors import Error, InputError
 from convscope.live.recorder import record
+from convscope.live.rules import ban
 from convscope.native import extension
+from convscope.native.flags import impose_precision
 from convscope.progress import progress
-from convscope.tasks import candidates as listing
+from convscope.search.listing import CUDNN
+from convscope.tasks.candidates import predict
+from convscope.tasks.gpu_properties import read_properties
 from convscope.values import files
 from convscope.values.recording import Convolution, Recording
+from convscope.values.words import Basis, Chosen
 
 SPEC_HELP = "Name a model as torchvision:resnet50, timm:NAME or package.module:factory."
 # Shapes for a prediction come from a small run on the CPU. Batch norm needs two samples.
 PROBE_BATCH = 2
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Setup:
     input: tuple[int, ...]
     dtype: str = "float32"  # half types run under autocast
@@ -60,7 +65,7 @@ def load_model(spec: str) -> torch.nn.Module:
     return model
 
 
-def _tensors_in(value: Any) -> Iterator[torch.Tensor]:
+def _tensors_in(value: object) -> Iterator[torch.Tensor]:
     if isinstance(value, torch.Tensor):
         yield value
     elif isinstance(value, Mapping | list | tuple):
@@ -68,7 +73,7 @@ def _tensors_in(value: Any) -> Iterator[torch.Tensor]:
             yield from _tensors_in(item)
 
 
-def run_step(model: torch.nn.Module, inputs: Any, training: bool) -> None:
+def run_step(model: torch.nn.Module, inputs: object, training: bool) -> None:
     """A forward, and in training a backward that stores no gradient."""
     with torch.set_grad_enabled(training):
         if isinstance(inputs, Mapping):
@@ -80,6 +85,26 @@ def run_step(model: torch.nn.Module, inputs: Any, training: bool) -> None:
     if training and outputs:
         loss = torch.stack([output.float().square().mean() for output in outputs]).sum()
         torch.autograd.grad(loss, leaves, allow_unused=True)
+
+
+def record_untouched(model: torch.nn.Module, inputs: object) -> Recording:
+    """Records one step, and leaves the model, its gradients and the random state as they were."""
+    # weight_norm and its like keep computed tensors as attributes, which deepcopy refuses.
+    attributes = (value for module in model.modules() for value in vars(module).values())
+    computed = {id(t): t.detach() for t in attributes if torch.is_tensor(t) and not t.is_leaf}
+    twin = copy.deepcopy(model, computed)
+    devices = {p.device for p in model.parameters() if p.is_cuda}
+    # Under a cap that nothing reaches, PyTorch's autotuner and plan cache stay out of it.
+    with torch.random.fork_rng(devices), ban(max_workspace=2**62), record(twin) as recording:
+        run_step(twin, inputs, training=model.training and torch.is_grad_enabled())
+    return recording
+
+
+def device_of(model: torch.nn.Module, inputs: object) -> torch.device | None:
+    """A model that is still on the CPU is bound for the current GPU, if there is one."""
+    tensors = (*model.parameters(), *model.buffers(), *_tensors_in(inputs))
+    elsewhere = None if torch.cuda.is_available() else torch.device("cpu")
+    return next((tensor.device for tensor in tensors if tensor.is_cuda), elsewhere)
 
 
 def _record(spec: str, setup: Setup, device: str, follow: bool | str) -> Recording:
@@ -109,8 +134,7 @@ def _record(spec: str, setup: Setup, device: str, follow: bool | str) -> Recordi
 def observe_model(spec: str, setup: Setup, device: int, follow: bool | str = False) -> Recording:
     """Sets torch's flags, so it is for the command line only. A negative device is the CPU."""
     torch.backends.cudnn.benchmark = setup.benchmark
-    torch.backends.cudnn.deterministic = setup.deterministic
-    torch.backends.cudnn.conv.fp32_precision = "tf32" if setup.allow_tf32 else "ieee"  # type: ignore[attr-defined]
+    impose_precision(deterministic=setup.deterministic, allow_tf32=setup.allow_tf32)
     if device >= torch.cuda.device_count():
         raise Error(f"There is no GPU {device}: torch sees {torch.cuda.device_count()}.")
     return _record(spec, setup, "cpu" if device < 0 else f"cuda:{device}", follow)
@@ -119,7 +143,7 @@ def observe_model(spec: str, setup: Setup, device: int, follow: bool | str = Fal
 def predict_model(spec: str, setup: Setup, gpu: files.PathLike) -> Recording:
     if setup.benchmark:
         raise InputError("The autotuner's picks cannot be predicted. --benchmark needs a GPU.")
-    properties = listing.gpu_properties(gpu)
+    properties = read_properties(gpu)
     batch, probe = setup.input[0], min(setup.input[0], PROBE_BATCH)
     small = dataclasses.replace(setup, input=(probe, *setup.input[1:]), dtype="float32", steps=1)
     rows, answers = [], {}
@@ -133,17 +157,17 @@ def predict_model(spec: str, setup: Setup, gpu: files.PathLike) -> Recording:
             allow_tf32=setup.allow_tf32,
         )
         if problem not in answers:
-            answers[problem] = listing.predict(problem, properties)
+            answers[problem] = predict(problem, properties)
         answer = answers[problem]
         pick = next((c for c in answer if c.id == answer.predicted), None)
         rows.append(
             Convolution(
                 row.layer,
                 problem,
-                answer.backend or "cudnn",
+                answer.backend or CUDNN,
                 answer.predicted,
                 row.calls,
-                chosen="predicted" if answer.reliable else "unreliable",
+                chosen=Chosen.PREDICTED if answer.reliable else Chosen.UNRELIABLE,
                 notes=pick.notes if pick else (),
                 workspace=pick.workspace if pick else None,
             )
@@ -152,5 +176,4 @@ def predict_model(spec: str, setup: Setup, gpu: files.PathLike) -> Recording:
         "These are what benchmark=False would pick, by cuDNN's heuristics with no GPU. For 1x1 "
         "filters, marked unreliable, the real pick differs about half the time."
     ]
-    notes += [listing.DEPTHWISE_NOTE] * any(row.backend != "cudnn" for row in rows)
-    return Recording(extension.environment(properties["deviceName"]), "predicted", 1, notes, rows)
+    return Recording(extension.environment(properties.name), Basis.PREDICTED, 1, notes, rows)

@@ -1,18 +1,24 @@
-"""The command line that runs the standalone C++ program, alone or under one of NVIDIA's tools."""
+"""Runs the standalone C++ program, alone or under one of NVIDIA's tools."""
 
 from __future__ import annotations
 
+import contextlib
+import difflib
 import json
 import os
 import shlex
 import shutil
+import subprocess
+from dataclasses import dataclass
 
 from convscope.bench import client
+from convscope.bench.turns import turn_on
 from convscope.errors import Error, InputError
-from convscope.native import build, recipe
-from convscope.tasks import candidates as listing
-from convscope.values import ids
-from convscope.values.problem import Problem, as_text_fields
+from convscope.native import build, extension, recipe
+from convscope.values.environment import same_engines
+from convscope.values.ids import NATIVE, Selector
+from convscope.values.problem import Problem, as_text_fields, runnable
+from convscope.values.problem_files import Job, Workload
 from convscope.values.table import to_csv
 
 TOOL_OPTIONS = {
@@ -22,44 +28,95 @@ TOOL_OPTIONS = {
 }
 
 
+@dataclass(frozen=True)
+class Launch:
+    problem: Problem
+    algorithm: str | None = None
+    tool: str | None = None
+    tool_arguments: str = ""
+    iterations: int = 1
+    device: object = None
+    cold: bool = False
+    as_json: bool = False
+
+
 def _tool(name: str) -> str:
-    folders = [os.path.join(os.environ.get("CUDA_HOME", "/usr/local/cuda"), "bin")]
-    path = shutil.which(name) or shutil.which(name, path=os.pathsep.join(folders))
+    folder = os.path.join(os.environ.get("CUDA_HOME", "/usr/local/cuda"), "bin")
+    path = shutil.which(name) or shutil.which(name, path=folder)
     if not path:
-        raise Error(f"{name} is not on PATH, nor in {folders[0]}. It comes with the CUDA toolkit.")
+        raise Error(f"{name} is not on PATH, nor in {folder}. It comes with the CUDA toolkit.")
     return path
 
 
-def profile_command(
-    problem: Problem,
-    algorithm: str | None = None,
-    *,
-    tool: str | None = None,
-    tool_arguments: str = "",
-    iterations: int = 1,
-    device: object = None,
-    cold: bool = False,
-    as_json: bool = False,
-) -> list[str]:
+def _algorithm_argument(algorithm: str) -> str:
+    if algorithm.lower() == "all":
+        return "all"
+    selector = Selector.parse(algorithm)
+    if selector.pattern == NATIVE or selector.pattern.route:
+        raise InputError(f"{selector} needs torch, which the program lacks. Try --kernels.")
+    return selector
+
+
+def command_for(launch: Launch) -> list[str]:
     """Builds the program if need be."""
-    index = client.device_index(device)
+    index = client.device_index(launch.device)
     if index == client.CPU:
         raise InputError("The standalone program runs on a GPU only.")
-    arguments = ["--iterations", str(iterations), "--device", str(index)]
-    for name, text in as_text_fields(listing.as_problem(problem)).items():
+    arguments = ["--iterations", str(launch.iterations), "--device", str(index)]
+    for name, text in as_text_fields(runnable(launch.problem)).items():
         arguments += [f"--{name.replace('_', '-')}", text]
-    if algorithm is not None:
-        selector = "all" if algorithm.lower() == "all" else ids.Selector.parse(algorithm)
-        if selector == ids.NATIVE or selector.startswith("route:"):
-            raise InputError(f"{selector} needs torch, which the program lacks. Try --kernels.")
-        arguments += ["--algorithm", selector]
-    arguments += ["--cold"] * cold + ["--json"] * as_json + ["--no-timing"] * bool(tool)
+    if launch.algorithm is not None:
+        arguments += ["--algorithm", _algorithm_argument(launch.algorithm)]
+    switches = {"--cold": launch.cold, "--json": launch.as_json, "--no-timing": launch.tool}
+    arguments += [switch for switch, on in switches.items() if on]
     try:
-        extra = shlex.split(tool_arguments)
+        extra = shlex.split(launch.tool_arguments)
     except ValueError as error:
         raise InputError(f"Cannot read the tool's arguments: {error}.") from None
-    wrapper = [_tool(tool), *TOOL_OPTIONS[tool], *extra] if tool else []
+    wrapper = [_tool(launch.tool), *TOOL_OPTIONS[launch.tool], *extra] if launch.tool else []
     return [*wrapper, str(build.built(recipe.PROGRAM)), *arguments]
+
+
+def run_program(launch: Launch, capture: bool) -> subprocess.CompletedProcess[str]:
+    import torch
+
+    command, index = command_for(launch), client.device_index(launch.device)
+    with contextlib.ExitStack() as stack:
+        if index < torch.cuda.device_count():  # or else the program says what is wrong
+            stack.enter_context(turn_on(str(torch.cuda.get_device_properties(index).uuid)))
+        try:
+            return subprocess.run(command, stdout=subprocess.PIPE if capture else None, text=True)
+        except (OSError, ValueError) as error:
+            raise Error(f"Cannot run {command[0]}: {error}.") from None
+
+
+def recorded_here(work: Workload, device: object) -> bool:
+    """Whether the recording's engine numbers mean the same on this GPU."""
+    import torch
+
+    index = client.device_index(device)
+    if not 0 <= index < torch.cuda.device_count():
+        return False
+    return same_engines(work.observed_on, extension.environment(torch.cuda.get_device_name(index)))
+
+
+def problem_of_layer(work: Workload, layer: str | None) -> tuple[Problem, str | None]:
+    """The heaviest of the layer's problems, or of all, and the algorithm that ran it there."""
+    jobs = work.jobs
+    if layer is not None:
+        rows = [[row for row in job.rows if row.layer == layer] for job in jobs]
+        jobs = [
+            Job(j.problem, sum(r.calls for r in own), own)
+            for j, own in zip(jobs, rows, strict=True)
+            if own
+        ]
+    if not jobs:
+        known = {row.layer for job in work.jobs for row in job.rows if row.layer}
+        near = ", ".join(difflib.get_close_matches(layer or "", known, cutoff=0))
+        hint = f"The nearest are: {near}." if near else "The file names no layers."
+        raise InputError(f"There is no layer {layer!r} with such a pass. {hint}")
+    job = max(jobs, key=Job.weight_us)
+    return job.problem, next((name for name, _ in job.algorithms().most_common(1)), None)
 
 
 def as_csv(program_json: str) -> str:

@@ -5,18 +5,18 @@ from __future__ import annotations
 import itertools
 import math
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from convscope.bench import client
-from convscope.bench.remote import Bench
+from convscope.bench.remote import timing_bench
 from convscope.errors import InputError
 from convscope.progress import progress
 from convscope.search.observing import fill_in_times, observe
 from convscope.search.search import Search
-from convscope.tasks import candidates as listing
-from convscope.tasks import find as finding
-from convscope.values.problem import FIELDS, Problem, field_name, flops, is_depthwise
+from convscope.values.interrupted import Interrupted
+from convscope.values.problem import FIELDS, Problem, field_name, flops, is_depthwise, runnable
+from convscope.values.problem_files import Job
 from convscope.values.sweep import Point, Sweep
 
 SHAPE_FIELDS = ("batch", "channels", "in_channels", "out_channels", "size", "kernel")
@@ -27,10 +27,16 @@ JUMP_FACTOR = 1.2
 SMALLEST_JUMP_US = 1.0
 
 
-def parse_variation(text: str) -> tuple[str, list[str]]:
-    """`kernel=1,3,5`, `size=32x32,32x64` or `batch=8:64:8` (first, last, step)."""
-    name, _, listed = text.partition("=")
-    name = field_name(name).rstrip("_")
+def _as_text(value: object) -> str:
+    return "x".join(map(str, value)) if isinstance(value, list | tuple) else str(value)
+
+
+def _variation(field: str, given: object) -> tuple[str, list[str]]:
+    """From values, or from text: `1,3,5`, `32x32,32x64` or `8:64:8` (first, last, step)."""
+    name = field_name(field).rstrip("_")
+    if isinstance(given, Iterable) and not isinstance(given, str):
+        given = ",".join(map(_as_text, itertools.islice(given, MOST_POINTS + 1)))
+    listed = str(given)
     if name not in (*SHAPE_FIELDS, *OWN_FIELDS):
         raise InputError(
             f"Cannot vary {name!r}. Choose from: {', '.join(SHAPE_FIELDS + OWN_FIELDS)}."
@@ -80,7 +86,7 @@ def vary(base: Problem, values: Mapping[str, str]) -> Problem:
         ).transposed
         data[1], changes["groups"] = inputs, groups
         weight[:2] = (inputs, outputs // groups) if transposed else (outputs, inputs // groups)
-    return listing.as_problem(base.replace(**changes | {"input": data, "weight": weight}))
+    return runnable(base.replace(**changes | {"input": data, "weight": weight}))
 
 
 def mark_changes(points: Sequence[Point]) -> None:
@@ -96,18 +102,37 @@ def mark_changes(points: Sequence[Point]) -> None:
         after.jump = not in_step and abs(after.time_us - before.time_us) > SMALLEST_JUMP_US
 
 
+def _measure(point: Point, search: Search, benchmark: bool) -> None:
+    choice = observe(search, benchmark=benchmark)
+    fill_in_times(search, [choice], rounds=2)
+    point.algorithm, point.detail = choice.algorithm, choice.detail
+    point.time_us, point.spread_us = choice.time_us, choice.spread_us
+
+
 def sweep(
-    base: Problem,
-    variations: Mapping[str, Sequence[str]],
+    problem: Problem,
+    variations: Mapping[str, object],
+    *,
     benchmark: bool = False,
     device: object = None,
 ) -> Sweep:
-    """Every combination of the values, the last field changing fastest."""
-    if math.prod(map(len, variations.values())) > MOST_POINTS:
+    """Observes and times PyTorch's pick for every combination of values, the last field fastest.
+
+    `variations` is like {"kernel": [1, 3, 5], "batch": range(8, 65, 8)}. Its fields are batch,
+    channels, in_channels, out_channels, size, kernel, and a problem's own. `benchmark` turns
+    PyTorch's autotuner on. After Ctrl-C, the KeyboardInterrupt has the part that was done as
+    `finished`.
+    """
+    base = runnable(problem)
+    if not isinstance(variations, Mapping) or not variations:
+        raise InputError('Give fields and their values to vary, such as {"kernel": [1, 3, 5]}.')
+    grid = dict(itertools.starmap(_variation, variations.items()))
+    if len(grid) < len(variations):
+        raise InputError("Give each field once, with all its values.")
+    if math.prod(map(len, grid.values())) > MOST_POINTS:
         raise InputError(f"A sweep may have at most {MOST_POINTS} points.")
     points = [
-        Point(dict(zip(variations, values, strict=True)))
-        for values in itertools.product(*variations.values())
+        Point(dict(zip(grid, values, strict=True))) for values in itertools.product(*grid.values())
     ]
     for point in points:
         try:
@@ -117,14 +142,15 @@ def sweep(
     if not any(point.problem for point in points):
         raise InputError(f"No point of the sweep is a convolution. {points[0].detail}")
     with client.borrow(device) as worker:
-        for point in progress(points, "Sweeping"):
-            if point.problem is None:
-                continue
-            with worker.alone_on_device():
-                search = Search(Bench(worker, point.problem, finding.HANG_TIMEOUT))
-                choice = observe(search, benchmark)
-                fill_in_times(search, [choice], rounds=2)
-            point.algorithm, point.detail = choice.algorithm, choice.detail
-            point.time_us, point.spread_us = choice.time_us, choice.spread_us
-    mark_changes(points)
-    return Sweep(worker.environment, base, list(variations), benchmark, points)
+        result = Sweep(worker.environment, base, list(grid), bool(benchmark))
+        try:
+            for point in progress(points, "Sweeping"):
+                if point.problem:
+                    with timing_bench(worker, Job(point.problem)) as bench:
+                        _measure(point, Search(bench), result.benchmark)
+                result.points.append(point)
+        except KeyboardInterrupt:
+            raise Interrupted(result) from None
+        finally:
+            mark_changes(result.points)
+    return result

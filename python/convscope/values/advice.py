@@ -13,19 +13,31 @@ from convscope.values.units import show_duration
 
 @dataclass(frozen=True)
 class Finding:
+    """What was found on one `topic`, such as benchmark or channels_last, and its `summary`.
+
+    saving_us: convolution time a step. It is predicted: a sum over problems, each measured alone.
+    change: the line to change; None if nothing is to be done.
+    figures: the numbers behind the summary, by name.
+    """
+
     topic: str
     summary: str
-    # Convolution time a step. It is a prediction: a sum over problems, each measured alone.
     saving_us: float | None = None
-    change: str | None = None  # the line to change; None if nothing is to be done
+    change: str | None = None
     figures: dict[str, float] = field(default_factory=dict)
 
 
 @dataclass(repr=False)
 class Advice(Result):
+    """What to change in a program, by times measured in `environment`, with `notes` on them.
+
+    step_us: convolution time a step, as the program stands.
+    findings: those with a change first, the largest saving first.
+    """
+
     environment: Environment
-    step_us: float  # convolution time a step, as the program stands
-    findings: list[Finding]  # those with a change first, the largest saving first
+    step_us: float
+    findings: list[Finding]
     notes: list[str] = field(default_factory=list)
 
     def to_dict(self) -> dict[str, Any]:

@@ -8,9 +8,11 @@ from typing import Any
 
 from convscope.values import schema
 from convscope.values.environment import Environment
+from convscope.values.ids import AlgorithmId
 from convscope.values.problem import Problem
 from convscope.values.table import Result, Table
 from convscope.values.units import show_bytes, show_ratio, show_us
+from convscope.values.words import Basis, Status
 
 # Notes that nearly every engine has, or that repeat another. JSON and CSV keep them.
 QUIET_NOTES = ("strict_nan_propagation", "winograd_tile")
@@ -18,23 +20,41 @@ QUIET_NOTES = ("strict_nan_propagation", "winograd_tile")
 
 @dataclass
 class Candidate:
-    id: str
+    """One algorithm for one problem.
+
+    id: what `force` takes.
+    notes: what cuDNN and the result check say of it, such as tensor_core or loses_nan_or_inf.
+    ranks: its place in each of cuDNN's lists (A, fallback, B, legacy), from 1.
+    workspace: bytes of scratch memory.
+    eligible, reason: whether PyTorch may pick it, and why not.
+    allowed: false if it breaks the user's settings, or PyTorch bans it.
+    status, detail: ok, wrong, crashed, hung, skipped, refused or listed; and why it is not ok.
+    error: relative L2 error against float64, on the worst kind of test data.
+    time_us, spread_us, samples: median device time, its interquartile range, and their number.
+    host_us: the host's time to queue one call.
+    tied: too close to call against the fastest.
+    legacy_find_us: cuDNN's own figure, which tends to be high.
+    """
+
+    id: AlgorithmId
     notes: tuple[str, ...] = ()
-    ranks: dict[str, int] = field(default_factory=dict)  # place in each of cuDNN's lists, from 1
+    ranks: dict[str, int] = field(default_factory=dict)
     workspace: int | None = None
-    eligible: bool = False  # whether PyTorch may pick it
-    reason: str | None = None  # why not
-    allowed: bool = True  # false if it breaks the problem's settings, or PyTorch bans it
-    # listed, ok, wrong, refused, skipped, crashed or hung
-    status: str = "listed"
-    detail: str | None = None  # why it is not ok
-    error: float | None = None  # relative L2 error against float64
-    time_us: float | None = None  # median device time
-    spread_us: float | None = None  # interquartile range
+    eligible: bool = False
+    reason: str | None = None
+    allowed: bool = True
+    status: Status = Status.LISTED
+    detail: str | None = None
+    error: float | None = None
+    time_us: float | None = None
+    spread_us: float | None = None
     host_us: float | None = None
     samples: int = 0
-    tied: bool = False  # too close to call against the fastest
-    legacy_find_us: float | None = None  # cuDNN's own figure, which tends to be high
+    tied: bool = False
+    legacy_find_us: float | None = None
+
+    def __post_init__(self) -> None:
+        self.id, self.status = AlgorithmId(self.id), Status(self.status)
 
     def to_dict(self) -> dict[str, Any]:
         return dict(schema.to_data(self))
@@ -42,6 +62,8 @@ class Candidate:
 
 @dataclass(frozen=True)
 class Knob:
+    """The values of one knob: `k{type}` goes from `minimum` to `maximum` in steps of `stride`."""
+
     type: int
     minimum: int
     maximum: int
@@ -50,7 +72,9 @@ class Knob:
 
 @dataclass(frozen=True)
 class Engine:
-    id: str
+    """One of cuDNN's engines: its `id`, `notes` and `knobs`, or its `refusal` of the problem."""
+
+    id: AlgorithmId
     notes: tuple[str, ...] = ()
     knobs: tuple[Knob, ...] = ()
     refusal: str | None = None
@@ -58,14 +82,22 @@ class Engine:
 
 @dataclass(repr=False)
 class Candidates(Result):
-    """In cuDNN's order when listed; fastest first when measured."""
+    """The algorithms for a `problem`, in an `environment`. It iterates over `candidates`.
+
+    basis: listed (on a real GPU), predicted (from a description of one) or measured.
+    backend: where PyTorch sends this problem.
+    predicted, reliable: what benchmark=False would pick; false where that is often wrong.
+    notes: remarks on the whole list.
+    candidates: in cuDNN's order when listed; fastest first when measured.
+    engines: every engine with its knob ranges, if they were asked for.
+    """
 
     environment: Environment
     problem: Problem
-    basis: str  # listed (on a real GPU), predicted (from a description of one) or measured
-    backend: str | None = None  # where PyTorch sends this problem
-    predicted: str | None = None  # what benchmark=False would pick
-    reliable: bool = True  # false where a prediction is known to be often wrong
+    basis: Basis
+    backend: str | None = None
+    predicted: AlgorithmId | None = None
+    reliable: bool = True
     notes: list[str] = field(default_factory=list)
     candidates: list[Candidate] = field(default_factory=list)
     engines: list[Engine] | None = None
@@ -82,7 +114,7 @@ class Candidates(Result):
     @property
     def best(self) -> Candidate | None:
         """The fastest that gave the right result."""
-        return next((c for c in self.candidates if c.status == "ok"), None)
+        return next((c for c in self.candidates if c.status == Status.OK), None)
 
     def to_dict(self) -> dict[str, Any]:
         return dict(schema.to_data(self))
@@ -93,9 +125,9 @@ class Candidates(Result):
 
     def _tables(self) -> list[Table]:
         name = f"{self.problem.name}: " if self.problem.name else ""
-        how = {"listed": "Listed, not run, on", "measured": "Measured on"}
+        how = {Basis.LISTED: "Listed, not run, on", Basis.MEASURED: "Measured on"}
         title = f"{name}{self.problem}. {how.get(self.basis, 'Predicted for')} {self.environment}."
-        table = self._measured(title) if self.basis == "measured" else self._listed(title)
+        table = self._measured(title) if self.basis == Basis.MEASURED else self._listed(title)
         return [table, *([_engine_table(self.engines)] if self.engines is not None else [])]
 
     def _listed(self, title: str) -> Table:
@@ -122,12 +154,12 @@ class Candidates(Result):
                 continue
             verdict = (
                 "WRONG"
-                if c.status == "wrong"
+                if c.status == Status.WRONG
                 else show_ratio(c.time_us, best.time_us if best else None)
             )
             rows.append(
                 [
-                    c.id + " *" * (c.id == self.predicted),
+                    f"{c.id} *" if c.id == self.predicted else c.id,
                     show_us(c.time_us),
                     show_us(c.spread_us if c.samples > 1 else None),
                     "tie" if c.tied else verdict,
@@ -138,10 +170,10 @@ class Candidates(Result):
             )
         troubles: dict[str, list[str]] = {}
         for c in self:
-            if c.status != "ok":
+            if c.status != Status.OK:
                 troubles.setdefault(f"{c.status.capitalize()}, {c.detail}", []).append(c.id)
         notes = [f"{why}: {', '.join(ids)}" for why, ids in troubles.items()]
-        if any(row[0].endswith("*") for row in rows):
+        if any(c.id == self.predicted and c.time_us is not None for c in self):
             notes.insert(0, "* Predicted to be PyTorch's pick with benchmark=False.")
         columns = ["algorithm", "GPU us", "spread", "vs best", "host us", "scratch", "notes"]
         if self.environment.gpu == "cpu":

@@ -9,9 +9,11 @@ from typing import Any
 from convscope.values import files, schema
 from convscope.values.candidates import Candidate
 from convscope.values.environment import Environment
+from convscope.values.ids import AlgorithmId
 from convscope.values.problem import SHORT, Problem, describe_shape
 from convscope.values.table import Result, Table
 from convscope.values.units import show_duration, show_ratio, show_us
+from convscope.values.words import Note, Status
 
 CHOOSERS = {
     "recorded": "as recorded",
@@ -29,24 +31,45 @@ PYTORCH_MODES = ("heuristic", "benchmark", "benchmark_all")
 
 @dataclass
 class Choice:
-    """What one chooser picked. PyTorch's picks are observed; every time is measured."""
+    """What one chooser picked. PyTorch's picks are observed; every time is measured.
 
-    algorithm: str | None = None
+    algorithm: its id, or None if there was none.
+    time_us, spread_us: median device time, and its interquartile range.
+    call_us: PyTorch's whole call, back to back, host time included.
+    tuning_seconds: what PyTorch's autotuner took.
+    tied: too close to call against the fastest.
+    detail: why something is missing or wrong.
+    """
+
+    algorithm: AlgorithmId | None = None
     time_us: float | None = None
     spread_us: float | None = None
-    call_us: float | None = None  # PyTorch's whole call, back to back, host time included
+    call_us: float | None = None
     tuning_seconds: float | None = None
-    tied: bool = False  # with the fastest
-    detail: str | None = None  # why something is missing or wrong
+    tied: bool = False
+    detail: str | None = None
+
+    def __post_init__(self) -> None:
+        if self.algorithm is not None:
+            self.algorithm = AlgorithmId(self.algorithm)
 
 
 @dataclass
 class Compared:
+    """One `problem` of a comparison, with its `calls` and `layers` in the recording.
+
+    choices: by chooser: recorded, heuristic, benchmark, benchmark_all, legacy_get, legacy_find,
+        best_cudnn, best_route and fastest.
+    benchmark_picks: how often the autotuner picked each algorithm, over repeated fresh runs.
+    notes: remarks on this problem.
+    candidates: everything that was tried, fastest first.
+    """
+
     problem: Problem
     calls: int = 1
     layers: list[str] = field(default_factory=list)
-    choices: dict[str, Choice] = field(default_factory=dict)  # by the keys of CHOOSERS
-    benchmark_picks: dict[str, int] = field(default_factory=dict)  # over repeated fresh runs
+    choices: dict[str, Choice] = field(default_factory=dict)
+    benchmark_picks: dict[str, int] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
     candidates: list[Candidate] = field(default_factory=list)
 
@@ -58,11 +81,27 @@ class Compared:
         return self.layers[0] + more if self.layers else self.problem.name
 
 
+@dataclass(frozen=True)
+class Unfinished:
+    """How many problems a comparison has `remaining`, and the options that it must go on with."""
+
+    remaining: int
+    repeat: int = 1
+    cold: bool = False
+    max_workspace: int | None = None
+
+
 @dataclass(repr=False)
 class Comparison(Result):
+    """The `results` for each problem in the order given, with their `environment` and `notes`.
+
+    unfinished: None, unless Ctrl-C or a budget stopped it early.
+    """
+
     environment: Environment
     notes: list[str] = field(default_factory=list)
     results: list[Compared] = field(default_factory=list)
+    unfinished: Unfinished | None = None
 
     @classmethod
     def load(cls, path: files.PathLike) -> Comparison:
@@ -103,6 +142,8 @@ class Comparison(Result):
 
     def _tables(self) -> list[Table]:
         basis = f"PyTorch's picks observed and all times measured on {self.environment}."
+        if self.unfinished:
+            basis += f" It is unfinished: {self.unfinished.remaining} problems were not reached."
         if len(self) == 1:
             table = detail_table(self.results[0])
             table.notes = [*table.notes, basis, *self.notes]
@@ -153,7 +194,9 @@ def _remarks(result: Compared, choosers: tuple[str, ...]) -> list[str]:
     if (runs := sum(result.benchmark_picks.values())) > 1:
         picks = ", ".join(f"{pick} {n} times" for pick, n in result.benchmark_picks.items())
         remarks.append(f"In {runs} fresh runs, benchmark=True picked {picks}.")
-    bad = [c for c in result.candidates if c.status in ("wrong", "crashed", "hung")]
+    bad = [c for c in result.candidates if c.status in (Status.WRONG, Status.CRASHED, Status.HUNG)]
+    if lossy := [c.id for c in result.candidates if Note.LOSES in c.notes]:
+        remarks.append(f"These turn some NaN or Inf into finite numbers: {', '.join(lossy)}.")
     return remarks + [f"{c.id} {c.status}: {c.detail}" for c in bad] + result.notes
 
 

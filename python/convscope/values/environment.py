@@ -7,7 +7,14 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class Environment:
-    gpu: str | None = None  # "cpu" for work timed on the CPU; None if no GPU took part
+    """Where a result came from. A field is None where it is not known.
+
+    gpu: the model's name; "cpu" for work timed on the CPU; None if no GPU took part.
+    cudnn: its version as cuDNN numbers it, 91900 for 9.19.0.
+    torch, cuda, convscope: versions, as text.
+    """
+
+    gpu: str | None = None
     cudnn: int | None = None
     torch: str | None = None
     cuda: str | None = None
@@ -20,6 +27,14 @@ class Environment:
         if self.torch:
             parts.append(f"torch {self.torch}")
         return ", ".join(parts)
+
+
+def same_engines(recorded: Environment | None, here: Environment) -> bool:
+    """Whether an engine number from the one means the same in the other."""
+    return recorded is not None and (recorded.gpu or "cpu", recorded.cudnn) == (
+        here.gpu,
+        here.cudnn,
+    )
 
 
 def cudnn_version_text(version: int) -> str:

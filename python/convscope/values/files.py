@@ -21,6 +21,7 @@ from convscope.values import schema
 PathLike = str | os.PathLike[str]
 LARGEST_FILE = 256 * 2**20
 SNIFFED_BYTES = 200
+GPU_KIND = "GPU properties"
 # What editors, spreadsheets and PowerShell write.
 ENCODINGS = ["utf_8", "utf_16", "cp1252"]
 
@@ -86,7 +87,8 @@ def _kind_held_by(path: PathLike) -> str | None:
     if match := re.match(rb'\{\s*"format": \d+,\s*"kind": "(\w+)"', start):
         return match[1].decode()
     with contextlib.suppress(InputError):
-        return schema.kind_of(read_json(path))
+        data = read_json(path)
+        return GPU_KIND if isinstance(data, dict) and "deviceName" in data else schema.kind_of(data)
     return None
 
 

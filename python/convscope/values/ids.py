@@ -56,6 +56,10 @@ class AlgorithmId(str):
         match = _ENGINE.fullmatch(self)
         return {int(k): int(v) for k, v in _KNOB.findall(match[2])} if match else {}
 
+    def with_knob(self, knob: int, value: int) -> AlgorithmId:
+        assert self.engine is not None
+        return AlgorithmId.of_engine(self.engine, self.knobs | {knob: value})
+
     @property
     def legacy_name(self) -> str | None:
         match = _LEGACY.fullmatch(self)

@@ -6,29 +6,40 @@ import json
 import os
 import warnings
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from convscope.errors import InputError
-from convscope.values import files, ids, schema
+from convscope.values import files, schema
 from convscope.values.environment import Environment
+from convscope.values.ids import Selector
 from convscope.values.problem import SHORT, Problem, canonical, describe_setting, describe_shape
+from convscope.values.provenance import FROZEN, Provenance
 from convscope.values.recording import Recording
 from convscope.values.table import Result, Table
 from convscope.values.units import show_ratio, show_us
+from convscope.values.words import Basis
 
 
 @dataclass(frozen=True)
 class Pick:
+    """The `algorithm` for one `problem`. Tuning gives an exact id; by hand, any selector will do.
+
+    layer: limits it to the layer of this name.
+    time_us: its measured device time.
+    heuristic, heuristic_us: what benchmark=False runs, and its time beside this one's.
+    source: "frozen", or the options of the tune that made it, with "unfinished" if it is to be
+        tuned again.
+    """
+
     problem: Problem
     algorithm: str
-    layer: str | None = None  # None: any layer
+    layer: str | None = None
     time_us: float | None = None
-    heuristic: str | None = None  # what benchmark=False runs, and its time beside this one's
+    heuristic: str | None = None
     heuristic_us: float | None = None
-    # "frozen", or the options of the tune that made it
     source: str | None = None
 
     def key(self) -> tuple[Problem, str | None]:
@@ -37,6 +48,8 @@ class Pick:
 
 @dataclass
 class Section:
+    """The `picks` for one `gpu` model (its name) and `cudnn` version (91900 for 9.19.0)."""
+
     gpu: str
     cudnn: int
     picks: list[Pick] = field(default_factory=list)
@@ -44,10 +57,15 @@ class Section:
 
 @dataclass(repr=False)
 class Picks(Result):
+    """A table from problem to algorithm. It iterates over every Pick.
+
+    environments: a Section for each GPU model and cuDNN version.
+    notes: what tuning or freezing had to report. They are not saved.
+    """
+
     environments: list[Section] = field(default_factory=list)
 
     def __post_init__(self) -> None:
-        # What tuning or freezing has to report. It is not saved.
         self.notes: list[str] = []
 
     @classmethod
@@ -58,7 +76,7 @@ class Picks(Result):
     def from_recording(cls, recording: Recording) -> Picks:
         """Freezes what ran. Where a layer ran two algorithms, it warns and keeps the commoner."""
         environment = recording.environment
-        if recording.basis != "observed":
+        if recording.basis != Basis.OBSERVED:
             raise InputError("This recording is a prediction. Only observed picks can be frozen.")
         calls: dict[Problem, dict[str | None, Counter[str]]] = {}
         for row in recording:
@@ -70,18 +88,17 @@ class Picks(Result):
         picks, frozen = Picks(), []
         for problem, by_layer in calls.items():
             usual = sum(by_layer.values(), Counter[str]()).most_common(1)[0][0]
-            frozen.append(Pick(problem, usual, source="frozen"))
+            frozen.append(Pick(problem, usual, source=FROZEN))
             for layer, counts in by_layer.items():
                 own = counts.most_common(1)[0][0] if layer is not None else usual
                 if own != usual:
-                    frozen.append(Pick(problem, own, layer, source="frozen"))
+                    frozen.append(Pick(problem, own, layer, source=FROZEN))
                 if set(counts) != {own}:
                     ran = ", ".join(f"{name} ({n} calls)" for name, n in counts.items())
                     site = f"{layer or ''} {problem}".strip()
                     picks.notes.append(f"Conflicting picks for {site}: {ran}. Kept {own}.")
-        picks._add(environment.gpu, environment.cudnn, frozen)
-        if picks.notes:
-            warnings.warn("convscope: " + " ".join(picks.notes), stacklevel=2)
+        merge(picks, Section(environment.gpu, environment.cudnn, frozen))
+        warn_of_notes(picks.notes)
         return picks
 
     def save(self, path: files.PathLike) -> None:
@@ -90,10 +107,13 @@ class Picks(Result):
 
         files.check_writable(path)
         target = Path(os.path.realpath(path))
-        with filelock.FileLock(target.with_name(f".{target.name}.lock")):
-            merged = load_if_present(path)
-            merged._merge(self)
-            files.write_text(path, files.dump_json(merged.to_dict(), depth=4) + "\n")
+        try:
+            with filelock.FileLock(target.with_name(f".{target.name[:100]}.lock")):
+                merged = load_if_present(path)
+                merge(merged, *self.environments)
+                files.write_text(path, files.dump_json(merged.to_dict(), depth=4) + "\n")
+        except OSError as error:
+            raise InputError(f"Cannot lock {path} to write it: {error.strerror}.") from None
 
     def to_dict(self) -> dict[str, Any]:
         data = schema.to_document("picks", self)
@@ -110,24 +130,6 @@ class Picks(Result):
 
     def __len__(self) -> int:
         return sum(len(section.picks) for section in self.environments)
-
-    def _section(self, gpu: str | None, cudnn: int | None) -> Section | None:
-        return next((s for s in self.environments if (s.gpu, s.cudnn) == (gpu, cudnn)), None)
-
-    def _add(self, gpu: str, cudnn: int, picks: Iterable[Pick]) -> None:
-        section = self._section(gpu, cudnn)
-        if section is None:
-            section = Section(gpu, cudnn)
-            self.environments.append(section)
-        new = {pick.key(): pick for pick in picks}
-        # A frozen pick for one layer would hide the tuned pick for its problem.
-        tuned = {key[0] for key, pick in new.items() if (pick.source or "").startswith("tune")}
-        old = {p.key(): p for p in section.picks if p.source != "frozen" or p.key()[0] not in tuned}
-        section.picks = list((old | new).values())
-
-    def _merge(self, other: Picks) -> None:
-        for section in other.environments:
-            self._add(section.gpu, section.cudnn, section.picks)
 
     def _flat_rows(self) -> list[dict[str, Any]]:
         rows = []
@@ -161,17 +163,49 @@ class Picks(Result):
         return tables
 
 
+class PicksWarning(UserWarning):
+    """Repeats the `notes` of new picks, for a caller who may never print them."""
+
+
+def warn_of_notes(notes: list[str]) -> None:
+    if notes:
+        warnings.warn("convscope: " + " ".join(notes), PicksWarning, stacklevel=3)
+
+
+def section_for(picks: Picks, gpu: str | None, cudnn: int | None) -> Section | None:
+    return next((s for s in picks.environments if (s.gpu, s.cudnn) == (gpu, cudnn)), None)
+
+
+def _was_tuned(pick: Pick) -> bool:
+    provenance = Provenance.parse(pick.source)
+    return provenance is not None and provenance.tuned
+
+
+def merge(into: Picks, *sections: Section) -> None:
+    """A new pick replaces the one for its problem and layer."""
+    for given in sections:
+        section = section_for(into, given.gpu, given.cudnn)
+        if section is None:
+            section = Section(given.gpu, given.cudnn)
+            into.environments.append(section)
+        new = {pick.key(): pick for pick in given.picks}
+        # A frozen pick for one layer would hide the tuned pick for its problem.
+        tuned = {key[0] for key, pick in new.items() if _was_tuned(pick)}
+        old = {p.key(): p for p in section.picks if p.source != FROZEN or p.key()[0] not in tuned}
+        section.picks = list((old | new).values())
+
+
 def picks_from_document(data: object, path: files.PathLike) -> Picks:
     read = schema.from_document(Picks, "picks", data, path)
-    picks = Picks()
     for section in read.environments:
         try:
             section.picks = [
-                replace(p, algorithm=ids.Selector.parse(p.algorithm)) for p in section.picks
+                replace(p, algorithm=str(Selector.parse(p.algorithm))) for p in section.picks
             ]
         except InputError as error:
             raise InputError(f"{path}: {error}") from None
-    picks._merge(read)
+    picks = Picks()
+    merge(picks, *read.environments)
     return picks
 
 

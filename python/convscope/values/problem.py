@@ -97,7 +97,14 @@ def _collapsed(numbers: Sequence[int]) -> str:
 class Problem:
     """One pass of one convolution. `input` and `weight` are shapes, as torch has them.
 
-    Defaults are constants, not torch's current flags. `name` and `note` do not count in equality.
+    stride, padding, dilation, output_padding: one number for each spatial axis.
+    groups, transposed: as in torch.
+    dtype: float32, float16, bfloat16 or float64. layout: contiguous or channels_last.
+    alignment: bytes, for both tensors that the pass reads; or a pair, in the order input, weight,
+        output.
+    deterministic, allow_tf32: their defaults are constants, not torch's current flags.
+    pass_: forward, backward_data or backward_filter.
+    name, note: free text, which does not count in equality.
     """
 
     input: tuple[int, ...]
@@ -110,7 +117,6 @@ class Problem:
     output_padding: tuple[int, ...]
     dtype: str
     layout: str
-    # Bytes, for both tensors that the pass reads; or a pair, in the order input, weight, output.
     alignment: int | tuple[int, ...]
     deterministic: bool
     allow_tf32: bool
@@ -299,7 +305,9 @@ def describe_shape(problem: Problem) -> str:
     ):
         if set(values) != {default}:
             parts.append(letter + _collapsed(values))
-    return " ".join(parts + ["T"] * problem.transposed)
+    if problem.transposed:
+        parts.append("T")
+    return " ".join(parts)
 
 
 def describe_setting(problem: Problem) -> str:
@@ -313,6 +321,15 @@ def describe_setting(problem: Problem) -> str:
     if problem.alignment != FULL_ALIGNMENT:
         parts.append(f"aligned-{as_text_fields(problem)['alignment']}")
     return " ".join(parts)
+
+
+def runnable(problem: object) -> Problem:
+    """For an argument that is to be listed, timed or tuned."""
+    if not isinstance(problem, Problem):
+        raise InputError(f"Expected a convscope.Problem, not {type(problem).__name__}.")
+    if problem.input[0] == 0:
+        raise InputError("The batch is empty, so PyTorch runs no algorithm at all.")
+    return problem
 
 
 def is_depthwise(problem: Problem) -> bool:

@@ -6,6 +6,7 @@ import csv
 import io
 import itertools
 import os
+from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -13,9 +14,12 @@ from typing import Any
 from convscope.errors import InputError
 from convscope.values import files, schema
 from convscope.values.environment import Environment
+from convscope.values.floor import Ceilings, floor
+from convscope.values.ids import AlgorithmId
 from convscope.values.problem import FIELDS, Problem, canonical, field_name, whole_numbers
 from convscope.values.recording import Convolution, Recording
 from convscope.values.traces.stream import is_trace
+from convscope.values.words import Basis
 
 MOST_PROBLEMS = 100_000
 DEEPBENCH_COLUMNS = {"n", "c", "h", "w", "k", "r", "s"}
@@ -25,6 +29,8 @@ PROBLEM_COLUMNS = {*FIELDS, "alignments"}
 TEXT_COLUMNS = {"name", "note"}
 IGNORED_COLUMNS = {"id", "algorithm", "comment", "comments", "description", "notes", "remarks"}
 LINES_BEFORE_HEADER = 20
+# Only their ratio matters here, and it is much the same on every recent GPU.
+TYPICAL_CEILINGS = Ceilings(tflops=400, gbps=3000)
 
 Source = Problem | Recording | files.PathLike | Iterable[Problem]
 
@@ -36,6 +42,20 @@ class Job:
     problem: Problem
     calls: int = 1
     rows: list[Convolution] = field(default_factory=list)
+
+    def weight_us(self) -> float:
+        """All its calls' time where the source has it, and otherwise a guess that can rank jobs."""
+        if timed := [row.calls * row.device_us for row in self.rows if row.device_us]:
+            return sum(timed)
+        return self.calls * floor(self.problem, TYPICAL_CEILINGS).time_us
+
+    def algorithms(self) -> Counter[AlgorithmId]:
+        """The calls of each algorithm that is known to have run it."""
+        calls: Counter[AlgorithmId] = Counter()
+        for row in self.rows:
+            if row.algorithm:
+                calls[row.algorithm] += row.calls
+        return calls
 
 
 @dataclass
@@ -178,11 +198,13 @@ def _recorded_workload(recording: Recording, cpu_rows: bool) -> Workload:
         job.rows.append(row)
     left_out = len(recording) - len(kept)
     notes = [f"Left out {left_out} rows with empty batches or on the CPU."] if left_out else []
-    observed_on = recording.environment if recording.basis == "observed" else None
+    observed_on = recording.environment if recording.basis == Basis.OBSERVED else None
     return Workload(list(jobs.values()), observed_on, notes)
 
 
-def workload(source: Source | Workload, cpu_rows: bool = False) -> Workload:
+def workload(
+    source: Source | Workload, cpu_rows: bool = False, may_be_empty: bool = False
+) -> Workload:
     """Problems stay in the order given. A recording gives each distinct problem once."""
     if isinstance(source, Workload):
         return source
@@ -197,7 +219,7 @@ def workload(source: Source | Workload, cpu_rows: bool = False) -> Workload:
             )
         items = [found] if single else found
         work = Workload([Job(p if isinstance(p, Problem) else Problem.from_dict(p)) for p in items])
-    if not work.jobs:
+    if not work.jobs and not may_be_empty:
         where = source if isinstance(source, str | os.PathLike) else "The source"
         raise InputError(f"{where} holds no problems.")
     return work

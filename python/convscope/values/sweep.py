@@ -7,6 +7,7 @@ from typing import Any
 
 from convscope.values import files, schema
 from convscope.values.environment import Environment
+from convscope.values.ids import AlgorithmId
 from convscope.values.problem import Problem
 from convscope.values.table import Result, Table
 from convscope.values.units import show_us
@@ -16,21 +17,37 @@ BAR_WIDTH = 20
 
 @dataclass
 class Point:
-    values: dict[str, str]  # of the fields that vary
-    problem: Problem | None = None  # None if these values make no convolution
-    algorithm: str | None = None  # PyTorch's pick, observed
+    """One combination of a sweep's `values`, which are text, by field.
+
+    problem: None if these values make no convolution.
+    algorithm: PyTorch's pick, observed.
+    time_us, spread_us: its median device time, and the interquartile range.
+    switch: the pick differs from the point before, along the last field.
+    jump: the time changed far more, or the other way, than the work did.
+    detail: why something is missing or wrong.
+    """
+
+    values: dict[str, str]
+    problem: Problem | None = None
+    algorithm: AlgorithmId | None = None
     time_us: float | None = None
     spread_us: float | None = None
-    switch: bool = False  # the pick differs from the point before, along the last field
-    jump: bool = False  # the time changed far more, or the other way, than the work did
+    switch: bool = False
+    jump: bool = False
     detail: str | None = None
 
     def marks(self) -> str:
-        return " ".join(["switch"] * self.switch + ["JUMP"] * self.jump)
+        return " ".join(word for word, on in (("switch", self.switch), ("JUMP", self.jump)) if on)
 
 
 @dataclass(repr=False)
 class Sweep(Result):
+    """The `points` around a base `problem` as its `fields` vary, the last one fastest.
+
+    environment: where they were measured.
+    benchmark: whether PyTorch's autotuner made the picks.
+    """
+
     environment: Environment
     problem: Problem
     fields: list[str]

@@ -75,6 +75,15 @@ class Status(Word):
     LISTED = "listed"  # it has not been tried
 
 
+class Note(Word):
+    """The notes on an algorithm that convscope acts on. cuDNN has more."""
+
+    FFT = "fft"
+    RUNTIME_COMPILED = "runtime_compiled"
+    SPREADS = "spreads_nan_and_inf"  # further than the filter reaches
+    LOSES = "loses_nan_or_inf"  # turns them into finite numbers; the result check finds this
+
+
 class Chosen(Word):
     """Who chose the algorithm of a recording's row, and how."""
 

@@ -1,0 +1,50 @@
+#include "algorithms/cudnn_algorithm.h"
+
+#include "aten/device.h"
+
+namespace convscope {
+namespace {
+
+class CudnnAlgorithm final : public Algorithm {
+ public:
+  CudnnAlgorithm(const Problem& problem, std::unique_ptr<Runner> runner)
+      : problem_(problem.lifted()),
+        result_shape_(problem_.shape(problem_.result())),
+        runner_(std::move(runner)) {
+    id = runner_->id;
+    notes = runner_->notes;
+    workspace_bytes = runner_->workspace_bytes;
+  }
+
+  at::Tensor run(const Tensors& tensors) const override {
+    const at::MemoryFormat format = memory_format(problem_.rank + 2, problem_.channels_last);
+    const at::TensorOptions options = options_of(problem_, tensors);
+    Tensors held;
+    Pointers data;
+    for (Role role : kRoles) {
+      held[role] = role == problem_.result()
+                       ? uninitialised(result_shape_, options, problem_.channels_last)
+                       : aligned(tensors[role], format, problem_.alignment[role]);
+      data[role] = const_cast<void*>(held[role].const_data_ptr());
+    }
+    // The caching allocator keeps the block for this stream, so it may be freed once queued.
+    const at::Tensor workspace = scratch_bytes(runner_->workspace_bytes, options.device());
+    runner_->run(current_cudnn_handle(), data, workspace.data_ptr());
+    return std::move(held[problem_.result()]);
+  }
+
+  const Runner* runner() const override { return runner_.get(); }
+
+ private:
+  Problem problem_;
+  Shape result_shape_;
+  std::unique_ptr<Runner> runner_;
+};
+
+}  // namespace
+
+std::unique_ptr<Algorithm> wrap_runner(const Problem& problem, std::unique_ptr<Runner> runner) {
+  return std::make_unique<CudnnAlgorithm>(problem, std::move(runner));
+}
+
+}  // namespace convscope

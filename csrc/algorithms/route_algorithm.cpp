@@ -1,0 +1,57 @@
+#include "algorithms/route_algorithm.h"
+
+namespace convscope {
+namespace {
+
+class RouteAlgorithm final : public Algorithm {
+ public:
+  RouteAlgorithm(const Route& route, const Problem& problem, std::unique_ptr<Algorithm> inner)
+      : route_(route),
+        problem_(as_route_sees(problem).value()),
+        transposed_(problem.transposed),
+        inner_(std::move(inner)) {
+    id = (inner_ ? inner_->id : AlgorithmId()).inside(route.name);
+    notes = route.notes(problem_) | (inner_ ? inner_->notes : 0);
+  }
+
+  at::Tensor run(const Tensors& given) const override {
+    Tensors tensors = given;
+    if (transposed_) std::swap(tensors[kInput], tensors[kOutput]);
+    tensors[problem_.result()] = at::Tensor();
+    return as_if_new(route_.run(problem_, tensors, inner_.get()), problem_.channels_last);
+  }
+
+  int64_t cudnn_workspace_bytes() const override {
+    return inner_ ? inner_->cudnn_workspace_bytes() : 0;
+  }
+
+ private:
+  const Route& route_;
+  Problem problem_;
+  bool transposed_;
+  std::unique_ptr<Algorithm> inner_;
+};
+
+}  // namespace
+
+std::optional<Problem> as_route_sees(const Problem& problem) {
+  Problem p = problem.lifted();
+  p.alignment = Problem().alignment;
+  if (!p.transposed) return p;
+  const Shape input = p.shape(kInput), output = p.shape(kOutput);
+  std::copy(output.begin(), output.end(), p.input.begin());
+  p.transposed = false;
+  p.output_padding = {};
+  if (p.pass != Pass::BackwardFilter) {
+    p.pass = p.pass == Pass::Forward ? Pass::BackwardData : Pass::Forward;
+  }
+  // Output padding past the stride has no such counterpart.
+  return p.shape(kOutput) == input ? std::optional(p) : std::nullopt;
+}
+
+std::unique_ptr<Algorithm> wrap_route(const Route& route, const Problem& problem,
+                                      std::unique_ptr<Algorithm> inner) {
+  return std::make_unique<RouteAlgorithm>(route, problem, std::move(inner));
+}
+
+}  // namespace convscope

@@ -1,0 +1,16 @@
+// A route, fitted to one problem.
+#pragma once
+
+#include "routes/route.h"
+
+namespace convscope {
+
+// Routes see every problem as an ordinary convolution. For a transposed layer that is the one
+// whose input is the layer's output. Nothing if there is no such convolution.
+std::optional<Problem> as_route_sees(const Problem& problem);
+
+// The route must apply. `inner` is null if it hands nothing on.
+std::unique_ptr<Algorithm> wrap_route(const Route& route, const Problem& problem,
+                                      std::unique_ptr<Algorithm> inner);
+
+}  // namespace convscope

@@ -1,0 +1,149 @@
+#include "force/preparing.h"
+
+#include <span>
+
+#include "algorithms/factory.h"
+#include "force/vetting.h"
+
+namespace convscope {
+namespace {
+
+constexpr size_t kSuggestions = 4;
+
+Factory factory_for(const Call& call) {
+  return Factory(call.problem, call.device, call.switches.veto(call.problem));
+}
+
+class Preparation {
+ public:
+  Preparation(const Decision& decision, const Call& call,
+              c10::function_ref<void(const Algorithm&)> run)
+      : decision_(decision), call_(call), factory_(factory_for(call)), run_(run) {}
+
+  CachedPlan prepare() {
+    const std::span<const Ban* const> bans = decision_.bans;
+    if (decision_.selector->is_heuristic()) return take(Selector(), bans, decision_.chosen);
+    try {
+      return take(*decision_.selector, bans.first(decision_.inner_bans), decision_.chosen);
+    } catch (const Refused&) {
+      if (!met_ban_) throw;
+    }
+    return take(Selector(), bans, Chosen::Ban);
+  }
+
+ private:
+  void screen(const AlgorithmId& id, Notes notes, std::span<const Ban* const> bans) {
+    // A pick was made for the job in general. Only a force speaks for this very call.
+    if (decision_.chosen == Chosen::Pick) {
+      if (const auto reason = outside_chosen_api(id); !reason.empty()) throw Refused(reason);
+    }
+    for (const Ban* ban : bans) {
+      if (std::ranges::any_of(ban->selectors, [&](auto& s) { return s.selects(id, notes); })) {
+        met_ban_ = true;
+        throw Refused(id.text() + " is banned, and nothing else is left");
+      }
+    }
+  }
+
+  void keep_to_caps(const Algorithm& algorithm, std::span<const Ban* const> bans) {
+    for (const Ban* ban : bans) {
+      if (algorithm.cudnn_workspace_bytes() <= ban->max_workspace.value_or(INT64_MAX)) continue;
+      met_ban_ = true;
+      throw Refused("nothing fits in " + std::to_string(*ban->max_workspace) +
+                    " bytes of workspace");
+    }
+  }
+
+  // Whether the engine is our own choice: not one that was named, nor the one PyTorch would take.
+  bool is_our_choice(const Selector& selector) const {
+    if (selector.is_heuristic()) return met_ban_ || !call_.uses_cudnn();
+    return !selector.names_its_end() &&
+           (decision_.chosen != Chosen::Forced || decision_.wants_check());
+  }
+
+  void run(const Algorithm& algorithm) const {
+    try {
+      run_(algorithm);
+    } catch (const Refused& refusal) {
+      // As in PyTorch, the next algorithm may need less. But none needs less than nothing.
+      TORCH_CHECK_WITH(
+          OutOfMemoryError,
+          refusal.cause != Refused::Cause::OutOfMemory || algorithm.cudnn_workspace_bytes() > 0,
+          refusal.what());
+      throw;
+    }
+  }
+
+  CachedPlan take(const Selector& selector, std::span<const Ban* const> bans, Chosen chosen) {
+    std::shared_ptr<const Algorithm> taken;
+    factory_.offer(
+        selector,
+        [&](std::unique_ptr<Algorithm> algorithm) {
+          keep_to_caps(*algorithm, bans);
+          if (algorithm->id.ends_in_cudnn() && is_our_choice(selector) &&
+              loses_non_finite(*algorithm, call_)) {
+            throw Refused(algorithm->id.text() + " loses NaN or Inf, and nothing else is left");
+          }
+          run(*algorithm);
+          taken = std::move(algorithm);
+        },
+        [&](const AlgorithmId& id, Notes notes) { screen(id, notes, bans); });
+    Outcome outcome = Outcome::of(taken->id, taken->notes, taken->workspace_bytes);
+    outcome.chosen = chosen;
+    outcome.plan = next_serial();
+    return {taken, std::make_shared<Outcome>(std::move(outcome))};
+  }
+
+  const Decision& decision_;
+  const Call& call_;
+  Factory factory_;
+  c10::function_ref<void(const Algorithm&)> run_;
+  bool met_ban_ = false;
+};
+
+}  // namespace
+
+std::string request_key(const Decision& decision, const Call& call) {
+  std::string key(call.problem.bytes());
+  key += {static_cast<char>(call.device),
+          call.switches.cudnn_enabled,
+          static_cast<char>(call.switches.depthwise_kernel),
+          static_cast<char>(decision.chosen),
+          static_cast<char>(decision.inner_bans),
+          decision.wants_check(),
+          decision.selector->exact};
+  key += decision.selector->text;
+  for (const Ban* ban : decision.bans) {
+    for (const Selector& selector : ban->selectors) key.append(" ").append(selector.text);
+    key += " <" + std::to_string(ban->max_workspace.value_or(-1));
+  }
+  return key;
+}
+
+CachedPlan prepare(const Decision& decision, const Call& call,
+                   c10::function_ref<void(const Algorithm&)> run) {
+  if (call.device >= 0) {
+    const Policy policy(call.problem, 0);
+    for (const std::string& doubt : policy.doubts()) {
+      if (first_time(doubt)) TORCH_WARN("convscope: ", doubt);
+    }
+  }
+  return Preparation(decision, call, run).prepare();
+}
+
+std::string alternatives(const Call& call) {
+  std::vector<std::string> ids;
+  try {
+    factory_for(call).offer(Selector(), [&](std::unique_ptr<Algorithm> algorithm) {
+      const std::string id = algorithm->id.text();
+      if (algorithm->id.is_cudnn() && !std::ranges::count(ids, id)) ids.push_back(id);
+      if (ids.size() < kSuggestions) throw Refused("more are wanted");
+    });
+  } catch (const Refused&) {
+    // There were fewer than that.
+  }
+  ids.push_back(AlgorithmId::native().text());
+  return c10::Join(", ", ids);
+}
+
+}  // namespace convscope

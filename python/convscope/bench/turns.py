@@ -1,0 +1,54 @@
+"""Two commands that time on one GPU would spoil each other's figures, so they take turns.
+
+A lock is a name in Linux's abstract socket space. Unlike a file, that is the same for every user
+and every TMPDIR, and it is gone as soon as its holder is.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+import math
+import socket
+import time
+from collections.abc import Iterator
+
+from convscope.bench.protocol import OutOfTime
+from convscope.progress import say
+
+POLL_SECONDS = 0.02
+SECONDS_BETWEEN_NOTICES = 60.0
+
+_told_at = -math.inf
+
+
+def _hold(name: str, deadline: float) -> socket.socket:
+    global _told_at
+    lock = socket.socket(socket.AF_UNIX)
+    try:
+        while True:
+            try:
+                lock.bind(f"\0convscope-{name}")
+                return lock
+            except OSError as error:
+                if error.errno != errno.EADDRINUSE:
+                    raise
+            if time.monotonic() > _told_at + SECONDS_BETWEEN_NOTICES:
+                _told_at = time.monotonic()
+                say("another convscope process is timing on this device; taking turns with it")
+            if time.monotonic() > deadline:
+                raise OutOfTime
+            time.sleep(POLL_SECONDS)
+    except BaseException:
+        lock.close()
+        raise
+
+
+@contextlib.contextmanager
+def turn_on(device_uuid: str, deadline: float = math.inf) -> Iterator[None]:
+    """Raises OutOfTime if the turn has not come by `deadline`, on time.monotonic."""
+    # Whoever waits holds the queue, so the one who has just had a turn cannot take the next too.
+    with _hold(f"queue-{device_uuid}", deadline):
+        device = _hold(device_uuid, deadline)
+    with device:
+        yield

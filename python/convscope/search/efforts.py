@@ -1,0 +1,77 @@
+"""How far a tune looks, and what it may choose from."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from dataclasses import dataclass
+
+from convscope.values.provenance import Provenance
+
+
+@dataclass(frozen=True)
+class Effort:
+    """A depth is a place in cuDNN's lists, counting only the engines that are allowed."""
+
+    name: str
+    full_depth: float  # everything is tried this far down; further, each new engine once
+    knob_depth: float  # and this far, other knobs for the engines near the lead
+    compiled_depth: float  # for engines that cuDNN compiles, at about a second each
+    legacy: bool  # the legacy API's algorithms too
+    splits: bool  # the split routes, even where the whole problem fits
+    every_kind: bool  # cuDNN's best engine is sought even where a route is sure to win
+    knob_engines: int  # for this many leading engines, knob values that no list has
+
+
+# Its depths cover the ten that PyTorch's autotuner tries.
+NORMAL = Effort(
+    "normal",
+    full_depth=12,
+    knob_depth=24,
+    compiled_depth=10,
+    legacy=False,
+    splits=False,
+    every_kind=False,
+    knob_engines=0,
+)
+HIGH = Effort(
+    "high",
+    full_depth=math.inf,
+    knob_depth=math.inf,
+    compiled_depth=math.inf,
+    legacy=True,
+    splits=True,
+    every_kind=True,
+    knob_engines=0,
+)
+MAX = dataclasses.replace(HIGH, name="max", knob_engines=3)
+EFFORTS = {effort.name: effort for effort in (NORMAL, HIGH, MAX)}  # least first
+
+
+@dataclass(frozen=True)
+class Options:
+    effort: Effort = NORMAL
+    max_workspace: int | None = None
+    routes: bool = True
+    allow_nan_spread: bool = False
+    cuda_graphs: bool = False
+    cudnn_off: bool = False
+
+    def provenance(self, finished: bool = True) -> Provenance:
+        return Provenance(
+            effort=self.effort.name,
+            cudnn_only=not self.routes,
+            allow_nan_spread=self.allow_nan_spread,
+            cuda_graphs=self.cuda_graphs,
+            cudnn_off=self.cudnn_off,
+            max_workspace=self.max_workspace,
+            finished=finished,
+        )
+
+    def are_met_by(self, source: str | None) -> bool:
+        """Whether such a pick was finished under these options, at this effort or more."""
+        efforts = list(EFFORTS.values())
+        enough = efforts[list(EFFORTS).index(self.effort.name) :]
+        return Provenance.parse(source) in [
+            dataclasses.replace(self, effort=effort).provenance() for effort in enough
+        ]
