@@ -86,14 +86,22 @@ def test_route_returns_what_pytorch_would(device, route, share):
             assert all(size == 1 or a == b for size, a, b in pairs), str(problem)
 
 
-def reach_of(problem, operands):
-    """Where the results are not finite, by a convolution that shares no code with any kernel."""
-    marks = [(~tensor.isfinite()).cpu().double().contiguous() for tensor in operands]
-    x, w, grad = marks[0], torch.ones_like(marks[1]), marks[3]
-    bias = torch.zeros_like(marks[2])
-    output, to_input, *_ = step(problem, x, w, bias, grad)
-    from_input = step(problem, x, w, bias, torch.ones_like(grad))[2]
-    return output > 0.5, to_input > 0.5, from_input > 0.5
+def results_and_reach(problem, device, rng):
+    """Each pass's result with NaN in one operand, and where a sum of marks says that it belongs."""
+    clean = tensors_for(problem, device)
+    x, w, bias, grad = (tensor.clone() for tensor in clean)
+    for tensor in (x, grad):  # the far corner is often out of every window's reach
+        tensor[(-1,) * x.dim()] = tensor[tuple(map(rng.randrange, tensor.shape))] = torch.nan
+
+    def passes(x, w, bias, grad, clean_x, clean_grad):
+        # Only the tensor that the filter moves over: PyTorch itself multiplies the other by padding.
+        operands = (clean_x, w, bias, grad) if problem.transposed else (x, w, bias, clean_grad)
+        return [*step(problem, x, w, bias, grad)[:2], step(problem, *operands)[2]]
+
+    marks = [tensor.isnan().cpu().double().contiguous() for tensor in (x, w, bias, grad)]
+    marks[1] += 1
+    sums = passes(*marks, torch.ones_like(marks[0]), torch.ones_like(marks[3]))
+    return lambda: passes(x, w, bias, grad, clean[0], clean[3]), [total > 0.5 for total in sums]
 
 
 @pytest.mark.parametrize("route", EVERY_ID)
@@ -102,22 +110,14 @@ def test_a_nan_reaches_as_far_as_the_filter_or_the_route_admits_more(device, rou
     for problem in problems_for(
         route, device, 6 if route == "route:direct" or "split" in route else 25
     ):
-        x, w, bias, grad = tensors_for(problem, device)
-        # The far corner is often out of every window's reach.
-        x[(-1,) * x.dim()] = x[tuple(rng.randrange(size) for size in x.shape)] = torch.nan
-        clean_grad = grad.clone()
-        grad[tuple(rng.randrange(size) for size in grad.shape)] = torch.nan
+        run, reach = results_and_reach(problem, device, rng)
         # cuDNN's own FFT and Winograd spread it too, which is no doing of a route's.
         with (
             flags(enabled=False),
             convscope.record() as recording,
             convscope.force(route, check=False),
         ):
-            results = [
-                *step(problem, x, w, bias, grad)[:2],
-                step(problem, x, w, bias, clean_grad)[2],
-            ]
-        reach = reach_of(problem, (x, w, bias, grad))
+            results = run()
         for name, result, expected in zip(PASSES, results, reach, strict=True):
             seen = result.isnan().cpu()
             assert (seen >= expected).all(), (name, str(problem))

@@ -2,7 +2,7 @@
 
 import pytest
 
-from convscope import InputError, Problem
+from convscope import AlgorithmId, InputError, Problem
 from convscope.tasks.advisor import Advisor
 from convscope.tasks.sweep import _variation, mark_changes, vary
 from convscope.tasks.what_if import Measured
@@ -67,7 +67,7 @@ def test_changes_are_ranked_and_engines_kept_apart_from_routes():
     result = measured(
         best_engine=90,
         best_route=30,
-        route="route:matmul",
+        route=AlgorithmId("route:matmul"),
         copies={"output": 5},
         variants={"channels_last": 85, "half_precision": 120},
     )

@@ -62,15 +62,13 @@ def _unwrapped(model: nn.Module) -> nn.Module:
 
 def _paths(model: nn.Module) -> list[tuple[Path, nn.Module]]:
     found: dict[int, tuple[Path, nn.Module]] = {}  # by id, since modules need not be hashable
-
-    def visit(path: Path, module: nn.Module) -> None:
+    waiting: list[tuple[Path, nn.Module]] = [((), _unwrapped(model))]
+    while waiting:
+        path, module = waiting.pop()
         if id(module) not in found:
             found[id(module)] = (path, module)
-            for key, child in list(module._modules.items()):
-                if child is not None:
-                    visit((*path, key), _unwrapped(child))
-
-    visit((), _unwrapped(model))
+            children = reversed(list(module._modules.items()))
+            waiting += [((*path, key), _unwrapped(m)) for key, m in children if m is not None]
     return list(found.values())
 
 

@@ -37,7 +37,7 @@ def _words(words: Iterable[object]) -> str:
     return shlex.join(map(str, words)).replace("$", "$$")
 
 
-def _compile_flags(target: str) -> list[object]:
+def compile_flags(target: str) -> list[object]:
     chain, sources = tools.toolchain(), source_folder()
     flags: list[object] = ["-std=c++20", "-fPIC", "-fvisibility=hidden", *WARNINGS]
     flags += [f"-D_GLIBCXX_USE_CXX11_ABI={int(chain.cxx11_abi)}", "-iquote", sources, "-I."]
@@ -55,7 +55,7 @@ def _compile_flags(target: str) -> list[object]:
     return flags + [word for folder in system for word in ("-isystem", folder)]
 
 
-def _link_flags(target: str) -> list[object]:
+def link_flags(target: str) -> list[object]:
     chain = tools.toolchain()
     libraries = list(chain.libraries.values())
     # cuDNN loads cuBLAS and NVRTC by name, so all must be linked whether or not we call them.
@@ -79,10 +79,10 @@ def write_build(target: str, folder: Path) -> None:
     compiler = _words(tools.compiler())
     lines = [
         "rule compile",
-        f"  command = {compiler} {_words(_compile_flags(target))} $level -c $in -o $out",
+        f"  command = {compiler} {_words(compile_flags(target))} $level -c $in -o $out",
         "  description = $in",
         "rule link",
-        f"  command = {compiler} $in {_words(_link_flags(target))} -o $out",
+        f"  command = {compiler} $in {_words(link_flags(target))} -o $out",
         "  description = $out",
     ]
     for unit, (level, folders) in units.items():

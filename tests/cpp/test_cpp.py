@@ -1,0 +1,28 @@
+"""Builds the C++ tests beside this file, and runs them. They need cuDNN's headers and no torch."""
+
+import re
+import subprocess
+from pathlib import Path
+
+from convscope.native import recipe, toolchain
+
+HERE = Path(__file__).parent
+UNDER_TEST = (
+    "errata errors harness ids json json_reader launcher legacy memory notes problem reference"
+)
+
+
+def test_cpp(device, tmp_path):
+    recipe.write_build(recipe.PROGRAM, tmp_path)  # for the kernels' source
+    sources = [f"core/{name}.cpp" for name in UNDER_TEST.split()]
+    sources += ["record/observer.cpp", *sorted(HERE.glob("*.cpp"))]
+    (tmp_path / "all.cpp").write_text("".join(f'#include "{source}"\n' for source in sources))
+    flags = [*recipe.compile_flags(recipe.PROGRAM), "-Werror", *recipe.link_flags(recipe.PROGRAM)]
+    command = [*toolchain.compiler(), "all.cpp", *map(str, flags), "-o", "tests"]
+    subprocess.run(command, cwd=tmp_path, check=True)
+
+    arguments = [tmp_path / "tests", device, HERE.parent / "samples", tmp_path]
+    done = subprocess.run(arguments, capture_output=True, text=True)
+    written = re.findall(r"^TEST\((\w+)", "".join(map(Path.read_text, HERE.glob("*.cpp"))), re.M)
+    assert done.stdout.splitlines() == [f"ran {name}" for name in sorted(written)], done.stderr
+    assert done.returncode == 0

@@ -1,0 +1,27 @@
+import csv
+from pathlib import Path
+
+import pytest
+
+from convscope import InputError
+from convscope.values.ids import Selector
+
+TABLE = (Path(__file__).parents[1] / "samples" / "ids.tsv").read_text().splitlines()
+
+
+@pytest.mark.parametrize("row", csv.DictReader(TABLE, delimiter="\t"), ids=lambda row: row["text"])
+def test_ids_are_read_as_the_table_that_cpp_shares_says(row):
+    if row["valid"] == "no":
+        with pytest.raises(InputError):
+            Selector.parse(row["text"])
+        return
+    selector = Selector.parse(f" {row['text'].swapcase()} ")
+    read, end = selector.pattern, selector.pattern.innermost
+    assert row == {
+        "text": selector,
+        "valid": "yes",
+        "route": read.route or "-",
+        "engine": "-" if end.engine is None else str(end.engine),
+        "knobs": " ".join(f"{knob}={value}" for knob, value in end.knobs.items()) or "-",
+        "cudnn": "yes" if read.is_cudnn else "no",
+    }
