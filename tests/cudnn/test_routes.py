@@ -94,7 +94,7 @@ def results_and_reach(problem, device, rng):
         tensor[(-1,) * x.dim()] = tensor[tuple(map(rng.randrange, tensor.shape))] = torch.nan
 
     def passes(x, w, bias, grad, clean_x, clean_grad):
-        # Only the tensor that the filter moves over: PyTorch itself multiplies the other by padding.
+        # Only the one that the filter moves over: PyTorch multiplies the other by the padding.
         operands = (clean_x, w, bias, grad) if problem.transposed else (x, w, bias, clean_grad)
         return [*step(problem, x, w, bias, grad)[:2], step(problem, *operands)[2]]
 

@@ -126,9 +126,8 @@ def test_the_predicted_backend_is_pytorchs():
 def test_an_engine_that_loses_inf_is_noted_and_no_job_is_moved_onto_it():
     x, w, *_ = tensors_for(FEW_CHANNELS, "cuda")
     x[0, 0, 50, 50], w = -torch.inf, w.abs()
-    found = [
-        c for c in convscope.find(FEW_CHANNELS) if c.status == "ok" and c.id.engine is not None
-    ]
+    listed = [c.id for c in convscope.candidates(FEW_CHANNELS) if c.eligible]
+    found = [c for c in convscope.find(FEW_CHANNELS, algorithms=listed[:6]) if c.status == "ok"]
 
     def keeps_inf():
         return not convolve(FEW_CHANNELS, x, w)[0, :, 50, 50].isfinite().any()
@@ -140,7 +139,6 @@ def test_an_engine_that_loses_inf_is_noted_and_no_job_is_moved_onto_it():
     with pytest.warns(UserWarning, match="into finite numbers"), convscope.force(lossy[0]):
         convolve(FEW_CHANNELS, x, w)
 
-    listed = [c.id for c in convscope.candidates(FEW_CHANNELS) if c.eligible]
     with convscope.ban(listed[0]), convscope.record() as recording:
         assert keeps_inf()
     (pick,) = convscope.tune(recording)
