@@ -155,6 +155,7 @@ def random_problem(rng, **fixed):
 
 def native_bench(problem, device):
     """The worker's bench, in this process."""
+    torch.empty(1, device=device)  # starts CUDA, as the worker does
     return extension.module.Bench(extension.native_problem(problem), -1 if device == "cpu" else 0)
 
 

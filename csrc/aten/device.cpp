@@ -30,11 +30,13 @@ cudnnHandle_t current_cudnn_handle() { return at::native::getCudnnHandle(); }
 Place current_place(int device) {
   const bool gpu = device >= 0;
   c10::Allocator* allocator = gpu ? at::cuda::getCUDADeviceAllocator() : c10::GetCPUAllocator();
-  const auto allocate = [allocator](size_t bytes) {
+  const auto allocate = [allocator, gpu](size_t bytes) {
     try {
       const auto block = std::make_shared<c10::DataPtr>(allocator->allocate(bytes));
       return std::shared_ptr<void>(block, block->get());
-    } catch (const c10::Error&) {
+    } catch (const c10::Error& error) {
+      // The CPU's allocator has no class of error for it.
+      if (gpu && !dynamic_cast<const c10::OutOfMemoryError*>(&error)) throw;
       throw Refused("out of memory for " + std::to_string(bytes >> 20) + " MiB",
                     Refused::Cause::OutOfMemory);
     }

@@ -54,10 +54,11 @@ class Preparation {
     }
   }
 
-  // Whether the engine is our own choice: not one that was named, nor the one PyTorch would take.
+  // Whether the engine is our own choice: not what PyTorch would take, nor what the user asked for
+  // by name or by family.
   bool is_our_choice(const Selector& selector) const {
     if (selector.is_heuristic()) return met_ban_ || !call_.uses_cudnn();
-    return !selector.names_its_end() &&
+    return !selector.names_its_end() && !selector.family &&
            (decision_.chosen != Chosen::Forced || decision_.wants_check());
   }
 
