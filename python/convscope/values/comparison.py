@@ -167,9 +167,9 @@ class Comparison(Result):
                 f"{r.label() or r.problem}: {note}"
                 for note in _remarks(r, ("recorded", *PYTORCH_MODES))
             ]
-        return Table(
-            title, ["problem", "pass", "off", "on", "cuDNN", "route", "fastest"], rows, notes
-        )
+        columns = ["problem", "pass", "off", "on", "cuDNN", "route", "fastest"]
+        weights = [r.calls * (r.time_us("recorded") or r.time_us("heuristic") or 0) for r in self]
+        return Table(title, columns, rows, notes, weights=weights, weighed_by="time")
 
     def _totals(self) -> Table:
         rows = [

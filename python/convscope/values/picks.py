@@ -156,6 +156,8 @@ class Picks(Result):
                     for p in section.picks
                 ],
                 ["Gain is over PyTorch's pick with benchmark=False."],
+                weights=[p.time_us or 0 for p in section.picks],
+                weighed_by="time",
             )
             for section in self.environments
         ] or [Table("No picks.", [], [])]
