@@ -187,3 +187,10 @@ def test_whole_numbers_with_a_point_and_added_keys_are_accepted(file):
     data = json.loads(as_json(RECORDING.to_dict()), parse_int=float) | {"host": "node7"}
     loaded = Recording.load(file(as_json(data)))
     assert as_json(loaded.to_dict()) == as_json(RECORDING.to_dict())
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
+def test_a_name_of_symbols_is_read_as_it_was_written(tmp_path, encoding):
+    name = "µs ± ü" if encoding == "cp1252" else "b→±层µs"
+    (tmp_path / "p.csv").write_text(f"name,input,weight\n{name},1x2x3x3,1x2x1x1\n", encoding)
+    assert [job.problem.name for job in workload(tmp_path / "p.csv").jobs] == [name]

@@ -83,7 +83,7 @@ class Compared:
 
 @dataclass(frozen=True)
 class Unfinished:
-    """How many problems a comparison has `remaining`, and the options that it must go on with."""
+    """The problems `remaining`, and the `repeat`, `cold` and `max_workspace` to go on with."""
 
     remaining: int
     repeat: int = 1

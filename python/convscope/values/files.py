@@ -22,7 +22,7 @@ PathLike = str | os.PathLike[str]
 LARGEST_FILE = 256 * 2**20
 SNIFFED_BYTES = 200
 GPU_KIND = "GPU properties"
-# What editors, spreadsheets and PowerShell write.
+# What editors, spreadsheets and PowerShell write, likeliest first.
 ENCODINGS = ["utf_8", "utf_16", "cp1252"]
 
 
@@ -35,8 +35,9 @@ def read_text(path: PathLike) -> str:
         raise InputError(f"Cannot read {path}: {error.strerror}.") from None
     if too_large or len(data) > LARGEST_FILE:
         raise InputError(f"{path} is larger than the limit of 256 MiB.")
-    # Any amount of "mess" is allowed, since shapes and ids look nothing like prose.
-    found = charset_normalizer.from_bytes(data, cp_isolation=ENCODINGS, threshold=math.inf).best()
+    # Shapes and ids look nothing like prose, so the library's own ranking would prefer mojibake.
+    fits = charset_normalizer.from_bytes(data, cp_isolation=ENCODINGS, threshold=math.inf)
+    found = min(fits, key=lambda fit: ENCODINGS.index(fit.encoding), default=None)
     if found is None or "\0" in (text := str(found)):
         raise InputError(f"{path} is not a text file.")
     if not text.strip():
