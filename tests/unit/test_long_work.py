@@ -1,5 +1,6 @@
 """Long work says how far it is, and waits for its turn on the device."""
 
+import multiprocessing
 import os
 import subprocess
 import sys
@@ -53,3 +54,16 @@ def test_the_one_who_waits_goes_next_unless_its_time_runs_out():
     take("holder")
     waiter.join()
     assert order == ["waiter", "holder"]
+
+
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_a_forked_child_does_not_keep_the_turn():
+    name = f"test-{os.getpid()}-fork"
+    child = multiprocessing.get_context("fork").Process(target=time.sleep, args=(600,))
+    try:
+        with turns.turn_on(name):
+            child.start()
+        with turns.turn_on(name, deadline=time.monotonic() + 30):
+            assert child.is_alive()
+    finally:
+        child.kill()

@@ -9,8 +9,10 @@ from __future__ import annotations
 import contextlib
 import errno
 import math
+import os
 import socket
 import time
+import weakref
 from collections.abc import Iterator
 
 from convscope.bench.protocol import OutOfTime
@@ -20,11 +22,22 @@ POLL_SECONDS = 0.02
 SECONDS_BETWEEN_NOTICES = 60.0
 
 _told_at = -math.inf
+_locks: weakref.WeakSet[socket.socket] = weakref.WeakSet()
+
+
+def _let_go() -> None:
+    """A forked child, such as a data loader's, would keep the names for as long as it lives."""
+    for lock in list(_locks):
+        lock.close()
+
+
+os.register_at_fork(after_in_child=_let_go)
 
 
 def _hold(name: str, deadline: float) -> socket.socket:
     global _told_at
     lock = socket.socket(socket.AF_UNIX)
+    _locks.add(lock)
     try:
         while True:
             try:

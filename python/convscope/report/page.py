@@ -32,7 +32,7 @@ from convscope.values.recording import (
 )
 from convscope.values.sweep import Sweep
 from convscope.values.units import show_bytes, show_duration, show_ratio, show_share, show_us
-from convscope.values.words import KernelKind
+from convscope.values.words import KernelKind, Status
 
 ASSETS = Path(__file__).parent
 LARGEST_SHARES = 12
@@ -207,7 +207,7 @@ def _candidate_detail(result: Compared) -> dict[str, Any]:
             c.id,
             c.time_us,
             c.workspace,
-            {PICK: c.id == pick, "fastest": c.id == fastest, c.status: c.status != "ok"},
+            {PICK: c.id == pick, "fastest": c.id == fastest, c.status: c.status != Status.OK},
         )
         for c in result.candidates
     ]

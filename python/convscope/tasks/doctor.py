@@ -18,6 +18,7 @@ from convscope.values.environment import cudnn_version_text
 from convscope.values.problem import Problem
 from convscope.values.problem_files import Job
 from convscope.values.table import Result, Table
+from convscope.values.words import Word
 
 VARIABLES = {
     "TORCH_CUDNN_V8_API_DISABLED": "1 makes PyTorch use cuDNN's legacy API",
@@ -33,10 +34,17 @@ VARIABLES = {
 }
 
 
+class Health(Word):
+    OK = "ok"
+    INFO = "info"
+    WARNING = "warning"
+    PROBLEM = "problem"
+
+
 @dataclass(frozen=True)
 class Check:
     name: str
-    status: str  # ok, info, warning or problem
+    status: Health
     finding: str
     remedy: str | None = None
 
@@ -47,7 +55,7 @@ class Diagnosis(Result):
 
     @property
     def healthy(self) -> bool:
-        return all(check.status != "problem" for check in self.checks)
+        return all(check.status != Health.PROBLEM for check in self.checks)
 
     def to_dict(self) -> dict[str, Any]:
         return {"healthy": self.healthy, "checks": self._flat_rows()}
@@ -68,7 +76,7 @@ def _cudnn_copies() -> Iterator[Check]:
     if len(folders) > 1:
         yield Check(
             "cuDNN copies",
-            "problem",
+            Health.PROBLEM,
             f"Parts are loaded from {', '.join(map(str, sorted(folders)))}",
             remedy,
         )
@@ -83,10 +91,13 @@ def _cudnn_copies() -> Iterator[Check]:
     ]
     if others:
         yield Check(
-            "cuDNN copies", "warning", f"LD_LIBRARY_PATH has a second copy in {others[0]}", remedy
+            "cuDNN copies",
+            Health.WARNING,
+            f"LD_LIBRARY_PATH has a second copy in {others[0]}",
+            remedy,
         )
     else:
-        yield Check("cuDNN copies", "ok", "one")
+        yield Check("cuDNN copies", Health.OK, "one")
 
 
 def _settings() -> Iterator[Check]:
@@ -101,12 +112,12 @@ def _settings() -> Iterator[Check]:
         "conv.fp32_precision": cudnn.conv.fp32_precision,
     }
     listed = ", ".join(f"{name}={value}" for name, value in flags.items())
-    yield Check("cudnn flags", "info", f"{listed} (as a script finds them)")
+    yield Check("cudnn flags", Health.INFO, f"{listed} (as a script finds them)")
     for name, meaning in VARIABLES.items():
         if name in os.environ:
-            yield Check("variable", "info", f"{name}={os.environ[name]}: {meaning}")
+            yield Check("variable", Health.INFO, f"{name}={os.environ[name]}: {meaning}")
     if unset := [name for name in VARIABLES if name not in os.environ]:
-        yield Check("not set", "info", ", ".join(unset))
+        yield Check("not set", Health.INFO, ", ".join(unset))
 
 
 def _extension(device: object) -> Iterator[Check]:
@@ -116,16 +127,16 @@ def _extension(device: object) -> Iterator[Check]:
         remedy = (
             "Install what is named here (g++ 11 or later, Python's headers, ninja), and try again."
         )
-        yield Check("extension", "problem", str(error), remedy)
+        yield Check("extension", Health.PROBLEM, str(error), remedy)
         return
-    yield Check("extension", "ok", str(build.built(recipe.EXTENSION)))
+    yield Check("extension", Health.OK, str(build.built(recipe.EXTENSION)))
     if failure := extension.module.attach_tap():
         remedy = "Use a torch wheel that links cuDNN dynamically. Until then picks show as unknown."
-        yield Check("tap", "warning", failure, remedy)
+        yield Check("tap", Health.WARNING, failure, remedy)
     else:
-        yield Check("tap", "ok", "attached to libtorch_cuda.so")
+        yield Check("tap", Health.OK, "attached to libtorch_cuda.so")
     for doubt in extension.module.policy_doubts():
-        yield Check("errata", "warning", doubt)
+        yield Check("errata", Health.WARNING, doubt)
     yield _real_convolution(device)
 
 
@@ -136,7 +147,7 @@ def _real_convolution(device: object) -> Check:
         remedy = (
             "Check nvidia-smi and CUDA_VISIBLE_DEVICES. With no GPU, use --gpu h200 to predict."
         )
-        return Check("GPU", "warning", "none found, so nothing runs on cuDNN here", remedy)
+        return Check("GPU", Health.WARNING, "none found, so nothing runs on cuDNN here", remedy)
     try:
         with client.borrow(device) as worker:
             problem = Problem((8, 32, 16, 16), (32, 32, 3, 3))
@@ -145,11 +156,11 @@ def _real_convolution(device: object) -> Check:
         remedy = (
             "Check that the driver is new enough for this torch, and that the GPU has free memory."
         )
-        return Check("GPU", "problem", f"a test convolution failed: {error}", remedy)
+        return Check("GPU", Health.PROBLEM, f"a test convolution failed: {error}", remedy)
     seen = f"{worker.environment.gpu} ran a test convolution on {row.backend}: {row.algorithm}"
     if row.backend.startswith("cudnn"):
-        return Check("GPU", "ok", seen)
-    return Check("GPU", "problem", seen, "Reinstall torch from a build with cuDNN.")
+        return Check("GPU", Health.OK, seen)
+    return Check("GPU", Health.PROBLEM, seen, "Reinstall torch from a build with cuDNN.")
 
 
 def diagnose(device: object = None) -> Diagnosis:
@@ -158,17 +169,29 @@ def diagnose(device: object = None) -> Diagnosis:
         chain = toolchain.toolchain()
     except Error as error:
         return Diagnosis(
-            [Check("torch", "problem", str(error), "Install a CUDA build of torch, 2.11 or later.")]
+            [
+                Check(
+                    "torch",
+                    Health.PROBLEM,
+                    str(error),
+                    "Install a CUDA build of torch, 2.11 or later.",
+                )
+            ]
         )
     checks = [
-        Check("torch", "ok", f"{chain.torch_version}, built with cuDNN, in {chain.torch_folder}")
+        Check(
+            "torch", Health.OK, f"{chain.torch_version}, built with cuDNN, in {chain.torch_folder}"
+        )
     ]
     checks.append(
         Check(
-            "cuDNN", "ok", f"{cudnn_version_text(chain.cudnn_version)}, {chain.libraries['cudnn']}"
+            "cuDNN",
+            Health.OK,
+            f"{cudnn_version_text(chain.cudnn_version)}, {chain.libraries['cudnn']}",
         )
     )
     checks += [
-        Check(name, "info", str(chain.libraries[name])) for name in ("cudart", "cublasLt", "nvrtc")
+        Check(name, Health.INFO, str(chain.libraries[name]))
+        for name in ("cudart", "cublasLt", "nvrtc")
     ]
     return Diagnosis([*checks, *_cudnn_copies(), *_extension(device), *_settings()])

@@ -105,7 +105,10 @@ def mark_changes(points: Sequence[Point]) -> None:
 def _measure(point: Point, search: Search, benchmark: bool) -> None:
     choice = observe(search, benchmark=benchmark)
     fill_in_times(search, [choice], rounds=2)
-    point.algorithm, point.detail = choice.algorithm, choice.detail
+    point.algorithm, point.detail = (
+        choice.algorithm,
+        " ".join(filter(None, [choice.detail, *search.remarks()])) or None,
+    )
     point.time_us, point.spread_us = choice.time_us, choice.spread_us
 
 
