@@ -12,7 +12,7 @@ $(READY): pyproject.toml
 	touch $@
 
 demo: $(READY)
-	$(BIN)/python -m convscope model torchvision:resnet50 --dtype bfloat16 --layout channels_last --compare
+	$(BIN)/python -m convscope explain examples/train.py
 
 test: $(READY)
 	$(BIN)/python -m pytest -q

@@ -22,4 +22,17 @@ class ProfilerLabel {
   at::RecordFunction scope_{at::RecordScope::USER_SCOPE};
 };
 
+// A stretch that torch.profiler shows as an operator, and so links its kernels to.
+// python/convscope/live/trace_events.py reads the names.
+class TraceMark {
+ public:
+  explicit TraceMark(std::string name) : name_(std::move(name)) {
+    if (scope_.isActive()) scope_.before(name_.c_str());
+  }
+
+ private:
+  std::string name_;
+  at::RecordFunction scope_{at::RecordScope::FUNCTION};
+};
+
 }  // namespace convscope

@@ -18,6 +18,7 @@ struct Layer {
   std::string model;                // that module's class
   bool compiled = false;            // the call came from generated code, which has no names
   bool replica = false;             // DataParallel made it, so no model knows its address
+  bool compiling = false;           // a compiler made the call, to trace or to tune
   Serial serial = next_serial();
 };
 using LayerPtr = std::shared_ptr<const Layer>;

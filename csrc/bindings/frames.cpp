@@ -12,7 +12,7 @@ namespace {
 
 namespace py = pybind11;
 
-enum FrameKind { kOrdinary, kModuleCall, kGenerated };
+enum FrameKind { kOrdinary, kModuleCall, kGenerated, kCompiler };
 constexpr size_t kMostCacheEntries = 50'000;
 
 // Each thread's own note of what the functions on its stack are, so that a walk takes no lock.
@@ -45,6 +45,7 @@ struct FrameWatcher {
   py::object classify, describe, set_eval_frame;
   py::str self{"self"};
   LayerPtr generated = std::make_shared<Layer>(Layer{{}, std::nullopt, "", true});
+  LayerPtr compiler = std::make_shared<Layer>(Layer{{}, std::nullopt, "", true, false, true});
   std::unordered_map<PyObject*, std::pair<py::object, int>> kinds = {};
   std::unordered_map<Ends, KnownLayer, InnermostHash> layers = {};
   // Goes up when a table is emptied, after which a new function may have an old one's address.
@@ -94,18 +95,20 @@ struct FrameWatcher {
     thread_local KindCache cache;
     if (cache.edition != edition) cache = {edition};
     PyObject *innermost = nullptr, *outermost = nullptr;
-    bool all_known = true, is_generated = false;
+    bool all_known = true, is_generated = false, in_compiler = false;
     const bool readable = visit_raw_frames(thread, [&](PyObject* code, PyObject* first) {
       const auto kind = known_kind(cache, code);
       all_known = kind.has_value();
-      is_generated = kind == kGenerated && !innermost;
+      is_generated |= kind == kGenerated && !innermost;
+      in_compiler = kind == kCompiler;
       if (kind == kModuleCall && first) {
         outermost = PyCell_Check(first) ? PyCell_GET(first) : first;
         if (!innermost) innermost = outermost;
       }
-      return all_known && !is_generated;
+      return all_known && !in_compiler;
     });
     if (!readable || !all_known) return std::nullopt;
+    if (in_compiler) return compiler;
     if (is_generated || !innermost) return is_generated ? generated : nullptr;
     const std::lock_guard lock(state_mutex());
     const auto found = layers.find({innermost, outermost});
@@ -141,15 +144,17 @@ struct FrameWatcher {
 
   LayerPtr running_layer() {
     std::vector<py::object> calls;
+    bool is_generated = false;
     auto frame = py::reinterpret_borrow<py::object>(reinterpret_cast<PyObject*>(PyEval_GetFrame()));
     while (frame) {
       auto* raw = reinterpret_cast<PyFrameObject*>(frame.ptr());
       const int kind = kind_of(raw);
-      if (kind == kGenerated && calls.empty()) return generated;
+      if (kind == kCompiler) return compiler;
+      is_generated |= kind == kGenerated && calls.empty();
       if (kind == kModuleCall) calls.push_back(frame);
       frame = py::reinterpret_steal<py::object>(reinterpret_cast<PyObject*>(PyFrame_GetBack(raw)));
     }
-    if (calls.empty()) return nullptr;
+    if (is_generated || calls.empty()) return is_generated ? generated : nullptr;
 
     const py::object innermost = module_of(calls.front()), outermost = module_of(calls.back());
     const auto key = std::pair(innermost.ptr(), outermost.ptr());
@@ -212,6 +217,17 @@ void watch_python_frames(py::object classify, py::object describe, py::object se
   const py::object main = py::module_::import("threading").attr("main_thread")();
   main_thread = main.attr("ident").cast<unsigned long>();
   set_layer_finder(find_running_layer);
+}
+
+void PythonPacer::step_begins(const StepStart& start) {
+  if (!Py_IsInitialized()) return;
+  const PyGILState_STATE gil = PyGILState_Ensure();
+  if (const py::object kept = hook;
+      kept && !watcher->call_uncompiled(kept, py::cast(StepStart(start)))) {
+    // The hook keeps its own errors, so this one came from a signal handler.
+    Py_AddPendingCall(raise_again, new py::error_already_set());
+  }
+  PyGILState_Release(gil);
 }
 
 void forget_layers() {

@@ -3,14 +3,25 @@
 
 #include <pybind11/pybind11.h>
 
+#include "record/pacer.h"
+
 namespace convscope {
 
 // `classify(code)` says what a function is: 0 for nothing special, 1 if its `self` is a running
-// module, 2 for generated code. `describe(modules)` gets the running modules, innermost first,
-// and returns (name, model class, compiled, replica). Both are asked once and their answers are
-// kept.
+// module, 2 for generated code, 3 for a compiler at work. `describe(modules)` gets the running
+// modules, innermost first, and returns (name, model class, compiled, replica). Both are asked once
+// and their answers are kept.
 void watch_python_frames(pybind11::object classify, pybind11::object describe,
                          pybind11::object set_eval_frame);
+
+// `hook` is touched only under the GIL. The last reference to a pacer may go on any thread, so
+// closing it must empty the hook.
+struct PythonPacer final : Pacer {
+  explicit PythonPacer(pybind11::object function) : hook(std::move(function)) {}
+  void step_begins(const StepStart& start) override;
+
+  pybind11::object hook;
+};
 
 // For when a model has changed, so that the names that were kept may no longer hold.
 void forget_layers();

@@ -83,9 +83,30 @@ void bind_recorder(py::module_& module) {
           "follow_picks"_a = false, "follow_calls"_a = false, "nvtx"_a = false,
           "keep_cudnn_json"_a = false)
       .def("finished", &Recorder::finished)
+      .def(
+          "mark_calls",
+          [](const Recorder& self, bool on) { traced_recorder = on ? &self : nullptr; }, "on"_a)
       .def("row_count", &Recorder::row_count)
       .def("snapshot_json", &Recorder::to_json, WithoutGil());
   bind_opening(recorder);
+}
+
+void bind_pacer(py::module_& module) {
+  py::class_<StepStart>(module, "StepStart")
+      .def_readonly("layers", &StepStart::layers)
+      .def_readonly("sizes", &StepStart::sizes)
+      .def_readonly("gpu", &StepStart::gpu);
+
+  using Held = std::shared_ptr<PythonPacer>;
+  py::class_<PythonPacer, Held>(module, "Pacer")
+      .def(py::init<py::object>(), "hook"_a)
+      .def("open", [](const Held& self) { open_block(self); })
+      .def("close",
+           [](const Held& self) {
+             close_block(self);
+             self->hook = py::object();
+           })
+      .def("saw_capture", [](const PythonPacer& self) { return self.saw_capture.load(); });
 }
 
 void bind_rule(py::module_& module) {
@@ -149,6 +170,10 @@ void bind_rule(py::module_& module) {
         return Json(problems);
       });
   bind_opening(rule);
+  module.def("open_rules", [] {
+    const RuleStack rules = open_blocks()->rules;
+    return rules ? *rules : std::vector<std::shared_ptr<Rule>>();
+  });
 }
 
 void bind_bench(py::module_& module) {
@@ -197,6 +222,7 @@ PYBIND11_MODULE(_C, module) {
       .def("describe", &Problem::describe)
       .def("to_json", &Problem::to_json);
   bind_recorder(module);
+  bind_pacer(module);
   bind_rule(module);
   bind_bench(module);
   bind_functions(module);

@@ -140,7 +140,9 @@ LayerPtr layer_owning(const at::Tensor& weight, Node* node) {
   static const LayerPtr& compiled = *new LayerPtr(new Layer{{}, std::nullopt, "", true});
   const std::string name = node ? node->name() : "";
   if (name.starts_with("CompiledFunction") || name.ends_with("DifferentiableGraphBackward")) {
-    return compiled;
+    // A backward graph is compiled, and tuned, within its node's first run.
+    const LayerPtr running = find_layer();
+    return running && running->compiling ? running : compiled;
   }
   if (!name.starts_with("ConvolutionBackward")) return find_layer();
 

@@ -100,7 +100,7 @@ const Outcome& Observer::conclude(size_t index) {
   } else {
     outcome.chosen = passes_[index].searched ? Chosen::Heuristic : Chosen::Cached;
     trials.clear();
-    outcome.tuning_seconds = 0;
+    outcome.planning_seconds = std::exchange(outcome.tuning_seconds, 0);
   }
   return outcome;
 }

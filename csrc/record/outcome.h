@@ -58,6 +58,7 @@ struct Outcome {
   std::string reason;  // why the algorithm is unknown, or why a rule was not kept
   std::vector<Trial> trials;
   double tuning_seconds = 0;
+  double planning_seconds = 0;  // of a search by the heuristic
   std::string cudnn_json;
 };
 

@@ -96,11 +96,12 @@ Recorder::Row& Recorder::row_for(const Call& call, const Outcome& outcome,
   return rows_[shortcut.row];
 }
 
-std::string Recorder::tally(const Call& call, const Outcome& outcome, const Occasion& occasion) {
-  if (out_of_steps_ || (options.seconds && elapsed_seconds() > *options.seconds)) return "";
+const Recorder::Row* Recorder::tally(const Call& call, const Outcome& outcome,
+                                     const Occasion& occasion) {
+  if (out_of_steps_ || (options.seconds && elapsed_seconds() > *options.seconds)) return nullptr;
   const int64_t step = step_counter_.observe(occasion.clue);
   out_of_steps_ = options.steps && step > *options.steps;
-  if (out_of_steps_) return "";
+  if (out_of_steps_) return nullptr;
   if (std::exchange(steps_, step) == 0) start_ = std::chrono::steady_clock::now();
 
   Row& row = row_for(call, outcome, occasion);
@@ -110,26 +111,37 @@ std::string Recorder::tally(const Call& call, const Outcome& outcome, const Occa
     row.outcome.tuning_seconds += outcome.tuning_seconds;
     if (row.outcome.trials.empty()) row.outcome.trials = outcome.trials;
   }
+  if (!is_new && outcome.planning_seconds > 0) {
+    row.outcome.planning_seconds += outcome.planning_seconds;
+  }
   ++row.calls;
   row.benchmark_calls += occasion.benchmark;
   row.captured_calls += occasion.captured;
+  return &row;
+}
 
-  if (!options.follow_calls && !(options.follow_picks && is_new)) return "";
+std::string Recorder::line_to_follow(const Row& row, const Outcome& outcome) const {
+  if (!options.follow_calls && !(options.follow_picks && row.calls == 1)) return "";
   return printable(
       "convscope: step " + std::to_string(steps_) + "  " +
-      (row.layer && !row.layer->empty() ? *row.layer + "  " : "") + call.problem.describe() +
+      (row.layer && !row.layer->empty() ? *row.layer + "  " : "") + row.problem.describe() +
       " -> " + (outcome.algorithm.empty() ? outcome.backend : outcome.algorithm) +
       (outcome.chosen == Chosen::Unknown ? "" : c10::str(" (", name_of(outcome.chosen), ")")));
 }
 
-void Recorder::add(const Call& call, const Outcome& outcome, const Occasion& occasion) {
+std::optional<size_t> Recorder::add(const Call& call, const Outcome& outcome,
+                                    const Occasion& occasion) {
   std::unique_lock lock(state_mutex());
-  const std::string line = tally(call, outcome, occasion);
+  const Row* row = tally(call, outcome, occasion);
+  if (!row) return std::nullopt;
+  const size_t place = row - rows_.data();
+  const std::string line = line_to_follow(*row, outcome);
   lock.unlock();
   // If the job has closed stderr, a file that Python has since opened in its place is
   // close-on-exec.
   if (!line.empty() && fcntl(STDERR_FILENO, F_GETFD) == 0)
     std::fprintf(stderr, "%s\n", line.c_str());
+  return place;
 }
 
 void Recorder::count_skipped(const std::string& reason) {
@@ -170,6 +182,7 @@ Json Recorder::to_json() const {
                       {"reason", Json::or_null(outcome.reason)},
                       {"trials", trials_json(outcome.trials)},
                       {"tuning_seconds", outcome.tuning_seconds},
+                      {"planning_seconds", outcome.planning_seconds},
                       {"cudnn_json", Json::or_null(outcome.cudnn_json)},
                       {"copied", role_names(row.copied)},
                       {"calls", row.calls},

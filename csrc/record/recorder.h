@@ -1,6 +1,7 @@
 // Counts calls by layer, problem and algorithm. Its size follows the distinct rows, not the calls.
 #pragma once
 
+#include <atomic>
 #include <chrono>
 #include <unordered_map>
 
@@ -35,7 +36,8 @@ class Recorder {
  public:
   explicit Recorder(RecorderOptions settings) : options(std::move(settings)) {}
 
-  void add(const Call& call, const Outcome& outcome, const Occasion& occasion);
+  // Returns the row's place, unless the recording has reached its limit.
+  std::optional<size_t> add(const Call& call, const Outcome& outcome, const Occasion& occasion);
   void count_skipped(const std::string& reason);
 
   bool finished() const;  // its steps or seconds are used up
@@ -72,8 +74,8 @@ class Recorder {
   size_t look_up_row(const Call& call, const Outcome& outcome,
                      const Occasion& occasion);  // adds it if it is new
   Row& row_for(const Call& call, const Outcome& outcome, const Occasion& occasion);
-  std::string tally(const Call& call, const Outcome& outcome,
-                    const Occasion& occasion);  // returns the line to print, if any
+  const Row* tally(const Call& call, const Outcome& outcome, const Occasion& occasion);
+  std::string line_to_follow(const Row& row, const Outcome& outcome) const;
 
   std::vector<Row> rows_;
   std::unordered_map<std::string, size_t> index_;
@@ -85,5 +87,8 @@ class Recorder {
   StepCounter step_counter_;
   std::string key_;  // kept for its memory
 };
+
+// The one whose calls and rows are marked for torch.profiler, of which a process has one too.
+inline std::atomic<const Recorder*> traced_recorder = nullptr;
 
 }  // namespace convscope

@@ -34,7 +34,7 @@ RuleStack edit_blocks(Edit edit) {
   edit(*next);
   current = next;
   ++blocks_edition;
-  block_is_open = next->rules || !next->recorders.empty();
+  block_is_open = next->rules || next->is_watched();
   return next->rules;
 }
 
@@ -68,6 +68,14 @@ void open_block(const std::shared_ptr<Recorder>& recorder) {
 
 void close_block(const std::shared_ptr<Recorder>& recorder) {
   edit_blocks([&](OpenBlocks& blocks) { std::erase(blocks.recorders, recorder); });
+}
+
+void open_block(const std::shared_ptr<Pacer>& pacer) {
+  edit_blocks([&](OpenBlocks& blocks) { blocks.pacers.push_back(pacer); });
+}
+
+void close_block(const std::shared_ptr<Pacer>& pacer) {
+  edit_blocks([&](OpenBlocks& blocks) { std::erase(blocks.pacers, pacer); });
 }
 
 void open_block(const std::shared_ptr<Rule>& rule) {

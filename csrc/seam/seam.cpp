@@ -80,9 +80,16 @@ at::Tensor forward_kernel(const at::Tensor& input, const at::Tensor& weight,
                                            benchmark, deterministic, cudnn_enabled, allow_tf32);
   };
   if (seam_is_idle()) return stock();
-  const auto blocks = open_blocks();
-  const Origin origin =
-      forward_origin(blocks->rules, !blocks->recorders.empty() || needs_layer(blocks->rules));
+  auto blocks = open_blocks();
+  const auto find_origin = [&] {
+    return forward_origin(blocks->rules, blocks->is_watched() || needs_layer(blocks->rules));
+  };
+  Origin origin = find_origin();
+  if (!blocks->pacers.empty() &&
+      pace(*blocks, origin, forward_clue(origin, input, weight), input)) {
+    blocks = open_blocks();
+    origin = find_origin();
+  }
   leave_for_tag(origin);
   const UnobservedCall inside;
   const Settings settings{
@@ -128,6 +135,7 @@ Gradients backward_kernel(const at::Tensor& grad_output, const at::Tensor& input
   if (seam_is_idle()) return stock();
   const auto blocks = open_blocks();
   const Origin origin = backward_origin(blocks->rules, weight);
+  if (!blocks->pacers.empty()) pace(*blocks, origin, {.in_backward = true}, input);
   if (!origin.rules && blocks->recorders.empty()) return stock();
   leave_for_tag(origin);
   const UnobservedCall inside;

@@ -1,7 +1,6 @@
 #include "seam/visit.h"
 
 #include "aten/device.h"
-#include "aten/label.h"
 #include "record/observer.h"
 #include "record/tap.h"
 
@@ -20,11 +19,34 @@ Outcome unheard_outcome(const Call& call) {
   return outcome;
 }
 
+bool made_by_compiler(const Origin& origin) { return origin.layer && origin.layer->compiling; }
+
 }  // namespace
+
+bool pace(const OpenBlocks& blocks, const Origin& origin, const StepClue& clue,
+          const at::Tensor& input) {
+  if (made_by_compiler(origin)) return false;
+  const int device = input.is_cuda() ? input.get_device() : -1;
+  const bool captured = is_capturing(device);
+  const c10::DimVector sizes(input.sizes());
+  bool told = false;
+  for (const auto& pacer : blocks.pacers) {
+    const auto start = pacer->observe(clue, {sizes.data(), sizes.size()}, device);
+    if (captured) pacer->saw_capture = true;
+    if (!start || captured) continue;
+    pacer->step_begins(*start);
+    told = true;
+  }
+  return told;
+}
 
 Visit::Visit(const OpenBlocks& blocks, const Origin& origin, bool benchmark, const StepClue& clue)
     : blocks_(blocks), origin_(origin), occasion_{origin.layer.get(), benchmark, false, clue} {
   for (const auto& recorder : blocks.recorders) {
+    if (recorder.get() == traced_recorder) {
+      call_mark_ = std::make_unique<TraceMark>("convscope::call");
+      if (!label_) label_ = "";  // the labels tell a call's passes and trials apart
+    }
     if (!recorder->options.nvtx) continue;
     const std::string* name = name_in(recorder->options.names, origin.layer.get());
     label_ = name ? *name : "";
@@ -90,8 +112,19 @@ void Visit::count_unrecordable(const at::Tensor& input) {
 
 void Visit::record(const Call& call, const Outcome& outcome) {
   if (blocks_.recorders.empty()) return;
+  if (made_by_compiler(origin_)) {
+    for (const auto& recorder : blocks_.recorders) {
+      recorder->count_skipped("were made by the compiler, to trace or to tune");
+    }
+    return;
+  }
   occasion_.captured = is_capturing(call.device);
-  for (const auto& recorder : blocks_.recorders) recorder->add(call, outcome, occasion_);
+  for (const auto& recorder : blocks_.recorders) {
+    const auto place = recorder->add(call, outcome, occasion_);
+    if (!call_mark_ || !place || recorder.get() != traced_recorder) continue;
+    const TraceMark row(c10::str("convscope::row ", *place, " ", name_of(call.problem.pass),
+                                 outcome.trials.empty() ? "" : " tuned"));
+  }
 }
 
 }  // namespace convscope

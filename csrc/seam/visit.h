@@ -1,10 +1,16 @@
 // One call passing through the seam: its passes are forced or left to PyTorch, and recorded.
 #pragma once
 
+#include "aten/label.h"
 #include "force/forcing.h"
 #include "seam/blocks.h"
 
 namespace convscope {
+
+// Shows a call to the pacers before it runs. True if one was told that a step begins, after which
+// other blocks may be open.
+bool pace(const OpenBlocks& blocks, const Origin& origin, const StepClue& clue,
+          const at::Tensor& input);
 
 class Visit {
  public:
@@ -24,6 +30,7 @@ class Visit {
   const Origin& origin_;
   Occasion occasion_;
   std::optional<std::string> label_;
+  std::unique_ptr<TraceMark> call_mark_;
   // By pass, where a rule had a say and yet PyTorch is to run it.
   std::array<std::shared_ptr<const Outcome>, 3> left_to_pytorch_;
 };

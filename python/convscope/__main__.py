@@ -5,7 +5,7 @@ import sys
 
 
 def _put_users_folders_last() -> None:
-    """`run` is started among the script's modules, and one may be called `secrets` or `rich`."""
+    """A script is launched from among its modules, and one may be called `secrets` or `rich`."""
     standard, here = os.path.dirname(os.__file__), os.getcwd()
 
     def rank(entry: str) -> tuple[bool, bool]:
@@ -16,7 +16,7 @@ def _put_users_folders_last() -> None:
 
 
 def main() -> None:
-    if sys.argv[1:2] == ["run"]:
+    if sys.argv[1:2] in (["run"], ["explain"]):
         _put_users_folders_last()
     from convscope.cli.main import main as command_line
 

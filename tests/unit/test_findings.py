@@ -75,9 +75,10 @@ def test_changes_are_ranked_and_engines_kept_apart_from_routes():
     assert [(topic, f.saving_us) for topic, f in found.items() if f.change] == [
         ("linear", 70),
         ("routes", 60),
-        ("channels_last", 20),
         ("engines", 10),
     ]
+    layout = found["channels_last"]
+    assert (layout.saving_us, layout.change) == (20, None) and "--channels-last" in layout.test
     assert (
         "nn.Linear(48, 64)" in found["linear"].change
         and "would cost" in found["half_precision"].summary

@@ -16,6 +16,7 @@ from convscope.cli.advise import advise_command
 from convscope.cli.compare import compare_command
 from convscope.cli.diff import diff_command
 from convscope.cli.doctor import doctor_command
+from convscope.cli.explain import explain_command
 from convscope.cli.find import find_command
 from convscope.cli.groups import with_groups
 from convscope.cli.list import list_command
@@ -28,6 +29,7 @@ from convscope.cli.tune import tune_command
 from convscope.errors import Error, InputError
 
 COMMANDS: dict[str, Callable[..., Any]] = {
+    "explain": explain_command,
     "doctor": doctor_command,
     "model": model_command,
     "run": run_command,
@@ -80,7 +82,7 @@ def _run_command(arguments: list[str]) -> int:
     )
     app.callback()(_root)
     for name, command in COMMANDS.items():
-        app.command(name, context_settings=RUN_SETTINGS if name == "run" else None)(
+        app.command(name, context_settings=RUN_SETTINGS if name in ("run", "explain") else None)(
             with_groups(command)
         )
     own_display = warnings.showwarning

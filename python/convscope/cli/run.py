@@ -2,30 +2,22 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 from typer import Argument, Context, Option
 
-from convscope.cli.options import Follow, MaxWorkspace, check_output
+from convscope.cli.options import Follow, check_output
+from convscope.cli.rule_options import RuleOptions
 from convscope.errors import InputError
-
-if TYPE_CHECKING:
-    from convscope.live.request import RuleRequest
+from convscope.values import defaults
 
 FollowCalls = Annotated[bool, Option("--follow-calls", help="Print every call.")]
-
-
-def _rule(text: str, scope: RuleRequest) -> RuleRequest:
-    """`ALGORITHM[@LAYERS[@PASSES]]`. A part that is left out comes from --layers or --passes."""
-    algorithm, layers, passes = [*text.split("@", 2), "", ""][:3]
-    return replace(
-        scope,
-        algorithm=algorithm,
-        layers=(layers,) if layers else scope.layers,
-        passes=passes or scope.passes,
-    )
+Module = Annotated[bool, Option("-m", help="Run a module, as python -m does.")]
+Warmup = Annotated[
+    int | None,
+    Option(help=f"Steps before the profiler starts; {defaults.WARMUP_STEPS} unless given."),
+]
 
 
 def run_command(
@@ -33,10 +25,13 @@ def run_command(
     script: Annotated[
         str, Argument(help="The script, or with -m the module. Its own arguments follow it.")
     ],
-    module: Annotated[bool, Option("-m", help="Run a module, as python -m does.")] = False,
+    *,
+    module: Module = False,
     output: Annotated[
         Path, Option("--output", "-o", help="The recording. Each rank gets its own.")
     ] = Path("convscope.json"),
+    time: Annotated[bool, Option("--time", help="Give each row its GPU time and kernels.")] = False,
+    warmup: Warmup = None,
     follow: Follow = False,
     follow_calls: FollowCalls = False,
     steps: Annotated[
@@ -46,51 +41,18 @@ def run_command(
         float | None, Option(help="Likewise, in seconds from the first convolution.")
     ] = None,
     nvtx: Annotated[bool, Option("--nvtx", help="Label convolutions for profilers.")] = False,
-    force: Annotated[
-        list[str] | None,
-        Option(metavar="ALGORITHM[@LAYERS[@PASSES]]", help="Repeatable; the last wins."),
-    ] = None,
-    ban: Annotated[
-        list[str] | None, Option(metavar="ALGORITHM[@LAYERS[@PASSES]]", help="Repeatable.")
-    ] = None,
-    max_workspace: MaxWorkspace = None,
-    layers: Annotated[
-        list[str] | None, Option(help="A glob on layer names, for the three above.")
-    ] = None,
-    passes: Annotated[
-        str | None, Option("--passes", "--pass", help="Their passes, separated by commas.")
-    ] = None,
-    problems: Annotated[Path | None, Option(help="A file of the problems that they cover.")] = None,
-    fallback: Annotated[
-        bool, Option("--fallback", help="Let PyTorch pick where they cannot be kept.")
-    ] = False,
-    picks: Annotated[Path | None, Option(help="Apply this picks file.")] = None,
-    strict: Annotated[bool, Option("--strict", help="Fail on a problem that has no pick.")] = False,
+    rules: RuleOptions,
     quiet: Annotated[bool, Option("--quiet", "-q", help="Print no table at the end.")] = False,
 ) -> None:
     """Run a script unchanged, and record its convolutions."""
     from convscope.live import ranks
     from convscope.live.launch import Target, launch
-    from convscope.live.request import Request, RuleRequest
+    from convscope.live.request import Request
 
-    if (layers or passes or problems or fallback) and not (force or ban or max_workspace):
-        raise InputError(
-            "--layers, --passes, --problems and --fallback need --force, --ban or --max-workspace."
-        )
-    if strict and not picks:
-        raise InputError("--strict needs --picks.")
+    if warmup is not None and not time:
+        raise InputError("--warmup needs --time.")
     output = ranks.path_for_rank(output)
-    check_output(output, "recording", Path(script), picks, problems)
-
-    scope = RuleRequest(
-        layers=tuple(layers) if layers else None,
-        passes=passes,
-        problems=str(problems.absolute()) if problems else None,
-        fallback=fallback,
-    )
-    bans = [_rule(text, scope) for text in ban or ()]
-    if max_workspace:
-        bans.insert(0, replace(scope, max_workspace=max_workspace))
+    check_output(output, "recording", Path(script), rules.picks, rules.problems)
     request = Request(
         output=str(output.absolute()),
         output_label=str(output),
@@ -99,9 +61,8 @@ def run_command(
         steps=steps,
         seconds=seconds,
         nvtx=nvtx,
-        picks=str(picks.absolute()) if picks else None,
-        strict=strict,
-        bans=tuple(bans),
-        forces=tuple(_rule(text, scope) for text in force or ()),
+        timed=time,
+        warmup=defaults.WARMUP_STEPS if warmup is None else warmup,
     )
-    launch(Target(name=script, is_module=module, arguments=tuple(context.args)), request)
+    target = Target(name=script, is_module=module, arguments=tuple(context.args))
+    launch(target, rules.added_to(request))

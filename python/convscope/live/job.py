@@ -3,19 +3,25 @@
 from __future__ import annotations
 
 import contextlib
+import os
+import shlex
 import threading
 import warnings
 from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from convscope.errors import Error, InputError
 from convscope.live import ranks
 from convscope.live.request import Request, make_recorder, open_rules
 from convscope.live.saver import Saver
 from convscope.native import extension
-from convscope.values.table import printable
+from convscope.values.table import View, printable, text_of
 
-MOST_ROWS_AT_EXIT = 400
+if TYPE_CHECKING:
+    from convscope.live.step_timer import Schedule
+
+STDERR = 2
 
 
 class Job:
@@ -39,8 +45,13 @@ class Job:
         with self._warnings_said():
             open_rules(request, self._blocks)
         self._saver = Saver(self._recorder, Path(request.output), own_imports=own_imports, say=say)
-        self._recorder.native.open()
+        self._recorder.open(self._schedule() if request.timed else None)
         self._saver.start()
+
+    def _schedule(self) -> Schedule:
+        from convscope.live.step_timer import Schedule
+
+        return Schedule(warmup=self._request.warmup, last_step=self._request.steps)
 
     @contextlib.contextmanager
     def _warnings_said(self) -> Iterator[None]:
@@ -60,15 +71,20 @@ class Job:
             self._say("convscope: the program that exec starts is left alone.")
 
     def end(self) -> None:
+        self._recorder.stop_timing()
         self._saver.finish()
         if not self._ended.acquire(blocking=False):
             return
         quiet = self._request.quiet or ranks.launched_rank()
         with self._own_imports:
-            if not quiet and self._recorder.native.row_count() <= MOST_ROWS_AT_EXIT:
-                self._say(str(self._recorder.recording()))
+            if not quiet:
+                self._say(text_of(self._recorder.recording(), self._view()))
             self._announce()
             self._close_blocks()
+
+    def _view(self) -> View:
+        report = shlex.join(["convscope", "report", self._request.output_label, "--top", "all"])
+        return View(fit=os.isatty(STDERR), how_to_see_all=f"`{report}` prints them all.")
 
     def _announce(self) -> None:
         if not self._recorder.native.row_count():
@@ -83,7 +99,8 @@ class Job:
             with self._warnings_said():
                 self._blocks.close()
         except Error as error:  # such as a layer pattern that matched nothing
-            extension.module.fail_unless_failed(
-                status=2 if isinstance(error, InputError) else 1,
-                message=f"convscope: {printable(str(error))}\n",
-            )
+            status = 2 if isinstance(error, InputError) else 1
+            self._fail(status, f"convscope: {printable(str(error))}")
+
+    def _fail(self, status: int, message: str) -> None:
+        extension.module.fail_unless_failed(status=status, message=f"{message}\n")

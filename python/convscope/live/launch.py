@@ -19,6 +19,7 @@ from convscope.errors import InputError
 from convscope.live.recorder import checked_limits
 from convscope.live.request import Request, open_rules
 from convscope.live.startup import sitecustomize as startup
+from convscope.values.units import counted
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -39,6 +40,11 @@ class Target:
             for finder in sys.meta_path
         ):
             raise InputError(f"There is no module {self.name}.")
+
+    def words(self) -> list[str]:
+        """As they follow the options of python, or of convscope."""
+        lead = ["-m"] if self.is_module else ["--"] if self.name.startswith("-") else []
+        return [*lead, self.name, *self.arguments]
 
     def folder(self) -> str:
         """Where its own modules are."""
@@ -89,20 +95,22 @@ def _startup_environment(request: Request, target: Target) -> dict[str, str]:
     return environment | {
         startup.REQUEST: request.to_text(),
         startup.OWN_PATH: os.pathsep.join(map(os.path.abspath, own_path)),
-        startup.ON_FAILURE: "stop" if request.has_rules else "go on",
+        startup.ON_FAILURE: "stop" if request.has_rules or request.explain else "go on",
     }
 
 
-def launch(target: Target, request: Request) -> NoReturn:
-    """Raises for a bad request. Otherwise the script takes over this process and its id."""
+def prepare(target: Target, request: Request) -> tuple[list[str], dict[str, str]]:
+    """The command that starts the script, and its environment. Raises for a bad request."""
     target.check()
     checked_limits(steps=request.steps, seconds=request.seconds)
+    counted("--warmup", request.warmup, least=0)
     environment = _startup_environment(request, target)  # before torch can add to it
     if request.has_rules:
         _rehearse(request)
     command = [sys.executable, *_interpreter_flags()]
-    if target.is_module:
-        command.append("-m")
-    elif target.name.startswith("-"):
-        command.append("--")
-    os.execve(sys.executable, [*command, target.name, *target.arguments], environment)
+    return [*command, *target.words()], environment
+
+
+def launch(target: Target, request: Request) -> NoReturn:
+    """The script takes over this process and its id."""
+    os.execve(sys.executable, *prepare(target, request))

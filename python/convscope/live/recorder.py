@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import threading
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
@@ -11,8 +12,9 @@ import msgspec
 
 from convscope.errors import InputError
 from convscope.live.model_names import ModelNames
+from convscope.live.times import Times
 from convscope.native import extension
-from convscope.values import schema
+from convscope.values import defaults, schema
 from convscope.values.recording import Convolution, Recording
 from convscope.values.units import counted, positive
 from convscope.values.words import Basis
@@ -20,7 +22,10 @@ from convscope.values.words import Basis
 if TYPE_CHECKING:
     from torch import nn
 
+    from convscope.live.step_timer import Schedule, StepTimer
+
 FOLLOW_MODES = (False, True, "calls")
+UNTIMED = Times()
 
 
 class Snapshot(msgspec.Struct, frozen=True):
@@ -82,12 +87,33 @@ class Recorder:
             nvtx=nvtx,
             keep_cudnn_json=keep_cudnn_json,
         )
+        self.timer: StepTimer | None = None
+
+    def open(self, timing: Schedule | None = None) -> None:
+        self.native.open()
+        if timing:
+            from convscope.live.step_timer import StepTimer  # which imports torch
+
+            self.timer = StepTimer(self.native, timing)
+            self.timer.open()
+
+    def stop_timing(self) -> None:
+        """For the job's own thread, since no other can stop the profiler."""
+        if self.timer:
+            self.timer.close()
+
+    def times(self) -> Times:
+        return self.timer.times if self.timer else UNTIMED
+
+    def is_finished(self) -> bool:
+        """It has reached its limit, and no times are still to come."""
+        return self.native.finished() and not (self.timer and self.timer.has_times_to_come)
 
     def snapshot(self) -> Snapshot:
         return msgspec.json.decode(self.native.snapshot_json(), type=Snapshot)
 
     def without_rows(
-        self, snapshot: Snapshot, *, gpus: list[str], rejections: list[str]
+        self, snapshot: Snapshot, times: Times, *, gpus: list[str], rejections: list[str]
     ) -> Recording:
         """`gpus` are the rows' GPUs, and `rejections` say why each missing row is left out."""
         gpus = list(dict.fromkeys(gpus))
@@ -106,25 +132,31 @@ class Recorder:
             notes.append(f"These ran on unlike GPUs: {', '.join(gpus)}.")
         if self.native.finished():
             notes.append(f"The recording reached its limit after {snapshot.steps} steps.")
+        notes += times.notes
+        if times.rows and (untimed := len(snapshot.convolutions) - len(times.rows)):
+            notes.append(
+                f"{untimed} of the rows launched no kernel in the traced steps, and have no time."
+            )
         return Recording(
             environment=dataclasses.replace(self._environment, gpu=" + ".join(gpus) or None),
             basis=Basis.OBSERVED,
             steps=snapshot.steps,
             notes=notes,
+            step=times.step,
         )
 
     def recording(self) -> Recording:
-        snapshot = self.snapshot()
+        times, snapshot = self.times(), self.snapshot()
         rows, gpus, rejections = [], [], []
-        for data in map(parse_row, snapshot.convolutions):
+        for place, data in enumerate(map(parse_row, snapshot.convolutions)):
             try:
-                rows.append(read_row(data))
+                rows.append(times.added_to(read_row(data), place))
             except InputError as error:
                 rejections.append(str(error))
                 continue
             if gpu := gpu_of(data):
                 gpus.append(gpu)
-        heading = self.without_rows(snapshot, gpus=gpus, rejections=rejections)
+        heading = self.without_rows(snapshot, times, gpus=gpus, rejections=rejections)
         return dataclasses.replace(heading, convolutions=rows)
 
 
@@ -169,6 +201,14 @@ for _field in dataclasses.fields(Recording):
     setattr(LiveRecording, _field.name, _live_field(_field.name))
 
 
+def _block_schedule(steps: int | None) -> Schedule:
+    """A block may end after one step, so it has no warm-up unless `steps` promises more."""
+    from convscope.live.step_timer import Schedule
+
+    warmup = defaults.WARMUP_STEPS if steps and steps > defaults.WARMUP_STEPS else 0
+    return Schedule(warmup=warmup, last_step=steps, thread=threading.get_native_id())
+
+
 @contextlib.contextmanager
 def record(
     model: nn.Module | None = None,
@@ -177,18 +217,22 @@ def record(
     steps: int | None = None,
     seconds: float | None = None,
     nvtx: bool = False,
+    timed: bool = False,
 ) -> Iterator[Recording]:
     """Records every convolution in the process, on any thread, while the block is open.
 
     Layers are named within `model`, or else within the outermost module that is running.
     `follow=True` prints each pick to stderr as it is made, and `follow="calls"` every call.
     `steps` and `seconds` end the recording early. `nvtx` labels each convolution for profilers.
+    `timed` gives rows their GPU time and kernels, and the recording its `step`, by running torch's
+    profiler over a few steps. Where that cannot be done they are None, and `notes` says why.
     """
     recorder = Recorder(model, follow=follow, steps=steps, seconds=seconds, nvtx=nvtx)
     recording = LiveRecording(recorder)
-    recorder.native.open()
+    recorder.open(_block_schedule(steps) if timed else None)
     try:
         yield recording
     finally:
         recorder.native.close()
+        recorder.stop_timing()
         recording.settle()

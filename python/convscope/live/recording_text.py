@@ -10,16 +10,25 @@ import msgspec
 from convscope.errors import InputError
 from convscope.live.recorder import Recorder, gpu_of, parse_row, read_row
 from convscope.values import files, schema
+from convscope.values.device_time import RowTime
 from convscope.values.problem import Problem
 
 # These go from the extension to the file as they are, and no other field is derived from them.
-NUMBERS = ("calls", "benchmark_calls", "captured_calls", "first_step", "workspace")
+NUMBERS = (
+    "calls",
+    "benchmark_calls",
+    "captured_calls",
+    "first_step",
+    "workspace",
+    "planning_seconds",
+)
 NO_ROWS = '"convolutions": []'
 
 
 @dataclass(frozen=True, slots=True)
 class _Row:
     source: msgspec.Raw
+    time: RowTime | None
     line: bytes = b""
     gpu: str | None = None
     rejection: str | None = None
@@ -37,7 +46,9 @@ class RecordingText:
         self._rows: dict[int, _Row] = {}  # by place, which a row keeps
         self._patterns: dict[bytes, tuple[Problem, dict[str, Any]]] = {}
 
-    def _as_saved(self, data: dict[str, Any]) -> dict[str, Any]:
+    def _as_saved(self, data: dict[str, Any], time: RowTime | None) -> dict[str, Any]:
+        if time:
+            return dict(schema.to_data(read_row(data).with_time(time)))
         sizes = data["problem"]["input"]
         key = msgspec.json.encode(
             data | dict.fromkeys(NUMBERS) | {"problem": data["problem"] | {"input": len(sizes)}}
@@ -49,25 +60,26 @@ class RecordingText:
         numbers = {name: data[name] for name in NUMBERS}
         return pattern | numbers | {"problem": problem.with_input(sizes).to_dict()}
 
-    def _convert(self, source: msgspec.Raw) -> _Row:
+    def _convert(self, source: msgspec.Raw, time: RowTime | None) -> _Row:
         source = source.copy()  # or it would keep its whole snapshot alive
         data = parse_row(source)
         try:
-            line = msgspec.json.format(msgspec.json.encode(self._as_saved(data)), indent=0)
+            line = msgspec.json.format(msgspec.json.encode(self._as_saved(data, time)), indent=0)
         except InputError as error:
-            return _Row(source, rejection=str(error))
-        return _Row(source, line=line, gpu=gpu_of(data))
+            return _Row(source, time, rejection=str(error))
+        return _Row(source, time, line=line, gpu=gpu_of(data))
 
     def render(self) -> tuple[bytes, int]:
         """The file, and how many rows it has."""
-        snapshot = self._recorder.snapshot()
+        times, snapshot = self._recorder.times(), self._recorder.snapshot()
         for place, source in enumerate(snapshot.convolutions):
-            before = self._rows.get(place)
-            if before is None or before.source != source:
-                self._rows[place] = self._convert(source)
+            before, time = self._rows.get(place), times.rows.get(place)
+            if before is None or before.source != source or before.time is not time:
+                self._rows[place] = self._convert(source, time)
         rows = self._rows.values()
         heading = self._recorder.without_rows(
             snapshot,
+            times,
             gpus=[row.gpu for row in rows if row.gpu],
             rejections=[row.rejection for row in rows if row.rejection],
         )

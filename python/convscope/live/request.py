@@ -11,6 +11,7 @@ import msgspec
 
 from convscope.live import rules
 from convscope.live.recorder import Recorder
+from convscope.values import defaults
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -26,6 +27,13 @@ class RuleRequest:
 
 
 @dataclass(frozen=True, kw_only=True)
+class ExplainRequest:
+    turns_file: str  # where the job reports on the change that it tests
+    channels_last: bool = False
+    keep_going: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
 class Request:
     """It crosses an exec as JSON. Paths are absolute, since the script may change folder."""
 
@@ -36,6 +44,9 @@ class Request:
     steps: int | None = None
     seconds: float | None = None
     nvtx: bool = False
+    timed: bool = False
+    warmup: int = defaults.WARMUP_STEPS
+    explain: ExplainRequest | None = None
     picks: str | None = None
     strict: bool = False
     bans: tuple[RuleRequest, ...] = ()

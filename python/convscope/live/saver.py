@@ -116,15 +116,16 @@ class Saver:
         # Signals are for the script's threads, one of which may be in sigwait.
         signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
         native = self._recorder.native
-        rows, saved_at = 0, -COUNTS_SECONDS
+        rows, step, saved_at = 0, None, -COUNTS_SECONDS
         while not self._finished:
-            if extension.module.sigterm_pending() or native.finished():
+            if extension.module.sigterm_pending() or self._recorder.is_finished():
                 self.finish()
                 return
             extension.module.defer_sigterm()  # again, if the script has put the default back
-            due = NEW_ROWS_SECONDS if native.row_count() > rows else COUNTS_SECONDS
+            is_news = native.row_count() > rows or self._recorder.times().step != step
+            due = NEW_ROWS_SECONDS if is_news else COUNTS_SECONDS
             if native.row_count() and time.monotonic() - saved_at > due:
-                rows = native.row_count()
+                rows, step = native.row_count(), self._recorder.times().step
                 self._save(last=False)
                 saved_at = time.monotonic()
             time.sleep(POLL_SECONDS)

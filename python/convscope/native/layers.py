@@ -11,8 +11,13 @@ from torch import nn
 
 from convscope.native.text import text_for_cpp
 
-ORDINARY, MODULE_CALL, GENERATED = range(3)
+ORDINARY, MODULE_CALL, GENERATED, COMPILER = range(4)
 GENERATED_FILES = ("/_inductor/", "torchinductor", "/_aot_autograd/", "<eval_with_key>")
+# Every compile runs within one of these. Backward graphs are compiled without the first.
+COMPILER_FUNCTIONS = {
+    "_compile": "/torch/_dynamo/convert_frame.py",
+    "compile_fx_inner": "/torch/_inductor/compile_fx.py",
+}
 WRAPPED_UNDER = {
     "DistributedDataParallel": "module",
     "DataParallel": "module",
@@ -43,6 +48,8 @@ def on_change() -> None:
 def classify(code: CodeType) -> int:
     if code in _MODULE_CALLS:
         return MODULE_CALL
+    if (file := COMPILER_FUNCTIONS.get(code.co_name)) and code.co_filename.endswith(file):
+        return COMPILER
     return GENERATED if any(part in code.co_filename for part in GENERATED_FILES) else ORDINARY
 
 

@@ -19,6 +19,9 @@ WORTHWHILE = 0.01
 # The autotuner's picks change from run to run, so a thin margin may be gone next time.
 WORTHWHILE_FOR_BENCHMARK = 0.02
 NAMED_LAYERS = 3
+TEST_PICKS = "convscope explain --picks picks.json SCRIPT"
+TEST_LAYOUT = "convscope explain --channels-last SCRIPT"
+TEST_EDIT = "convscope explain SCRIPT, before and after"
 TUNE_AND_RUN = "convscope tune RECORDING{} -o picks.json; convscope run --picks picks.json SCRIPT"
 
 
@@ -56,11 +59,14 @@ class Advisor:
     def _rows(self) -> list[Convolution]:
         return [row for job in self.jobs for row in job.rows]
 
-    def _offer(self, topic: str, saving: float, gain: str, change: str, no_gain: str) -> Finding:
+    def _offer(
+        self, topic: str, saving: float, *, gain: str, no_gain: str, change: str | None, test: str
+    ) -> Finding:
+        """What touches other operators has no `change`: timing convolutions cannot justify it."""
         if saving > WORTHWHILE * self.step_us:
-            return Finding(topic, gain, saving, change)
+            return Finding(topic, gain, saving, change, test=test)
         cost = (
-            f" It would cost {show_duration(-saving)} a step."
+            f" It would cost them {show_duration(-saving)} a step."
             if -saving > WORTHWHILE * self.step_us
             else ""
         )
@@ -80,7 +86,8 @@ class Advisor:
             "new_problems_per_step": arrivals,
         }
         worth_it = net > WORTHWHILE_FOR_BENCHMARK * self.step_us
-        effect = f"{'saves' if saving >= 0 else 'loses'} {show_duration(abs(saving))} a step"
+        verb = "saves" if saving >= 0 else "costs"
+        effect = f"{verb} the convolutions {show_duration(abs(saving))} a step"
         text = f"it {effect} after {show_duration(upfront)} of tuning"
         if arrivals:
             upkeep = show_duration(arrivals * each_tuning)
@@ -94,10 +101,22 @@ class Advisor:
             text += " Record more steps to see whether new shapes keep arriving."
         is_on = any(map(was_autotuned, self._rows()))
         if worth_it and not is_on:
-            return Finding("benchmark", text, net, "torch.backends.cudnn.benchmark = True", figures)
+            return Finding(
+                "benchmark",
+                text,
+                net,
+                "torch.backends.cudnn.benchmark = True",
+                figures,
+                test=TEST_EDIT,
+            )
         if is_on and -net > WORTHWHILE * self.step_us:
             return Finding(
-                "benchmark", text, -net, "torch.backends.cudnn.benchmark = False", figures
+                "benchmark",
+                text,
+                -net,
+                "torch.backends.cudnn.benchmark = False",
+                figures,
+                test=TEST_EDIT,
             )
         return Finding("benchmark", text, None, None, figures)
 
@@ -134,14 +153,14 @@ class Advisor:
             )
 
         if any("channels_last" in m.variants or copies_spared(m) for m in self.measured):
-            volumes = any(len(job.problem.input) == 5 for job in self.jobs)
-            layout = "memory_format=torch.channels_last" + ("_3d" if volumes else "")
             yield self._offer(
                 "channels_last",
                 self._variant_saving("channels_last") + self._per_step(copies_spared),
-                "Use the channels-last layout, for the model and its input.",
-                f"model.to({layout}); x = x.to({layout})",
-                "channels_last would gain nothing.",
+                gain="The convolutions alone are faster in the other layout. Other layers can "
+                "lose more than that, so change nothing until the step is timed.",
+                no_gain="The convolutions would gain nothing from channels_last.",
+                change=None,
+                test=TEST_LAYOUT,
             )
 
     def half_precision(self) -> Iterator[Finding]:
@@ -149,9 +168,11 @@ class Advisor:
             yield self._offer(
                 "half_precision",
                 self._variant_saving("half_precision"),
-                "Run in bfloat16. That changes the numerics, and the casts are not counted here.",
-                'with torch.autocast("cuda", torch.bfloat16):',
-                "bfloat16 would gain nothing.",
+                gain="The convolutions alone are faster in bfloat16, as under torch.autocast. "
+                "That changes the numerics and adds casts, so time the step with it.",
+                no_gain="The convolutions would gain nothing from bfloat16.",
+                change=None,
+                test=TEST_EDIT,
             )
 
     def determinism(self) -> Finding:
@@ -159,10 +180,11 @@ class Advisor:
             return self._offer(
                 "determinism",
                 self._variant_saving("determinism", lambda m: m.job.problem.deterministic),
-                "Give up determinism, if you can do without it.",
-                "torch.backends.cudnn.deterministic = False; "
+                gain="Give up determinism, if you can do without it.",
+                change="torch.backends.cudnn.deterministic = False; "
                 "torch.use_deterministic_algorithms(False)",
-                "Determinism is on, and costs nothing measurable.",
+                no_gain="Determinism is on, and costs the convolutions nothing measurable.",
+                test=TEST_EDIT,
             )
         cost = -self._variant_saving("determinism")
         amount = (
@@ -170,15 +192,18 @@ class Advisor:
             if cost > WORTHWHILE * self.step_us
             else "nothing measurable"
         )
-        return Finding("determinism", f"Turning determinism on would cost {amount}.", -cost)
+        return Finding(
+            "determinism", f"Turning determinism on would cost the convolutions {amount}.", -cost
+        )
 
     def tuning(self) -> Iterator[Finding]:
         yield self._offer(
             "engines",
             self._per_step(lambda m: m.current - m.best_engine),
-            "Run the fastest cuDNN engine for each problem.",
-            TUNE_AND_RUN.format(" --cudnn-only"),
-            "No cuDNN engine is measurably faster than those that ran.",
+            gain="Run the fastest cuDNN engine for each problem.",
+            no_gain="No cuDNN engine is measurably faster than those that ran.",
+            change=TUNE_AND_RUN.format(" --cudnn-only"),
+            test=TEST_PICKS,
         )
 
         def route_gain(m: Measured) -> float:
@@ -191,10 +216,11 @@ class Advisor:
         yield self._offer(
             "routes",
             self._per_step(route_gain),
-            f"Beyond the best engines, take other routes ({names}) "
+            gain=f"Beyond the best engines, take other routes ({names}) "
             f"for {_layers(r for m in routed for r in m.job.rows)}.",
-            TUNE_AND_RUN.format(""),
-            "No other route is measurably faster than cuDNN's best.",
+            no_gain="No other route is measurably faster than cuDNN's best.",
+            change=TUNE_AND_RUN.format(""),
+            test=TEST_PICKS,
         )
         linear = [m for m in routed if m.route == "route:matmul" and is_linear(m.job.problem)]
         saving = self._per_step(lambda m: m.current - (m.best_route or 0) if m in linear else 0)
@@ -206,6 +232,7 @@ class Advisor:
                 "over patches that do not overlap. Writing it as one is the permanent fix.",
                 saving,
                 f"nn.Linear({math.prod(weight[1:])}, {weight[0]}) on the flattened patches",
+                test=TEST_EDIT,
             )
 
     def inventory(self) -> Iterator[Finding]:
@@ -231,4 +258,4 @@ class Advisor:
             *self.half_precision(),
         ]
         found += [self.determinism(), *self.tuning(), *self.inventory()]
-        return sorted(found, key=lambda f: -(f.saving_us or 0) if f.change else 0)
+        return sorted(found, key=lambda f: (not f.change, -(f.saving_us or 0) if f.test else 0))

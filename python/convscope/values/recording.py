@@ -93,6 +93,7 @@ class Convolution:
     benchmark_calls: the calls made with cudnn.benchmark on.
     captured_calls: the calls captured into a CUDA graph.
     tuning_seconds, trials: what PyTorch's autotuner spent on it, and each Trial.
+    planning_seconds: the host's time in building plans for it, where the heuristic chose.
     cudnn_enabled, depthwise_kernel: these settings of torch.backends.cudnn, at these calls.
     description: the algorithm in words. Left empty, it is derived from the other fields.
     device_us: the mean GPU time of one call, with bias and layout changes, or None if not timed.
@@ -122,6 +123,7 @@ class Convolution:
     description: str = ""
     device_us: float | None = None
     kernels: tuple[Kernel, ...] = ()
+    planning_seconds: float = 0.0
 
     def __post_init__(self) -> None:
         if self.algorithm is not None:

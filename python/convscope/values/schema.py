@@ -30,6 +30,7 @@ NEVER_NEGATIVE = frozenset(
         "busy_us",
         "convolution_us",
         "tuning_seconds",
+        "planning_seconds",
     )
 )
 

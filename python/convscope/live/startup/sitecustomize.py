@@ -118,7 +118,12 @@ class Watcher:
             from convscope.live.job import Job
             from convscope.live.request import Request
 
-            return Job(Request.from_text(self._request), own_imports=own_imports, say=say)
+            request = Request.from_text(self._request)
+            if not request.explain:
+                return Job(request, own_imports=own_imports, say=say)
+            from convscope.live.explained_job import ExplainedJob
+
+            return ExplainedJob(request, own_imports=own_imports, say=say)
 
     def at_exit(self) -> None:
         if os.getpid() != self._owner:

@@ -1,0 +1,56 @@
+// Says that a step begins, before its first convolution runs and on that convolution's thread.
+// A pacer is open only where timing was asked for.
+#pragma once
+
+#include <optional>
+#include <span>
+#include <utility>
+
+#include "aten/process.h"
+#include "record/steps.h"
+
+namespace convscope {
+
+struct StepStart {
+  // Digests of the forward calls of the step that has just ended: of their layers alone, and of
+  // their input sizes too. Steps that do the same work have the same digests.
+  uint64_t layers = 0, sizes = 0;
+  int gpu = -1;  // the last that convolved; negative if none has
+};
+
+// Safe to use from any thread.
+class Pacer {
+ public:
+  virtual ~Pacer() = default;
+
+  // Called with no lock held, and never in a backward, a graph capture or a compile.
+  // It may open and close blocks.
+  virtual void step_begins(const StepStart& start) = 0;
+
+  std::optional<StepStart> observe(const StepClue& clue, std::span<const int64_t> input_sizes,
+                                   int device) {
+    const std::lock_guard lock(state_mutex());
+    if (device >= 0) current_.gpu = device;
+    const int64_t step = counter_.observe(clue);
+    if (clue.in_backward) return std::nullopt;
+    std::optional<StepStart> start;
+    if (std::exchange(step_, step) != step) start = std::exchange(current_, {.gpu = current_.gpu});
+    mix(current_.layers, clue.identity);
+    mix(current_.sizes, clue.identity);
+    mix(current_.sizes, input_sizes);
+    return start;
+  }
+
+  std::atomic<bool> saw_capture = false;  // of a convolution, into a CUDA graph
+
+ private:
+  static void mix(uint64_t& digest, std::span<const int64_t> numbers) {
+    for (int64_t number : numbers) digest = (digest + number + 1) * 0x9E3779B97F4A7C15;
+  }
+
+  StepCounter counter_;
+  StepStart current_;
+  int64_t step_ = 0;
+};
+
+}  // namespace convscope

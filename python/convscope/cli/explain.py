@@ -1,0 +1,97 @@
+"""`convscope explain`."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Argument, Context, Exit, Option
+
+from convscope.cli.options import check_output
+from convscope.cli.rule_options import RuleOptions
+from convscope.cli.run import Module, Warmup
+from convscope.errors import InputError
+from convscope.values import defaults
+
+if TYPE_CHECKING:
+    from convscope.values.explanation import Explanation
+
+SAVED_SUFFIXES = (".json", ".gz")
+
+
+def _show(explanation: Explanation, *, json: bool) -> None:
+    from convscope.values.explanation_text import screen
+    from convscope.values.files import dump_json
+
+    print(dump_json(explanation.to_dict()) if json else screen(explanation))
+
+
+def _is_saved(name: str) -> bool:
+    """A recording or a trace, and so no script."""
+    from convscope.values.traces.stream import is_trace
+
+    path = Path(name)
+    return path.suffix in SAVED_SUFFIXES or (
+        path.suffix != ".py" and path.is_file() and is_trace(path)
+    )
+
+
+def explain_command(
+    context: Context,
+    script: Annotated[
+        str,
+        Argument(help="A script with its own arguments after it, a recording, or a trace."),
+    ],
+    *,
+    module: Module = False,
+    output: Annotated[
+        Path | None, Option("--output", "-o", help="Save the recording. Each rank gets its own.")
+    ] = None,
+    json: Annotated[
+        bool, Option("--json", help="Print only JSON. The script's output goes to stderr.")
+    ] = False,
+    warmup: Warmup = None,
+    keep_going: Annotated[
+        bool, Option("--keep-going", help="Let the script run to its end.")
+    ] = False,
+    seconds: Annotated[
+        float | None, Option(help="End the script after this long, timed or not.")
+    ] = None,
+    channels_last: Annotated[
+        bool, Option("--channels-last", help="Test that layout for the models' weights.")
+    ] = False,
+    rules: RuleOptions,
+) -> None:
+    """Say why a step is slow, and what to try.
+
+    With --channels-last, --picks, --force or --ban, also time the step with and without that.
+    """
+    from convscope.live import ranks
+    from convscope.live.launch import Target
+    from convscope.live.request import Request
+    from convscope.tasks.explain import Launch, explain_file, explain_script
+
+    output = output and ranks.path_for_rank(output)
+    check_output(output, "recording", Path(script), rules.picks, rules.problems)
+    if not module and _is_saved(script):
+        if channels_last or rules.words() or keep_going or (warmup, seconds) != (None, None):
+            raise InputError(f"{script} is no script, so only --json and -o go with it.")
+        if context.args not in ([], ["--json"]):
+            raise InputError(f"Options go before {script}.")
+        _show(explain_file(script, output=output), json=json or bool(context.args))
+        return
+    warmup = defaults.WARMUP_STEPS if warmup is None else warmup
+    launch = Launch(
+        target=Target(name=script, is_module=module, arguments=tuple(context.args)),
+        request=rules.added_to(Request(output="", output_label="", warmup=warmup)),
+        rule_words=tuple(rules.words()),
+        channels_last=channels_last,
+        keep_going=keep_going,
+        seconds=seconds,
+        output=output,
+        stdout_is_ours=json,
+    )
+    explanation, status = explain_script(launch)
+    if not ranks.launched_rank():
+        _show(explanation, json=json)
+    raise Exit(status)

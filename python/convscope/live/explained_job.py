@@ -1,0 +1,85 @@
+"""A script launched by `explain`, which waits outside it and reads the files that it leaves."""
+
+from __future__ import annotations
+
+import _thread
+import contextlib
+import os
+import signal
+import sys
+import time
+from dataclasses import replace
+from multiprocessing import active_children
+
+import msgspec
+
+from convscope.live.changes import Rules
+from convscope.live.experiment import Experiment
+from convscope.live.job import Job
+from convscope.live.saver import POLL_SECONDS
+from convscope.live.step_timer import Schedule
+from convscope.native import extension
+from convscope.values.step_test import Turns
+
+
+class ExplainedJob(Job):
+    """Its rules are a change to test, and hold only during their turns."""
+
+    _experiment: Experiment | None = None
+    _status = 0
+
+    def _schedule(self) -> Schedule:
+        explain = self._request.explain
+        assert explain
+        if self._request.has_rules or explain.channels_last:
+            self._experiment = Experiment(
+                self._recorder,
+                rules=Rules(extension.module.open_rules()),
+                channels_last=explain.channels_last,
+                report=self._report,
+            )
+        if not explain.keep_going:
+            _thread.start_new_thread(self._watch_for_graphs, ())
+        experiment = self._experiment.run if self._experiment else None
+        return replace(super()._schedule(), experiment=experiment, then=self._timing_is_over)
+
+    def _report(self, turns: Turns) -> None:
+        assert self._request.explain
+        path = os.fsencode(self._request.explain.turns_file)
+        extension.module.write_privately(path=path + b".new", data=msgspec.json.encode(turns))
+        os.replace(path + b".new", path)
+
+    def _watch_for_graphs(self) -> None:
+        """Once a job replays a graph, no step of it is seen again."""
+        signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
+        while not (self._recorder.timer and self._recorder.timer.saw_capture()):
+            time.sleep(POLL_SECONDS)
+        self._timing_is_over()
+
+    def _timing_is_over(self) -> None:
+        assert self._request.explain
+        if self._request.explain.keep_going:
+            self._saver.finish()
+            return
+        # Not by an exception, on which a script may save a checkpoint over a good one.
+        try:
+            self.end()
+            for stream in (sys.stdout, sys.stderr):
+                with contextlib.suppress(Exception):
+                    stream.flush()
+            for child in active_children():  # such as a DataLoader's workers
+                child.terminate()
+        finally:
+            os._exit(self._status)
+
+    def _announce(self) -> None:
+        """`explain` does the talking."""
+
+    def _close_blocks(self) -> None:
+        if self._experiment and self._experiment.has_run:  # or no rule has had its chance to match
+            super()._close_blocks()
+
+    def _fail(self, status: int, message: str) -> None:
+        self._status = status
+        self._say(message)
+        extension.module.fail_unless_failed(status=status, message="")

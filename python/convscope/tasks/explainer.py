@@ -1,0 +1,127 @@
+"""From a recording to an explanation. Pure arithmetic, so it can be tested on made-up rows."""
+
+from __future__ import annotations
+
+import itertools
+from collections import Counter, defaultdict
+from collections.abc import Callable, Hashable, Sequence
+
+from convscope.tasks.suggestions import Commands, suggestions_for
+from convscope.values.explanation import BUSY_SHARE, Explanation, LayerGroup, Limit, Preparation
+from convscope.values.problem import flops
+from convscope.values.recording import Convolution, Recording, layer_label, shape_label
+from convscope.values.step_costs import Cost, step_costs
+from convscope.values.step_test import StepTest
+from convscope.values.words import Bound, KernelKind
+
+# A shape that arrives in one late step may be a last, short batch. In two, it is a pattern.
+RECURRING_STEPS = 2
+
+
+def folded_name(names: Sequence[str]) -> str:
+    """Such as `layer3.*.conv2`, or `*` if they have nothing in common."""
+    paths = [name.split(".") for name in names]
+
+    def folded(columns: Sequence[Sequence[str]]) -> list[str]:
+        return [parts[0] if len(set(parts)) == 1 else "*" for parts in columns]
+
+    starts = folded(list(zip(*paths, strict=False)))
+    if len(set(map(len, paths))) == 1:
+        return ".".join(starts)
+    start = list(itertools.takewhile("*".__ne__, starts))
+    ends = folded(list(zip(*(path[len(start) :][::-1] for path in paths), strict=False)))
+    return ".".join([*start, "*", *reversed(list(itertools.takewhile("*".__ne__, ends)))])
+
+
+def _filter_of(cost: Cost) -> Hashable:
+    row = cost.row
+    if not isinstance(row, Convolution):
+        return row.weight or row.description
+    return row.problem.weight, row.problem.stride, row.problem.groups, row.problem.transposed
+
+
+def _weight(cost: Cost) -> float:
+    if cost.time_us is not None:
+        return cost.time_us
+    return cost.row.calls * (flops(cost.row.problem) if isinstance(cost.row, Convolution) else 1)
+
+
+def _group(costs: Sequence[Cost], total: float, *, with_model: bool) -> LayerGroup:
+    alike: dict[Hashable, list[Cost]] = defaultdict(list)
+    bounds: dict[Bound, float] = defaultdict(float)
+    for cost in costs:
+        alike[shape_label(cost.row), cost.row.pass_, cost.row.description].append(cost)
+        if cost.floor:
+            bounds[cost.floor.bound] += cost.floor.time_us
+    row = max(alike.values(), key=lambda some: sum(map(_weight, some)))[0].row
+    named = [cost.row for cost in costs if cost.row.layer is not None]
+    names = tuple(dict.fromkeys(layer_label(row, with_model) for row in named))
+    name = folded_name(names) if names else layer_label(row)
+    if not name.strip("*."):
+        name = f"{layer_label(row, with_model)} and others"
+    weight = sum(map(_weight, costs))
+    has_floor = all(cost.floor for cost in costs)
+    return LayerGroup(
+        name=name,
+        layers=names,
+        shape=shape_label(row),
+        pass_=row.pass_,
+        description=row.description,
+        algorithm=row.algorithm if isinstance(row, Convolution) else None,
+        share=weight / total if total else 0.0,
+        time_us=None if costs[0].time_us is None else weight,
+        floor_us=sum(bounds.values()) if has_floor else None,
+        bound=max(bounds, key=bounds.__getitem__) if has_floor else None,
+    )
+
+
+def _groups(recording: Recording, costs: Sequence[Cost]) -> list[LayerGroup]:
+    by_filter: dict[Hashable, list[Cost]] = defaultdict(list)
+    for cost in costs:
+        by_filter[_filter_of(cost)].append(cost)
+    total = sum(map(_weight, costs))
+    several_models = len({row.model for row in recording if row.layer is not None}) > 1
+    groups = [_group(some, total, with_model=several_models) for some in by_filter.values()]
+    return sorted(groups, key=lambda group: -group.share)
+
+
+def _kinds(costs: Sequence[Cost]) -> dict[KernelKind, float]:
+    kinds: Counter[KernelKind] = Counter()
+    for cost in costs:
+        kinds.update(cost.kinds)
+    return dict(kinds.most_common())
+
+
+def _preparation(recording: Recording, seconds: Callable[[Convolution], float]) -> Preparation:
+    """What is still new in the second half of the recording is taken to keep coming."""
+    half = (recording.steps + 1) // 2
+    late = [row for row in recording if half < row.first_step <= recording.steps and seconds(row)]
+    recurs = len({row.first_step for row in late}) >= RECURRING_STEPS
+    return Preparation(
+        total_us=1e6 * sum(map(seconds, recording)),
+        each_step_us=1e6 * sum(map(seconds, late)) / (recording.steps - half) if recurs else 0.0,
+    )
+
+
+def explanation_of(
+    recording: Recording, commands: Commands, test: StepTest | None = None
+) -> Explanation:
+    costs, step, limit = step_costs(recording), recording.step, None
+    if step:
+        limit = Limit.GPU if step.busy_us >= BUSY_SHARE * step.wall_us else Limit.HOST
+    explanation = Explanation(
+        environment=recording.environment,
+        basis=recording.basis,
+        steps=recording.steps,
+        step=step,
+        limit=limit,
+        test=test,
+        layers=_groups(recording, costs),
+        kinds=_kinds(costs),
+        autotuning=_preparation(recording, lambda row: row.tuning_seconds),
+        planning=_preparation(recording, lambda row: row.planning_seconds),
+        suggestions=[],
+        notes=list(recording.notes),
+    )
+    explanation.suggestions = suggestions_for(explanation, costs, commands)
+    return explanation

@@ -1,0 +1,162 @@
+"""What to try on a step. Nothing is recommended unless the step was timed with it."""
+
+from __future__ import annotations
+
+import shlex
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from convscope.values.explanation import Explanation, Limit, Suggestion
+from convscope.values.problem import Problem
+from convscope.values.recording import Convolution
+from convscope.values.step_costs import Cost
+from convscope.values.step_test import StepTest, Verdict
+from convscope.values.words import Basis, KernelKind
+
+WORTH_TRYING = 0.03  # of the step; a bound is seldom reached, and a test resolves about 1%
+RECORDING, PICKS = "run.json", "picks.json"
+TUNING_SECONDS = 60  # the heaviest problems go first, so this gets most of what there is
+
+
+@dataclass(frozen=True, kw_only=True)
+class Commands:
+    """How to name the job in a command, and what this run of it has tested."""
+
+    recording: str | None = None
+    script: tuple[str, ...] = ("SCRIPT",)
+    options: tuple[str, ...] = ()
+    tested_rules: tuple[str, ...] = ()
+    tested_layout: bool = False
+
+    def explain(self, *options: str) -> str:
+        return shlex.join(["convscope", "explain", *self.options, *options, *self.script])
+
+    def run_with_rules(self) -> str:
+        return shlex.join(["convscope", "run", *self.tested_rules, *self.script])
+
+    def tune_and_test(self) -> tuple[str, ...]:
+        save = () if self.recording else (self.explain("-o", RECORDING),)
+        tune = ["tune", self.recording or RECORDING, "--budget", str(TUNING_SECONDS), "-o", PICKS]
+        return (*save, shlex.join(["convscope", *tune]), self.explain("--picks", PICKS))
+
+
+def _shaped(costs: Sequence[Cost]) -> list[tuple[Cost, Problem]]:
+    return [(cost, cost.row.problem) for cost in costs if isinstance(cost.row, Convolution)]
+
+
+def _above_floor(cost: Cost) -> float:
+    """Without the bias, which is the same under every algorithm."""
+    own = (cost.time_us or 0) - cost.kinds.get(KernelKind.BIAS, 0)
+    return max(own - (cost.floor.time_us if cost.floor else 0), 0)
+
+
+def _conversion(costs: Sequence[Cost]) -> str:
+    dimensions = {len(problem.input) - 2 for _, problem in _shaped(costs)}
+    if dimensions >= {2, 3}:  # which model.to refuses
+        return "torch.nn.utils.convert_conv2d_weight_memory_format and its conv3d twin"
+    return f"model.to(memory_format=torch.channels_last{'_3d' if 3 in dimensions else ''})"
+
+
+def _adoption(test: StepTest, costs: Sequence[Cost], commands: Commands) -> Suggestion:
+    steps = []
+    if commands.tested_layout:
+        steps.append(f"Add {_conversion(costs)} where the model is made.")
+    if commands.tested_rules:
+        steps.append("Run the job this way:")
+    return Suggestion(
+        topic="tested",
+        summary=" ".join(steps),
+        basis=Basis.MEASURED,
+        saving_us=test.without_us - test.with_us,
+        commands=(commands.run_with_rules(),) if commands.tested_rules else (),
+    )
+
+
+def _for_the_host(explanation: Explanation, commands: Commands) -> Iterator[Suggestion]:
+    step, again = explanation.step, (commands.explain(),)
+    if step is None:
+        return
+    idle = step.wall_us - step.busy_us
+    tuning, planning = explanation.autotuning.each_step_us, explanation.planning.each_step_us
+    if tuning:
+        yield Suggestion(
+            topic="benchmark",
+            summary="Each new shape is autotuned. Try cudnn.benchmark = False, and compare:",
+            saving_us=min(tuning, step.wall_us - step.convolution_us),
+            commands=again,
+        )
+    if planning:
+        yield Suggestion(
+            topic="shapes",
+            summary="Each new shape is planned. Try padding inputs to a few sizes, and compare:",
+            saving_us=min(planning, idle),
+            commands=again,
+        )
+    if explanation.limit == Limit.HOST:
+        yield Suggestion(
+            topic="host",
+            summary="The GPU waits for the host. Look at data loading and at calls that wait, such "
+            "as .item(); or try a larger batch or torch.compile. Then compare:",
+            saving_us=idle - tuning - planning,
+            commands=again,
+        )
+
+
+def _for_the_kernels(costs: Sequence[Cost], commands: Commands) -> Iterator[Suggestion]:
+    shaped, again = _shaped(costs), (commands.explain(),)
+    if "--picks" not in commands.tested_rules:
+        yield Suggestion(
+            topic="tune",
+            summary="Look for faster algorithms, and test them on the step:",
+            saving_us=sum(_above_floor(cost) for cost, _ in shaped),
+            commands=commands.tune_and_test(),
+        )
+    eager = [
+        (cost, problem)
+        for cost, problem in shaped
+        if isinstance(cost.row, Convolution) and not cost.row.compiled
+    ]
+    # In that layout, cuDNN takes over from PyTorch's own depthwise kernels.
+    layout_us = sum(
+        _above_floor(cost) if problem.groups > 1 else cost.kinds.get(KernelKind.LAYOUT, 0)
+        for cost, problem in eager
+        if problem.layout == "contiguous" and len(problem.input) > 3
+    )
+    if not commands.tested_layout:
+        yield Suggestion(
+            topic="channels_last",
+            summary="Test the other layout. It spares transposes, but can slow the other "
+            "layers by more, so change nothing until the step is timed:",
+            saving_us=layout_us,
+            commands=(commands.explain("--channels-last"),),
+        )
+    yield Suggestion(
+        topic="bias",
+        summary="Biases take kernels of their own. Try torch.compile to fuse them, and compare:",
+        saving_us=sum(cost.kinds.get(KernelKind.BIAS, 0) for cost, _ in eager),
+        commands=again,
+    )
+    yield Suggestion(
+        topic="half_precision",
+        summary="If the numerics allow it, try torch.autocast in place of float32, and compare:",
+        # Against TF32, half precision halves the floor.
+        saving_us=sum(
+            max((cost.time_us or 0) - (cost.floor.time_us / 2 if cost.floor else 0), 0)
+            for cost, problem in shaped
+            if problem.dtype == "float32"
+        ),
+        commands=again,
+    )
+
+
+def suggestions_for(
+    explanation: Explanation, costs: Sequence[Cost], commands: Commands
+) -> list[Suggestion]:
+    """What was measured to pay comes first, and then the rest by the most that each could save."""
+    test, step = explanation.test, explanation.step
+    adopted = [_adoption(test, costs, commands)] if test and test.verdict == Verdict.FASTER else []
+    if step is None:
+        return adopted
+    untested = [*_for_the_host(explanation, commands), *_for_the_kernels(costs, commands)]
+    worthwhile = [s for s in untested if s.saving_us > WORTH_TRYING * step.wall_us]
+    return adopted + sorted(worthwhile, key=lambda suggestion: -suggestion.saving_us)

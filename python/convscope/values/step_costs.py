@@ -1,0 +1,42 @@
+"""What each row of a recording costs in one step."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field, replace
+
+from convscope.values.floor import Floor, ceilings_of, floor
+from convscope.values.kernels import time_by_kind
+from convscope.values.recording import Convolution, Recording, Unshaped
+from convscope.values.words import KernelKind
+
+
+@dataclass(frozen=True)
+class Cost:
+    """Times are those of all the row's calls in a step."""
+
+    row: Convolution | Unshaped
+    time_us: float | None = None
+    kinds: dict[KernelKind, float] = field(default_factory=dict)
+    floor: Floor | None = None
+
+
+def step_costs(recording: Recording) -> list[Cost]:
+    """Of the timed rows, which add up to the step's convolution time; or else of all, untimed."""
+    rows = recording.all_rows()
+    timed = [row for row in rows if row.total_us]
+    if not timed:
+        return [Cost(row) for row in rows]
+    total = sum(row.total_us or 0 for row in timed)
+    step = recording.step
+    scale = step.convolution_us / total if step else 1 / max(recording.steps, 1)
+    costs = []
+    for row in timed:
+        calls, least = row.calls * scale, None
+        if isinstance(row, Convolution) and (
+            ceilings := ceilings_of(recording.environment.gpu, row.problem)
+        ):
+            each = floor(row.problem, ceilings)
+            least = replace(each, time_us=calls * each.time_us)
+        kinds = {kind: calls * us for kind, us in time_by_kind(row.kernels).items()}
+        costs.append(Cost(row, calls * (row.device_us or 0), kinds, least))
+    return costs

@@ -1,0 +1,140 @@
+"""`explain` on real scripts, and what timing does where there is no GPU."""
+
+import json
+
+import pytest
+import torch
+import torch.utils.checkpoint
+from torch import nn
+
+import convscope
+from convscope.live.changes import ChannelsLast
+from convscope.live.step_clock import period_of
+from convscope.native import extension
+from helpers import net_and_input, python
+
+JOB = """
+import sys, time, torch
+device, steps = sys.argv[1], int(sys.argv[2])
+model = torch.nn.Sequential(torch.nn.Conv2d(3, 8, 3), torch.nn.Conv2d(8, 8, 3)).to(device)
+x = torch.randn(2, 3, 16, 16, device=device)
+print("the script speaks")
+try:
+    for step in range(steps):
+        output = model(x)
+        output.sum().backward()
+        {more}
+finally:
+    open("checkpoint", "w").write(str(step))
+"""
+
+
+def explain(folder, *options, device="cpu", steps=10**6, more=""):
+    (folder / "job.py").write_text(JOB.format(more=more))
+    done = python(
+        "-m", "convscope", "explain", "--json", *options, "job.py", device, steps, cwd=folder
+    )
+    assert "the script speaks" in done.stderr
+    return done.returncode, json.loads(done.stdout)
+
+
+def test_the_script_is_ended_before_it_can_save_anything(tmp_path, device):
+    status, answer = explain(tmp_path, "-o", "run.json", device=device)
+    saved = convscope.load(tmp_path / "run.json")
+    assert status == 0 and not (tmp_path / "checkpoint").exists()
+    assert {row.calls for row in saved} == {saved.steps} and saved.steps < 10
+    assert {group["name"] for group in answer["layers"]} == {"0", "1"}
+    assert (answer["step"] is None) == (device == "cpu") == ("GPU" in " ".join(answer["notes"]))
+
+
+def test_a_layout_is_judged_by_the_whole_step_and_then_undone(tmp_path, device):
+    more = "time.sleep(0.01 if output.is_contiguous() else 0.05); last = output.is_contiguous()"
+    more += "; assert last or step < 148"
+    options = ("--channels-last", "--keep-going", "-o", "run.json")
+    status, answer = explain(tmp_path, *options, device=device, steps=150, more=more)
+    assert (status, answer["test"]["verdict"]) == (0, "slower")
+    assert (tmp_path / "checkpoint").read_text() == "149"
+    assert not any(suggestion["basis"] == "measured" for suggestion in answer["suggestions"])
+    assert {row.problem.layout for row in convscope.load(tmp_path / "run.json")} == {"contiguous"}
+
+
+def test_a_rule_holds_only_in_its_turns_and_is_blamed_for_a_failure(tmp_path, device):
+    status, answer = explain(tmp_path, "--force", "route:crop", device=device)
+    assert (status, answer["test"], answer["steps"]) == (1, None, 4)
+    assert "while --force route:crop was on" in answer["notes"][0]
+
+
+def test_a_script_that_ends_early_gets_what_can_be_said(tmp_path, device):
+    status, answer = explain(tmp_path, "--channels-last", device=device, steps=2)
+    assert (status, answer["steps"], len(answer["layers"])) == (1, 2, 2)
+    assert "not tested" in answer["notes"][0] and "Nothing was timed" in answer["notes"][1]
+
+
+def test_a_module_that_never_convolves(tmp_path):
+    (tmp_path / "idle.py").write_text("import time; time.sleep(100)")
+    done = python("-m", "convscope", "explain", "--seconds", "0.5", "-m", "idle", cwd=tmp_path)
+    assert done.stdout.startswith("No convolution was seen") and "0.5 seconds" in done.stdout
+
+
+def test_without_a_gpu_times_are_null_with_the_reason():
+    model, x = net_and_input("cpu")
+    with convscope.record(model, timed=True) as recording:
+        for _ in range(6):
+            model(x).sum().backward()
+    assert recording.step is None and {(row.calls, row.device_us) for row in recording} == {
+        (6, None)
+    }
+    assert "no convolution ran on a GPU" in recording.notes[0]
+
+
+def test_a_step_is_announced_before_its_first_convolution_and_never_in_a_backward(device):
+    model, x = net_and_input(device)
+    calls_before = []
+    with convscope.record() as recording:
+        pacer = extension.module.Pacer(
+            lambda _: calls_before.append(sum(r.calls for r in recording))
+        )
+        pacer.open()
+        for _ in range(3):
+            torch.utils.checkpoint.checkpoint(model, x, use_reentrant=False).sum().backward()
+        pacer.close()
+    each = sum(row.calls for row in recording) // 3
+    assert calls_before == [0, each, 2 * each]
+
+
+@pytest.mark.parametrize(
+    ("laps", "period"), [("a", None), ("aa", 1), ("bbab", None), ("bbabba", 3), ("ababa", 2)]
+)
+def test_periods(laps, period):
+    assert period_of(laps) == period
+
+
+def test_switching_layouts_does_not_change_training(device):
+    def train(switches):
+        torch.manual_seed(0)
+        model = nn.Conv2d(4, 4, 3).to(device, torch.float64)
+        optimizer = torch.optim.Adam(model.parameters(), fused=True)
+        x, layout = torch.randn(2, 4, 8, 8).to(device, torch.float64), ChannelsLast()
+        for step in range(6):
+            if step in switches:
+                layout.switch(switches[step])
+                assert model.weight.is_contiguous() != switches[step]
+            model(x).square().sum().backward()
+            optimizer.step()
+        return model.weight
+
+    torch.testing.assert_close(train({2: True, 4: False}), train({}))
+
+
+def test_calls_that_a_compiler_makes_are_not_the_jobs():
+    def tuning_backend(graph, inputs):
+        for _ in range(7):
+            torch.conv1d(torch.ones(1, 1, 9), torch.ones(1, 1, 3))
+        return graph.forward
+
+    model, x = net_and_input("cpu")
+    call = torch.compile(model, backend=tuning_backend)
+    with convscope.record() as recording, torch.no_grad():
+        call(x), call(x)
+    assert recording.steps == 2 and {row.calls for row in recording} <= {2, 4}
+    assert recording.notes[0].startswith("7 calls were made by the compiler")
