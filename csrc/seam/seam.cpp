@@ -10,6 +10,7 @@
 #include <torch/library.h>
 
 #include "aten/call_cache.h"
+#include "aten/silence.h"
 #include "aten/versions.h"
 #include "record/tap.h"
 #include "seam/displaced.h"
@@ -215,11 +216,6 @@ struct TaggingKernel<Operator, Result(Parameters...)> {
   }
 };
 
-// Swallows the dispatcher's notice that a kernel is being overridden.
-struct SilentWarnings final : c10::WarningHandler {
-  void process(const c10::Warning&) override {}
-};
-
 template <class Operator, class Kernel>
 void register_kernel(c10::DispatchKey key, Kernel kernel, DisplacedKernel& displaced) {
   displaced.remember(Operator::name, key);
@@ -235,8 +231,7 @@ void register_tagging_kernel(bool cuda) {
 }
 
 void register_kernels() {
-  SilentWarnings silent;
-  const c10::WarningUtils::WarningHandlerGuard guard(&silent);
+  SilentWarnings silent;  // the dispatcher gives notice that a kernel is being overridden
   for (const bool cuda : {false, true}) {
     const auto key = cuda ? c10::DispatchKey::CUDA : c10::DispatchKey::CPU;
     register_kernel<at::_ops::_convolution>(key, TORCH_FN(forward_kernel), displaced_forward[cuda]);

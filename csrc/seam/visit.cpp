@@ -1,6 +1,7 @@
 #include "seam/visit.h"
 
 #include "aten/device.h"
+#include "aten/silence.h"
 #include "record/observer.h"
 #include "record/tap.h"
 
@@ -34,6 +35,9 @@ bool pace(const OpenBlocks& blocks, const Origin& origin, const StepClue& clue,
     const auto start = pacer->observe(clue, {sizes.data(), sizes.size()}, device);
     if (captured) pacer->saw_capture = true;
     if (!start || captured) continue;
+    // A profiler that is stopped here warns of the operators around this call, which are still
+    // open.
+    SilentWarnings silent;
     pacer->step_begins(*start);
     told = true;
   }

@@ -183,6 +183,20 @@ while True:
 """
 
 
+def test_a_job_that_makes_warnings_errors_gets_none():
+    run_code(
+        """
+        import convscope, torch, warnings
+        model, x = torch.nn.Conv2d(8, 8, 3).cuda(), torch.randn(8, 8, 64, 64, device="cuda")
+        warnings.simplefilter("error")
+        with convscope.record(timed=True) as recording:
+            for _ in range(8):
+                model(x).sum().backward()
+        assert recording.step
+        """
+    )
+
+
 def test_run_saves_the_times_of_a_distributed_job(tmp_path):
     (tmp_path / "job.py").write_text(DISTRIBUTED.format(folder=tmp_path))
     done = python("-m", "convscope", "run", "--time", "job.py", cwd=tmp_path)

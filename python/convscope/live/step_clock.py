@@ -12,7 +12,8 @@ from dataclasses import dataclass
 
 import torch
 
-LONGEST_CYCLE = 12  # laps; a job that has not repeated itself by then is taken to be irregular
+# The warm-up and the trace each wait this many laps for a job to repeat itself.
+LONGEST_CYCLE = 12
 
 
 class Mark:

@@ -152,7 +152,7 @@ class StepTimer:
             done, period = len(clock.laps) - first, clock.period()
             slow = may_hurry and clock.host_seconds(max(first, 1)) > STAGE_SECONDS
             if period is None and len(clock.laps) > 2:
-                enough = slow or done >= max(laps, 2 * LONGEST_CYCLE)
+                enough = slow or done >= max(laps, LONGEST_CYCLE)
             else:
                 cycle = period or 1
                 enough = (slow or done >= laps) and not done % cycle

@@ -98,11 +98,12 @@ def _timed_call(inside: Sequence[Event], launched: Sequence[_Launched]) -> Timed
         # What precedes a run, such as a copy into its layout, is done for it.
         run = next((run for run in runs if when_ns <= run.event.end_ns), runs[-1] if runs else None)
         operator = _operator_at(when_ns, inside)
-        if run and _holds(run.event, when_ns):
-            if run.pass_ in tuned and run is not last_runs[run.pass_]:
-                continue  # one of the autotuner's trials
-            if operator in _ADDING_OPERATORS and not run.is_pytorchs:
-                operator = ""  # a route's own sum, and no bias
+        in_tuning = run and run.pass_ in tuned and when_ns < last_runs[run.pass_].event.start_ns
+        if in_tuning and not operator:
+            continue  # one of the autotuner's trials, or its preparations
+        in_route = run and not run.is_pytorchs and _holds(run.event, when_ns)
+        if in_route and operator in _ADDING_OPERATORS:
+            operator = ""  # its own sum, and no bias
         pass_ = run.pass_ if run and last_runs.keys() == rows.keys() else None
         launches.append(launch._replace(operator=operator, pass_=pass_))
     return TimedCall(rows, launches)

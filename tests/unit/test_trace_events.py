@@ -1,0 +1,53 @@
+"""The profiler's raw events for three training steps on an H100, the first of them autotuned.
+
+The model is a 3x3, a GELU, a depthwise 5x5 and a 3x3. Expected times are sums of the durations of
+the kernels, picked out by name and order.
+"""
+
+import gzip
+import json
+from pathlib import Path
+
+import pytest
+
+from convscope.live.trace_events import Event, Place, traced_laps
+from convscope.values.device_time import row_times
+from convscope.values.kernels import time_by_kind
+
+SAMPLE = Path(__file__).parents[1] / "samples" / "profiler-events.json.gz"
+FIRST_FORWARD, LAST_DATA, LAST_FILTER, DEPTHWISE_DATA, DEPTHWISE_FILTER = 0, 3, 4, 5, 6
+
+
+@pytest.fixture(scope="module")
+def events():
+    return [Event(*fields) for fields in json.loads(gzip.decompress(SAMPLE.read_bytes()))]
+
+
+def test_kernels_go_to_their_row_and_kind(events):
+    laps = traced_laps(events)
+    times = row_times(laps[2].calls)
+    assert [len(lap.calls) for lap in laps] == [6, 6, 6] and len(laps[2].launches) == 46
+    for row, kinds in {
+        FIRST_FORWARD: {"layout": 7.295, "convolution": 10.72, "bias": 4.672},
+        LAST_DATA: {"layout": 12.289, "convolution": 10.432},
+        LAST_FILTER: {"layout": 11.552, "other": 1.505, "convolution": 17.92, "bias": 7.681},
+        DEPTHWISE_DATA: {"convolution": 21.632},
+        DEPTHWISE_FILTER: {"convolution": 40.864, "bias": 9.855},
+    }.items():
+        assert time_by_kind(times[row].kernels) == pytest.approx(kinds, abs=0.002)
+
+
+def test_the_autotuners_trials_count_only_as_busy_time(events):
+    tuned, _, steady = traced_laps(events)
+    assert len(tuned.launches) > 5 * len(steady.launches)
+    assert [[k.name for k in call.launches] for call in tuned.calls] == [
+        [k.name for k in call.launches] for call in steady.calls
+    ]
+
+
+def test_a_copy_that_another_thread_makes_during_a_call_is_not_the_calls(events):
+    now = max(event.start_ns for event in events if event.name == "convscope::call") + 1
+    host = Event("cudaMemcpyAsync", Place.HOST, now, now + 1, 10**9, 0, thread=1, resource=12345)
+    copy = host._replace(name="Memcpy HtoD", place=Place.GPU, resource=0)
+    before, after = traced_laps(events)[2], traced_laps([*events, host, copy])[2]
+    assert len(after.launches) == len(before.launches) + 1 and after.calls == before.calls
