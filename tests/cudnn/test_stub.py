@@ -48,4 +48,7 @@ def test_the_stub_and_the_module_have_the_same_names_and_signatures():
         assert set(methods) - {"__init__"} == public_names(real), name
         assert [base.id for base in node.bases] in ([], [real.__base__.__name__])
         for method, definition in methods.items():
+            if isinstance(getattr(real, method), property):
+                assert list(map(ast.unparse, definition.decorator_list)) == ["property"], method
+                continue
             assert stub_signature(definition) == real_signature(getattr(real, method)), method

@@ -58,6 +58,7 @@ class RecordingText:
             self._patterns[key] = row.problem, schema.to_data(row)
         problem, pattern = self._patterns[key]
         numbers = {name: data[name] for name in NUMBERS}
+        numbers["planning_seconds"] = float(data["planning_seconds"])  # the extension writes 0
         return pattern | numbers | {"problem": problem.with_input(sizes).to_dict()}
 
     def _convert(self, source: msgspec.Raw, time: RowTime | None) -> _Row:
