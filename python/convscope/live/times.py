@@ -64,7 +64,7 @@ class Evidence:
 
     def _traced_step(self, cycle: Sequence[int]) -> Step:
         laps = [self.traced[place] for place in cycle]
-        own = (k for lap in laps for call in lap.calls for k in call.launches)
+        own = (k for lap in laps for call in lap.calls if call.rows for k in call.launches)
         return step_of(
             self._wall_us(cycle),
             (k for lap in laps for k in lap.launches if k.device == self.gpu),
