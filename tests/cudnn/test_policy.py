@@ -8,7 +8,14 @@ import convscope
 from convscope import Problem
 
 PROBLEM = Problem((32, 64, 56, 56), (64, 64, 3, 3), padding=1, dtype="float16")
+# Each cuDNN version lists the faulty engine for one of these, at least.
 VOLUME = Problem((2, 32, 16, 16, 16), (32, 32, 3, 3, 3), dtype="bfloat16", pass_="backward_data")
+VOLUMES = [
+    VOLUME,
+    VOLUME.replace(
+        input=(2, 64, 16, 32, 32), weight=(64, 64, 3, 3, 3), padding=1, layout="channels_last"
+    ),
+]
 
 
 def listed(problem=PROBLEM, **options):
@@ -54,7 +61,7 @@ def test_a_rule_on_knobs_bans_those_alone(errata):
 
 def test_a_file_that_cannot_be_read_leaves_the_built_in_bans(errata, monkeypatch):
     def faulty_engine_allowed():
-        return {c.allowed for c in listed(VOLUME) if c.id.engine == 23}
+        return {c.allowed for volume in VOLUMES for c in listed(volume) if c.id.engine == 23}
 
     errata()
     assert faulty_engine_allowed() == {True}

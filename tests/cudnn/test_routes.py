@@ -86,6 +86,12 @@ def test_route_returns_what_pytorch_would(device, route, share):
             assert all(size == 1 or a == b for size, a, b in pairs), str(problem)
 
 
+def on_native(route):
+    """The id with PyTorch's own kernel for its inner convolution, where it has one."""
+    problem = next(problems_for(route, "cpu", 1))
+    return next(e["id"] for e in offers(problem, "cpu") if e["id"].partition("/")[0] == route)
+
+
 def results_and_reach(problem, device, rng):
     """Each pass's result with NaN in one operand, and where a sum of marks says that it belongs."""
     clean = tensors_for(problem, device)
@@ -106,17 +112,13 @@ def results_and_reach(problem, device, rng):
 
 @pytest.mark.parametrize("route", EVERY_ID)
 def test_a_nan_reaches_as_far_as_the_filter_or_the_route_admits_more(device, route):
-    rng, spread = random.Random(0), 0
+    rng, spread, algorithm = random.Random(0), 0, on_native(route)
     for problem in problems_for(
         route, device, 6 if route == "route:direct" or "split" in route else 25
     ):
         run, reach = results_and_reach(problem, device, rng)
         # cuDNN's own FFT and Winograd spread it too, which is no doing of a route's.
-        with (
-            flags(enabled=False),
-            convscope.record() as recording,
-            convscope.force(route, check=False),
-        ):
+        with convscope.record() as recording, convscope.force(algorithm, check=False):
             results = run()
         for name, result, expected in zip(PASSES, results, reach, strict=True):
             seen = result.isnan().cpu()

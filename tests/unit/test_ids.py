@@ -7,9 +7,10 @@ from convscope import InputError
 from convscope.values.ids import Selector
 
 TABLE = (Path(__file__).parents[1] / "samples" / "ids.tsv").read_text().splitlines()
+ROWS = list(csv.DictReader(TABLE, delimiter="\t"))
 
 
-@pytest.mark.parametrize("row", csv.DictReader(TABLE, delimiter="\t"), ids=lambda row: row["text"])
+@pytest.mark.parametrize("row", ROWS, ids=lambda row: row["text"])
 def test_ids_are_read_as_the_table_that_cpp_shares_says(row):
     if row["valid"] == "no":
         with pytest.raises(InputError):
