@@ -17,6 +17,7 @@ from typing import Any, TypeVar
 import torch
 
 from convscope import Problem
+from convscope.native import versions
 
 T = TypeVar("T")
 Work = Callable[[], object]
@@ -102,7 +103,7 @@ def device_us(work: Work) -> float:
 def real_call(p: Problem) -> Work:
     """PyTorch's own call for this pass, under the problem's flags."""
     torch.backends.cudnn.deterministic = p.deterministic
-    torch.backends.cudnn.conv.fp32_precision = "tf32" if p.allow_tf32 else "ieee"  # type: ignore[attr-defined]
+    versions.set_conv_precision("tf32" if p.allow_tf32 else "ieee")
     layout = torch.contiguous_format
     if p.layout == "channels_last":
         layout = torch.channels_last if len(p.input) == 4 else torch.channels_last_3d

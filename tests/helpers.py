@@ -13,7 +13,7 @@ from torch import nn
 
 from common import on_fresh_thread as on_fresh_thread
 from convscope import Picks, Problem, Section
-from convscope.native import extension
+from convscope.native import extension, versions
 from convscope.native.toolchain import toolchain
 from convscope.values.problem import PASSES
 
@@ -41,13 +41,15 @@ def run_code(code, **options):
 @contextlib.contextmanager
 def flags(benchmark=False, deterministic=False, tf32=True, enabled=True):
     cudnn = torch.backends.cudnn
-    before = cudnn.benchmark, cudnn.deterministic, cudnn.conv.fp32_precision, cudnn.enabled
+    before = cudnn.benchmark, cudnn.deterministic, cudnn.enabled
+    precision = versions.conv_precision()
     cudnn.benchmark, cudnn.deterministic, cudnn.enabled = benchmark, deterministic, enabled
-    cudnn.conv.fp32_precision = "tf32" if tf32 else "ieee"
+    versions.set_conv_precision("tf32" if tf32 else "ieee")
     try:
         yield
     finally:
-        cudnn.benchmark, cudnn.deterministic, cudnn.conv.fp32_precision, cudnn.enabled = before
+        cudnn.benchmark, cudnn.deterministic, cudnn.enabled = before
+        versions.set_conv_precision(precision)
 
 
 class Net(nn.Module):

@@ -4,6 +4,8 @@
 
 #include <ATen/core/dispatch/Dispatcher.h>
 
+#include "aten/versions.h"
+
 namespace convscope {
 
 class DisplacedKernel {
@@ -12,7 +14,7 @@ class DisplacedKernel {
   void remember(const char* name, c10::DispatchKey key);
 
   bool exists() const { return alive_; }
-  const std::string& origin() const { return kernel_->debug(); }
+  const std::string& origin() const { return kernel_->origin(); }
 
   // `stock` runs instead if there is no such kernel, or its library has since been unloaded.
   template <class Stock, class... Arguments>
@@ -25,7 +27,7 @@ class DisplacedKernel {
  private:
   bool call_boxed(c10::DispatchKeySet keys, c10::Stack& stack);
 
-  c10::SafeKernelFunction* kernel_ = nullptr;  // never freed, like our own kernels
+  KeptKernel* kernel_ = nullptr;  // never freed, like our own kernels
   std::atomic<bool> alive_ = false;
 };
 

@@ -9,6 +9,7 @@ import torch
 
 import convscope
 from convscope import Picks, Problem
+from convscope.native import versions
 from convscope.values.problem import PASSES
 from helpers import (
     assert_close,
@@ -152,10 +153,10 @@ def test_matmul_follows_the_convolutions_tf32_flag_and_not_its_own():
     truth = convolve(problem, x.double(), w.double())
     errors = {}
     for tf32 in (True, False):
-        torch.backends.cuda.matmul.fp32_precision = "ieee" if tf32 else "tf32"
+        versions.set_matmul_precision("ieee" if tf32 else "tf32")
         with flags(tf32=tf32), convscope.force("route:matmul"):
             errors[tf32] = (convolve(problem, x, w) - truth).norm() / truth.norm()
-    torch.backends.cuda.matmul.fp32_precision = "none"
+    versions.set_matmul_precision("none")
     assert errors[False] < 1e-5 < errors[True] < 1e-2
 
 

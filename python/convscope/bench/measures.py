@@ -11,6 +11,7 @@ import torch
 
 from convscope.bench.protocol import KernelTime, Peaks
 from convscope.errors import Error
+from convscope.native import versions
 from convscope.values.problem import ELEMENT_BYTES, PASSES, Problem
 
 PROFILED_LAUNCHES = 5
@@ -67,14 +68,13 @@ def _seconds(work: Callable[[], object]) -> float:
 @functools.cache
 def peaks(dtype: str, allow_tf32: bool) -> Peaks:
     """What this GPU reaches on a large matrix product and a large copy."""
-    matmul = torch.backends.cuda.matmul
-    before = matmul.fp32_precision
-    matmul.fp32_precision = "tf32" if allow_tf32 else "ieee"
+    before = versions.matmul_precision()
+    versions.set_matmul_precision("tf32" if allow_tf32 else "ieee")
     try:
         matrix = torch.randn(MATRIX_SIDE, MATRIX_SIDE, device="cuda", dtype=getattr(torch, dtype))
         product = _seconds(lambda: matrix @ matrix.T)
     finally:
-        matmul.fp32_precision = before
+        versions.set_matmul_precision(before)
     source, target = torch.ones(2, COPY_BYTES, device="cuda", dtype=torch.uint8)
     copy = _seconds(lambda: target.copy_(source))
     return Peaks(tflops=2 * MATRIX_SIDE**3 / product / 1e12, gbps=2 * COPY_BYTES / copy / 1e9)

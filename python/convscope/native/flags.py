@@ -1,10 +1,11 @@
-"""torch's flags that change what runs, and how its versions differ in them."""
+"""torch's flags that change what runs."""
 
 from __future__ import annotations
 
 import sys
 from dataclasses import dataclass
-from typing import Any
+
+from convscope.native import versions
 
 
 @dataclass(frozen=True)
@@ -21,38 +22,29 @@ class Flags:
         """This does not import torch: until someone else does, its flags are the defaults."""
         if "torch" not in sys.modules:
             return cls()
-        backends = _backends()
+        backends = versions.backends()
         matmul = backends.cuda.matmul
         return cls(
             cudnn_enabled=backends.cudnn.enabled,
-            depthwise_kernel=getattr(backends.cudnn, "depthwise_kernel", cls.depthwise_kernel),
+            depthwise_kernel=versions.depthwise_kernel(),
             mkldnn_enabled=backends.mkldnn.enabled,
-            matmul_precision=matmul.fp32_precision,
+            matmul_precision=versions.matmul_precision(),
             fp16_reduction=matmul.allow_fp16_reduced_precision_reduction,
             bf16_reduction=matmul.allow_bf16_reduced_precision_reduction,
         )
 
     def impose(self) -> None:
         """For a process of our own."""
-        backends = _backends()
+        backends = versions.backends()
         backends.cudnn.enabled = self.cudnn_enabled
-        if hasattr(backends.cudnn, "depthwise_kernel"):  # it is newer than torch 2.11
-            backends.cudnn.depthwise_kernel = self.depthwise_kernel
+        versions.set_depthwise_kernel(self.depthwise_kernel)
         backends.mkldnn.enabled = self.mkldnn_enabled
-        backends.cuda.matmul.fp32_precision = self.matmul_precision
+        versions.set_matmul_precision(self.matmul_precision)
         backends.cuda.matmul.allow_fp16_reduced_precision_reduction = self.fp16_reduction
         backends.cuda.matmul.allow_bf16_reduced_precision_reduction = self.bf16_reduction
 
 
 def impose_precision(*, deterministic: bool, allow_tf32: bool) -> None:
     """The flags that a Problem holds. Likewise for a process of our own."""
-    cudnn = _backends().cudnn
-    cudnn.deterministic = deterministic
-    cudnn.conv.fp32_precision = "tf32" if allow_tf32 else "ieee"
-
-
-def _backends() -> Any:
-    """torch makes these attributes at run time, so they have no types."""
-    import torch
-
-    return torch.backends
+    versions.backends().cudnn.deterministic = deterministic
+    versions.set_conv_precision("tf32" if allow_tf32 else "ieee")
