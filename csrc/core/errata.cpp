@@ -33,22 +33,23 @@ Versions Versions::of_this_build() {
   return {CONVSCOPE_TORCH, CONVSCOPE_TORCH_CUDNN, static_cast<int64_t>(cudnnGetVersion())};
 }
 
-Errata::Errata(const Versions& versions, const std::string& file) {
+Errata::Errata(const Versions& versions, const std::string& file) : torch_(versions.torch) {
   const auto cudnn_within = [&](int64_t first, int64_t end) {
     return (versions.built_cudnn >= first && versions.built_cudnn < end) ||
            (versions.loaded_cudnn >= first && versions.loaded_cudnn < end);
   };
-  // A file that can be read takes the place of the 3-D rules, and of no others.
-  const bool replaced = !file.empty() && add_file(file, versions.built_cudnn);
-  if (versions.torch >= 210 && !replaced) {
-    rules_.push_back({Operation::BackwardData, 23, 3});
-    if (cudnn_within(90800, 91500)) rules_.push_back({Operation::Forward, 23, 3});
+  // A file that can be read takes the place of the 3-D rules, and of no others. On a torch that has
+  // no such rules, its author cannot have meant that.
+  const bool has_file = !file.empty() && add_file(file, versions.built_cudnn);
+  if (!has_file || versions.torch < 210) {
+    rules_.push_back({Operation::BackwardData, 23, 3, 0, 210});
+    if (cudnn_within(90800, 91500)) rules_.push_back({Operation::Forward, 23, 3, 0, 210});
   }
-  if (versions.torch >= 214 && cudnn_within(92300, INT64_MAX)) {
-    rules_.push_back({Operation::Forward, 58, 0, 120});
-    rules_.push_back({Operation::BackwardData, 63, 0, 120});
-    rules_.push_back({Operation::BackwardFilter, 63, 0, 120});
-    if (cudnn_within(92301, 92400)) rules_.push_back({Operation::Forward, 5});
+  if (cudnn_within(92300, INT64_MAX)) {
+    rules_.push_back({Operation::Forward, 58, 0, 120, 214});
+    rules_.push_back({Operation::BackwardData, 63, 0, 120, 214});
+    rules_.push_back({Operation::BackwardFilter, 63, 0, 120, 214});
+    if (cudnn_within(92301, 92400)) rules_.push_back({Operation::Forward, 5, 0, 0, 214});
   }
   if (versions.torch > kNewestKnownTorch) {
     doubts_.push_back("this torch is newer than " + std::to_string(kNewestKnownTorch / 100) + "." +
@@ -92,15 +93,24 @@ bool Errata::add_file(const std::string& file, int64_t cudnn) {
   return true;
 }
 
-bool Errata::bans(const Problem& problem, int architecture, const EngineChoice& choice) const {
+bool Errata::Rule::covers(const Problem& problem, int gpu, const EngineChoice& choice) const {
   const auto has_knob = [&](const std::string& knob) {
     return AlgorithmId::of_engine(choice).text().find(knob) != std::string::npos;
   };
+  return engine == choice.engine && operation == operation_of(problem) &&
+         (!rank || rank == problem.rank) && (!architecture || architecture == gpu) &&
+         std::ranges::all_of(knobs, has_knob);
+}
+
+bool Errata::bans(const Problem& problem, int architecture, const EngineChoice& choice) const {
+  return std::ranges::any_of(
+      rules_, [&](const Rule& rule) { return rule.covers(problem, architecture, choice); });
+}
+
+bool Errata::this_torch_bans(const Problem& problem, int architecture,
+                             const EngineChoice& choice) const {
   return std::ranges::any_of(rules_, [&](const Rule& rule) {
-    return rule.engine == choice.engine && rule.operation == operation_of(problem) &&
-           (!rule.rank || rule.rank == problem.rank) &&
-           (!rule.architecture || rule.architecture == architecture) &&
-           std::ranges::all_of(rule.knobs, has_knob);
+    return rule.first_torch <= torch_ && rule.covers(problem, architecture, choice);
   });
 }
 

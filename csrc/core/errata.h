@@ -1,4 +1,7 @@
-// The engines that PyTorch refuses to use: its own table, and the user's errata file.
+// The engines that must not be used: PyTorch's own table, and the user's errata file.
+//
+// A fault belongs to a cuDNN version, so each holds on every torch, even one that came before the
+// fault was known.
 #pragma once
 
 #include "core/ids.h"
@@ -20,6 +23,7 @@ class Errata {
   Errata(const Versions& versions, const std::string& file);
 
   bool bans(const Problem& problem, int architecture, const EngineChoice& choice) const;
+  bool this_torch_bans(const Problem& problem, int architecture, const EngineChoice& choice) const;
   // Why this table may fall short of PyTorch's.
   const std::vector<std::string>& doubts() const { return doubts_; }
 
@@ -28,11 +32,15 @@ class Errata {
     Operation operation;
     int64_t engine;
     int64_t rank = 0, architecture = 0;   // zero stands for any; 90 is sm_90
+    int first_torch = 0;                  // the first that has this rule
     std::vector<std::string> knobs = {};  // all must occur somewhere in the id
+
+    bool covers(const Problem& problem, int gpu, const EngineChoice& choice) const;
   };
 
   bool add_file(const std::string& file, int64_t cudnn);
 
+  int torch_;
   std::vector<Rule> rules_;
   std::vector<std::string> doubts_;
 };

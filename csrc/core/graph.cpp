@@ -56,10 +56,18 @@ Descriptor convolution_descriptor(const Problem& p) {
   return conv;
 }
 
+Descriptor new_device_properties() {
+  if (const size_t version = cudnnGetVersion(); version < 90800) {
+    throw Refused("describing a GPU, as --gpu and --save-gpu do, needs cuDNN 9.8, and this is 9." +
+                  std::to_string(version / 100 % 100));
+  }
+  return Descriptor(CUDNN_BACKEND_DEVICEPROP_DESCRIPTOR);
+}
+
 }  // namespace
 
 Target Target::described_by(const std::string& properties_json) {
-  auto properties = std::make_shared<Descriptor>(CUDNN_BACKEND_DEVICEPROP_DESCRIPTOR);
+  auto properties = std::make_shared<Descriptor>(new_device_properties());
   try {
     properties->set(CUDNN_ATTR_DEVICEPROP_JSON_REPRESENTATION, CUDNN_TYPE_CHAR,
                     properties_json.size() + 1, properties_json.c_str());
@@ -71,7 +79,7 @@ Target Target::described_by(const std::string& properties_json) {
 }
 
 std::string device_properties_json(int device) {
-  Descriptor properties(CUDNN_BACKEND_DEVICEPROP_DESCRIPTOR);
+  Descriptor properties = new_device_properties();
   properties.set(CUDNN_ATTR_DEVICEPROP_DEVICE_ID, CUDNN_TYPE_INT32, 1, &device);
   properties.finalize("device properties");
   return read_text(properties.raw(), CUDNN_ATTR_DEVICEPROP_JSON_REPRESENTATION);

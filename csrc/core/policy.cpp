@@ -12,12 +12,40 @@ std::string variable(const char* name) {
 
 bool in_legacy_mode() { return variable("TORCH_CUDNN_V8_API_DISABLED") == "1"; }
 
+bool exceeds_32_bit_indexing(const Problem& p) {
+  return std::max(p.elements(kInput), p.elements(kWeight)) >= INT32_MAX;
+}
+
+// PyTorch keeps these from cuDNN altogether, from 2.9.
+bool is_faulty_depthwise(const Problem& p, const Versions& versions) {
+  return p.is_depthwise() && p.channels_last && exceeds_32_bit_indexing(p) &&
+         versions.loaded_cudnn > 91000 && versions.loaded_cudnn < 91500;
+}
+
+// torch 2.9 has no ban on the faulty 3-D engine, and does without cuDNN where it might be picked.
+bool skips_cudnn_for_volume(const Problem& p, const Versions& versions) {
+  return versions.torch == 209 && versions.loaded_cudnn >= 90800 && versions.loaded_cudnn < 91500 &&
+         p.rank == 3 && !p.channels_last && size_of(p.dtype) == 2 &&
+         p.weight[2] * p.weight[3] * p.weight[4] > 1;
+}
+
+// Up to 2.9, PyTorch's matrix products raise under use_deterministic_algorithms without this.
+bool cublas_may_raise(const Problem& problem, const Versions& versions) {
+  const std::string workspace = variable("CUBLAS_WORKSPACE_CONFIG");
+  return versions.torch < 210 && problem.deterministic && workspace != ":4096:8" &&
+         workspace != ":16:8";
+}
+
+bool uses_cublas(const AlgorithmId& id, const Problem& problem) {
+  if (id.kind == AlgorithmId::Kind::Native) return !id.is_native() || !problem.is_depthwise();
+  return !id.routes.empty() && (id.routes.back() == "matmul" || id.routes.back() == "fft");
+}
+
 // PyTorch keeps depthwise convolutions for its own kernel, but for those where it has found cuDNN
 // to be quicker, and those that its kernel cannot index.
 bool depthwise_goes_to_cudnn(const Problem& problem) {
   const Problem p = problem.lifted();
-  if (p.channels_last || std::max(p.elements(kInput), p.elements(kWeight)) >= INT32_MAX)
-    return true;
+  if (p.channels_last || exceeds_32_bit_indexing(p)) return true;
   const int64_t batch = p.input[0], channels = p.input[1], height = p.input[2], width = p.input[3];
   const int64_t taps = p.weight[3], stride = p.stride[1];
   if (p.dtype != DType::Float16 || p.rank != 2 || channels < 32 ||
@@ -48,24 +76,47 @@ std::string outside_chosen_api(const AlgorithmId& id) {
   return outside ? "TORCH_CUDNN_V8_API_DISABLED rules out the graph API's engines" : "";
 }
 
-std::string predicted_backend(const Problem& problem) {
-  if (!problem.is_depthwise() || depthwise_goes_to_cudnn(problem)) return "cudnn";
-  return problem.rank == 3 ? "cuda_depthwise3d" : "cuda_depthwise2d";
+std::string predicted_backend(const Problem& problem, const Versions& versions) {
+  if (problem.is_depthwise()) {
+    const bool avoided = versions.torch >= 209 && is_faulty_depthwise(problem, versions);
+    if (!avoided && depthwise_goes_to_cudnn(problem)) return "cudnn";
+    return problem.rank == 3 ? "cuda_depthwise3d" : "cuda_depthwise2d";
+  }
+  if (!skips_cudnn_for_volume(problem, versions)) return "cudnn";
+  return problem.transposed ? "slow_transpose3d" : "slow_dilated3d";
 }
 
-Policy::Policy(const Problem& problem, int architecture)
+Policy::Policy(const Problem& problem, int architecture, const Versions& versions)
     : problem_(problem),
       architecture_(architecture),
-      errata_(Versions::of_this_build(), variable("CUDNN_ERRATA_JSON_FILE")),
+      versions_(versions),
+      errata_(versions, variable("CUDNN_ERRATA_JSON_FILE")),
       mode_b_(variable("TORCH_CUDNN_USE_HEURISTIC_MODE_B") == "1") {}
 
-std::string Policy::prohibition(const AlgorithmId& id, Notes notes) const {
+Policy::Ban Policy::ban_on(const AlgorithmId& id) const {
   // A route's engine runs another problem, and answers to that one's policy.
-  if (id.is_cudnn() && id.kind == AlgorithmId::Kind::Engine &&
-      errata_.bans(problem_, architecture_, id.choice)) {
-    return "PyTorch bans this engine here";
+  if (!id.is_cudnn()) return Ban::None;
+  if (is_faulty_depthwise(problem_, versions_)) {
+    return versions_.torch >= 209 ? Ban::WholeProblem : Ban::OfLaterTorch;
   }
-  return broken_setting(problem_, notes);
+  if (id.kind != AlgorithmId::Kind::Engine || !errata_.bans(problem_, architecture_, id.choice)) {
+    return Ban::None;
+  }
+  return errata_.this_torch_bans(problem_, architecture_, id.choice) ? Ban::Engine
+                                                                     : Ban::OfLaterTorch;
+}
+
+std::string Policy::prohibition(const AlgorithmId& id, Notes notes) const {
+  switch (ban_on(id)) {
+    case Ban::Engine:
+      return "PyTorch bans this engine here";
+    case Ban::WholeProblem:
+      return "PyTorch bans this cuDNN version for so large a channels-last depthwise layer";
+    case Ban::OfLaterTorch:
+      return "banned as faulty by later PyTorch versions, and so by convscope";
+    default:
+      return broken_setting(problem_, notes);
+  }
 }
 
 std::string Policy::exclusion(const AlgorithmId& id, Notes notes) const {
@@ -89,11 +140,26 @@ std::string Policy::why_not_picked(const Candidate& candidate, bool pytorch_uses
   return only_in_b && !mode_b_ ? "only list B has it" : "";
 }
 
+// This torch may still pick what only its successors ban, and a prediction must say so.
+bool Policy::pytorch_would_try(const Candidate& candidate, bool pytorch_uses_cudnn) const {
+  if (ban_on(candidate.id) != Ban::OfLaterTorch) return candidate.reason.empty();
+  return broken_setting(problem_, candidate.notes).empty() && !(candidate.notes & kDownConverts) &&
+         why_not_picked(candidate, pytorch_uses_cudnn).empty();
+}
+
 void Policy::assess(Candidate& candidate, bool pytorch_uses_cudnn) const {
   candidate.reason = exclusion(candidate.id, candidate.notes);
+  // A problem does not tell the two determinism flags apart, so the stricter is assumed. A job
+  // whose own backend multiplies matrices has shown that it can.
+  const bool job_has_cublas = !pytorch_uses_cudnn && !problem_.is_depthwise();
+  if (candidate.reason.empty() && architecture_ && !job_has_cublas &&
+      uses_cublas(candidate.id, problem_) && cublas_may_raise(problem_, versions_)) {
+    candidate.reason =
+        "under determinism, this torch's cuBLAS needs CUBLAS_WORKSPACE_CONFIG=:4096:8";
+  }
   candidate.allowed = candidate.reason.empty();
   if (candidate.allowed) candidate.reason = why_not_picked(candidate, pytorch_uses_cudnn);
-  if (!candidate.reason.empty()) return;
+  if (!pytorch_would_try(candidate, pytorch_uses_cudnn)) return;
   if (candidate.id.is_native()) candidate.turn = 0;
   constexpr int kLongestList = 1 << 16;
   int turns_before = 0;

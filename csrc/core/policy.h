@@ -11,9 +11,10 @@ class Policy {
  public:
   // Reads the environment now. PyTorch reads it at its first convolution, so a script may set it
   // long after convscope has loaded.
-  Policy(const Problem& problem, int architecture);
+  Policy(const Problem& problem, int architecture,
+         const Versions& versions = Versions::of_this_build());
 
-  // Why this must not run, whoever asks for it: it breaks a setting, or PyTorch bans it.
+  // Why this must not run, whoever asks for it: it breaks a setting, or is banned as faulty.
   std::string prohibition(const AlgorithmId& id, Notes notes) const;
   // Why nothing should choose it on the user's behalf. They may still force it by name.
   std::string exclusion(const AlgorithmId& id, Notes notes) const;
@@ -23,10 +24,15 @@ class Policy {
   const std::vector<std::string>& doubts() const { return errata_.doubts(); }
 
  private:
+  enum class Ban { None, Engine, WholeProblem, OfLaterTorch };
+
+  Ban ban_on(const AlgorithmId& id) const;
+  bool pytorch_would_try(const Candidate& candidate, bool pytorch_uses_cudnn) const;
   std::string why_not_picked(const Candidate& candidate, bool pytorch_uses_cudnn) const;
 
   Problem problem_;
-  int architecture_;
+  int architecture_;  // zero for the CPU
+  Versions versions_;
   Errata errata_;
   bool mode_b_;
 };
@@ -37,6 +43,7 @@ std::string broken_setting(const Problem& problem, Notes notes);
 std::string outside_chosen_api(const AlgorithmId& id);
 
 // The backend that PyTorch would choose on a GPU. Where there is one, ask PyTorch instead.
-std::string predicted_backend(const Problem& problem);
+std::string predicted_backend(const Problem& problem,
+                              const Versions& versions = Versions::of_this_build());
 
 }  // namespace convscope

@@ -48,3 +48,19 @@ TEST(a_torch_newer_than_the_table_is_doubted) {
   EXPECT(Errata({214, 92400, 92400}, "").doubts().empty());
   EXPECT(Errata({215, 92400, 92400}, "").doubts().size() == 1);
 }
+
+TEST(the_faulty_3d_engine_is_banned_by_cudnns_version_on_every_torch) {
+  for (const int torch : {208, 209, 210, 214}) {
+    for (const auto& [cudnn, faulty] :
+         {std::pair{90701, false}, {90800, true}, {91002, true}, {91400, true}, {91500, false}}) {
+      const Errata errata({torch, cudnn, cudnn}, "");
+      EXPECT(bans(errata, "eng23", "forward", kVolume) == faulty, std::to_string(cudnn));
+      EXPECT(bans(errata, "eng23", "backward_data", kVolume));
+      EXPECT(!bans(errata, "eng23", "forward") &&
+             !bans(errata, "eng23", "backward_filter", kVolume));
+    }
+  }
+  EXPECT(bans(Errata({209, 91002, 91002}, file_with(R"({"rules": []})")), "eng23", "forward",
+              kVolume));
+  EXPECT(bans(Errata({209, 91002, 92301}, ""), "eng5", "forward"));
+}

@@ -6,6 +6,7 @@ import pytest
 
 import convscope
 from convscope import Problem
+from convscope.native.toolchain import toolchain
 
 PROBLEM = Problem((32, 64, 56, 56), (64, 64, 3, 3), padding=1, dtype="float16")
 # Each cuDNN version lists the faulty engine for one of these, at least.
@@ -64,7 +65,8 @@ def test_a_file_that_cannot_be_read_leaves_the_built_in_bans(errata, monkeypatch
         return {c.allowed for volume in VOLUMES for c in listed(volume) if c.id.engine == 23}
 
     errata()
-    assert faulty_engine_allowed() == {True}
+    # An older torch has no built-in bans for a file to replace.
+    assert faulty_engine_allowed() == {toolchain().torch_release >= 210}
     monkeypatch.setenv("CUDNN_ERRATA_JSON_FILE", "missing.json")
     with pytest.warns(UserWarning, match=r"missing\.json.*built-in bans still hold"):
         assert faulty_engine_allowed() == {False}
@@ -77,3 +79,15 @@ def test_mode_b_and_legacy_mode_change_the_prediction(monkeypatch):
     assert result.predicted == first.id
     monkeypatch.setenv("TORCH_CUDNN_V8_API_DISABLED", "1")
     assert not any(c.allowed for c in listed()) and listed().predicted is None
+
+
+def test_the_faulty_3d_engine_is_banned_wherever_this_cudnn_has_the_fault():
+    chain = toolchain()
+    result = listed(Problem((1, 16, 124, 1282, 722), (16, 16, 1, 3, 3), dtype="bfloat16"))
+    faulty = [c for c in result if c.id.engine == 23]
+    if not 90800 <= chain.cudnn_version < 91500:
+        assert all(c.allowed for c in faulty) and result.backend == "cudnn"
+        return
+    assert faulty and all(not c.allowed and "ban" in c.reason for c in faulty)
+    would_pick_it = result.predicted.engine == 23
+    assert would_pick_it == ("This torch would pick" in str(result)) == (chain.torch_release == 208)

@@ -43,12 +43,15 @@ def as_candidates(listing: Listing, problem: Problem, environment: Environment) 
         notes.append(
             f"PyTorch does not use cuDNN for this problem. Its backend is {listing.backend}."
         )
+    predicted = heuristic_pick(listing)
+    if faulty := next((c for c in listing.candidates if c.id == predicted and not c.allowed), None):
+        notes.append(f"This torch would pick {predicted}, which is {faulty.reason}.")
     return Candidates(
         environment,
         problem,
         Basis.LISTED,
         backend=listing.backend,
-        predicted=heuristic_pick(listing),
+        predicted=predicted,
         notes=notes,
         candidates=list(map(_candidate, listing.candidates)),
     )

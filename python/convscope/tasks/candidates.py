@@ -46,7 +46,9 @@ def _list_with_plans(problem: Problem, engines: bool, device: object) -> Candida
                 except Failed as failure:
                     candidate.status, candidate.detail = failure.status, failure.detail
                     candidate.eligible, candidate.reason = False, "cuDNN refuses it"
-    result.predicted = heuristic_pick(listing, refused=[c.id for c in result if not c.eligible])
+    result.predicted = heuristic_pick(
+        listing, refused=[c.id for c in result if c.status != Status.LISTED]
+    )
     return result
 
 
