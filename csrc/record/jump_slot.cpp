@@ -4,13 +4,23 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <cstring>
 #include <optional>
 #include <span>
 #include <string_view>
+#include <vector>
 
 namespace convscope {
 namespace {
+
+#if defined(__x86_64__)
+constexpr unsigned kJumpSlot = R_X86_64_JUMP_SLOT, kAddressSlot = R_X86_64_GLOB_DAT;
+#elif defined(__aarch64__)
+constexpr unsigned kJumpSlot = R_AARCH64_JUMP_SLOT, kAddressSlot = R_AARCH64_GLOB_DAT;
+#else
+#error "convscope supports x86-64 and AArch64"
+#endif
 
 std::optional<dl_phdr_info> find_library(std::string_view name) {
   struct Search {
@@ -54,36 +64,57 @@ const T* dynamic_table(const dl_phdr_info& library, ElfW(Sxword) tag) {
   return reinterpret_cast<const T*>(value < library.dlpi_addr ? value + library.dlpi_addr : value);
 }
 
-void** find_slot(const dl_phdr_info& library, const char* name) {
+// A call goes through a jump slot. In code built with -fno-plt, as conda-forge's is, it goes
+// through the slot that holds the function's address, which is listed among the data relocations.
+std::vector<void**> find_slots(const dl_phdr_info& library, const char* name) {
   const auto* symbols = dynamic_table<ElfW(Sym)>(library, DT_SYMTAB);
   const auto* names = dynamic_table<char>(library, DT_STRTAB);
-  const size_t count = dynamic_value(library, DT_PLTRELSZ) / sizeof(ElfW(Rela));
-  for (const auto& relocation : std::span(dynamic_table<ElfW(Rela)>(library, DT_JMPREL), count)) {
-    if (std::strcmp(names + symbols[ELF64_R_SYM(relocation.r_info)].st_name, name) == 0) {
-      return reinterpret_cast<void**>(library.dlpi_addr + relocation.r_offset);
+  const auto relocations = [&](ElfW(Sxword) table, ElfW(Sxword) bytes) {
+    return std::span(dynamic_table<ElfW(Rela)>(library, table),
+                     dynamic_value(library, bytes) / sizeof(ElfW(Rela)));
+  };
+  // The relative ones come first. They are nearly all of a large library's, and name no symbol.
+  const auto data = relocations(DT_RELA, DT_RELASZ).subspan(dynamic_value(library, DT_RELACOUNT));
+  std::vector<void**> slots;
+  for (const auto& table : {relocations(DT_JMPREL, DT_PLTRELSZ), data}) {
+    for (const auto& relocation : table) {
+      const auto type = ELF64_R_TYPE(relocation.r_info);
+      if (type != kJumpSlot && type != kAddressSlot) continue;
+      // A library that defines the function itself has a copy of its own, which is not ours.
+      const auto& symbol = symbols[ELF64_R_SYM(relocation.r_info)];
+      if (symbol.st_shndx == SHN_UNDEF && std::strcmp(names + symbol.st_name, name) == 0) {
+        slots.push_back(reinterpret_cast<void**>(library.dlpi_addr + relocation.r_offset));
+      }
     }
   }
-  return nullptr;
+  return slots;
+}
+
+bool write_slot(const dl_phdr_info& library, void** slot, void* value) {
+  const uintptr_t address = reinterpret_cast<uintptr_t>(slot), page_size = sysconf(_SC_PAGESIZE);
+  void* const page = reinterpret_cast<void*>(address - address % page_size);
+  // The loader protects whole pages only, so a page that the segment does not fill stays writable.
+  const bool read_only = in_segment(library, PT_GNU_RELRO, address | (page_size - 1));
+  if (read_only && mprotect(page, page_size, PROT_READ | PROT_WRITE) != 0) return false;
+  __atomic_store_n(slot, value, __ATOMIC_SEQ_CST);
+  if (read_only) mprotect(page, page_size, PROT_READ);
+  return true;
 }
 
 }  // namespace
 
 bool redirect_import(const char* library_name, const char* symbol, void* hook, void** original) {
   const auto library = find_library(library_name);
-  void** const slot = library ? find_slot(*library, symbol) : nullptr;
-  if (!slot) return false;
+  if (!library) return false;
+  const std::vector<void**> slots = find_slots(*library, symbol);
   // A slot that points into its own library still holds the lazy resolver, which would undo the
   // redirection if it were called.
-  if (!in_segment(*library, PT_LOAD, reinterpret_cast<uintptr_t>(*slot))) *original = *slot;
-
-  const uintptr_t address = reinterpret_cast<uintptr_t>(slot), page_size = sysconf(_SC_PAGESIZE);
-  void* const page = reinterpret_cast<void*>(address - address % page_size);
-  // The loader protects whole pages only, so a page that the segment does not fill stays writable.
-  const bool read_only = in_segment(*library, PT_GNU_RELRO, address | (page_size - 1));
-  if (read_only && mprotect(page, page_size, PROT_READ | PROT_WRITE) != 0) return false;
-  __atomic_store_n(slot, hook, __ATOMIC_SEQ_CST);
-  if (read_only) mprotect(page, page_size, PROT_READ);
-  return true;
+  const auto resolved = std::ranges::find_if(slots, [&](void** slot) {
+    return *slot != hook && !in_segment(*library, PT_LOAD, reinterpret_cast<uintptr_t>(*slot));
+  });
+  if (resolved != slots.end()) *original = **resolved;
+  return !slots.empty() &&
+         std::ranges::all_of(slots, [&](void** slot) { return write_slot(*library, slot, hook); });
 }
 
 }  // namespace convscope

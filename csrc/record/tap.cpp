@@ -148,7 +148,8 @@ void hook_legacy(const std::string& name) {
 std::string attach_hooks() {
   if (!hook<cudnnBackendCreateDescriptor>("cudnnBackendCreateDescriptor", on_create) ||
       !hook<cudnnBackendExecute>("cudnnBackendExecute", on_execute)) {
-    return "libtorch_cuda.so has no import of cuDNN to listen to; it may be linked statically";
+    return "libtorch_cuda.so has no import of cuDNN that can be redirected, as when it holds its "
+           "own copy of cuDNN";
   }
   hook<cudaEventElapsedTime>("cudaEventElapsedTime", on_elapsed);
   hook<cudaEventElapsedTime>("cudaEventElapsedTime_v2", on_elapsed);  // CUDA 12.8's name for it
