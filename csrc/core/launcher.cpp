@@ -1,12 +1,12 @@
 #include "core/launcher.h"
 
 #include <dlfcn.h>
-#include <nvrtc.h>
 
 #include <map>
 #include <mutex>
 #include <string>
 
+#include "core/compiler.h"
 #include "core/errors.h"
 
 namespace convscope {
@@ -44,25 +44,6 @@ int current_device() {
   return device;
 }
 
-std::string compile_for_current_device(const std::string& source) {
-  const std::string architecture = "-arch=sm_" + std::to_string(current_architecture());
-  const char* options[] = {architecture.c_str(), "-std=c++17"};
-  nvrtcProgram program = nullptr;
-  nvrtcResult status =
-      nvrtcCreateProgram(&program, source.c_str(), "convscope.cu", 0, nullptr, nullptr);
-  if (status == NVRTC_SUCCESS) status = nvrtcCompileProgram(program, 2, options);
-  const bool compiled = status == NVRTC_SUCCESS;
-  size_t size = 0;
-  (compiled ? nvrtcGetCUBINSize : nvrtcGetProgramLogSize)(program, &size);
-  std::string output(size, '\0');
-  (compiled ? nvrtcGetCUBIN : nvrtcGetProgramLog)(program, output.data());
-  nvrtcDestroyProgram(&program);
-  if (!compiled) {
-    throw Refused(std::string("NVRTC: ") + nvrtcGetErrorString(status) + ": " + output.c_str());
-  }
-  return output;
-}
-
 }  // namespace
 
 void Kernel::launch(unsigned blocks, unsigned threads, cudaStream_t stream,
@@ -81,7 +62,7 @@ int Kernel::blocks_at_once(int threads) const {
 
 Module::Module(const std::string& source) : device_(current_device()) {
   static const DriverCall load("cuModuleLoadData");
-  load(device_, &module_, compile_for_current_device(source).data());
+  load(device_, &module_, compile_kernels(source, current_architecture()).data());
 }
 
 Kernel Module::operator[](const char* name) const {

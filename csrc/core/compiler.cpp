@@ -1,0 +1,85 @@
+#include "core/compiler.h"
+
+#include <nvrtc.h>
+
+#include "core/disk_cache.h"
+#include "core/errors.h"
+
+namespace convscope {
+namespace {
+
+constexpr int kFirstNvrtcWithCache = 1209;
+constexpr size_t kMostKernelBytesOnDisk = size_t{256} << 20;
+
+int nvrtc_release() {
+  int major = 0, minor = 0;
+  nvrtcVersion(&major, &minor);
+  return 100 * major + minor;
+}
+
+std::vector<int> nvrtc_architectures() {
+  int count = 0;
+  nvrtcGetNumSupportedArchs(&count);
+  std::vector<int> known(count);
+  nvrtcGetSupportedArchs(known.data());
+  return known;
+}
+
+std::string run_nvrtc(const std::string& source, const std::string& target) {
+  const std::string architecture = "-arch=" + target;
+  const char* options[] = {architecture.c_str(), "-std=c++17"};
+  nvrtcProgram program = nullptr;
+  nvrtcResult status =
+      nvrtcCreateProgram(&program, source.c_str(), "convscope.cu", 0, nullptr, nullptr);
+  if (status == NVRTC_SUCCESS) status = nvrtcCompileProgram(program, 2, options);
+  const auto read = [&](auto get_size, auto get) {
+    size_t size = 0;
+    get_size(program, &size);
+    std::string bytes(size, '\0');
+    get(program, bytes.data());
+    return bytes;
+  };
+  const std::string output = status != NVRTC_SUCCESS
+                                 ? read(nvrtcGetProgramLogSize, nvrtcGetProgramLog)
+                             : target.starts_with("sm_") ? read(nvrtcGetCUBINSize, nvrtcGetCUBIN)
+                                                         : read(nvrtcGetPTXSize, nvrtcGetPTX);
+  nvrtcDestroyProgram(&program);
+  if (status != NVRTC_SUCCESS) {
+    throw Refused(std::string("NVRTC: ") + nvrtcGetErrorString(status) + ": " + output.c_str());
+  }
+  return output;
+}
+
+}  // namespace
+
+std::string nvrtc_target(int architecture, const std::vector<int>& known) {
+  // Machine code for the first of a generation runs on the rest of it. A nearer one may not: sm_87
+  // and sm_101 are embedded chips, with code of their own.
+  for (const int fitting : {architecture, architecture / 10 * 10}) {
+    if (std::ranges::count(known, fitting)) return "sm_" + std::to_string(fitting);
+  }
+  int nearest = 0;
+  for (const int older : known) {
+    if (older < architecture) nearest = std::max(nearest, older);
+  }
+  if (!nearest) {
+    throw Refused("this torch's NVRTC no longer compiles for sm_" + std::to_string(architecture) +
+                  "; use a torch built for an older CUDA");
+  }
+  return "compute_" + std::to_string(nearest);
+}
+
+std::string compile_kernels(const std::string& source, int architecture) {
+  const std::string target = nvrtc_target(architecture, nvrtc_architectures());
+  const int release = nvrtc_release();
+  if (release >= kFirstNvrtcWithCache) return run_nvrtc(source, target);
+
+  const DiskCache cache("kernels", kMostKernelBytesOnDisk);
+  const std::string key = std::to_string(release) + ' ' + target + '\n' + source;
+  if (auto kept = cache.find(key)) return *std::move(kept);
+  const std::string image = run_nvrtc(source, target);
+  cache.keep(key, image);
+  return image;
+}
+
+}  // namespace convscope

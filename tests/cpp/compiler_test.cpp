@@ -1,0 +1,107 @@
+// With the real NVRTC, which needs no GPU.
+#include "core/compiler.h"
+
+#include <elf.h>
+#include <nvrtc.h>
+
+#include <bit>
+#include <filesystem>
+#include <fstream>
+
+#include "core/errors.h"
+#include "expect.h"
+#include "routes/direct_plan.h"
+
+using namespace convscope;
+
+namespace {
+
+constexpr const char* kTinyKernel = "extern \"C\" __global__ void tiny(int* p) { *p = 7; }";
+constexpr const char* kCoreSource =
+#include "kernels_source.inc"
+    ;
+constexpr const char* kDirectSource =
+#include "direct_kernels_source.inc"
+    ;
+
+std::filesystem::path use_new_cache(const char* name) {
+  setenv("CONVSCOPE_CACHE", (scratch_folder + '/' + name).c_str(), 1);
+  return scratch_folder + '/' + name + "/kernels";
+}
+
+// As the image itself says. The flags' layout changed with version 8 of NVIDIA's ABI.
+int architecture_of_machine_code(const std::string& image) {
+  if (!image.starts_with(ELFMAG)) return 0;
+  const auto& header = *reinterpret_cast<const Elf64_Ehdr*>(image.data());
+  return (header.e_ident[EI_ABIVERSION] >= 8 ? header.e_flags >> 8 : header.e_flags) & 0xff;
+}
+
+std::string refusal_of(const std::string& source, int architecture) {
+  try {
+    compile_kernels(source, architecture);
+    return "";
+  } catch (const Refused& refusal) {
+    return refusal.what();
+  }
+}
+
+}  // namespace
+
+TEST(an_unknown_gpu_gets_its_generations_code_or_ptx) {
+  const std::vector<int> known = {75, 80, 86, 87, 89, 90, 100, 101, 120};
+  for (const auto& [gpu, target] : {std::pair{90, "sm_90"},
+                                    {87, "sm_87"},
+                                    {88, "sm_80"},
+                                    {103, "sm_100"},
+                                    {121, "sm_120"},
+                                    {130, "compute_120"}}) {
+    EXPECT(nvrtc_target(gpu, known) == target, target);
+  }
+}
+
+TEST(nvrtc_compiles_for_gpus_that_it_does_not_know) {
+  use_new_cache("unknown");
+  EXPECT(architecture_of_machine_code(compile_kernels(kTinyKernel, 90)) == 90);
+  EXPECT(architecture_of_machine_code(compile_kernels(kTinyKernel, 99)) == 90);
+  for (const int gpu : {103, 121}) {
+    const int made_for = architecture_of_machine_code(compile_kernels(kTinyKernel, gpu));
+    EXPECT(made_for == gpu || made_for == gpu / 10 * 10, std::to_string(made_for));
+  }
+  const std::string ptx = compile_kernels(kTinyKernel, 990);
+  EXPECT(ptx.find(".entry tiny") != ptx.npos && ptx.back() == '\0');
+  EXPECT(refusal_of(kTinyKernel, 20).find("sm_20") != std::string::npos);
+  EXPECT(refusal_of("no_such_type x;", 90).find("no_such_type") != std::string::npos);
+}
+
+TEST(our_own_kernels_compile_with_this_nvrtc) {
+  use_new_cache("own");
+  EXPECT(compile_kernels(kCoreSource, 121).find("convscope_reference") != std::string::npos);
+  const auto plan = direct::plan_for(
+      Problem::parse({{"input", "2,8,6,6"}, {"weight", "8,1,1,3"}, {"groups", "8"}}));
+  std::string head = "#define CONVSCOPE_BLOCKS 2\n#define CONVSCOPE_PLAN {";
+  for (int number : std::bit_cast<std::array<int, sizeof *plan / sizeof(int)>>(*plan)) {
+    head += std::to_string(number) + ',';
+  }
+  for (const auto& [variant, gpu] :
+       {std::pair{"FLOAT16", 80}, {"BFLOAT16\n#define CONVSCOPE_BACKWARD_FILTER", 990}}) {
+    const std::string source = head + "}\n#define CONVSCOPE_" + variant + '\n' + kDirectSource;
+    EXPECT(compile_kernels(source, gpu).find("convscope_direct_") != std::string::npos, variant);
+  }
+}
+
+TEST(kernels_are_kept_on_disk_only_where_nvrtc_keeps_none) {
+  const auto folder = use_new_cache("kept");
+  const std::string image = compile_kernels(kTinyKernel, 90);
+  int major = 0, minor = 0;
+  nvrtcVersion(&major, &minor);
+  EXPECT(exists(folder) == (major == 12 && minor < 9));
+  if (!exists(folder)) return;
+  // Compiling again would put a new file in its place.
+  const auto file = std::filesystem::directory_iterator(folder)->path();
+  const auto first = scratch_folder + "/first";
+  create_hard_link(file, first);
+  EXPECT(compile_kernels(kTinyKernel, 90) == image && equivalent(file, first));
+  EXPECT(architecture_of_machine_code(compile_kernels(kTinyKernel, 80)) == 80);
+  resize_file(file, file_size(file) - 1);
+  EXPECT(compile_kernels(kTinyKernel, 90) == image && !equivalent(file, first));
+}
