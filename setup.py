@@ -8,7 +8,6 @@ For an image, compile at install time instead, with torch and the dependencies a
 import os
 import shutil
 import sys
-import tempfile
 from pathlib import Path
 
 from setuptools import Distribution, setup
@@ -21,17 +20,11 @@ BUILD_AHEAD = os.environ.get("CONVSCOPE_BUILD_AHEAD") == "1"
 def compile_into(package: Path) -> None:
     sys.path.insert(0, str(ROOT / "python"))
     try:
-        from convscope.native import build, recipe
+        from convscope.native import build
 
-        folder = package / "prebuilt" / build.build_key()
+        build.build_into_package(package / "prebuilt")
     except ImportError as error:
         sys.exit(f"Building ahead needs the dependencies and --no-build-isolation: {error}")
-    folder.mkdir(parents=True)
-    with tempfile.TemporaryDirectory() as scratch:
-        for target in (recipe.EXTENSION, recipe.PROGRAM):
-            binary = build.build_into(Path(scratch), target)
-            shutil.copy(binary, folder)
-            shutil.copy(binary.with_name(f"{target}.log"), folder)
 
 
 class BuildWithSources(build_py):  # type: ignore[misc]

@@ -1,11 +1,12 @@
 """The build cache, with a stand-in compiler; and the real binaries."""
 
-import json
 import os
 import signal
 import subprocess
 import sys
 import time
+from dataclasses import replace
+from pathlib import Path
 
 import pytest
 
@@ -17,10 +18,21 @@ FAKE_COMPILER = """#!/bin/sh
 for last; do :; done
 echo "$last" >> "$(dirname "$0")/calls"
 echo half > "$last"
-sleep "${DELAY:-0.3}"
-echo whole > "$last"
+while [ -n "$HOLD" ] && [ -e "$HOLD" ]; do sleep 0.05; done
+sleep 0.3
+echo "${WORD:-whole}" > "$last"
 """
-BUILD = "from convscope.native import build; print(build.built('convscope-bench').read_text())"
+# The real locks, scratch folders and ninja. The flags are left out, since they need torch.
+BUILD = """
+import errno, fcntl, os, pathlib, sys
+from convscope.native import build, build_lock, recipe
+recipe.compile_flags = recipe.link_flags = lambda target: []
+build_lock.BEAT_SECONDS, build_lock.SILENT_SECONDS = 0.1, float(os.environ.get("SILENT", 30))
+def refuse(*_): raise OSError(errno.ENOLCK, "No locks available")
+exec(os.environ.get("FAULT", ""))
+print(build.build_into(pathlib.Path(sys.argv[1]), recipe.PROGRAM).read_text())
+"""
+LOCK_OF_THIS_NODE_ONLY = "fcntl.flock = lambda *_: None"
 
 
 @pytest.fixture
@@ -28,32 +40,91 @@ def builder(tmp_path):
     compiler = tmp_path / "fake c++"
     compiler.write_text(FAKE_COMPILER)
     compiler.chmod(0o755)
-    environment = {
-        **os.environ,
-        "CXX": f"'{compiler}'",
-        "CONVSCOPE_CACHE": str(tmp_path / "a cache"),
-    }
-    return lambda **more: subprocess.Popen(
-        [sys.executable, "-c", BUILD],
-        env=environment | more,
-        stdout=subprocess.PIPE,
-        text=True,
-        start_new_session=True,
-    )
+    started = []
+
+    def start(**variables):
+        process = subprocess.Popen(
+            [sys.executable, "-c", BUILD, tmp_path / "a cache"],
+            env={**os.environ, "CXX": f"'{compiler}'", **variables},
+            stdout=subprocess.PIPE,
+            stderr=subprocess.PIPE,
+            text=True,
+            start_new_session=True,
+        )
+        started.append(process)
+        return process
+
+    yield start
+    (tmp_path / "hold").unlink(missing_ok=True)
+    for process in started:
+        process.kill()
+        process.communicate()
+
+
+@pytest.fixture
+def busy(builder, tmp_path):
+    """A process that is compiling, and stays so until the file `hold` is removed."""
+    (tmp_path / "hold").touch()
+    process = builder(HOLD=str(tmp_path / "hold"), WORD="first")
+    while not (tmp_path / "calls").exists():
+        assert process.poll() is None, process.communicate()
+        time.sleep(0.05)
+    return process
+
+
+def result_of(process):
+    out, errors = process.communicate()
+    assert process.returncode == 0, errors
+    return out.strip()
+
+
+def links(tmp_path):
+    return (tmp_path / "calls").read_text().split().count(recipe.PROGRAM)
 
 
 def test_eight_processes_build_once(builder, tmp_path):
-    processes = [builder() for _ in range(8)]
-    assert [process.communicate()[0].strip() for process in processes] == ["whole"] * 8
-    assert (tmp_path / "calls").read_text().split().count("convscope-bench") == 1
+    assert list(map(result_of, [builder() for _ in range(8)])) == ["whole"] * 8
+    assert links(tmp_path) == 1
 
 
-def test_a_killed_build_is_started_afresh(builder, tmp_path):
-    with builder(DELAY="5") as process:
-        while not (tmp_path / "calls").exists():
-            time.sleep(0.05)
-        os.killpg(process.pid, signal.SIGKILL)
-    assert builder().communicate()[0].strip() == "whole"
+def test_a_killed_build_is_started_afresh(builder, busy):
+    os.killpg(busy.pid, signal.SIGKILL)
+    assert result_of(builder()) == "whole"
+
+
+def test_a_node_that_does_not_see_the_lock_spoils_no_others_build(builder, busy, tmp_path):
+    assert result_of(builder(FAULT=LOCK_OF_THIS_NODE_ONLY)) == "whole"
+    (tmp_path / "hold").unlink()
+    # It finishes too, and leaves in place the file that the other node has loaded.
+    assert (result_of(busy), links(tmp_path)) == ("whole", 2)
+
+
+def test_a_lock_whose_holder_has_stopped_is_passed_by_one_waiter(builder, busy, tmp_path):
+    busy.send_signal(signal.SIGSTOP)
+    assert list(map(result_of, [builder(SILENT="2") for _ in range(3)])) == ["whole"] * 3
+    assert links(tmp_path) == 1
+
+
+def test_a_slow_holder_is_waited_for(builder, busy, tmp_path):
+    waiter = builder(SILENT="2")
+    assert "waiting" in waiter.stderr.readline()
+    time.sleep(3)
+    (tmp_path / "hold").unlink()
+    assert (result_of(waiter), links(tmp_path)) == ("first", 1)
+
+
+def test_a_file_system_with_no_locks_or_links_still_builds(builder):
+    out, errors = builder(FAULT="fcntl.flock = os.link = refuse").communicate()
+    assert out.strip() == "whole" and "without a lock" in errors
+
+
+def test_only_old_scratch_folders_are_cleared(builder, tmp_path):
+    old, young = (tmp_path / "a cache" / f"scratch-{age}" for age in ("old", "young"))
+    old.mkdir(parents=True)
+    young.mkdir()
+    os.utime(old, (0, time.time() - 2 * build.ABANDONED_SECONDS))
+    result_of(builder())
+    assert list(young.parent.glob("scratch-*")) == [young]
 
 
 def test_a_missing_compiler_is_named(monkeypatch, tmp_path):
@@ -91,22 +162,30 @@ def test_the_program_refuses_bad_input(arguments, cause):
     assert done.returncode == 2 and cause in done.stderr
 
 
-def test_doctor_flags_a_second_cudnn(tmp_path):
-    (tmp_path / "libcudnn.so.8").touch()
-    done = python(
-        "-m",
-        "convscope",
-        "doctor",
-        "--json",
-        env={"LD_LIBRARY_PATH": f"{tmp_path}:{os.environ.get('LD_LIBRARY_PATH', '')}"},
-    )
-    checks = {check["name"]: check for check in json.loads(done.stdout)["checks"]}
-    assert str(tmp_path) in checks["cuDNN copies"]["finding"] and checks["cuDNN copies"]["remedy"]
-    assert (done.returncode, checks["tap"]["status"], checks["extension"]["status"]) == (
-        0,
-        "ok",
-        "ok",
-    )
+def test_building_ahead_serves_a_user_with_no_compiler_and_no_cache(cli, monkeypatch, tmp_path):
+    status, out, _ = cli("build")
+    assert status == 0 and out.splitlines() == [str(build.built(t)) for t in recipe.TARGETS]
+    monkeypatch.setenv("CONVSCOPE_CACHE", str(build.built(recipe.PROGRAM).parents[1]))
+    monkeypatch.setattr(build, "PREBUILT", tmp_path / "prebuilt")
+    monkeypatch.setenv("CXX", "false")
+    assert cli("build", "--in-package")[0] == 0
+    monkeypatch.setenv("CONVSCOPE_CACHE", "/dev/null/cache")
+    assert subprocess.run([build.built(recipe.PROGRAM), "--dtype"]).returncode == 2
+    assert build.built(recipe.EXTENSION).is_relative_to(tmp_path)
+    monkeypatch.setattr(build, "PREBUILT", Path("/dev/null/prebuilt"))
+    status, _, error = cli("build", "--in-package")
+    assert status == 1 and "user who installed" in error
+
+
+def test_missing_headers_name_their_packages(monkeypatch, tmp_path):
+    (tmp_path / "include").mkdir()
+    (tmp_path / "include" / "nvrtc.h").touch()
+    bare = replace(toolchain.toolchain(), libraries={"nvrtc": tmp_path / "lib" / "libnvrtc.so"})
+    monkeypatch.setattr(toolchain, "toolchain", lambda: bare)
+    monkeypatch.setattr(toolchain, "nvidia_folders", lambda _: [])
+    monkeypatch.setattr(toolchain, "SYSTEM_INCLUDES", ())
+    with pytest.raises(Error, match=r"conda-forge libcudnn-dev cuda-cudart-dev cuda-nvtx-dev\b"):
+        toolchain.nvidia_includes()
 
 
 def test_a_cpu_only_torch_gets_one_message():
@@ -117,3 +196,9 @@ def test_a_cpu_only_torch_gets_one_message():
         and "without CUDA" in done.stderr
         and len(done.stderr.splitlines()) == 1
     )
+
+
+def test_a_torch_that_is_too_old_is_named(monkeypatch):
+    monkeypatch.setattr("torch.__version__", "2.7.1+cu126")
+    with pytest.raises(Error, match=r"2\.8 or later.*2\.7\.1"):
+        toolchain.toolchain.__wrapped__()

@@ -13,6 +13,7 @@ import typer
 
 import convscope
 from convscope.cli.advise import advise_command
+from convscope.cli.build import build_command
 from convscope.cli.compare import compare_command
 from convscope.cli.diff import diff_command
 from convscope.cli.doctor import doctor_command
@@ -31,6 +32,7 @@ from convscope.errors import Error, InputError
 COMMANDS: dict[str, Callable[..., Any]] = {
     "explain": explain_command,
     "doctor": doctor_command,
+    "build": build_command,
     "model": model_command,
     "run": run_command,
     "list": list_command,

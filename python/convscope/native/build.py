@@ -1,15 +1,18 @@
-"""Compiles on first use and caches the result. Safe when many processes start at once."""
+"""Compiles on first use and caches the result. Safe when many hosts start at once."""
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import hashlib
 import os
+import platform
 import shutil
 import subprocess
 import sysconfig
 import tempfile
 import time
+from collections.abc import Iterator
 from pathlib import Path
 
 from convscope.errors import Error
@@ -19,6 +22,7 @@ from convscope.progress import say
 
 PREBUILT = Path(__file__).resolve().parents[1] / "prebuilt"
 LOG_LINES_SHOWN = 30
+ABANDONED_SECONDS = 24 * 3600  # younger scratch folders may be another node's, still in use
 
 
 def cache_folder() -> Path:
@@ -31,7 +35,8 @@ def cache_folder() -> Path:
 def build_key() -> str:
     """Names everything that a binary depends on."""
     chain, sources = tools.toolchain(), recipe.source_folder()
-    digest = hashlib.sha256(repr(chain).encode())
+    # Nodes that share a home may run different systems.
+    digest = hashlib.sha256(repr((chain, platform.libc_ver())).encode())
     for path in [Path(recipe.__file__), *sorted(p for p in sources.rglob("*") if p.is_file())]:
         digest.update(path.name.encode() + path.read_bytes())
     python = sysconfig.get_config_var("SOABI")
@@ -61,7 +66,8 @@ def _compile(target: str, scratch: Path) -> None:
                 say(f"{line.strip()} ({time.monotonic() - start:.0f} s)")
             else:
                 log.append(line)
-    (scratch.parent / f"{target}.log").write_text("".join(log))
+    (scratch / "log").write_text("".join(log))
+    os.replace(scratch / "log", scratch.parent / f"{target}.log")
     if process.returncode:
         raise Error(
             f"Compiling {target} failed. The whole log is {scratch.parent / target}.log\n"
@@ -69,32 +75,64 @@ def _compile(target: str, scratch: Path) -> None:
         )
 
 
+def _publish(finished: Path, binary: Path) -> None:
+    """In one step, so that a killed build leaves nothing that looks finished.
+
+    The first to finish stays: over NFS, replacing a file crashes the hosts that have it loaded.
+    """
+    try:
+        os.link(finished, binary)
+    except FileExistsError:
+        pass
+    except OSError:  # a file system with no hard links
+        if not binary.exists():
+            os.replace(finished, binary)
+
+
+@contextlib.contextmanager
+def _scratch_in(folder: Path) -> Iterator[Path]:
+    for other in folder.glob("scratch-*"):
+        with contextlib.suppress(OSError):
+            if time.time() - other.stat().st_mtime > ABANDONED_SECONDS:
+                shutil.rmtree(other)
+    with tempfile.TemporaryDirectory(
+        prefix="scratch-", dir=folder, ignore_cleanup_errors=True
+    ) as scratch:
+        yield Path(scratch)
+
+
 def build_into(folder: Path, target: str) -> Path:
-    """The binary appears by one rename, so a killed build leaves nothing that looks finished."""
-    import filelock  # slow to import, and not needed once built
+    from convscope.native.build_lock import turn_to_build  # filelock is slow to import
 
     binary = folder / target
     folder.mkdir(parents=True, exist_ok=True)
-    # The system frees this lock when its holder dies.
-    lock = filelock.FileLock(folder / "build.lock")
-    try:
-        lock.acquire(timeout=0)
-    except filelock.Timeout:
-        say("waiting for another process to finish compiling")
-        lock.acquire()
-    try:
+    with turn_to_build(binary):
         if not binary.exists():
-            for abandoned in folder.glob("scratch-*"):
-                shutil.rmtree(abandoned, ignore_errors=True)
-            scratch = Path(tempfile.mkdtemp(prefix="scratch-", dir=folder))
-            try:
+            with _scratch_in(folder) as scratch:
                 _compile(target, scratch)
-                os.replace(scratch / target, binary)
-            finally:
-                shutil.rmtree(scratch, ignore_errors=True)
-    finally:
-        lock.release()
+                _publish(scratch / target, binary)
     return binary
+
+
+def build_into_package(prebuilt: Path) -> None:
+    """Leaves the binaries, and no locks, where `built` looks first. The cache is only read."""
+    folder, cached = prebuilt / build_key(), cache_folder() / build_key()
+    try:
+        for target in recipe.TARGETS:
+            if (folder / target).exists():
+                continue
+            folder.mkdir(parents=True, exist_ok=True)
+            with _scratch_in(folder) as scratch:
+                if (cached / target).exists():
+                    shutil.copy(cached / f"{target}.log", folder)
+                    shutil.copy(cached / target, scratch)
+                else:
+                    _compile(target, scratch)
+                _publish(scratch / target, folder / target)
+    except OSError as error:
+        raise Error(
+            f"Cannot build in {folder}: {error}. Run this as the user who installed convscope."
+        ) from error
 
 
 def built(target: str) -> Path:

@@ -10,6 +10,7 @@ from convscope.native import toolchain as tools
 
 EXTENSION = "_C.so"
 PROGRAM = "convscope-bench"
+TARGETS = (EXTENSION, PROGRAM)
 
 # Each unit's optimisation level and source folders. There are few, since torch's headers take far
 # longer than our code. The slowest come first, so that two cores finish together.
@@ -18,9 +19,9 @@ UNITS: dict[str, dict[str, tuple[str, tuple[str, ...]]]] = {
         "seam": ("-O2", ("aten", "record", "force", "seam")),
         "algorithms": ("-O1", ("routes", "algorithms")),
         "bindings": ("-O1", ("bindings",)),
-        "core": ("-O2", ("core",)),
+        "core": ("-O1", ("core",)),
     },
-    PROGRAM: {"core": ("-O2", ("core",)), "program": ("-O2", ("program",))},
+    PROGRAM: {"core": ("-O1", ("core",)), "program": ("-O1", ("program",))},
 }
 
 # The legacy API, which we call on purpose, is marked deprecated.

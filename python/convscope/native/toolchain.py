@@ -5,6 +5,7 @@ from __future__ import annotations
 import ctypes
 import functools
 import os
+import platform
 import re
 import shlex
 import shutil
@@ -15,8 +16,21 @@ from pathlib import Path
 
 from convscope.errors import Error
 
-OLDEST_CUDNN = 90800  # the first with device-property descriptors
-SYSTEM_INCLUDES = ("/usr/include", "/usr/include/x86_64-linux-gnu", "/usr/local/cuda/include")
+OLDEST_TORCH = 208
+OLDEST_CUDNN = 90000
+FIRST_CUDNN_THAT_PREDICTS = 90800  # it has device-property descriptors
+# Each header, with the conda package that holds it. torch's wheels bring them all.
+HEADERS = {
+    "cudnn.h": "libcudnn-dev",
+    "cuda_runtime_api.h": "cuda-cudart-dev",
+    "nvrtc.h": "cuda-nvrtc-dev",
+    "nvtx3/nvToolsExt.h": "cuda-nvtx-dev",
+}
+SYSTEM_INCLUDES = (
+    "/usr/include",
+    f"/usr/include/{platform.machine()}-linux-gnu",
+    "/usr/local/cuda/include",
+)
 
 
 @dataclass(frozen=True)
@@ -73,9 +87,9 @@ def toolchain() -> Toolchain:
     libraries = {name: _find_library(name) for name in names}
     version = ctypes.CDLL(str(libraries["cudnn"])).cudnnGetVersion()
     if version < OLDEST_CUDNN:
-        raise Error(f"convscope needs cuDNN 9.8 or later, and {libraries['cudnn']} is {version}.")
+        raise Error(f"convscope needs cuDNN 9 or later, and {libraries['cudnn']} is {version}.")
     major, minor, patch = torch._C._cudnn.getCompileVersion()
-    return Toolchain(
+    chain = Toolchain(
         torch_folder=Path(torch.__file__).parent,
         torch_version=str(torch.__version__),
         cxx11_abi=torch.compiled_with_cxx11_abi(),
@@ -83,21 +97,24 @@ def toolchain() -> Toolchain:
         built_cudnn_version=10000 * major + 100 * minor + patch,
         libraries=libraries,
     )
+    if chain.torch_release < OLDEST_TORCH:
+        raise Error(f"convscope needs torch 2.8 or later, and this is {torch.__version__}.")
+    return chain
 
 
 def nvidia_includes() -> list[Path]:
     """Header folders, those beside the loaded libraries first."""
     beside = [path.parent.parent / "include" for path in toolchain().libraries.values()]
     folders = [*beside, *nvidia_folders("include"), *map(Path, SYSTEM_INCLUDES)]
-    needed = []
-    for header in ("cudnn.h", "cuda_runtime_api.h", "nvrtc.h", "nvtx3/nvToolsExt.h"):
-        folder = next((folder for folder in folders if (folder / header).exists()), None)
-        if folder is None:
-            tried = ", ".join(dict.fromkeys(map(str, folders)))
-            raise Error(
-                f"Cannot find {header}, which torch's NVIDIA packages bring. Tried: {tried}"
-            )
-        needed.append(folder)
+    found = {name: [folder for folder in folders if (folder / name).exists()] for name in HEADERS}
+    if missing := [name for name in HEADERS if not found[name]]:
+        packages = " ".join(HEADERS[name] for name in missing)
+        raise Error(
+            f"Cannot find {', '.join(missing)}. With conda's torch, run: conda install -c "
+            f"conda-forge {packages}. With pip's, reinstall torch, whose NVIDIA packages bring "
+            f"them. Tried: {', '.join(dict.fromkeys(map(str, folders)))}"
+        )
+    needed = [places[0] for places in found.values()]
     # Naming the compiler's own folder would break the order that #include_next relies on.
     return [folder for folder in dict.fromkeys(needed) if folder != Path("/usr/include")]
 
