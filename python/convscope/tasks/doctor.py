@@ -2,23 +2,35 @@
 
 from __future__ import annotations
 
+import contextlib
+import ctypes
+import getpass
+import json
 import os
+import platform
+import re
+import signal
+import subprocess
+import sys
+import tempfile
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
+import convscope
 from convscope.bench import client
 from convscope.bench.protocol import Failed
 from convscope.bench.remote import RemoteBench
 from convscope.errors import Error
-from convscope.native import build, extension, recipe, toolchain
-from convscope.values import schema
+from convscope.native import build, extension, recipe, toolchain, versions
+from convscope.values.diagnosis import PROOFS, REPORT_IT, Check, Diagnosis, Health
 from convscope.values.environment import cudnn_version_text
 from convscope.values.problem import Problem
 from convscope.values.problem_files import Job
-from convscope.values.table import Result, Table
-from convscope.values.words import Word
+
+PROVER = [sys.executable, "-m", "convscope.tasks.proofs"]
+PROOF_SECONDS = 300.0  # they take seconds, but importing torch from a cold network drive is slow
+TOOL_SECONDS = 20.0
 
 VARIABLES = {
     "TORCH_CUDNN_V8_API_DISABLED": "1 makes PyTorch use cuDNN's legacy API",
@@ -28,45 +40,11 @@ VARIABLES = {
     "CUDNN_CONV_WSCAP_DBG": "caps cuDNN's workspace, in MiB",
     "CUDNN_LOGLEVEL_DBG": "turns on cuDNN's log, which slows every call",
     "NVIDIA_TF32_OVERRIDE": "0 turns TF32 off, whatever torch's flags say",
+    "CUBLAS_WORKSPACE_CONFIG": "lets torch 2.9 and older multiply matrices under determinism",
     "CUDA_LAUNCH_BLOCKING": "1 makes launches wait, which spoils timings",
     "CUDA_MODULE_LOADING": "decides when kernels are loaded",
     "CUDA_VISIBLE_DEVICES": "selects GPUs",
 }
-
-
-class Health(Word):
-    OK = "ok"
-    INFO = "info"
-    WARNING = "warning"
-    PROBLEM = "problem"
-
-
-@dataclass(frozen=True)
-class Check:
-    name: str
-    status: Health
-    finding: str
-    remedy: str | None = None
-
-
-@dataclass(repr=False)
-class Diagnosis(Result):
-    checks: list[Check]
-
-    @property
-    def healthy(self) -> bool:
-        return all(check.status != Health.PROBLEM for check in self.checks)
-
-    def to_dict(self) -> dict[str, Any]:
-        return {"healthy": self.healthy, "checks": self._flat_rows()}
-
-    def _flat_rows(self) -> list[dict[str, Any]]:
-        return list(map(schema.to_data, self.checks))
-
-    def _tables(self) -> list[Table]:
-        rows = [[check.name, check.status, check.finding] for check in self.checks]
-        remedies = [f"Remedy for {c.name}: {c.remedy}" for c in self.checks if c.remedy]
-        return [Table("", ["check", "status", "finding"], rows, remedies)]
 
 
 def _cudnn_copies() -> Iterator[Check]:
@@ -101,15 +79,13 @@ def _cudnn_copies() -> Iterator[Check]:
 
 
 def _settings() -> Iterator[Check]:
-    import torch
-
-    cudnn: Any = torch.backends.cudnn
+    cudnn = versions.backends().cudnn
     flags = {
         "enabled": cudnn.enabled,
         "benchmark": cudnn.benchmark,
         "benchmark_limit": cudnn.benchmark_limit,
         "deterministic": cudnn.deterministic,
-        "conv.fp32_precision": cudnn.conv.fp32_precision,
+        "conv.fp32_precision": versions.conv_precision(),
     }
     listed = ", ".join(f"{name}={value}" for name, value in flags.items())
     yield Check("cudnn flags", Health.INFO, f"{listed} (as a script finds them)")
@@ -120,36 +96,93 @@ def _settings() -> Iterator[Check]:
         yield Check("not set", Health.INFO, ", ".join(unset))
 
 
-def _extension(device: object) -> Iterator[Check]:
+def _first_line_from(*command: str) -> str | None:
+    with contextlib.suppress(OSError, subprocess.SubprocessError):
+        done = subprocess.run(
+            command, capture_output=True, text=True, errors="replace", timeout=TOOL_SECONDS
+        )
+        if done.returncode == 0:
+            return done.stdout.strip().partition("\n")[0]
+    return None
+
+
+def _system() -> Iterator[Check]:
+    system = f"{platform.system()} {platform.machine()}, {' '.join(platform.libc_ver())}"
+    yield Check(
+        "convscope",
+        Health.INFO,
+        f"{convscope.__version__} on Python {platform.python_version()}, {system}",
+    )
+    compiler = None
+    with contextlib.suppress(Error):
+        compiler = _first_line_from(*toolchain.compiler(), "--version")
+    yield Check("compiler", Health.INFO, compiler or "none found")
+
+
+def _driver(chain: toolchain.Toolchain) -> Check:
+    cuda = ctypes.c_int(0)
+    ctypes.CDLL(str(chain.libraries["cudart"])).cudaDriverGetVersion(ctypes.byref(cuda))
+    if not cuda.value:
+        return Check("driver", Health.INFO, "none found")
+    release = _first_line_from("nvidia-smi", "--query-gpu=driver_version", "--format=csv,noheader")
+    newest = f"{cuda.value // 1000}.{cuda.value % 1000 // 10}"
+    return Check("driver", Health.INFO, f"{release or 'unknown release'}, for CUDA up to {newest}")
+
+
+def _libraries(chain: toolchain.Toolchain) -> Iterator[Check]:
+    import torch
+
+    made_with = (
+        f"CUDA {torch.version.cuda} and cuDNN {cudnn_version_text(chain.built_cudnn_version)}"
+    )
+    yield Check(
+        "torch",
+        Health.OK,
+        f"{chain.torch_version}, built with {made_with}, in {chain.torch_folder}",
+    )
+    yield Check(
+        "cuDNN", Health.OK, f"{cudnn_version_text(chain.cudnn_version)}, {chain.libraries['cudnn']}"
+    )
+    if chain.cudnn_version < toolchain.FIRST_CUDNN_THAT_PREDICTS:
+        missing = "missing: this cuDNN cannot describe a GPU, so --gpu and --save-gpu do not work"
+        yield Check("prediction", Health.WARNING, missing, "Use cuDNN 9.8 or later.")
+    for name in ("cudart", "cublasLt", "nvrtc"):
+        yield Check(name, Health.INFO, str(chain.libraries[name]))
+    yield _driver(chain)
+
+
+def _extension(device: int) -> Iterator[Check]:
+    import torch
+
     try:
         extension.attach()
     except Error as error:
-        remedy = (
-            "Install what is named here (g++ 11 or later, Python's headers, ninja), and try again."
-        )
+        remedy = "Install what is named here, and try again."
         yield Check("extension", Health.PROBLEM, str(error), remedy)
         return
     yield Check("extension", Health.OK, str(build.built(recipe.EXTENSION)))
     if failure := extension.module.attach_tap():
-        remedy = "Use a torch wheel that links cuDNN dynamically. Until then picks show as unknown."
+        remedy = "Use a torch that links cuDNN dynamically. Until then picks show as unknown."
         yield Check("tap", Health.WARNING, failure, remedy)
     else:
         yield Check("tap", Health.OK, "attached to libtorch_cuda.so")
     for doubt in extension.module.policy_doubts():
         yield Check("errata", Health.WARNING, doubt)
-    yield _real_convolution(device)
-
-
-def _real_convolution(device: object) -> Check:
-    import torch
-
-    if not torch.cuda.is_available():
+    if device != client.CPU and not torch.cuda.is_available():
         remedy = (
-            "Check nvidia-smi and CUDA_VISIBLE_DEVICES. With no GPU, use --gpu h200 to predict."
+            "Check nvidia-smi and CUDA_VISIBLE_DEVICES. With no GPU, use --gpu h200 to predict, "
+            "and doctor --device cpu to prove what can be proved here."
         )
-        return Check("GPU", Health.WARNING, "none found, so nothing runs on cuDNN here", remedy)
+        yield Check("GPU", Health.WARNING, "none found, so nothing runs on cuDNN here", remedy)
+        return
+    yield (worker := _worker(device))
+    if worker.status != Health.PROBLEM:
+        yield from _proofs(device)
+
+
+def _worker(device: int) -> Check:
     try:
-        with client.borrow(device) as worker:
+        with client.borrow("cpu" if device == client.CPU else device) as worker:
             problem = Problem((8, 32, 16, 16), (32, 32, 3, 3))
             row = RemoteBench(worker, Job(problem)).observe(benchmark=False, limit=10, timed=False)
     except (Error, Failed) as error:
@@ -157,41 +190,84 @@ def _real_convolution(device: object) -> Check:
             "Check that the driver is new enough for this torch, and that the GPU has free memory."
         )
         return Check("GPU", Health.PROBLEM, f"a test convolution failed: {error}", remedy)
+    finally:
+        client.stop_all()  # a GPU in exclusive-process mode takes one process at a time
     seen = f"{worker.environment.gpu} ran a test convolution on {row.backend}: {row.algorithm}"
+    if device == client.CPU:
+        return Check("GPU", Health.INFO, "none was asked for, so the proofs run on the CPU")
     if row.backend.startswith("cudnn"):
         return Check("GPU", Health.OK, seen)
     return Check("GPU", Health.PROBLEM, seen, "Reinstall torch from a build with cuDNN.")
 
 
-def diagnose(device: object = None) -> Diagnosis:
-    client.device_index(device)  # a bad one is the user's error, and no finding
+def _run_prover(names: list[str], device: int) -> tuple[list[Check], str]:
+    """The proofs that it finished, and how it ended."""
+    with tempfile.NamedTemporaryFile("r") as results:
+        try:
+            done = subprocess.run(
+                [*PROVER, results.name, str(device), *names],
+                env={
+                    **os.environ,
+                    "PYTHONPATH": os.pathsep.join(filter(None, sys.path)),
+                    "PYTHONSAFEPATH": "1",
+                },
+                stdin=subprocess.DEVNULL,
+                capture_output=True,
+                timeout=PROOF_SECONDS,
+            )
+        except subprocess.TimeoutExpired:
+            ending = f"it did not finish in {PROOF_SECONDS:.0f} s"
+        else:
+            last_words = done.stderr.decode(errors="replace").strip().rpartition("\n")[2]
+            ending = f"its process exited with status {done.returncode}. {last_words}".strip()
+            if done.returncode < 0:
+                ending = f"its process died: {signal.strsignal(-done.returncode)}"
+        found = [json.loads(line) for line in results]
+    checks = [Check(c["name"], Health(c["status"]), c["finding"], c.get("remedy")) for c in found]
+    return checks, ending
+
+
+def _proofs(device: int) -> Iterator[Check]:
+    """In another process, so that a crash is a finding too."""
+    waiting = list(PROOFS)
+    while waiting:
+        checks, ending = _run_prover(waiting, device)
+        if len(checks) < len(waiting):
+            checks.append(Check(waiting[len(checks)], Health.PROBLEM, ending, REPORT_IT))
+        yield from checks
+        del waiting[: len(checks)]
+
+
+def _anonymous(text: str) -> str:
+    """For a public bug report. Paths on a cluster hold the user's name, and often the host's."""
+    end = r"(?![\w-]|\.\w)"
+    folders = [(sys.prefix, "<env>"), (os.path.expanduser("~"), "~")]
+    for folder, mark in folders:
+        for spelling in {folder.rstrip("/"), os.path.realpath(folder)} - {"", "/", "/usr"}:
+            text = re.sub(rf"(?<![\w/.>~-]){re.escape(spelling)}{end}", mark, text)
+    names = {platform.node(): "<host>", platform.node().partition(".")[0]: "<host>"}
+    with contextlib.suppress(OSError, KeyError):  # a container's user may have no name
+        names[getpass.getuser()] = "<user>"
+    for name, mark in names.items():
+        text = re.sub(rf"(?<=/){re.escape(name)}{end}", mark, text) if name else text
+    return text
+
+
+def _checks(device: int) -> Iterator[Check]:
+    yield from _system()
     try:
         chain = toolchain.toolchain()
     except Error as error:
-        return Diagnosis(
-            [
-                Check(
-                    "torch",
-                    Health.PROBLEM,
-                    str(error),
-                    "Install a CUDA build of torch, 2.11 or later.",
-                )
-            ]
+        yield Check(
+            "torch", Health.PROBLEM, str(error), "Install a CUDA build of torch, 2.8 or later."
         )
-    checks = [
-        Check(
-            "torch", Health.OK, f"{chain.torch_version}, built with cuDNN, in {chain.torch_folder}"
-        )
-    ]
-    checks.append(
-        Check(
-            "cuDNN",
-            Health.OK,
-            f"{cudnn_version_text(chain.cudnn_version)}, {chain.libraries['cudnn']}",
-        )
-    )
-    checks += [
-        Check(name, Health.INFO, str(chain.libraries[name]))
-        for name in ("cudart", "cublasLt", "nvrtc")
-    ]
-    return Diagnosis([*checks, *_cudnn_copies(), *_extension(device), *_settings()])
+        return
+    yield from _libraries(chain)
+    yield from _cudnn_copies()
+    yield from _extension(device)
+    yield from _settings()
+
+
+def diagnose(device: object = None) -> Diagnosis:
+    index = client.device_index(device)  # a bad one is the user's error, and no finding
+    return Diagnosis([replace(c, finding=_anonymous(c.finding)) for c in _checks(index)])
