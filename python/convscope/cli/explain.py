@@ -66,19 +66,19 @@ def explain_command(
 
     With --channels-last, --picks, --force or --ban, also time the step with and without that.
     """
-    from convscope.live import ranks
+    from convscope.live import rank_files, ranks
     from convscope.live.launch import Target
     from convscope.live.request import Request
     from convscope.tasks.explain import Launch, explain_file, explain_script
 
-    output = output and ranks.path_for_rank(output)
-    check_output(output, "recording", Path(script), rules.picks, rules.problems)
+    own_output = output and rank_files.path_for(output, ranks.launched_rank())
+    check_output(own_output, "recording", Path(script), rules.picks, rules.problems)
     if not module and _is_saved(script):
         if channels_last or rules.words() or keep_going or (warmup, seconds) != (None, None):
             raise InputError(f"{script} is no script, so only --json and -o go with it.")
         if context.args not in ([], ["--json"]):
             raise InputError(f"Options go before {script}.")
-        _show(explain_file(script, output=output), json=json or bool(context.args))
+        _show(explain_file(script, output=own_output), json=json or bool(context.args))
         return
     warmup = defaults.WARMUP_STEPS if warmup is None else warmup
     launch = Launch(

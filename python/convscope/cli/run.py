@@ -45,14 +45,14 @@ def run_command(
     quiet: Annotated[bool, Option("--quiet", "-q", help="Print no table at the end.")] = False,
 ) -> None:
     """Run a script unchanged, and record its convolutions."""
-    from convscope.live import ranks
+    from convscope.live import rank_files, ranks
     from convscope.live.launch import Target, launch
     from convscope.live.request import Request
 
     if warmup is not None and not time:
         raise InputError("--warmup needs --time.")
-    output = ranks.path_for_rank(output)
-    check_output(output, "recording", Path(script), rules.picks, rules.problems)
+    own_output = rank_files.path_for(output, ranks.launched_rank())
+    check_output(own_output, "recording", Path(script), rules.picks, rules.problems)
     request = Request(
         output=str(output.absolute()),
         output_label=str(output),

@@ -99,7 +99,7 @@ def tune_command(
         work = (
             _model_problems(source, flags, device)
             if source and is_model
-            else flags.workload(file, device, may_be_empty=ranks.launched_rank() is not None)
+            else flags.workload(file, device, may_be_empty=ranks.torchrun_rank() is not None)
         )
         with ranks.process_group_if_launched():
             picks = tune(
@@ -113,7 +113,7 @@ def tune_command(
                 cuda_graphs=cuda_graphs,
                 device=device,
             )
-    if not ranks.launched_rank():
+    if not ranks.torchrun_rank():
         printing.show(picks)
         for note in picks.notes if printing.json or printing.csv else ():
             say(note)

@@ -10,12 +10,15 @@ import sys
 import time
 from dataclasses import replace
 from multiprocessing import active_children
+from pathlib import Path
 
 import msgspec
 
 from convscope.live.changes import Rules
 from convscope.live.experiment import Experiment
+from convscope.live.explained_ranks import Mark
 from convscope.live.job import Job
+from convscope.live.request import TURNS_SUFFIX
 from convscope.live.saver import POLL_SECONDS
 from convscope.live.step_timer import Schedule
 from convscope.native import extension
@@ -28,7 +31,21 @@ class ExplainedJob(Job):
     _experiment: Experiment | None = None
     _status = 0
 
+    @property
+    def _mark(self) -> Mark:
+        return Mark(Path(self._request.output).parent)
+
+    def join_group(self, rank: int) -> None:
+        self._mark.put()
+        super().join_group(rank)
+
+    def end(self) -> None:
+        super().end()
+        self._mark.remove()
+
     def _schedule(self) -> Schedule:
+        if self._is_child:
+            self._mark.put()
         explain = self._request.explain
         assert explain
         if self._request.has_rules or explain.channels_last:
@@ -44,8 +61,7 @@ class ExplainedJob(Job):
         return replace(super()._schedule(), experiment=experiment, then=self._timing_is_over)
 
     def _report(self, turns: Turns) -> None:
-        assert self._request.explain
-        path = os.fsencode(self._request.explain.turns_file)
+        path = os.fsencode(self._saver.path.with_suffix(TURNS_SUFFIX))
         extension.module.write_privately(path=path + b".new", data=msgspec.json.encode(turns))
         os.replace(path + b".new", path)
 
@@ -63,21 +79,27 @@ class ExplainedJob(Job):
             return
         # Not by an exception, on which a script may save a checkpoint over a good one.
         try:
-            self.end()
+            super().end()
             for stream in (sys.stdout, sys.stderr):
                 with contextlib.suppress(Exception):
                     stream.flush()
             for child in active_children():  # such as a DataLoader's workers
                 child.terminate()
+            if self._is_child:
+                self._mark.stand_still()
+            self._mark.remove()
         finally:
             os._exit(self._status)
 
     def _announce(self) -> None:
         """`explain` does the talking."""
 
-    def _close_blocks(self) -> None:
+    def _announce_ranks(self, theirs: list[Path]) -> None:
+        """Likewise."""
+
+    def _close_blocks(self, theirs: list[Path]) -> None:
         if self._experiment and self._experiment.has_run:  # or no rule has had its chance to match
-            super()._close_blocks()
+            super()._close_blocks(theirs)
 
     def _fail(self, status: int, message: str) -> None:
         self._status = status

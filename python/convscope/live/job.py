@@ -16,6 +16,7 @@ from convscope.live import ranks
 from convscope.live.request import Request, make_recorder, open_rules
 from convscope.live.saver import Saver
 from convscope.native import extension
+from convscope.values.recording import Recording
 from convscope.values.table import View, printable, text_of
 
 if TYPE_CHECKING:
@@ -28,6 +29,7 @@ class Job:
     """Making one opens the blocks. `startup/sitecustomize.py` does that, and calls the methods.
 
     `own_imports` must be open around anything that may import. `say` writes a line to stderr.
+    `child_rank` is for a rank that the script has started, and None in the script itself.
     """
 
     def __init__(
@@ -36,7 +38,12 @@ class Job:
         *,
         own_imports: contextlib.AbstractContextManager[None],
         say: Callable[[str], None],
+        child_rank: int | None,
     ) -> None:
+        self._is_child = child_rank is not None
+        self._has_joined = False
+        if child_rank is not None:
+            ranks.adopt(child_rank)
         self._request, self._own_imports, self._say = request, own_imports, say
         self._ended = threading.Lock()
         self._announced_rows = 0
@@ -44,7 +51,15 @@ class Job:
         self._recorder = make_recorder(request)
         with self._warnings_said():
             open_rules(request, self._blocks)
-        self._saver = Saver(self._recorder, Path(request.output), own_imports=own_imports, say=say)
+        self._saver = Saver(
+            self._recorder,
+            Path(request.output),
+            rank=ranks.launched_rank(),
+            launched_at=request.launched_at,
+            own_imports=own_imports,
+            say=say,
+        )
+        self._saver.is_rank = self._is_child
         self._recorder.open(self._schedule() if request.timed else None)
         self._saver.start()
 
@@ -54,13 +69,20 @@ class Job:
         return Schedule(warmup=self._request.warmup, last_step=self._request.steps)
 
     @contextlib.contextmanager
-    def _warnings_said(self) -> Iterator[None]:
+    def _warnings_said(self, *, unless: bool = False) -> Iterator[None]:
         """The script's filters must neither hide that a rule is not kept, nor make it an error."""
         with warnings.catch_warnings(record=True) as caught:
             warnings.filterwarnings("always", "convscope")
             yield
-        for warning in caught:
+        for warning in [] if unless else caught:
             self._say(printable(str(warning.message)))
+
+    def join_group(self, rank: int) -> None:
+        """The script's first process group has the last word on which rank this is."""
+        if not self._has_joined:
+            self._has_joined = True
+            ranks.adopt(rank)
+            self._saver.become(rank)
 
     def save_before_exec(self) -> None:
         rows = self._recorder.native.row_count()
@@ -77,30 +99,63 @@ class Job:
             return
         quiet = self._request.quiet or ranks.launched_rank()
         with self._own_imports:
-            if not quiet:
-                self._say(text_of(self._recorder.recording(), self._view()))
-            self._announce()
-            self._close_blocks()
+            theirs = [] if self._saver.is_rank else self._saver.others_files()
+            if self._recorder.native.row_count() or not theirs:
+                if not quiet:
+                    self._say(text_of(self._recorder.recording(), self._view()))
+                self._announce()
+            if theirs and ranks.launched_rank() is None:
+                self._announce_ranks(theirs)
+            self._close_blocks(theirs)
+
+    def _label(self, path: Path) -> str:
+        """As the user would type it."""
+        return os.path.join(os.path.dirname(self._request.output_label), path.name)
 
     def _view(self) -> View:
-        report = shlex.join(["convscope", "report", self._request.output_label, "--top", "all"])
+        report = shlex.join(["convscope", "report", self._label(self._saver.path), "--top", "all"])
         return View(fit=os.isatty(STDERR), how_to_see_all=f"`{report}` prints them all.")
 
     def _announce(self) -> None:
         if not self._recorder.native.row_count():
             self._say(
-                "convscope: no convolution ran in this process; child processes are left alone."
+                "convscope: no convolution ran in this process; "
+                "child processes are left alone, unless they are ranks."
             )
         elif (rows := self._saver.saved_rows) is not None:
-            self._say(f"convscope: saved {rows} rows to {self._request.output_label}")
+            self._say(f"convscope: saved {rows} rows to {self._label(self._saver.path)}")
 
-    def _close_blocks(self) -> None:
+    def _announce_ranks(self, theirs: list[Path]) -> None:
+        if len(theirs) > 1:
+            stem, suffix = os.path.splitext(self._request.output_label)
+            files = f"{shlex.quote(f'{stem}.rank')}*{suffix and shlex.quote(suffix)}"
+            self._say(printable(f"convscope: `convscope report {files}` compares the ranks."))
+
+    def _patterns_matched_in(self, recordings: list[Path]) -> bool:
+        """Among them all, since ranks may hold different parts of a model."""
+        if self._request.steps or self._request.seconds:  # they may have ended before a layer ran
+            return not self._recorder.native.row_count()
+        waiting = self._request.layer_patterns
+        for path in recordings:
+            with contextlib.suppress(InputError):
+                layers = {row.layer for row in Recording.load(path) if row.layer is not None}
+                matches = extension.module.matches_layer
+                waiting = {p for p in waiting if not any(matches(p, name) for name in layers)}
+            if not waiting:
+                return True
+        return False
+
+    def _close_blocks(self, theirs: list[Path]) -> None:
+        """`theirs` are the recordings of the ranks that this process may have started."""
         try:
-            with self._warnings_said():
+            with self._warnings_said(unless=bool(theirs) and not self._recorder.native.row_count()):
                 self._blocks.close()
         except Error as error:  # such as a layer pattern that matched nothing
-            status = 2 if isinstance(error, InputError) else 1
-            self._fail(status, f"convscope: {printable(str(error))}")
+            message = f"convscope: {printable(str(error))}"
+            if self._is_child:  # whose failure would have its launcher kill the other ranks
+                self._say(message)
+            elif not (theirs and self._patterns_matched_in(theirs)):
+                self._fail(2 if isinstance(error, InputError) else 1, message)
 
     def _fail(self, status: int, message: str) -> None:
         extension.module.fail_unless_failed(status=status, message=f"{message}\n")

@@ -7,15 +7,18 @@ from __future__ import annotations
 
 import contextlib
 import os
+import shutil
 import subprocess
 import sys
+import time
 import warnings
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from importlib.machinery import PathFinder
 from pathlib import Path
 from typing import NoReturn
 
 from convscope.errors import InputError
+from convscope.live.children import is_command_of_this_python
 from convscope.live.recorder import checked_limits
 from convscope.live.request import Request, open_rules
 from convscope.live.startup import sitecustomize as startup
@@ -28,11 +31,23 @@ class Target:
     is_module: bool = False
     arguments: tuple[str, ...] = ()
 
-    def check(self) -> None:
+    def _as_command(self) -> Target:
+        """Such as torchrun or accelerate, which are scripts on PATH."""
+        program = shutil.which(self.name)
+        if program and is_command_of_this_python(program):
+            return replace(self, name=program)
+        if self.name.startswith("python") and program:
+            raise InputError(f"Leave out {self.name}: convscope starts the script itself.")
+        if program:
+            raise InputError(
+                f"{self.name} is no script of this Python's. "
+                f"If it starts one, put it first: {self.name} ... convscope run SCRIPT."
+            )
+        raise InputError(f"There is no script {self.name}. For a module, use -m.")
+
+    def found(self) -> Target:
         if not self.is_module:
-            if not Path(self.name).exists():
-                raise InputError(f"There is no script {self.name}. For a module, use -m.")
-            return
+            return self if Path(self.name).exists() else self._as_command()
         # Only the top level is looked for: finding a submodule would import its package.
         top, path = self.name.partition(".")[0], [os.getcwd(), *sys.path]
         if not top or not any(
@@ -40,6 +55,7 @@ class Target:
             for finder in sys.meta_path
         ):
             raise InputError(f"There is no module {self.name}.")
+        return self
 
     def words(self) -> list[str]:
         """As they follow the options of python, or of convscope."""
@@ -101,7 +117,8 @@ def _startup_environment(request: Request, target: Target) -> dict[str, str]:
 
 def prepare(target: Target, request: Request) -> tuple[list[str], dict[str, str]]:
     """The command that starts the script, and its environment. Raises for a bad request."""
-    target.check()
+    target = target.found()
+    request = replace(request, launched_at=time.time())
     checked_limits(steps=request.steps, seconds=request.seconds)
     counted("--warmup", request.warmup, least=0)
     environment = _startup_environment(request, target)  # before torch can add to it

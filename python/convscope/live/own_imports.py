@@ -67,6 +67,14 @@ class OwnImports:
         ours = PathFinder.find_spec(name, self._path)
         return bool(theirs and ours and ours.origin and ours.origin != theirs.origin)
 
+    def after_fork(self) -> None:
+        """Ends any block of a thread that the fork left behind."""
+        self._lock = threading.RLock()
+        if self._depth:
+            self._lock.acquire()
+            self._depth = 1
+            self.__exit__()
+
     def __enter__(self) -> None:
         self._lock.acquire()
         self._depth += 1

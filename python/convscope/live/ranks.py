@@ -1,4 +1,4 @@
-"""Sharing work among the ranks of a torch.distributed job."""
+"""Which rank this process is, and sharing work among the ranks of a torch.distributed job."""
 
 from __future__ import annotations
 
@@ -8,9 +8,9 @@ import json
 import os
 import sys
 from collections.abc import Iterator
-from pathlib import Path
 from typing import TYPE_CHECKING, TypeVar
 
+from convscope.progress import say
 from convscope.values import schema
 
 if TYPE_CHECKING:
@@ -22,15 +22,48 @@ T = TypeVar("T")
 WAIT = datetime.timedelta(hours=24)
 
 
-def launched_rank() -> int | None:
-    """This process's rank, if torchrun started several."""
-    size, rank = os.environ.get("WORLD_SIZE", ""), os.environ.get("RANK", "")
+# A rank's number and the count of ranks, innermost launcher first: srun may start either other one.
+TORCH_VARIABLES = ("RANK", "WORLD_SIZE")
+MPI_VARIABLES = (
+    ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"),
+    ("MV2_COMM_WORLD_RANK", "MV2_COMM_WORLD_SIZE"),
+    ("PMI_RANK", "PMI_SIZE"),
+)
+
+_adopted: int | None = None
+
+
+def _rank_in(rank_name: str, size_name: str) -> int | None:
+    rank, size = os.environ.get(rank_name, ""), os.environ.get(size_name, "")
     return int(rank) if size.isdecimal() and int(size) > 1 and rank.isdecimal() else None
 
 
-def path_for_rank(path: Path) -> Path:
-    rank = launched_rank()
-    return path if rank is None else path.with_name(f"{path.stem}.rank{rank}{path.suffix}")
+def _slurm_rank() -> int | None:
+    """A batch script also counts as task 0 of its job's many, though it runs alone."""
+    if "SLURM_STEP_NUM_TASKS" in os.environ:
+        return _rank_in("SLURM_PROCID", "SLURM_STEP_NUM_TASKS")
+    is_batch_script = os.environ.get("ENVIRONMENT") == "BATCH"
+    return None if is_batch_script else _rank_in("SLURM_PROCID", "SLURM_NTASKS")
+
+
+def adopt(rank: int) -> None:
+    """For a rank that the environment does not give, or gives wrongly since it is a parent's."""
+    global _adopted
+    _adopted = rank
+
+
+def launched_rank() -> int | None:
+    """This process's rank, or None if it is alone."""
+    given = (_rank_in(*names) for names in (TORCH_VARIABLES, *MPI_VARIABLES))
+    return next((rank for rank in (_adopted, *given, _slurm_rank()) if rank is not None), None)
+
+
+def torchrun_rank() -> int | None:
+    """Only torchrun vouches that the other ranks run this same command.
+
+    A job's shells have RANK and WORLD_SIZE too, and their MASTER_PORT is the job's own.
+    """
+    return _rank_in(*TORCH_VARIABLES) if "TORCHELASTIC_RUN_ID" in os.environ else None
 
 
 class Ranks:
@@ -63,8 +96,7 @@ class Ranks:
 @contextlib.contextmanager
 def joined(enabled: bool) -> Iterator[Ranks]:
     """All ranks, on a gloo group of their own so that the job's traffic is not touched."""
-    started = "torch" in sys.modules or launched_rank() is not None
-    if enabled and started:
+    if enabled and "torch" in sys.modules:
         import torch.distributed as dist
 
         if dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1:
@@ -80,7 +112,9 @@ def joined(enabled: bool) -> Iterator[Ranks]:
 @contextlib.contextmanager
 def process_group_if_launched() -> Iterator[None]:
     """For the command line, where no script has set torch.distributed up."""
-    if launched_rank() is None:
+    if torchrun_rank() is None:
+        if launched_rank() is not None:
+            say("this process tunes alone; only ranks that torchrun starts share the work")
         yield
         return
     import torch.distributed as dist

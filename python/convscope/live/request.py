@@ -13,6 +13,9 @@ from convscope.live import rules
 from convscope.live.recorder import Recorder
 from convscope.values import defaults
 
+# Beside its recording, a job under `explain` reports on the change that it tests.
+TURNS_SUFFIX = ".turns"
+
 
 @dataclass(frozen=True, kw_only=True)
 class RuleRequest:
@@ -28,7 +31,6 @@ class RuleRequest:
 
 @dataclass(frozen=True, kw_only=True)
 class ExplainRequest:
-    turns_file: str  # where the job reports on the change that it tests
     channels_last: bool = False
     keep_going: bool = False
 
@@ -37,8 +39,9 @@ class ExplainRequest:
 class Request:
     """It crosses an exec as JSON. Paths are absolute, since the script may change folder."""
 
-    output: str
+    output: str  # which ranks add their numbers to
     output_label: str  # as the user typed it
+    launched_at: float = 0.0  # on time.time; files that are newer come from this launch
     quiet: bool = False
     follow: bool | str = False
     steps: int | None = None
@@ -56,6 +59,10 @@ class Request:
     def has_rules(self) -> bool:
         """Such a job runs with them or not at all. One that only records is never stopped."""
         return bool(self.picks or self.bans or self.forces)
+
+    @property
+    def layer_patterns(self) -> set[str]:
+        return {pattern for rule in (*self.bans, *self.forces) for pattern in rule.layers or ()}
 
     def to_text(self) -> str:
         # Not msgspec, which refuses file names that are not UTF-8.

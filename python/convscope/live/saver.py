@@ -13,6 +13,8 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
+from convscope.errors import InputError
+from convscope.live import rank_files
 from convscope.live.recorder import Recorder
 from convscope.live.recording_text import RecordingText
 from convscope.native import extension
@@ -39,19 +41,50 @@ class Saver:
     def __init__(
         self,
         recorder: Recorder,
-        path: Path,
+        output: Path,
         *,
+        rank: int | None,
+        launched_at: float,
         own_imports: contextlib.AbstractContextManager[None],
         say: Callable[[str], None],
     ) -> None:
-        self._recorder, self._path, self._own_imports, self._say = recorder, path, own_imports, say
+        self._recorder, self._own_imports, self._say = recorder, own_imports, say
+        self._output, self._launched_at = output, launched_at
         self._text = RecordingText(recorder)
         # Reentrant, since a signal handler may call os._exit in the middle of the last save.
         self._lock = threading.RLock()
         self._finished = False
         self._last_complaint = ""
-        self._checked = _identity(path)  # the command has checked what is there now
         self.saved_rows: int | None = None  # None unless the last save succeeded
+        self.is_rank = False  # for certain: a launcher may have a rank's variables too
+        self._aim_at(rank)
+
+    def _aim_at(self, rank: int | None) -> None:
+        self._rank, self.path = rank, rank_files.path_for(self._output, rank)
+        self._has_written = False
+        self._checked = None
+        # Now, so that the saver's thread need not open `own_imports`. It does the complaining.
+        with contextlib.suppress(InputError, OSError), self._own_imports:
+            found = _identity(self.path)
+            files.check_replaceable(self.path, "recording")
+            self._checked = found
+
+    def become(self, rank: int) -> None:
+        """What was saved under another name moves to this rank's."""
+        self.is_rank = True
+        if rank == self._rank or not self._lock.acquire(timeout=LONGEST_WAIT_SECONDS):
+            return
+        try:
+            old, ours = self.path, self._checked if self._has_written else None
+            self._aim_at(rank)
+            if ours:
+                finished, self._finished = self._finished, False
+                self._save(last=finished)
+                with contextlib.suppress(OSError):
+                    if self._has_written and old != self.path and _identity(old) == ours:
+                        old.unlink()
+        finally:
+            self._lock.release()
 
     def start(self) -> None:
         extension.module.defer_sigterm()
@@ -63,6 +96,18 @@ class Saver:
         if extension.module.sigterm_pending():
             extension.module.release_sigterm()
 
+    def others_files(self) -> list[Path]:
+        """What other ranks of this launch have saved."""
+        found = rank_files.written(self._output, self._launched_at).values()
+        return [path for path in found if not (self._has_written and path == self.path)]
+
+    def _has_news(self) -> bool:
+        if self._recorder.native.row_count():
+            return True
+        # A script that failed at its first line should not wipe out the last recording, and one
+        # that only starts ranks has none of its own.
+        return not self.path.exists() and (self.is_rank or not self.others_files())
+
     def finish(self) -> None:
         """Ends the recording and saves it, and lets SIGTERM through. May be called again."""
         self._recorder.native.close()
@@ -71,16 +116,17 @@ class Saver:
 
     def _save(self, *, last: bool) -> None:
         if not self._lock.acquire(timeout=LONGEST_WAIT_SECONDS):
-            self._complain(f"Cannot write {self._path}: an earlier write has not returned.")
+            self._complain(f"Cannot write {self.path}: an earlier write has not returned.")
             return
         try:
-            # A script that failed at its first line should not wipe out the last recording.
-            if not self._finished and (self._recorder.native.row_count() or not self._checked):
+            if not self._finished and self._has_news():
+                if not self._has_written:
+                    self.path = rank_files.unused_path(self._output, self._rank, self._launched_at)
                 data, rows = self._text.render()
                 self._write(data)
-                self.saved_rows = rows
+                self.saved_rows, self._has_written = rows, True
         except OSError as error:
-            self._complain(f"Cannot write {self._path}: {error.strerror}.")
+            self._complain(f"Cannot write {self.path}: {error.strerror}.")
         except Exception as error:
             self._complain(str(error))
         finally:
@@ -95,13 +141,13 @@ class Saver:
 
     def _write(self, data: bytes) -> None:
         """As files.write_text, but through no descriptor that the script could close and reuse."""
-        if self._path.exists() and not self._path.is_file():  # /dev/null or a pipe
-            extension.module.write_privately(path=os.fsencode(self._path), data=data)
+        if self.path.exists() and not self.path.is_file():  # /dev/null or a pipe
+            extension.module.write_privately(path=os.fsencode(self.path), data=data)
             return
-        if _identity(self._path) not in (None, self._checked):
+        if _identity(self.path) not in (None, self._checked):
             with self._own_imports:
-                files.check_replaceable(self._path, "recording")
-        target = Path(os.path.realpath(self._path))
+                files.check_replaceable(self.path, "recording")
+        target = Path(os.path.realpath(self.path))
         draft = target.with_name(f".{target.name[:100]}.{secrets.token_hex(4)}.tmp")
         try:
             extension.module.write_privately(path=os.fsencode(draft), data=data)
@@ -110,7 +156,7 @@ class Saver:
             os.replace(draft, target)
         finally:
             draft.unlink(missing_ok=True)
-        self._checked = _identity(self._path)
+        self._checked = _identity(self.path)
 
     def _watch(self) -> None:
         # Signals are for the script's threads, one of which may be in sigwait.

@@ -2,28 +2,36 @@
 
 from __future__ import annotations
 
+import contextlib
+import math
 import shlex
 import signal
 import subprocess
 import sys
 import tempfile
+import time
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 import msgspec
 
+from convscope.live import explained_ranks, rank_files
 from convscope.live.launch import Target, prepare
-from convscope.live.request import ExplainRequest, Request
+from convscope.live.request import TURNS_SUFFIX, ExplainRequest, Request
 from convscope.tasks.explainer import explanation_of
 from convscope.tasks.suggestions import Commands
 from convscope.values import defaults
 from convscope.values.explanation import Explanation
+from convscope.values.files import check_replaceable
 from convscope.values.recording import Recording
 from convscope.values.step_test import Turns, judge
 from convscope.values.traces.stream import is_trace
 from convscope.values.units import positive
 
 GRACE_SECONDS = 10.0  # for a script that handles SIGTERM itself
+LEAVING_SECONDS = 0.5
+# A rank that counts its steps differently waits for ever on those that have stopped.
+STRAGGLER_SECONDS = 30.0
 SIGNALLED = 128  # a shell adds the signal's number to this
 
 
@@ -57,7 +65,27 @@ def explain_file(path: str, *, output: Path | None) -> Explanation:
     return explanation
 
 
-def _wait_for(script: subprocess.Popen[bytes], seconds: float | None) -> int | None:
+def _status_of(script: subprocess.Popen[bytes], folder: Path, seconds: float | None) -> int:
+    """Ends a script whose ranks have all been timed. Raises TimeoutExpired."""
+    deadline, last_call = time.monotonic() + (seconds or math.inf), math.inf
+    while (marks := explained_ranks.marks_in(folder)) != {explained_ranks.OVER}:
+        if explained_ranks.OVER in marks:
+            last_call = min(last_call, time.monotonic() + STRAGGLER_SECONDS)
+        if time.monotonic() > last_call:
+            break
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            return script.wait(explained_ranks.POLL_SECONDS)
+        if time.monotonic() > deadline:
+            raise subprocess.TimeoutExpired(script.args, seconds or 0)
+    # One that is itself a rank has ended, or soon will.
+    with contextlib.suppress(subprocess.TimeoutExpired):
+        return script.wait(LEAVING_SECONDS)
+    script.kill()
+    script.wait()
+    return 0
+
+
+def _wait_for(script: subprocess.Popen[bytes], folder: Path, seconds: float | None) -> int | None:
     """Its exit status, or None if its time ran out."""
     handlers = {
         # A terminal sends Ctrl-C to the script too, and what it has recorded is still of use.
@@ -65,7 +93,7 @@ def _wait_for(script: subprocess.Popen[bytes], seconds: float | None) -> int | N
         signal.SIGTERM: signal.signal(signal.SIGTERM, lambda *_: script.terminate()),
     }
     try:
-        status = script.wait(seconds)
+        status = _status_of(script, folder, seconds)
         return status if status >= 0 else SIGNALLED - status
     except subprocess.TimeoutExpired:
         script.terminate()
@@ -80,32 +108,51 @@ def _wait_for(script: subprocess.Popen[bytes], seconds: float | None) -> int | N
             signal.signal(number, handler)
 
 
-def _run(launch: Launch, folder: Path) -> tuple[Recording, Turns, int | None]:
-    saved, turns = folder / "recording.json", folder / "turns.json"
-    explain = ExplainRequest(
-        turns_file=str(turns), channels_last=launch.channels_last, keep_going=launch.keep_going
-    )
+def _wait_for_ranks(folder: Path) -> None:
+    """A script that is itself a rank may end a moment before those that it started."""
+    deadline = time.monotonic() + GRACE_SECONDS
+    while explained_ranks.RUNNING in explained_ranks.marks_in(folder):
+        if time.monotonic() > deadline:
+            return
+        time.sleep(explained_ranks.POLL_SECONDS)
+
+
+def _run(launch: Launch, folder: Path) -> tuple[Recording, Turns, Path | None, int | None]:
+    """The first timed rank's recording and turns, where that was saved, and the status."""
+    saved = folder / "recording.json"
+    explain = ExplainRequest(channels_last=launch.channels_last, keep_going=launch.keep_going)
     request = replace(launch.request, output=str(saved), quiet=True, timed=True, explain=explain)
     command, environment = prepare(launch.target, request)
     stdout = sys.__stderr__ if launch.stdout_is_ours else None
     script = subprocess.Popen(command, env=environment, stdout=stdout, close_fds=False)
-    status = _wait_for(script, launch.seconds)
-    return (
-        Recording.load(saved) if saved.exists() else Recording(),
-        msgspec.json.decode(turns.read_bytes(), type=Turns) if turns.exists() else Turns(),
-        status,
-    )
+    status = _wait_for(script, folder, launch.seconds)
+    if status == 0:
+        _wait_for_ranks(folder)
+    places: dict[tuple[int | None, int], Path] = {}
+    places.update(rank_files.written(saved).items())
+    places[None, 1] = saved
+    found = []
+    for place, path in places.items():
+        if path.exists():
+            recording = Recording.load(path)
+            output = launch.output if len(recording) else None
+            if output := output and rank_files.path_for(output, *place):
+                check_replaceable(output, "recording")
+                recording.save(output)
+            found.append((recording, path, output))
+    found.sort(key=lambda entry: (not entry[0].step, not len(entry[0])))
+    recording, path, output = found[0] if found else (Recording(), saved, None)
+    file = path.with_suffix(TURNS_SUFFIX)
+    turns = msgspec.json.decode(file.read_bytes(), type=Turns) if file.exists() else Turns()
+    return recording, turns, output, status
 
 
 def explain_script(launch: Launch) -> tuple[Explanation, int]:
     """Also gives the exit status: the script's if it failed, and 1 if a test was not made."""
     if launch.seconds is not None:
         positive("--seconds", launch.seconds)
-    with tempfile.TemporaryDirectory(prefix="convscope-") as folder:
-        recording, turns, status = _run(launch, Path(folder))
-    output = launch.output if len(recording) else None
-    if output:
-        recording.save(output)
+    with tempfile.TemporaryDirectory(prefix="convscope-", ignore_cleanup_errors=True) as folder:
+        recording, turns, output, status = _run(launch, Path(folder))
     warmup = launch.request.warmup
     commands = Commands(
         recording=str(output) if output else None,

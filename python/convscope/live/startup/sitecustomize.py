@@ -3,6 +3,11 @@
 `live/launch.py` puts this folder on PYTHONPATH. This file takes it off again, puts the environment
 back, and hands over to the user's own `sitecustomize`. It leaves no import behind, not even
 `__future__` or `typing`, so its annotations are quoted.
+
+The script's Python children run this file too (see `live/children.py`), and its forks inherit it.
+There it attaches only when the process proves to be a rank: a launcher gave it a number,
+torch.multiprocessing.spawn runs its function, or it joins a process group. So the workers of a data
+loader or a compiler load nothing more.
 """
 
 import os
@@ -22,6 +27,8 @@ REQUEST = "CONVSCOPE_LAUNCH_REQUEST"
 OWN_PATH = "CONVSCOPE_LAUNCH_PATH"
 ON_FAILURE = "CONVSCOPE_LAUNCH_ON_FAILURE"
 ORIGINAL = "CONVSCOPE_LAUNCH_WAS_"
+# Set for a child: its rank, or empty if it has been given none.
+CHILD = "CONVSCOPE_LAUNCH_CHILD"
 
 FOLDER = os.path.dirname(__file__)
 # A script may use convscope itself. These parts import torch while they are half loaded or hold a
@@ -44,23 +51,45 @@ def say(text: str) -> None:
         pass
 
 
+def load_beside(name: str) -> "Any":
+    """A file of `live/`, with no import of the package and no trace in sys.modules."""
+    module = type(sys)(f"convscope.live.{name}")
+    module.__file__ = os.path.join(os.path.dirname(FOLDER), f"{name}.py")
+    loader = sys.modules["_frozen_importlib_external"].SourceFileLoader
+    loader(module.__name__, module.__file__).exec_module(module)
+    return module
+
+
+def wrap(module: "ModuleType", name: str, wrapper: "Callable[..., object]") -> None:
+    """Under the original's name, by which it may be pickled."""
+    for attribute in ("__module__", "__name__", "__qualname__", "__doc__"):
+        setattr(wrapper, attribute, getattr(getattr(module, name), attribute))
+    setattr(module, name, wrapper)
+
+
 class Watcher:
     """An import finder that finds nothing of its own, and attaches once torch has been executed."""
 
     def __init__(self) -> None:
-        self._request = os.environ.pop(REQUEST)
-        self._own_path = os.environ.pop(OWN_PATH).split(os.pathsep)
-        self._must_attach = os.environ.pop(ON_FAILURE) == "stop"
-        self._owner = os.getpid()
+        self._launch = {name: os.environ.pop(name) for name in (REQUEST, OWN_PATH, ON_FAILURE)}
+        child = os.environ.pop(CHILD, None)
+        self._given_rank = int(child) if child else None
+        # The process that is to be recorded, or is: a fork or a child may be neither.
+        self._owner = os.getpid() if child != "" else None
+        self._script = os.getpid() if child is None else None
         self._finding: set[str] = set()
-        self._tried = False
-        self._job: Job | None = None
+        self._has_torch = False
+        self._tried_in: int | None = None
+        self._in_group = False
+        self._own_imports: Any = None
+        self._jobs: dict[int, Job] = {}  # by process; a fork must not close its parent's blocks
 
     def find_spec(
         self, name: str, path: "Sequence[str] | None" = None, target: "ModuleType | None" = None
     ) -> "ModuleSpec | None":
         # Other hooks also ask every finder in turn, and so come back here.
-        if self._tried or name not in ("torch", *NEED_TORCH) or name in self._finding:
+        wanted = ("torch", "subprocess", *(NEED_TORCH if self._owner == os.getpid() else ()))
+        if self._has_torch or name not in wanted or name in self._finding:
             return None
         self._finding.add(name)
         try:
@@ -70,8 +99,8 @@ class Watcher:
         finally:
             self._finding.discard(name)
         if spec and spec.loader:
-            then = self.attach if name == "torch" else lambda: __import__("torch")
-            self._call_after_loading(spec.loader, then)
+            calls = {"torch": self.torch_is_loaded, "subprocess": self.follow_children}
+            self._call_after_loading(spec.loader, calls.get(name, lambda: __import__("torch")))
         return spec
 
     @staticmethod
@@ -86,16 +115,71 @@ class Watcher:
 
         loader.exec_module = exec_module
 
-    def attach(self) -> None:
-        if self._tried or os.getpid() != self._owner:
+    def follow_children(self) -> None:
+        # What a member of a process group starts are its helpers, even if they form a group too.
+        load_beside("children").Children(self._for_child, lambda: not self._in_group).follow()
+
+    def _for_child(self, environment: "dict[str, str]", rank: "int | None") -> "dict[str, str]":
+        if REQUEST in environment:  # the script is launching one of its own
+            return environment
+        was = environment.get("PYTHONPATH")
+        return {
+            **environment,
+            **self._launch,
+            CHILD: "" if rank is None else str(rank),
+            "PYTHONPATH": os.pathsep.join(filter(None, (FOLDER, was))),
+            ORIGINAL + "PYTHONPATH": "" if was is None else f"={was}",
+        }
+
+    def torch_is_loaded(self) -> None:
+        if self._has_torch:
             return
-        self._tried = True
+        self._has_torch = True
         # A new list, since another thread may be going through the old one.
         sys.meta_path = [finder for finder in sys.meta_path if finder is not self]
+        self._watch_spawn()
+        self._watch_groups()
+        if self._owner == os.getpid():
+            self._attach(self._given_rank)
+
+    def _watch_spawn(self) -> None:
+        """`_wrap` is what each process of torch.multiprocessing.spawn runs."""
+        module = sys.modules.get("torch.multiprocessing.spawn")
+        if not module or not (original := getattr(module, "_wrap", None)):
+            return
+
+        def run_rank(function: object, index: int, *rest: object) -> object:
+            if not self._in_group:
+                self._attach(index)
+            return original(function, index, *rest)
+
+        wrap(module, "_wrap", run_rank)
+
+    def _watch_groups(self) -> None:
+        """Not init_process_group itself, which torch's modules have imported by name."""
+        module = sys.modules.get("torch.distributed.distributed_c10d")
+        if not module or not (original := getattr(module, "_update_default_pg", None)):
+            return
+
+        def set_default_group(group: "Any") -> None:
+            original(group)
+            is_group = hasattr(group, "rank")
+            if is_group and not self._in_group:
+                self._attach(group.rank())
+            self._in_group = is_group and group.size() > 1
+            if self._in_group and (job := self._jobs.get(os.getpid())):
+                job.join_group(group.rank())
+
+        wrap(module, "_update_default_pg", set_default_group)
+
+    def _attach(self, child_rank: "int | None") -> None:
+        if self._tried_in == os.getpid():
+            return
+        self._owner = self._tried_in = os.getpid()
         try:
-            self._job = self._start_job()
+            self._jobs[os.getpid()] = self._start_job(child_rank)
         except Exception as error:
-            if not self._must_attach:
+            if self._launch[ON_FAILURE] != "stop":
                 say(f"convscope: cannot attach, so the job goes on unrecorded: {error}")
                 return
             say(f"convscope: cannot attach, and the job must not run without its rules: {error}")
@@ -105,46 +189,41 @@ class Watcher:
             finally:
                 os._exit(1)
 
-    def _start_job(self) -> "Job":
-        from importlib.machinery import SourceFileLoader
-
-        # By its file, since it is what makes our other imports safe.
-        file = os.path.join(os.path.dirname(FOLDER), "own_imports.py")
-        module = type(sys)("convscope.live.own_imports")
-        module.__file__ = file
-        SourceFileLoader(module.__name__, file).exec_module(module)
-        own_imports = module.OwnImports(self._own_path)
-        with own_imports:
+    def _start_job(self, child_rank: "int | None") -> "Job":
+        if self._own_imports:
+            self._own_imports.after_fork()
+        else:  # by its file, since it is what makes our other imports safe
+            own_path = self._launch[OWN_PATH].split(os.pathsep)
+            self._own_imports = load_beside("own_imports").OwnImports(own_path)
+        with self._own_imports:
             from convscope.live.job import Job
             from convscope.live.request import Request
 
-            request = Request.from_text(self._request)
-            if not request.explain:
-                return Job(request, own_imports=own_imports, say=say)
-            from convscope.live.explained_job import ExplainedJob
+            request, kind = Request.from_text(self._launch[REQUEST]), Job
+            if request.explain:
+                from convscope.live.explained_job import ExplainedJob
 
-            return ExplainedJob(request, own_imports=own_imports, say=say)
+                kind = ExplainedJob
+            return kind(request, own_imports=self._own_imports, say=say, child_rank=child_rank)
 
     def at_exit(self) -> None:
-        if os.getpid() != self._owner:
-            return
-        if self._job:
-            self._job.end()
-        elif not self._tried:
+        if job := self._jobs.get(os.getpid()):
+            job.end()
+        elif self._script == os.getpid() and not self._has_torch:
             cause = (
                 "another import hook hid torch's import"
                 if "torch" in sys.modules
                 else "the script did not import torch"
             )
             say(
-                f"convscope: {cause}, so nothing was recorded or forced; "
-                "child processes are left alone."
+                f"convscope: {cause}, so nothing was recorded or forced in it; "
+                "child processes are left alone, unless they are ranks."
             )
 
     def before_exec(self) -> None:
         """An exec may fail, and then the job goes on."""
-        if self._job and os.getpid() == self._owner:
-            self._job.save_before_exec()
+        if job := self._jobs.get(os.getpid()):
+            job.save_before_exec()
 
 
 def call_first(name: str, first: "Callable[[], None]") -> None:
@@ -158,11 +237,9 @@ def call_first(name: str, first: "Callable[[], None]") -> None:
             result = original(*arguments, **keywords)
         return result
 
-    for attribute in ("__module__", "__name__", "__qualname__", "__doc__"):
-        setattr(wrapper, attribute, getattr(original, attribute))
     if original in os.supports_fd:
         os.supports_fd.add(wrapper)
-    setattr(os, name, wrapper)
+    wrap(os, name, wrapper)
     setattr(sys.modules["posix"], name, wrapper)
 
 
@@ -191,8 +268,10 @@ def install() -> None:
     for name in ("execv", "execve"):
         call_first(name, watcher.before_exec)
     sys.meta_path.insert(0, watcher)
-    if "torch" in sys.modules:  # by a .pth file
-        watcher.attach()
+    if "subprocess" in sys.modules:  # by a .pth file
+        watcher.follow_children()
+    if "torch" in sys.modules:  # likewise
+        watcher.torch_is_loaded()
 
 
 if __name__ == "sitecustomize":
