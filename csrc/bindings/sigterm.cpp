@@ -74,7 +74,7 @@ void swap_sigterm_handler(sighandler_t expected, sighandler_t next) {
 // If SIGTERM has its default action, that is put off until release_sigterm(), the deadline or a
 // second SIGTERM. May be called again, for a script that has put the default back.
 void defer_sigterm() {
-  if (!sigterm_owner) {
+  if (sigterm_owner != getpid()) {  // a forked rank needs a thread of its own
     sem_init(&sigterm_arrived, 0, 0);
     std::thread(keep_deadline).detach();
     sigterm_owner = getpid();

@@ -87,8 +87,12 @@ def test_spawned_ranks_take_their_numbers_from_their_group(launch, tmp_path, met
 
 def test_ranks_with_no_group_that_start_twice_keep_both_recordings(launch, tmp_path):
     body = """
+        import contextlib, time
         mp.start_processes(step, nprocs=2, start_method="fork")
-        mp.start_processes(lambda index: step(7), nprocs=1, start_method="fork")
+        def stopped(index):
+            step(7); os.kill(os.getpid(), 15); time.sleep(60)
+        with contextlib.suppress(mp.ProcessExitedException):
+            mp.start_processes(stopped, nprocs=1, start_method="fork")
         step(5)
     """
     Recording().save(tmp_path / "run.rank0.json")  # an earlier launch's
