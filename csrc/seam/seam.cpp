@@ -212,6 +212,8 @@ struct TaggingKernel<Operator, Result(Parameters...)> {
     } restore{std::exchange(origin_for_tag, &origin)};
     Result result = stock();
     if (origin) tag_results(result, *origin);
+    // Under torch.func each level of grad comes through here, and makes a node of its own.
+    if (origin && restore.outer) *restore.outer = origin;
     return result;
   }
 };

@@ -16,6 +16,7 @@ from convscope.live import ranks
 from convscope.live.request import Request, make_recorder, open_rules
 from convscope.live.saver import Saver
 from convscope.native import extension
+from convscope.values.layer_names import plain_pattern
 from convscope.values.recording import Recording
 from convscope.values.table import View, printable, text_of
 
@@ -135,7 +136,7 @@ class Job:
         """Among them all, since ranks may hold different parts of a model."""
         if self._request.steps or self._request.seconds:  # they may have ended before a layer ran
             return not self._recorder.native.row_count()
-        waiting = self._request.layer_patterns
+        waiting = set(map(plain_pattern, self._request.layer_patterns))
         for path in recordings:
             with contextlib.suppress(InputError):
                 layers = {row.layer for row in Recording.load(path) if row.layer is not None}

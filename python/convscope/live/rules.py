@@ -17,6 +17,7 @@ from convscope.native.toolchain import toolchain
 from convscope.values import files
 from convscope.values.environment import Environment, cudnn_version_text
 from convscope.values.ids import Selector
+from convscope.values.layer_names import plain_name
 from convscope.values.picks import Picks, Section
 from convscope.values.problem import PASSES, Problem
 from convscope.values.problem_files import Source
@@ -153,7 +154,7 @@ def _pick_table(sections: list[Section]) -> _C.PickTable:
             table.add(
                 device=device,
                 problem=extension.native_problem(pick.problem),
-                layer=None if pick.layer is None else text_for_cpp(pick.layer),
+                layer=None if pick.layer is None else text_for_cpp(plain_name(pick.layer)),
                 selector=extension.module.Selector(Selector.parse(pick.algorithm), exact=exact),
             )
     return table

@@ -12,6 +12,7 @@ from convscope.errors import InputError
 from convscope.live.model_names import ModelNames
 from convscope.native import extension
 from convscope.native.text import text_for_cpp
+from convscope.values.layer_names import plain_pattern
 from convscope.values.problem import PASSES, Problem, choice
 from convscope.values.problem_files import Source, workload
 
@@ -52,7 +53,7 @@ class Scope:
         passes, problems = where.passes, where.problems
         self.names = ModelNames(where.model)
         given = [] if where.layers is None else as_list("layers", where.layers)
-        self.patterns = [text_for_cpp(pattern) for pattern in given if isinstance(pattern, str)]
+        self.patterns = [text_for_cpp(plain_pattern(p)) for p in given if isinstance(p, str)]
         if len(self.patterns) < len(given):
             raise InputError("layers must be a glob, such as 'layer1.*', or a list of them.")
         self.problems: list[Problem] = []
@@ -89,7 +90,10 @@ class Scope:
     def native(self) -> _C.Scope:
         # Reading a parametrised weight would run its parametrisation.
         weights = [module._parameters.get("weight") for module in self._matched_convolutions]
-        plain = all(type(weight).__name__ == "Parameter" for weight in weights)
+        # FSDP leaves a flat shard in a weight's place.
+        plain = all(
+            w is not None and type(w).__name__ == "Parameter" and w.dim() > 1 for w in weights
+        )
         return extension.module.Scope(
             names=self.names.by_address(),
             patterns=self.patterns,

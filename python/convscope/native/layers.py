@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 from convscope.native.text import text_for_cpp
+from convscope.values.layer_names import STATE_DICT_WRAPPERS
 
 ORDINARY, MODULE_CALL, GENERATED, COMPILER = range(4)
 GENERATED_FILES = ("/_inductor/", "torchinductor", "/_aot_autograd/", "<eval_with_key>")
@@ -22,6 +23,7 @@ WRAPPED_UNDER = {
     "DistributedDataParallel": "module",
     "DataParallel": "module",
     "OptimizedModule": "_orig_mod",
+    **STATE_DICT_WRAPPERS,
 }
 CONVOLUTIONS = (
     nn.Conv1d,
@@ -84,7 +86,7 @@ def _name(path: Path) -> str:
 
 
 def named_modules(model: nn.Module) -> list[tuple[str, nn.Module]]:
-    """Like Module.named_modules, with the same names under DDP and torch.compile as without."""
+    """Like Module.named_modules, with the same names under wrappers as without."""
     return [(_name(path), module) for path, module in _paths(model)]
 
 

@@ -14,6 +14,7 @@ from convscope.values.environment import Environment
 from convscope.values.files import PathLike
 from convscope.values.ids import AlgorithmId
 from convscope.values.kernel_names import short_name
+from convscope.values.layer_names import plain_name
 from convscope.values.problem import SHORT, Problem, canonical, describe_setting, describe_shape
 from convscope.values.recording import Convolution, Recording
 from convscope.values.table import Result, Table
@@ -157,7 +158,8 @@ def _sides(result: Recording | Comparison, chooser: str) -> dict[Site, Side]:
     if isinstance(result, Recording):
         rows: dict[Site, list[Convolution]] = {}
         for row in result:
-            rows.setdefault((row.layer, canonical(row.problem)), []).append(row)
+            layer = row.layer and plain_name(row.layer)
+            rows.setdefault((layer, canonical(row.problem)), []).append(row)
         return {site: _recorded_side(own) for site, own in rows.items()}
     sides: dict[Site, Side] = {}
     for compared in result:
@@ -173,7 +175,7 @@ def _sides(result: Recording | Comparison, chooser: str) -> dict[Site, Side]:
         )
         layers: list[str | None] = [*compared.layers] or [None]
         for layer in layers:
-            sides[layer, canonical(compared.problem)] = side
+            sides[layer and plain_name(layer), canonical(compared.problem)] = side
     return sides
 
 
