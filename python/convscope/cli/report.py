@@ -13,7 +13,10 @@ from convscope.errors import InputError
 
 
 def report_command(
-    file: Annotated[Path, Argument(help="A file that convscope saved, or a torch.profiler trace.")],
+    files: Annotated[
+        list[Path],
+        Argument(help="A file that convscope saved, a torch.profiler trace, or ranks' recordings."),
+    ],
     printing: Printing,
     output: Annotated[
         Path | None, Option("--output", "-o", help="Write a self-contained HTML page.")
@@ -25,7 +28,10 @@ def report_command(
         bool, Option("--commands", help="Print the command that reproduces each row.")
     ] = False,
 ) -> None:
-    """Print a saved file or a trace, or turn it into an HTML page."""
+    """Print a saved file or a trace, or turn it into an HTML page.
+
+    Several recordings are taken for a job's ranks, and compared.
+    """
     from convscope.report import saved
     from convscope.values.commands import reproducing_command
     from convscope.values.files import write_text
@@ -36,6 +42,14 @@ def report_command(
         raise InputError("Choose one of -o, --trials, --commands, --json and --csv.")
     if printing.selects_rows and (output or trials or commands):
         raise InputError("--top, --sort and --filter do not go with -o, --trials or --commands.")
+    file, *others = files
+    if others:
+        from convscope.report.ranks import compare_ranks
+
+        if output or trials or commands:
+            raise InputError("-o, --trials and --commands take one file.")
+        printing.show(compare_ranks(files), saved=True)
+        return
     check_output(output, "page", file)
     result = saved.load(file)
     if output:
