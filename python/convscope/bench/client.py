@@ -80,6 +80,8 @@ class Worker:
         self._process: subprocess.Popen[bytes] | None = None
         self._last_used = 0.0
         self._started_with: dict[str, str] = {}
+        self.borrowers = 0
+        self._is_exclusive = False
         self.start_seconds = 0.0  # what the last start took
 
     def is_ready(self) -> bool:
@@ -118,7 +120,7 @@ class Worker:
                 raise Error(f"The worker process did not start: {error.detail}") from None
             raise
         self.environment, self.uuid = greeting.environment, greeting.uuid
-        self.policy_doubts = greeting.policy_doubts
+        self.policy_doubts, self._is_exclusive = greeting.policy_doubts, greeting.exclusive
         self.start_seconds = time.monotonic() - started
 
     def retire_if_outdated(self) -> None:
@@ -178,7 +180,9 @@ class Worker:
         )
 
     def release(self) -> None:
-        if self._process and self._process.poll() is None:
+        if self._is_exclusive and not self.borrowers:  # kept warm, it would lock the job out
+            self.stop()
+        elif self._process and self._process.poll() is None:
             with contextlib.suppress(Failed):
                 self.exchange(wire.Release(), RELEASE_SECONDS)
 
@@ -194,10 +198,12 @@ def borrow(device: object) -> Iterator[Worker]:
     with worker.lock:
         worker.retire_if_outdated()
         worker.ensure_running()
-        extension.warn_of(worker.policy_doubts)
+        worker.borrowers += 1
         try:
+            extension.warn_of(worker.policy_doubts)
             yield worker
         finally:
+            worker.borrowers -= 1
             worker.release()
 
 

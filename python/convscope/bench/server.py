@@ -18,7 +18,7 @@ from collections.abc import Callable
 import msgspec
 import torch
 
-from convscope.bench import wire
+from convscope.bench import exclusive, wire
 from convscope.bench.local import LocalBench
 from convscope.bench.protocol import Bench, Failed, ShortOfMemory, decode, encode
 from convscope.errors import Error
@@ -48,7 +48,7 @@ class Server:
         doubts = tuple(extension.module.policy_doubts())
         name, uuid = self._start_gpu() if self._device >= 0 else ("cpu", "cpu")
         self._environment = extension.environment(name)
-        return wire.Greeting(self._environment, uuid, doubts)
+        return wire.Greeting(self._environment, uuid, doubts, exclusive.is_exclusive(self._device))
 
     def _start_gpu(self) -> tuple[str, str]:
         if not torch.cuda.is_available():
@@ -60,7 +60,9 @@ class Server:
             torch.empty(1, device="cuda")
         except RuntimeError as error:
             reason = str(error).partition("\n")[0]
-            raise Error(f"The worker process cannot use GPU {self._device}: {reason}") from None
+            advice = f"\n{exclusive.TWO_STEPS}" if exclusive.is_exclusive(self._device) else ""
+            message = f"The worker process cannot use GPU {self._device}: {reason}{advice}"
+            raise Error(message) from None
         properties = torch.cuda.get_device_properties(self._device)
         return properties.name, str(properties.uuid)
 

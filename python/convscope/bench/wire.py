@@ -24,6 +24,7 @@ class Greeting(Frozen, frozen=True):
     environment: Environment
     uuid: str
     policy_doubts: tuple[str, ...]
+    exclusive: bool  # the device admits one process at a time
 
 
 class Release(Frozen, frozen=True, tag=True):

@@ -62,6 +62,7 @@ def model_command(
     from convscope.native.toolchain import toolchain
     from convscope.tasks import compare as comparing
     from convscope.tasks import models
+    from convscope.tasks.model_apart import observe_before_timing
     from convscope.values.words import Basis
 
     toolchain()
@@ -77,7 +78,8 @@ def model_command(
     )
     with contextlib.redirect_stdout(sys.stderr):  # a model may print, and stdout is the result's
         if gpu is None and (device or torch.cuda.is_available()):
-            recording = models.observe_model(spec, setup, device_index(device), follow)
+            observe = observe_before_timing if compare else models.observe_model
+            recording = observe(spec, setup, device_index(device), follow)
         else:
             recording = models.predict_model(spec, setup, gpu or defaults.PREDICTED_GPU)
             if gpu is None:

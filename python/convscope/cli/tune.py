@@ -31,6 +31,7 @@ if TYPE_CHECKING:
 def _model_problems(spec: str, flags: ProblemFlags, device: str | None) -> Recording:
     from convscope.bench.client import device_index
     from convscope.tasks import models
+    from convscope.tasks.model_apart import observe_before_timing
     from convscope.values.problem import ELEMENT_BYTES, LAYOUTS, choice, whole_numbers
 
     if extra := set(flags.given()) - {
@@ -51,7 +52,7 @@ def _model_problems(spec: str, flags: ProblemFlags, device: str | None) -> Recor
         allow_tf32=not flags.no_tf32,
     )
     with contextlib.redirect_stdout(sys.stderr):
-        return models.observe_model(spec, setup, device_index(device))
+        return observe_before_timing(spec, setup, device_index(device))
 
 
 def tune_command(

@@ -131,10 +131,14 @@ def _record(spec: str, setup: Setup, device: str, follow: bool | str) -> Recordi
     return recording
 
 
-def observe_model(spec: str, setup: Setup, device: int, follow: bool | str = False) -> Recording:
-    """Sets torch's flags, so it is for the command line only. A negative device is the CPU."""
+def impose_flags(setup: Setup) -> None:
     torch.backends.cudnn.benchmark = setup.benchmark
     impose_precision(deterministic=setup.deterministic, allow_tf32=setup.allow_tf32)
+
+
+def observe_model(spec: str, setup: Setup, device: int, follow: bool | str = False) -> Recording:
+    """Sets torch's flags, so it is for the command line only. A negative device is the CPU."""
+    impose_flags(setup)
     if device >= torch.cuda.device_count():
         raise Error(f"There is no GPU {device}: torch sees {torch.cuda.device_count()}.")
     return _record(spec, setup, "cpu" if device < 0 else f"cuda:{device}", follow)
