@@ -220,4 +220,6 @@ def test_no_gpu_is_one_clear_message(cli, monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     status, out, err = cli("find", "--input", "1,1,4,4", "--weight", "1,1,3,3")
     assert (status, out) == (1, "")
-    assert "No GPU was found" in err and len(err.splitlines()) == 1
+    # A worker that is slow to start earns a line of progress.
+    lines = [line for line in err.splitlines() if not line.startswith("convscope: Finding: ")]
+    assert len(lines) == 1 and "No GPU was found" in lines[0]
