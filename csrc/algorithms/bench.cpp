@@ -165,6 +165,13 @@ Json Bench::check(const std::string& id) {
   return state_->rig().check(state_->algorithm(id)).to_json();
 }
 
+Json Bench::replay(const std::string& id, const std::array<std::string_view, 2>& operands) {
+  const Finding finding = state_->rig().replay(state_->algorithm(id), operands);
+  const bool wrong = finding.kind == Finding::Kind::Wrong;
+  return Json::object({{"error", finding.error.value_or(0)},
+                       {"fault", Json::or_null(wrong ? finding.detail : "")}});
+}
+
 Json Bench::time(const std::string& id, const TimerOptions& options, double estimate_us) {
   const auto launch = state_->rig().launcher(state_->algorithm(id));
   return state_->timer().time(launch, options, estimate_us).to_json();

@@ -25,6 +25,8 @@ class Bench {
   Json build(const std::string& selector);
   // These take an id, as build returns it.
   Json check(const std::string& id);
+  // The check of a job's calls, on these bytes of the two operands in row-major order.
+  Json replay(const std::string& id, const std::array<std::string_view, 2>& operands);
   Json time(const std::string& id, const TimerOptions& options, double estimate_us);
   double run(const std::string& id, int times);  // waits; returns wall microseconds for each
   std::string cudnn_json(const std::string& id);

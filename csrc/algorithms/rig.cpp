@@ -38,6 +38,35 @@ bool Rig::loses_non_finite(const Algorithm& algorithm) {
   return harness_.loses_non_finite(watched(algorithm));
 }
 
+Finding Rig::replay(const Algorithm& algorithm, const std::array<std::string_view, 2>& operands) {
+  const auto load = [&] {
+    for (size_t i = 0; i < operands.size(); ++i) {
+      const at::Tensor& target = tensors_[problem_.operands()[i]];
+      if (operands[i].size() != target.nbytes()) {
+        throw std::invalid_argument("the saved tensors do not fit the problem");
+      }
+      refusing_on_failure([&] {
+        target.copy_(at::from_blob(const_cast<char*>(operands[i].data()), target.sizes(),
+                                   target.options().device(at::kCPU)));
+      });
+    }
+  };
+  const Place& place = harness_.place();
+  Subject subject{problem_, harness_.data(), Layout::packed(problem_)};
+  subject.transforms = algorithm.notes & (kFft | kWinograd);
+  subject.problem.allow_tf32 &= place.gpu;
+  const Harness::Run run = watched(algorithm);
+  Finding finding;
+  harness_.with_other_data([&] {
+    load();
+    subject.data[problem_.result()] = const_cast<void*>(run().result);
+    const Audit audit(subject, Audit::Depth::Full, 0, place);
+    place.synchronize();
+    finding = audit.conclude();
+  });
+  return finding;
+}
+
 std::function<void()> Rig::launcher(const Algorithm& algorithm) {
   const Runner* runner = algorithm.runner();
   if (!runner) return [this, &algorithm] { refusing_on_failure([&] { algorithm.run(tensors_); }); };

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "aten/algorithm.h"
+#include "core/audit.h"
 #include "core/harness.h"
 
 namespace convscope {
@@ -16,6 +17,7 @@ class Rig {
   // These throw Refused if it does not run.
   Verdict check(const Algorithm& algorithm);
   bool loses_non_finite(const Algorithm& algorithm);
+  Finding replay(const Algorithm& algorithm, const std::array<std::string_view, 2>& operands);
   // Runs it once on the made-up tensors. cuDNN algorithms allocate nothing when run this way.
   std::function<void()> launcher(const Algorithm& algorithm);
 

@@ -38,6 +38,21 @@ Switches::Depthwise depthwise_kernel_of(const Context& flags) {
 
 }  // namespace
 
+bool cpu_may_cut_float32() {
+  if (std::getenv("ONEDNN_DEFAULT_FPMATH_MODE") || std::getenv("DNNL_DEFAULT_FPMATH_MODE"))
+    return true;
+#if CONVSCOPE_TORCH >= 210
+  const auto precision =
+      at::globalContext().float32Precision(at::Float32Backend::MKLDNN, at::Float32Op::CONV);
+  return precision == at::Float32Precision::BF16 || precision == at::Float32Precision::TF32;
+#elif CONVSCOPE_TORCH == 209
+  const std::string precision = at::globalContext().float32Precision("mkldnn", "conv");
+  return precision == "bf16" || precision == "tf32";
+#else
+  return false;
+#endif
+}
+
 Switches current_switches() {
   const at::Context& flags = at::globalContext();
   return {flags.userEnabledCuDNN(), depthwise_kernel_of(flags)};

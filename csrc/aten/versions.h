@@ -15,6 +15,7 @@ class OperatorHandle;
 
 namespace convscope {
 
+bool cpu_may_cut_float32();  // to TF32 or bfloat16, in oneDNN's convolutions
 Switches current_switches();
 bool convolutions_allow_tf32();
 // torch.backends.cuda.matmul.allow_*_reduced_precision_reduction, for a half type.

@@ -69,19 +69,39 @@ void bind_opening(py::class_<Block, std::shared_ptr<Block>>& block) {
       });
 }
 
+void bind_checker(py::module_& module) {
+  py::class_<Checker, std::shared_ptr<Checker>>(module, "Checker")
+      .def(py::init<std::optional<int64_t>>(), py::kw_only(), "evidence_bytes"_a)
+      .def("collect", &Checker::collect)
+      .def("faults", &Checker::faults)
+      .def("evidence_row",
+           [](const Checker& self) {
+             const auto evidence = self.evidence();
+             return evidence ? std::optional(evidence->row) : std::nullopt;
+           })
+      .def("evidence_tensors", [](const Checker& self) {
+        py::dict tensors;
+        if (const auto evidence = self.evidence()) {
+          for (const auto& [name, data] : evidence->tensors)
+            tensors[name.c_str()] = py::bytes(data);
+        }
+        return tensors;
+      });
+}
+
 void bind_recorder(py::module_& module) {
   py::class_<Recorder, std::shared_ptr<Recorder>> recorder(module, "Recorder");
   recorder
-      .def(
-          py::init([](ModelNames names, std::optional<int64_t> steps, std::optional<double> seconds,
-                      bool follow_picks, bool follow_calls, bool nvtx, bool keep_cudnn_json) {
-            return std::make_shared<Recorder>(RecorderOptions{std::move(names), steps, seconds,
-                                                              follow_picks, follow_calls, nvtx,
-                                                              keep_cudnn_json});
-          }),
-          py::kw_only(), "names"_a = ModelNames(), "steps"_a = py::none(), "seconds"_a = py::none(),
-          "follow_picks"_a = false, "follow_calls"_a = false, "nvtx"_a = false,
-          "keep_cudnn_json"_a = false)
+      .def(py::init([](ModelNames names, std::optional<int64_t> steps,
+                       std::optional<double> seconds, bool follow_picks, bool follow_calls,
+                       bool nvtx, bool keep_cudnn_json, std::shared_ptr<Checker> checker) {
+             return std::make_shared<Recorder>(
+                 RecorderOptions{std::move(names), steps, seconds, follow_picks, follow_calls, nvtx,
+                                 keep_cudnn_json, std::move(checker)});
+           }),
+           py::kw_only(), "names"_a = ModelNames(), "steps"_a = py::none(),
+           "seconds"_a = py::none(), "follow_picks"_a = false, "follow_calls"_a = false,
+           "nvtx"_a = false, "keep_cudnn_json"_a = false, "checker"_a = py::none())
       .def("finished", &Recorder::finished)
       .def(
           "mark_calls",
@@ -126,7 +146,8 @@ void bind_rule(py::module_& module) {
   py::class_<PickTable>(module, "PickTable")
       .def(py::init())
       .def("add_device", &PickTable::add_device, "device"_a)
-      .def("add", &PickTable::add, py::kw_only(), "device"_a, "problem"_a, "layer"_a, "selector"_a);
+      .def("add", &PickTable::add, py::kw_only(), "device"_a, "problem"_a, "layer"_a, "selector"_a,
+           "any_batch"_a);
 
   py::class_<Rule, std::shared_ptr<Rule>> rule(module, "Rule");
   rule.def_static(
@@ -188,6 +209,7 @@ void bind_bench(py::module_& module) {
       .def("legacy_find", &Bench::legacy_find, "workspace"_a, WithoutGil())
       .def("build", &Bench::build, "selector"_a, WithoutGil())
       .def("check", &Bench::check, "algorithm"_a, WithoutGil())
+      .def("replay", &Bench::replay, "algorithm"_a, "operands"_a, WithoutGil())
       .def("time", &Bench::time, "algorithm"_a, "options"_a, "estimate_us"_a, WithoutGil())
       .def("run", &Bench::run, "algorithm"_a, "times"_a, WithoutGil())
       .def("cudnn_json", &Bench::cudnn_json, "algorithm"_a)
@@ -221,6 +243,7 @@ PYBIND11_MODULE(_C, module) {
       .def(py::init(&Problem::parse), "fields"_a)
       .def("describe", &Problem::describe)
       .def("to_json", &Problem::to_json);
+  bind_checker(module);
   bind_recorder(module);
   bind_pacer(module);
   bind_rule(module);

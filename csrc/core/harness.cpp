@@ -94,10 +94,20 @@ Harness::Run Harness::guarded(const Runner& runner, cudnnHandle_t handle) {
   };
 }
 
-Verdict Harness::trial(Data kind, const Run& run) {
-  fill(kind);
-  Verdict verdict;
+void Harness::with_other_data(const std::function<void()>& work) {
   try {
+    work();
+  } catch (const Refused&) {
+    fill(Data::Noise);
+    throw;
+  }
+  fill(Data::Noise);
+}
+
+Verdict Harness::trial(Data kind, const Run& run) {
+  Verdict verdict;
+  with_other_data([&] {
+    fill(kind);
     // First, so that an algorithm that damages its operands cannot damage the reference too.
     const Reference& reference =
         references_.try_emplace(kind, problem_, data(), Layout::packed(problem_), place_)
@@ -107,11 +117,7 @@ Verdict Harness::trial(Data kind, const Run& run) {
     if (!product.trespass.empty()) {
       verdict = {Verdict::Kind::Trespassed, verdict.error, product.trespass};
     }
-  } catch (const Refused&) {
-    fill(Data::Noise);
-    throw;
-  }
-  fill(Data::Noise);
+  });
   return verdict;
 }
 

@@ -32,6 +32,8 @@ class Harness {
   // others is not called wrong, since PyTorch picks some itself: it gets kLosesNonFinite.
   Verdict check(const Run& run);
   bool loses_non_finite(const Run& run);
+  // `work` may overwrite the operands. They hold noise again afterwards.
+  void with_other_data(const std::function<void()>& work);
 
  private:
   enum class Data {

@@ -108,10 +108,11 @@ CONVSCOPE_SHARED const Tensor& result_of(const Convolution& c) {
   return c.operation == kForward ? c.y : c.operation == kBackwardData ? c.x : c.w;
 }
 
+// A tensor with no data is all ones. That makes a bias's gradient a filter's gradient.
 CONVSCOPE_SHARED double element(const Tensor& t, const Index* at) {
   Index offset = 0;
   for (int d = 0; d < 5; ++d) offset += at[d] * t.stride[d];
-  return load(t.array, offset);
+  return t.array.data ? load(t.array, offset) : 1;
 }
 
 // The position of the element at this offset, in a tensor with no gaps.
@@ -119,8 +120,12 @@ CONVSCOPE_SHARED void locate(const Tensor& t, Index offset, Index* at) {
   for (int d = 0; d < 5; ++d) at[d] = t.size[d] == 1 ? 0 : offset / t.stride[d] % t.size[d];
 }
 
-// One product of the sum that defines the result's element `at`.
-CONVSCOPE_SHARED double term(const Convolution& c, const Index* at, Index which) {
+struct Factors {
+  double a, b;
+};
+
+// Of one product of the sum that defines the result's element `at`.
+CONVSCOPE_SHARED Factors term(const Convolution& c, const Index* at, Index which) {
   Index x[5], w[5], y[5];
   for (int d = 0; d < 5; ++d) x[d] = w[d] = y[d] = at[d];
   const Tensor& walked = c.operation == kBackwardFilter ? c.y : c.w;
@@ -137,9 +142,9 @@ CONVSCOPE_SHARED double term(const Convolution& c, const Index* at, Index which)
     for (int d = 0; d < 3; ++d) {
       const Index reach = x[d + 2] + c.padding[d] - w[d + 2] * c.dilation[d];
       y[d + 2] = reach / c.stride[d];
-      if (reach < 0 || reach % c.stride[d] || y[d + 2] >= c.y.size[d + 2]) return 0;
+      if (reach < 0 || reach % c.stride[d] || y[d + 2] >= c.y.size[d + 2]) return {0, 0};
     }
-    return element(c.y, y) * element(c.w, w);
+    return {element(c.y, y), element(c.w, w)};
   }
   if (c.operation == kForward) {
     w[0] = y[1];
@@ -151,9 +156,9 @@ CONVSCOPE_SHARED double term(const Convolution& c, const Index* at, Index which)
   x[1] = w[0] / outputs * inputs + w[1];
   for (int d = 0; d < 3; ++d) {
     x[d + 2] = y[d + 2] * c.stride[d] - c.padding[d] + w[d + 2] * c.dilation[d];
-    if (x[d + 2] < 0 || x[d + 2] >= c.x.size[d + 2]) return 0;
+    if (x[d + 2] < 0 || x[d + 2] >= c.x.size[d + 2]) return {0, 0};
   }
-  return element(c.x, x) * (c.operation == kForward ? element(c.w, w) : element(c.y, y));
+  return {element(c.x, x), c.operation == kForward ? element(c.w, w) : element(c.y, y)};
 }
 
 // What one element of the result should be, and the sum of the squares of its terms.
@@ -167,7 +172,8 @@ CONVSCOPE_SHARED Truth add_terms(const Convolution& c, Index offset, Index first
   locate(result_of(c), offset, at);
   Truth truth = {0, 0};
   for (Index i = first; i < c.terms; i += step) {
-    const double product = term(c, at, i);
+    const Factors factors = term(c, at, i);
+    const double product = factors.a * factors.b;
     truth.value += product;
     truth.squares += product * product;
   }

@@ -19,47 +19,6 @@ constexpr int64_t kGpuProducts = int64_t{1} << 27, kCpuProducts = int64_t{1} << 
 // A few wrong elements barely move a norm. Rounding puts none this many tolerances off.
 constexpr double kTolerancesForOneElement = 5;
 
-struct Precision {
-  // This tells wrong from imprecise. Sound algorithms stay well below it, FFT and Winograd
-  // included; the wrong ones known are off by half or more.
-  double tolerance;
-  double smallest, largest;  // what the type can hold, allowing for flushing to zero
-};
-
-Precision precision_of(const Problem& problem) {
-  switch (problem.dtype) {
-    case DType::BFloat16:
-      return {0.1, FLT_MIN, 0x1.FEp127};
-    case DType::Float16:
-      return {0.02, 0x1p-24, 65504};
-    case DType::Float32:
-      return {problem.allow_tf32 ? 0.01 : 1e-3, FLT_MIN, FLT_MAX};
-    default:
-      return {1e-9, DBL_MIN, DBL_MAX};
-  }
-}
-
-kernels::Convolution convolution_of(const Problem& p, const Pointers& data, const Layout& layout) {
-  const auto tensor = [&](Role role) {
-    kernels::Tensor t{
-        {data[role], p.elements(role), static_cast<int>(p.dtype)}, {1, 1, 1, 1, 1}, {}};
-    std::ranges::copy(p.shape(role), t.size);
-    std::ranges::copy(layout.strides[role], t.stride);
-    return t;
-  };
-  kernels::Convolution c{};
-  c.x = tensor(x_role(p));
-  c.w = tensor(kWeight);
-  c.y = tensor(y_role(p));
-  std::ranges::copy(p.stride, c.stride);
-  std::ranges::copy(p.padding, c.padding);
-  std::ranges::copy(p.dilation, c.dilation);
-  c.groups = p.groups;
-  c.terms = terms_per_element(p);
-  c.operation = static_cast<int>(operation_of(p));
-  return c;
-}
-
 // Every element, if there are few enough. Otherwise the first, the last and a scatter, of which a
 // quarter is pushed to the edges: tiling goes wrong there, and they are few.
 std::vector<Index> sample_offsets(const kernels::Tensor& t, Index wanted) {
@@ -95,8 +54,43 @@ void update_on_gpu(const Place& place, std::vector<T>& values, Launch launch) {
   place.read(values.data(), block.get(), values.size() * sizeof(T));
 }
 
-Verdict weigh(const Precision& precision, const std::vector<kernels::Truth>& truths,
-              const std::vector<double>& values) {
+}  // namespace
+
+Precision precision_of(const Problem& problem) {
+  switch (problem.dtype) {
+    case DType::BFloat16:
+      return {0.1, FLT_MIN, 0x1.FEp127};
+    case DType::Float16:
+      return {0.02, 0x1p-24, 65504};
+    case DType::Float32:
+      return {problem.allow_tf32 ? 0.01 : 1e-3, FLT_MIN, FLT_MAX};
+    default:
+      return {1e-9, DBL_MIN, DBL_MAX};
+  }
+}
+
+kernels::Convolution convolution_of(const Problem& p, const Pointers& data, const Layout& layout) {
+  const auto tensor = [&](Role role) {
+    kernels::Tensor t{
+        {data[role], p.elements(role), static_cast<int>(p.dtype)}, {1, 1, 1, 1, 1}, {}};
+    std::ranges::copy(p.shape(role), t.size);
+    std::ranges::copy(layout.strides[role], t.stride);
+    return t;
+  };
+  kernels::Convolution c{};
+  c.x = tensor(x_role(p));
+  c.w = tensor(kWeight);
+  c.y = tensor(y_role(p));
+  std::ranges::copy(p.stride, c.stride);
+  std::ranges::copy(p.padding, c.padding);
+  std::ranges::copy(p.dilation, c.dilation);
+  c.groups = p.groups;
+  c.terms = terms_per_element(p);
+  c.operation = static_cast<int>(operation_of(p));
+  return c;
+}
+
+Verdict weigh(const Precision& precision, const std::vector<Reading>& readings) {
   // Where terms cancel, rounding errors keep the size of the terms. So the yardstick is the larger
   // of the truth and of what a sum of such terms usually comes to.
   struct Sample {
@@ -105,15 +99,15 @@ Verdict weigh(const Precision& precision, const std::vector<kernels::Truth>& tru
   std::vector<Sample> samples;
   bool made = false, lost = false;
   double unit = DBL_MIN;  // keeps squares within range
-  for (size_t i = 0; i < truths.size(); ++i) {
-    const double truth = truths[i].value, fill = std::abs(truth) / precision.largest;
+  for (const auto& [value, truth, spread] : readings) {
+    const double fill = std::abs(truth) / precision.largest;
     if (!(fill < 1 - precision.tolerance)) {
-      lost |= std::isfinite(values[i]) && !(fill < 1 + precision.tolerance);
-    } else if (!std::isfinite(values[i])) {
+      lost |= std::isfinite(value) && !(fill < 1 + precision.tolerance);
+    } else if (!std::isfinite(value)) {
       made = true;
     } else {
-      const double usual = std::isfinite(truths[i].squares) ? std::sqrt(truths[i].squares) : 0;
-      const double miss = std::max(std::abs(values[i] - truth) - precision.smallest, 0.0);
+      const double usual = std::isfinite(spread) ? spread : 0;
+      const double miss = std::max(std::abs(value - truth) - precision.smallest, 0.0);
       samples.push_back({miss, std::abs(truth), usual});
       unit = std::max({unit, miss, std::abs(truth), usual});
     }
@@ -149,8 +143,6 @@ Verdict weigh(const Precision& precision, const std::vector<kernels::Truth>& tru
   }
   return {Kind::Right, error, ""};
 }
-
-}  // namespace
 
 Json Verdict::to_json() const {
   return Json::object(
@@ -240,7 +232,12 @@ Verdict Reference::judge(const void* data) const {
     offsets.push_back(*suspect);
     truths.push_back(truths_at({*suspect}).front());
   }
-  return weigh(precision_of(problem_), truths, values_at(result, offsets));
+  std::vector<Reading> readings;
+  for (const double value : values_at(result, offsets)) {
+    const kernels::Truth& truth = truths[readings.size()];
+    readings.push_back({value, truth.value, std::sqrt(truth.squares)});
+  }
+  return weigh(precision_of(problem_), readings);
 }
 
 }  // namespace convscope

@@ -35,6 +35,22 @@ struct Layout {
 };
 
 int64_t terms_per_element(const Problem& problem);
+kernels::Convolution convolution_of(const Problem& p, const Pointers& data, const Layout& layout);
+
+struct Precision {
+  // This tells wrong from imprecise. Sound algorithms stay well below it, FFT and Winograd
+  // included; the wrong ones known are off by half or more.
+  double tolerance;
+  double smallest, largest;  // what the type can hold, allowing for flushing to zero
+};
+Precision precision_of(const Problem& problem);
+
+// One element of a result, beside what it should be.
+struct Reading {
+  double value, truth;
+  double usual;  // what a sum of such terms usually comes to, whatever cancels in this one
+};
+Verdict weigh(const Precision& precision, const std::vector<Reading>& readings);
 
 // A float64 convolution, at sampled positions that include borders and corners.
 class Reference {

@@ -120,10 +120,14 @@ std::optional<Decision> decide(const Origin& origin, const Call& call) {
     } else {
       decision.table = std::get<Apply>(rule.action).table();
       if (!has_picks_for(rule, *decision.table, call)) continue;
-      decision.selector = decision.table->find(device_name(call.device), call.problem,
-                                               name_in(rule.scope.names, origin.layer.get()));
+      decision.pick = decision.table->find(device_name(call.device), call.problem,
+                                           name_in(rule.scope.names, origin.layer.get()));
       decision.chosen = Chosen::Pick;
-      if (!decision.selector) unseen_by.push_back(&rule);
+      if (decision.pick) {
+        decision.selector = &decision.pick->selector;
+      } else {
+        unseen_by.push_back(&rule);
+      }
     }
     if (!decision.selector) continue;
     decision.rule = &rule;

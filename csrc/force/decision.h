@@ -11,7 +11,8 @@ struct Decision {
   const Rule* rule = nullptr;  // the one that decided
   Chosen chosen = Chosen::Unknown;
   const Selector* selector = nullptr;      // never null once decided
-  std::shared_ptr<const PickTable> table;  // keeps a pick's selector alive
+  const Pick* pick = nullptr;              // if that is where the selector comes from
+  std::shared_ptr<const PickTable> table;  // keeps it alive
   std::vector<const Ban*> bans;            // innermost first
   size_t inner_bans = 0;  // how many of them lie inside the deciding rule, and so bind it too
 

@@ -96,6 +96,17 @@ OutcomePtr carry_out(const Decision& decision, const Origin& origin, const Call&
   // A backward may run under autocast, which must not recast the operations inside a route.
   const c10::impl::ExcludeDispatchKeyGuard plain(
       c10::autocast_dispatch_keyset | c10::autograd_dispatch_keyset_with_ADInplaceOrView);
+  if (decision.pick && decision.pick->alignment != problem.alignment) {
+    // What was tuned and checked is the plan for the pick's own alignment, so that is what runs.
+    Call as_picked = call;
+    as_picked.problem.alignment = decision.pick->alignment;
+    for (Role role : problem.operands()) {
+      if (problem.alignment[role] < as_picked.problem.alignment[role]) {
+        tensors[role] = tensors[role].clone();
+      }
+    }
+    return carry_out(decision, origin, as_picked, tensors, label);
+  }
   const bool complies = pytorch_is_about_to_comply(decision, call, tensors);
   tensors[problem.result()] = at::Tensor();
   if (complies) {

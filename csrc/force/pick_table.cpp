@@ -9,27 +9,46 @@ Problem pick_key(Problem problem) {
   return problem;
 }
 
+Problem any_batch_key(Problem problem) {
+  problem.input[0] = -1;
+  problem.alignment = Problem().alignment;
+  return pick_key(problem);
+}
+
 }  // namespace
 
 void PickTable::add(const std::string& device, const Problem& problem,
-                    const std::optional<std::string>& layer, const Selector& selector) {
-  Entry& entry = devices_[device][pick_key(problem)];
+                    const std::optional<std::string>& layer, const Selector& selector,
+                    bool any_batch) {
+  Entry& entry = devices_[device][any_batch ? any_batch_key(problem) : pick_key(problem)];
+  const Pick pick{selector, problem.alignment};
   if (layer) {
-    entry.by_layer[*layer] = selector;
-    names_layers_ = true;
+    entry.by_layer[*layer] = pick;
   } else {
-    entry.for_any_layer = selector;
+    entry.for_any_layer = pick;
   }
+  names_layers_ |= layer.has_value();
+  has_any_batch_ |= any_batch;
 }
 
-const Selector* PickTable::find(const std::string& device, const Problem& problem,
-                                const std::string* layer) const {
+const Pick* PickTable::find(const std::string& device, const Problem& problem,
+                            const std::string* layer) const {
   const auto& entries = devices_.at(device);
-  const auto found = entries.find(pick_key(problem));
-  if (found == entries.end()) return nullptr;
-  const auto& [for_any_layer, by_layer] = found->second;
-  if (layer && by_layer.contains(*layer)) return &by_layer.at(*layer);
-  return for_any_layer ? &*for_any_layer : nullptr;
+  const auto look_up = [&](const Problem& key) -> const Pick* {
+    const auto found = entries.find(key);
+    if (found == entries.end()) return nullptr;
+    const auto& [for_any_layer, by_layer] = found->second;
+    if (layer && by_layer.contains(*layer)) return &by_layer.at(*layer);
+    return for_any_layer ? &*for_any_layer : nullptr;
+  };
+  const Pick* pick = has_any_batch_ ? look_up(any_batch_key(problem)) : nullptr;
+  Problem key = pick_key(problem);
+  if (!pick) pick = look_up(key);
+  for (int64_t bytes = kFullAlignment; !pick && bytes >= size_of(key.dtype); bytes /= 2) {
+    key.alignment[kWeight] = bytes;
+    pick = look_up(key);
+  }
+  return pick;
 }
 
 }  // namespace convscope

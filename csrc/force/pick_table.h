@@ -8,27 +8,35 @@
 
 namespace convscope {
 
+struct Pick {
+  Selector selector;
+  std::array<int64_t, 3> alignment;  // that it was made for, by Role
+};
+
 class PickTable {
  public:
   void add_device(const std::string& device) { devices_[device]; }
+  // With `any_batch` it holds at every batch size and address, so that a sample's bits do too.
   void add(const std::string& device, const Problem& problem,
-           const std::optional<std::string>& layer, const Selector& selector);
+           const std::optional<std::string>& layer, const Selector& selector, bool any_batch);
 
   bool covers(const std::string& device) const { return devices_.contains(device); }
   bool names_layers() const { return names_layers_; }
 
-  // The layer's own pick, or else the problem's. Null leaves the call to the heuristic.
-  const Selector* find(const std::string& device, const Problem& problem,
-                       const std::string* layer) const;
+  // In order: a pick for any batch, the exact problem's, and one for a weight at another address,
+  // as when FSDP has made it a view. Each time, the layer's own comes before the problem's.
+  // Null leaves the call to the heuristic.
+  const Pick* find(const std::string& device, const Problem& problem,
+                   const std::string* layer) const;
 
  private:
   struct Entry {
-    std::optional<Selector> for_any_layer;
-    std::map<std::string, Selector> by_layer;
+    std::optional<Pick> for_any_layer;
+    std::map<std::string, Pick> by_layer;
   };
 
   std::map<std::string, std::unordered_map<Problem, Entry, ProblemHash>> devices_;  // by name
-  bool names_layers_ = false;
+  bool names_layers_ = false, has_any_batch_ = false;
 };
 
 }  // namespace convscope

@@ -129,12 +129,12 @@ std::string Recorder::line_to_follow(const Row& row, const Outcome& outcome) con
       (outcome.chosen == Chosen::Unknown ? "" : c10::str(" (", name_of(outcome.chosen), ")")));
 }
 
-std::optional<size_t> Recorder::add(const Call& call, const Outcome& outcome,
-                                    const Occasion& occasion) {
+std::optional<Tallied> Recorder::add(const Call& call, const Outcome& outcome,
+                                     const Occasion& occasion) {
   std::unique_lock lock(state_mutex());
   const Row* row = tally(call, outcome, occasion);
   if (!row) return std::nullopt;
-  const size_t place = row - rows_.data();
+  const Tallied place{static_cast<size_t>(row - rows_.data()), steps_};
   const std::string line = line_to_follow(*row, outcome);
   lock.unlock();
   // If the job has closed stderr, a file that Python has since opened in its place is
@@ -164,6 +164,8 @@ Json Recorder::to_json() const {
   const Recorder copy = *this;
   lock.unlock();
 
+  std::vector<Checker::RowJson> checks(copy.rows_.size());
+  if (options.checker) checks = options.checker->to_json(copy.rows_.size());
   std::vector<Json> rows, skipped;
   for (const Row& row : copy.rows_) {
     const Outcome& outcome = row.outcome;
@@ -190,7 +192,9 @@ Json Recorder::to_json() const {
                       {"captured_calls", row.captured_calls},
                       {"first_step", row.first_step},
                       {"cudnn_enabled", row.switches.cudnn_enabled},
-                      {"depthwise_kernel", name_of(row.switches.depthwise_kernel)}}));
+                      {"depthwise_kernel", name_of(row.switches.depthwise_kernel)},
+                      {"check", checks[rows.size()].check},
+                      {"unchecked", checks[rows.size()].unchecked}}));
   }
   for (const auto& [reason, count] : copy.skipped_)
     skipped.push_back(std::vector<Json>{reason, count});

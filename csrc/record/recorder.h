@@ -7,6 +7,7 @@
 
 #include "aten/layer.h"
 #include "aten/switches.h"
+#include "record/checker.h"
 #include "record/outcome.h"
 #include "record/steps.h"
 
@@ -19,6 +20,7 @@ struct RecorderOptions {
   bool follow_picks = false, follow_calls = false;
   bool nvtx = false;
   bool keep_cudnn_json = false;
+  std::shared_ptr<Checker> checker;  // null unless results are checked
 };
 
 struct Call;
@@ -36,8 +38,8 @@ class Recorder {
  public:
   explicit Recorder(RecorderOptions settings) : options(std::move(settings)) {}
 
-  // Returns the row's place, unless the recording has reached its limit.
-  std::optional<size_t> add(const Call& call, const Outcome& outcome, const Occasion& occasion);
+  // Returns nothing once the recording has reached its limit.
+  std::optional<Tallied> add(const Call& call, const Outcome& outcome, const Occasion& occasion);
   void count_skipped(const std::string& reason);
 
   bool finished() const;  // its steps or seconds are used up

@@ -106,12 +106,15 @@ at::Tensor forward_kernel(const at::Tensor& input, const at::Tensor& weight,
     return output;
   }
   output = visit.try_forced(calls.front(), input, weight, {});
-  if (!output.defined()) {
+  if (output.defined()) {
+    warn_if_bypassed(displaced_forward[cuda], "_convolution");
+    if (bias && bias->defined()) output.add_(at::native::reshape_bias(output.dim(), *bias));
+  } else {
     visit.run_stock(calls, [&] { output = stock(); });
-    return output;
   }
-  warn_if_bypassed(displaced_forward[cuda], "_convolution");
-  if (bias && bias->defined()) output.add_(at::native::reshape_bias(output.dim(), *bias));
+  if (visit.has_checks()) {
+    visit.check({{input, weight, {}}, {{{}, {}, output}}, bias.value_or(at::Tensor()), {}});
+  }
   return output;
 }
 
@@ -174,6 +177,10 @@ Gradients backward_kernel(const at::Tensor& grad_output, const at::Tensor& input
   }
   if (forced[kInput].defined()) std::get<0>(gradients) = std::move(forced[kInput]);
   if (forced[kWeight].defined()) std::get<1>(gradients) = std::move(forced[kWeight]);
+  if (visit.has_checks()) {
+    const auto& [of_input, of_weight, of_bias] = gradients;
+    visit.check({{input, weight, grad_output}, {of_input, of_weight, {}}, {}, of_bias});
+  }
   return gradients;
 }
 

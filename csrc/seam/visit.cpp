@@ -106,6 +106,11 @@ void Visit::run_stock(const std::vector<Call>& calls, c10::function_ref<void()> 
   }
 }
 
+void Visit::check(const CallTensors& tensors) {
+  call_mark_.reset();  // or a timed recording would count the check's kernels as the call's
+  for (const DueCheck& check : checks_) check.carry_out(tensors);
+}
+
 void Visit::count_unrecordable(const at::Tensor& input) {
   for (const auto& recorder : blocks_.recorders) {
     recorder->count_skipped(at::isFloatingType(input.scalar_type())
@@ -125,8 +130,11 @@ void Visit::record(const Call& call, const Outcome& outcome) {
   occasion_.captured = is_capturing(call.device);
   for (const auto& recorder : blocks_.recorders) {
     const auto place = recorder->add(call, outcome, occasion_);
+    if (place && recorder->options.checker) {
+      checks_.emplace_back(*recorder->options.checker, *place, call, outcome);
+    }
     if (!call_mark_ || !place || recorder.get() != traced_recorder) continue;
-    const TraceMark row(c10::str("convscope::row ", *place, " ", name_of(call.problem.pass),
+    const TraceMark row(c10::str("convscope::row ", place->row, " ", name_of(call.problem.pass),
                                  outcome.trials.empty() ? "" : " tuned"));
   }
 }

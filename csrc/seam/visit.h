@@ -4,6 +4,7 @@
 #include "aten/label.h"
 #include "force/forcing.h"
 #include "seam/blocks.h"
+#include "seam/checking.h"
 
 namespace convscope {
 
@@ -23,6 +24,9 @@ class Visit {
   void run_stock(const std::vector<Call>& calls, c10::function_ref<void()> stock);
   void count_unrecordable(const at::Tensor& input);
 
+  bool has_checks() const { return !checks_.empty(); }
+  void check(const CallTensors& tensors);  // last of all
+
  private:
   void record(const Call& call, const Outcome& outcome);
 
@@ -33,6 +37,7 @@ class Visit {
   std::unique_ptr<TraceMark> call_mark_;
   // By pass, where a rule had a say and yet PyTorch is to run it.
   std::array<std::shared_ptr<const Outcome>, 3> left_to_pytorch_;
+  std::vector<DueCheck> checks_;
 };
 
 }  // namespace convscope

@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from convscope.tasks.tune import tune
     from convscope.values.advice import Advice, Finding
     from convscope.values.candidates import Candidate, Candidates, Engine, Knob
+    from convscope.values.check import Check
     from convscope.values.comparison import Choice, Compared, Comparison, Unfinished
     from convscope.values.environment import Environment
     from convscope.values.ids import AlgorithmId
@@ -27,7 +28,7 @@ if TYPE_CHECKING:
     from convscope.values.problem import Problem
     from convscope.values.recording import Convolution, Recording, Step, Trial, Unshaped
     from convscope.values.sweep import Point, Sweep
-    from convscope.values.words import Basis, Chosen, KernelKind, Status
+    from convscope.values.words import Basis, Chosen, KernelKind, Status, Verdict
 
 __version__ = "0.2.0"
 
@@ -39,6 +40,7 @@ __all__ = [
     "Candidate",
     "Candidates",
     "Change",
+    "Check",
     "Choice",
     "Chosen",
     "Compared",
@@ -66,6 +68,7 @@ __all__ = [
     "Trial",
     "Unfinished",
     "Unshaped",
+    "Verdict",
     "advise",
     "apply",
     "ban",
@@ -95,6 +98,7 @@ _HOMES = {
     "tasks.tune": ("tune",),
     "values.advice": ("Advice", "Finding"),
     "values.candidates": ("Candidate", "Candidates", "Engine", "Knob"),
+    "values.check": ("Check",),
     "values.comparison": ("Choice", "Compared", "Comparison", "Unfinished"),
     "values.environment": ("Environment",),
     "values.ids": ("AlgorithmId",),
@@ -103,7 +107,7 @@ _HOMES = {
     "values.problem": ("Problem",),
     "values.recording": ("Convolution", "Recording", "Step", "Trial", "Unshaped"),
     "values.sweep": ("Point", "Sweep"),
-    "values.words": ("Basis", "Chosen", "KernelKind", "Status"),
+    "values.words": ("Basis", "Chosen", "KernelKind", "Status", "Verdict"),
 }
 
 if not TYPE_CHECKING:

@@ -8,6 +8,7 @@
 #include <filesystem>
 #include <fstream>
 
+#include "core/audit.h"
 #include "core/errors.h"
 #include "expect.h"
 #include "routes/direct_plan.h"
@@ -86,6 +87,21 @@ TEST(our_own_kernels_compile_with_this_nvrtc) {
        {std::pair{"FLOAT16", 80}, {"BFLOAT16\n#define CONVSCOPE_BACKWARD_FILTER", 990}}) {
     const std::string source = head + "}\n#define CONVSCOPE_" + variant + '\n' + kDirectSource;
     EXPECT(compile_kernels(source, gpu).find("convscope_direct_") != std::string::npos, variant);
+  }
+}
+
+TEST(the_audits_kernels_compile_and_lay_their_arguments_out_as_the_host_does) {
+  use_new_cache("audit");
+  std::string source = audit_source();
+  for (const auto& [name, size] : {std::pair{"Scan", sizeof(kernels::Scan)},
+                                   {"Inquiry", sizeof(kernels::Inquiry)},
+                                   {"Report", sizeof(kernels::Report)}}) {
+    source += "static_assert(sizeof(convscope::kernels::" + std::string(name) +
+              ") == " + std::to_string(size) + ");";
+  }
+  const std::string image = compile_kernels(source, 90);
+  for (const char* name : {"audit_scan", "audit_survey", "audit_sample"}) {
+    EXPECT(image.find(std::string("convscope_") + name) != image.npos, name);
   }
 }
 

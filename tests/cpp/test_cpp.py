@@ -8,8 +8,8 @@ from convscope.native import recipe, toolchain
 
 HERE = Path(__file__).parent
 UNDER_TEST = (
-    "candidate compiler disk_cache errata errors harness ids json json_reader launcher legacy "
-    "memory notes policy problem reference"
+    "audit candidate compiler disk_cache errata errors harness ids json json_reader launcher "
+    "legacy mailbox memory notes policy problem reference"
 )
 
 

@@ -1,6 +1,7 @@
 """`convscope diff`, on saved files."""
 
 import csv
+import dataclasses
 import json
 
 import pytest
@@ -174,3 +175,25 @@ def test_a_check_that_cannot_be_made_is_bad_input(diff, before, after, options, 
     status, _, error = diff(before, after, *options)
     assert status == 2
     assert message in error
+
+
+def test_layers_pair_up_across_batch_sizes(diff):
+    def rows(batch, *algorithms):
+        problem = PROBLEM.replace(input=(batch, *PROBLEM.input[1:]))
+        return [
+            dataclasses.replace(
+                row(name, layer=f"conv{i}", problem=problem), device_us=10.0 * batch
+            )
+            for i, name in enumerate(algorithms)
+        ]
+
+    small, large = recorded(*rows(1, "eng1", "eng2")), recorded(*rows(32, "eng1", "eng3"))
+    result = json.loads(diff(small, large, "--json")[1])
+    [change] = result["changes"]
+    assert (change["layer"], change["changes"], change["percent"]) == ("conv1", ["pick"], None)
+    assert (change["before"]["batch"], change["after"]["batch"], result["unchanged"]) == (1, 32, 1)
+    assert "batch 1: eng2" in diff(small, large)[1]
+
+    both = recorded(*rows(32, "eng9"), *rows(1, "eng1", "eng2"))  # its own batch comes first
+    changes = json.loads(diff(small, both, "--json")[1])["changes"]
+    assert [(c["problem"]["input"][0], c["changes"]) for c in changes] == [(32, ["added"])]

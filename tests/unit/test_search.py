@@ -17,6 +17,7 @@ from convscope.bench.protocol import (
     Verdict,
 )
 from convscope.search.efforts import EFFORTS, NORMAL, Options
+from convscope.search.invariant import InvariantTuner, batches_to_try
 from convscope.search.listing import list_on
 from convscope.search.order import measure_listed
 from convscope.search.search import Search
@@ -70,6 +71,9 @@ class FakeBench:
         fate = self._spec("check", algorithm).get("fate")
         notes = ("loses_nan_or_inf",) if fate == "loses" else ()
         return Verdict(0.0, "off" if fate == "wrong" else None, notes)
+
+    def batch_variance(self, *, algorithm, batches):
+        return "it varies" if self._spec("batches", algorithm).get("varies") else None
 
     def time(self, *, algorithm, sampling):
         spec = self._spec("time", algorithm)
@@ -258,3 +262,36 @@ def test_a_pick_is_finished_only_if_nothing_got_in_its_way():
 def test_what_a_tune_need_not_repeat(source, met):
     assert Options(EFFORTS["high"], max_workspace=1024, routes=False).are_met_by(source) == met
     assert sorted(str(Provenance.parse(source)).split()) == sorted(source.split())
+
+
+def invariant_pick(algorithms):
+    bench = FakeBench(algorithms)
+    return InvariantTuner(Search(bench), list_on(bench), Options(batch_invariant=True)).run(), bench
+
+
+def test_the_fastest_invariant_algorithm_wins_however_far_down_the_list():
+    varying = {f"eng1_k2={knob}": {"time": 10 + knob, "varies": True} for knob in range(30)}
+    compiled = {"time": 5, "notes": ["runtime_compiled"]}
+    pick, bench = invariant_pick(
+        varying | {"eng2": compiled, "eng1_k2=99": 50, "eng3": 90, "native": 70}
+    )
+    assert (pick.algorithm, pick.time_us, pick.fastest_us) == ("eng1_k2=99", 50, 10)
+    assert (pick.batches, pick.source) == ((1, 64), "tune effort=normal batch-invariant")
+    assert ("batches", "eng3") not in bench.log
+
+
+def test_a_route_or_nothing_is_picked_where_every_engine_varies():
+    varies = {"time": 10, "varies": True}
+    assert invariant_pick({"eng1": varies, "native": 500})[0].algorithm == "native"
+    with pytest.raises(NoPick, match=r"none of the 2 algorithms.*it varies"):
+        invariant_pick({"eng1": varies, "native": varies})
+
+
+def test_the_range_of_batches_covers_the_jobs_own_and_fits_in_memory():
+    def tried(batch, side, asked=None):
+        return set(batches_to_try(Problem((batch, 64, side, side), (64, 64, 1, 1)), asked))
+
+    assert tried(8, 56) == set(range(1, 65))
+    assert tried(200, 56) == {*range(1, 66), 127, 128, 129, 200}
+    assert tried(1, 1024) == {1, 2, 3, 4}
+    assert tried(1, 1024, asked=9) == set(range(1, 10))

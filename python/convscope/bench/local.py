@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Concatenate, ParamSpec, TypeVar
 import msgspec
 import torch
 
-from convscope.bench import measures
+from convscope.bench import invariance, measures
 from convscope.bench.protocol import (
     Built,
     EngineOffer,
@@ -30,6 +30,7 @@ from convscope.bench.protocol import (
 from convscope.native import extension
 from convscope.native.flags import Flags, impose_precision
 from convscope.values.environment import Environment
+from convscope.values.fault import Fault
 from convscope.values.ids import AlgorithmId, Selector
 from convscope.values.problem import Problem
 from convscope.values.words import Status
@@ -137,6 +138,15 @@ class LocalBench:
     @_failing_as_the_algorithm
     def check(self, *, algorithm: AlgorithmId) -> Verdict:
         return decode(self._native.check(algorithm), Verdict)
+
+    @_failing_as_the_algorithm
+    def replay(self, *, algorithm: AlgorithmId, path: str) -> Verdict:
+        return decode(self._native.replay(algorithm, Fault.open(path).operands()), Verdict)
+
+    @_failing_as_the_algorithm
+    def batch_variance(self, *, algorithm: AlgorithmId, batches: tuple[int, ...]) -> str | None:
+        device = torch.device("cpu") if self._device < 0 else torch.device("cuda", self._device)
+        return invariance.batch_variance(self.problem, algorithm, batches, device)
 
     @_failing_as_the_algorithm
     def time(self, *, algorithm: AlgorithmId, sampling: Sampling) -> Timing:

@@ -154,6 +154,12 @@ class Bench(Protocol):
 
     def check(self, *, algorithm: AlgorithmId) -> Verdict: ...
 
+    def replay(self, *, algorithm: AlgorithmId, path: str) -> Verdict:
+        """The check of a job's calls, on the tensors that one of them saved."""
+
+    def batch_variance(self, *, algorithm: AlgorithmId, batches: tuple[int, ...]) -> str | None:
+        """How a sample's bits depend on these batch sizes or on its position, or None."""
+
     def time(self, *, algorithm: AlgorithmId, sampling: Sampling) -> Timing: ...
 
     def time_copy(self, *, tensor: str, sampling: Sampling) -> Timing:

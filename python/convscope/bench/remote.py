@@ -19,12 +19,14 @@ from convscope.native.flags import Flags
 from convscope.values.defaults import HANG_SECONDS
 from convscope.values.problem import as_text_fields
 from convscope.values.problem_files import Job
+from convscope.values.recording import may_use_mkldnn
 from convscope.values.words import Status
 
 P = ParamSpec("P")
 R = TypeVar("R")
 
 RUNS_IN_A_CHECK = 3
+RUNS_FOR_BATCHES = 20
 
 
 def flags_for(job: Job) -> Flags:
@@ -34,6 +36,8 @@ def flags_for(job: Job) -> Flags:
         flags = dataclasses.replace(flags, cudnn_enabled=False)
     if len(kernels := {row.depthwise_kernel for row in job.rows}) == 1 and "auto" not in kernels:
         flags = dataclasses.replace(flags, depthwise_kernel=kernels.pop())
+    if job.rows and not any(map(may_use_mkldnn, job.rows)):
+        flags = dataclasses.replace(flags, mkldnn_enabled=False)
     return flags
 
 
@@ -101,6 +105,8 @@ class RemoteBench:
     engines = _forwarded(Bench.engines)
     build = _forwarded(Bench.build)
     check = _forwarded(Bench.check, RUNS_IN_A_CHECK)
+    replay = _forwarded(Bench.replay, RUNS_IN_A_CHECK)
+    batch_variance = _forwarded(Bench.batch_variance, RUNS_FOR_BATCHES)
     time = _forwarded(Bench.time)
     time_copy = _forwarded(Bench.time_copy)
     memory = _forwarded(Bench.memory)

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import functools
-from typing import Annotated
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
 
 from typer import Exit, Option
 
@@ -20,7 +21,11 @@ from convscope.cli.options import (
 )
 from convscope.cli.printing import Printing
 from convscope.cli.problem_flags import ProblemFlags
+from convscope.errors import InputError
 from convscope.values import defaults
+
+if TYPE_CHECKING:
+    from convscope.values.problem import Problem
 
 
 def find_command(
@@ -37,10 +42,18 @@ def find_command(
     hang_timeout: HangTimeout = defaults.HANG_SECONDS,
     device: Device = None,
 ) -> None:
-    """Run, check and time the algorithms for a problem."""
+    """Run, check and time the algorithms for a problem, or for a saved call."""
     from convscope.tasks.find import find
+    from convscope.values.fault import is_fault
 
-    work = flags.workload(one_file(file, problems), device)
+    path = one_file(file, problems)
+    if path and is_fault(path) and flags.given():
+        raise InputError("A saved call is replayed as it ran, so it takes no flags for a problem.")
+    wanted: list[Problem | Path] = (
+        [path]
+        if path and is_fault(path)
+        else [j.problem for j in flags.workload(path, device).jobs]
+    )
     answer = functools.partial(
         find,
         algorithms=[name for text in algorithm for name in text.split(",")] if algorithm else None,
@@ -50,6 +63,6 @@ def find_command(
         max_workspace=max_workspace,
         hang_timeout=hang_timeout,
     )
-    found = each_until_interrupted((job.problem for job in work.jobs), answer, "Finding")
+    found = each_until_interrupted(wanted, answer, "Finding")
     printing.show(found)
     raise Exit(0 if all(result.best for result in found.results) else 1)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Callable, Iterable
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, TypeVar
 
 from typer import Argument, Option
 
@@ -13,8 +13,8 @@ from convscope.errors import InputError
 
 if TYPE_CHECKING:
     from convscope.values.candidates import CandidateLists, Candidates
-    from convscope.values.problem import Problem
 
+T = TypeVar("T")
 Device = Annotated[str | None, Option(help="A GPU's number, or cpu.")]
 MaxWorkspace = Annotated[
     str | None, Option(metavar="SIZE", help="Workspace limit, such as 256MiB.")
@@ -38,7 +38,7 @@ def one_file(argument: Path | None, option: Path | None) -> Path | None:
 
 
 def each_until_interrupted(
-    work: Iterable[Problem], answer: Callable[[Problem], Candidates], description: str
+    work: Iterable[T], answer: Callable[[T], Candidates], description: str
 ) -> CandidateLists:
     from convscope.progress import progress
     from convscope.values.candidates import CandidateLists

@@ -32,6 +32,13 @@ def run_command(
     ] = Path("convscope.json"),
     time: Annotated[bool, Option("--time", help="Give each row its GPU time and kernels.")] = False,
     warmup: Warmup = None,
+    check: Annotated[bool, Option("--check", help="Hold each real result to float64.")] = False,
+    save_fault: Annotated[
+        Path | None, Option(metavar="FOLDER", help="Save the first wrong call. It slows the job.")
+    ] = None,
+    fail_on_wrong: Annotated[
+        bool, Option("--fail-on-wrong", help="Exit 1 at the end if a result was wrong.")
+    ] = False,
     follow: Follow = False,
     follow_calls: FollowCalls = False,
     steps: Annotated[
@@ -46,11 +53,14 @@ def run_command(
 ) -> None:
     """Run a script unchanged, and record its convolutions."""
     from convscope.live import rank_files, ranks
+    from convscope.live.fault_folder import checked_folder
     from convscope.live.launch import Target, launch
     from convscope.live.request import Request
 
     if warmup is not None and not time:
         raise InputError("--warmup needs --time.")
+    if (save_fault or fail_on_wrong) and not check:
+        raise InputError("--save-fault and --fail-on-wrong need --check.")
     own_output = rank_files.path_for(output, ranks.launched_rank())
     check_output(own_output, "recording", Path(script), rules.picks, rules.problems)
     request = Request(
@@ -62,6 +72,9 @@ def run_command(
         seconds=seconds,
         nvtx=nvtx,
         timed=time,
+        check=check,
+        save_fault=str(checked_folder(save_fault)) if save_fault else None,
+        fail_on_wrong=fail_on_wrong,
         warmup=defaults.WARMUP_STEPS if warmup is None else warmup,
     )
     target = Target(name=script, is_module=module, arguments=tuple(context.args))

@@ -76,6 +76,12 @@ def tune_command(
         bool, Option("--allow-nan-spread", help="Admit FFT and other routes that spread a NaN.")
     ] = False,
     cuda_graphs: Annotated[bool, Option("--cuda-graphs", help="Count device time alone.")] = False,
+    batch_invariant: Annotated[
+        bool, Option("--batch-invariant", help="Give a sample the same bits in any batch.")
+    ] = False,
+    max_batch: Annotated[
+        int | None, Option(help="The largest batch to test that for; usually 64.")
+    ] = None,
     freeze: Annotated[
         bool, Option("--freeze", help="Time nothing: keep the recording's own picks.")
     ] = False,
@@ -91,6 +97,8 @@ def tune_command(
     check_output(output, "picks", file)
     warnings.simplefilter("ignore", PicksWarning)  # the table has them
     if freeze:
+        if batch_invariant or max_batch is not None:
+            raise InputError("--freeze tests nothing, so its picks cannot be batch-invariant.")
         if file is None:
             raise InputError("--freeze needs a recording.")
         picks = Picks.from_recording(Recording.load(file))
@@ -112,6 +120,8 @@ def tune_command(
                 routes=not cudnn_only,
                 allow_nan_spread=allow_nan_spread,
                 cuda_graphs=cuda_graphs,
+                batch_invariant=batch_invariant,
+                max_batch=max_batch,
                 device=device,
             )
     if not ranks.torchrun_rank():

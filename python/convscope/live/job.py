@@ -16,9 +16,11 @@ from convscope.live import ranks
 from convscope.live.request import Request, make_recorder, open_rules
 from convscope.live.saver import Saver
 from convscope.native import extension
+from convscope.values.check_text import findings
 from convscope.values.layer_names import plain_pattern
 from convscope.values.recording import Recording
-from convscope.values.table import View, printable, text_of
+from convscope.values.table import View, paragraph, printable, text_of
+from convscope.values.words import Verdict
 
 if TYPE_CHECKING:
     from convscope.live.step_timer import Schedule
@@ -62,7 +64,8 @@ class Job:
         )
         self._saver.is_rank = self._is_child
         self._recorder.open(self._schedule() if request.timed else None)
-        self._saver.start()
+        self._findings_said: set[str] = set()
+        self._saver.start(lambda: self._say_findings(only_alarms=True))
 
     def _schedule(self) -> Schedule:
         from convscope.live.step_timer import Schedule
@@ -77,6 +80,30 @@ class Job:
             yield
         for warning in [] if unless else caught:
             self._say(printable(str(warning.message)))
+
+    def _say_findings(self, *, only_alarms: bool) -> None:
+        """Those of the checks that have not been said yet."""
+        if not (checks := self._recorder.checks):
+            return
+        lines = findings(self._recorder.recording().convolutions, only_alarms=only_alarms)
+        lines += checks.notes()
+        if not self._findings_said.issuperset(lines):
+            self._findings_said.update(lines)
+            whose = "" if (rank := ranks.launched_rank()) is None else f" of rank {rank}"
+            heading = f"convscope: from the checks{whose}:"
+            self._say("\n".join(map(paragraph, [heading, *lines])))
+
+    def _fail_if_wrong(self) -> None:
+        """A rank that the script started leaves this to it, or the other ranks would be killed."""
+        recordings = [self._recorder.recording()]
+        for path in self._saver.others_files():
+            with contextlib.suppress(InputError):
+                recordings.append(Recording.load(path))
+        checks = [row.check for recording in recordings for row in recording if row.check]
+        if any(check.verdict == Verdict.WRONG for check in checks):
+            self._fail(1, "convscope: a result was wrong, and --fail-on-wrong was given.")
+        elif not checks and any(map(len, recordings)):
+            self._fail(1, "convscope: no result could be checked, and --fail-on-wrong was given.")
 
     def join_group(self, rank: int) -> None:
         """The script's first process group has the last word on which rank this is."""
@@ -102,11 +129,15 @@ class Job:
         with self._own_imports:
             theirs = [] if self._saver.is_rank else self._saver.others_files()
             if self._recorder.native.row_count() or not theirs:
-                if not quiet:
+                if quiet:
+                    self._say_findings(only_alarms=False)
+                else:
                     self._say(text_of(self._recorder.recording(), self._view()))
                 self._announce()
             if theirs and ranks.launched_rank() is None:
                 self._announce_ranks(theirs)
+            if self._request.fail_on_wrong and not self._is_child:
+                self._fail_if_wrong()
             self._close_blocks(theirs)
 
     def _label(self, path: Path) -> str:

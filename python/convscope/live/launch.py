@@ -108,10 +108,11 @@ def _startup_environment(request: Request, target: Target) -> dict[str, str]:
             environment[startup.ORIGINAL + name] = "" if was is None else f"={was}"
     folder = target.folder()
     own_path = sorted(sys.path, key=lambda entry: os.path.realpath(entry) == folder)
+    must_attach = request.has_rules or request.explain or request.fail_on_wrong
     return environment | {
         startup.REQUEST: request.to_text(),
         startup.OWN_PATH: os.pathsep.join(map(os.path.abspath, own_path)),
-        startup.ON_FAILURE: "stop" if request.has_rules or request.explain else "go on",
+        startup.ON_FAILURE: "stop" if must_attach else "go on",
     }
 
 

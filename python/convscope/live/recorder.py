@@ -11,10 +11,12 @@ from typing import TYPE_CHECKING, Any
 import msgspec
 
 from convscope.errors import InputError
+from convscope.live.checks import Checks
 from convscope.live.model_names import ModelNames
 from convscope.live.times import Times
 from convscope.native import extension
-from convscope.values import defaults, schema
+from convscope.values import defaults, files, schema
+from convscope.values.environment import Environment
 from convscope.values.recording import Convolution, Recording
 from convscope.values.units import counted, positive
 from convscope.values.words import Basis
@@ -70,14 +72,19 @@ class Recorder:
         seconds: float | None = None,
         nvtx: bool = False,
         keep_cudnn_json: bool = False,
+        check: bool = False,
+        save_fault: files.PathLike | None = None,
     ) -> None:
         if follow not in FOLLOW_MODES:
             raise InputError(f"follow must be True, False or 'calls', not {follow!r}.")
+        if save_fault is not None and not check:
+            raise InputError("save_fault needs check=True.")
         self._names = ModelNames(model)
         steps, seconds = checked_limits(steps=steps, seconds=seconds)
         extension.attach()
         self._environment = extension.environment(None)
         self._outside_before = extension.module.convolutions_outside_seam()
+        self.checks = Checks(save_fault) if check else None
         self.native = extension.module.Recorder(
             names=self._names.by_address(),
             steps=steps,
@@ -86,6 +93,7 @@ class Recorder:
             follow_calls=follow == "calls",
             nvtx=nvtx,
             keep_cudnn_json=keep_cudnn_json,
+            checker=self.checks.native if self.checks else None,
         )
         self.timer: StepTimer | None = None
 
@@ -109,6 +117,21 @@ class Recorder:
         """It has reached its limit, and no times are still to come."""
         return self.native.finished() and not (self.timer and self.timer.has_times_to_come)
 
+    def _row_at(self, place: int) -> tuple[Convolution, Environment]:
+        data = parse_row(self.snapshot().convolutions[place])
+        return read_row(data), dataclasses.replace(self._environment, gpu=gpu_of(data))
+
+    def faults(self) -> int:
+        """Grows whenever a row gets a new verdict other than ok."""
+        self.take_in_checks(wait=False)
+        return self.checks.native.faults() if self.checks else 0
+
+    def take_in_checks(self, *, wait: bool) -> None:
+        if self.checks:
+            self.checks.wait() if wait else self.checks.native.collect()
+            with contextlib.suppress(InputError):  # such a row is named in the notes
+                self.checks.save_fault(self._row_at)
+
     def snapshot(self) -> Snapshot:
         return msgspec.json.decode(self.native.snapshot_json(), type=Snapshot)
 
@@ -117,11 +140,12 @@ class Recorder:
     ) -> Recording:
         """`gpus` are the rows' GPUs, and `rejections` say why each missing row is left out."""
         gpus = list(dict.fromkeys(gpus))
-        notes = [f"{count} calls {why}, and are not listed." for why, count in snapshot.skipped]
+        fate = "listed or checked" if self.checks else "listed"
+        notes = [f"{count} calls {why}, and are not {fate}." for why, count in snapshot.skipped]
         if outside := extension.module.convolutions_outside_seam() - self._outside_before:
             notes.append(
                 f"{outside} convolutions reached cuDNN through fused or direct operators, such as "
-                "cudnn_convolution_relu, and are not listed."
+                f"cudnn_convolution_relu, and are not {fate}."
             )
         if rejections:
             notes.append(
@@ -133,6 +157,10 @@ class Recorder:
         if self.native.finished():
             notes.append(f"The recording reached its limit after {snapshot.steps} steps.")
         notes += times.notes
+        if self.checks:
+            notes += self.checks.notes()
+            if times.step:
+                notes.append("The step's wall and busy time include the checks.")
         if times.rows and (untimed := len(snapshot.convolutions) - len(times.rows)):
             notes.append(
                 f"{untimed} of the rows launched no kernel in the traced steps, and have no time."
@@ -146,6 +174,7 @@ class Recorder:
         )
 
     def recording(self) -> Recording:
+        self.take_in_checks(wait=True)
         times, snapshot = self.times(), self.snapshot()
         rows, gpus, rejections = [], [], []
         for place, data in enumerate(map(parse_row, snapshot.convolutions)):
@@ -218,6 +247,8 @@ def record(
     seconds: float | None = None,
     nvtx: bool = False,
     timed: bool = False,
+    check: bool = False,
+    save_fault: files.PathLike | None = None,
 ) -> Iterator[Recording]:
     """Records every convolution in the process, on any thread, while the block is open.
 
@@ -226,8 +257,18 @@ def record(
     `steps` and `seconds` end the recording early. `nvtx` labels each convolution for profilers.
     `timed` gives rows their GPU time and kernels, and the recording its `step`, by running torch's
     profiler over a few steps. Where that cannot be done they are None, and `notes` says why.
+    `check` holds the real results to float64, and gives each row its `check`. `save_fault` is a
+    folder for the tensors of the first wrong call; until then, each call waits for its verdict.
     """
-    recorder = Recorder(model, follow=follow, steps=steps, seconds=seconds, nvtx=nvtx)
+    recorder = Recorder(
+        model,
+        follow=follow,
+        steps=steps,
+        seconds=seconds,
+        nvtx=nvtx,
+        check=check,
+        save_fault=save_fault,
+    )
     recording = LiveRecording(recorder)
     recorder.open(_block_schedule(steps) if timed else None)
     try:

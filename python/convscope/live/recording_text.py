@@ -10,6 +10,7 @@ import msgspec
 from convscope.errors import InputError
 from convscope.live.recorder import Recorder, gpu_of, parse_row, read_row
 from convscope.values import files, schema
+from convscope.values.check import Check
 from convscope.values.device_time import RowTime
 from convscope.values.problem import Problem
 
@@ -51,7 +52,9 @@ class RecordingText:
             return dict(schema.to_data(read_row(data).with_time(time)))
         sizes = data["problem"]["input"]
         key = msgspec.json.encode(
-            data | dict.fromkeys(NUMBERS) | {"problem": data["problem"] | {"input": len(sizes)}}
+            data
+            | dict.fromkeys((*NUMBERS, "check"))
+            | {"problem": data["problem"] | {"input": len(sizes)}}
         )
         if key not in self._patterns:
             row = read_row(data)
@@ -59,7 +62,11 @@ class RecordingText:
         problem, pattern = self._patterns[key]
         numbers = {name: data[name] for name in NUMBERS}
         numbers["planning_seconds"] = float(data["planning_seconds"])  # the extension writes 0
-        return pattern | numbers | {"problem": problem.with_input(sizes).to_dict()}
+        if data["check"]:
+            numbers["check"] = schema.to_data(schema.from_data(Check, data["check"], "check"))
+        return (
+            pattern | {"check": None} | numbers | {"problem": problem.with_input(sizes).to_dict()}
+        )
 
     def _convert(self, source: msgspec.Raw, time: RowTime | None) -> _Row:
         source = source.copy()  # or it would keep its whole snapshot alive

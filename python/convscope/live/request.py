@@ -48,6 +48,9 @@ class Request:
     seconds: float | None = None
     nvtx: bool = False
     timed: bool = False
+    check: bool = False
+    save_fault: str | None = None
+    fail_on_wrong: bool = False
     warmup: int = defaults.WARMUP_STEPS
     explain: ExplainRequest | None = None
     picks: str | None = None
@@ -102,5 +105,10 @@ def open_rules(request: Request, blocks: contextlib.ExitStack) -> None:
 
 def make_recorder(request: Request) -> Recorder:
     return Recorder(
-        follow=request.follow, steps=request.steps, seconds=request.seconds, nvtx=request.nvtx
+        follow=request.follow,
+        steps=request.steps,
+        seconds=request.seconds,
+        nvtx=request.nvtx,
+        check=request.check,
+        save_fault=request.save_fault,
     )

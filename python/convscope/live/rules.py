@@ -156,6 +156,7 @@ def _pick_table(sections: list[Section]) -> _C.PickTable:
                 problem=extension.native_problem(pick.problem),
                 layer=None if pick.layer is None else text_for_cpp(plain_name(pick.layer)),
                 selector=extension.module.Selector(Selector.parse(pick.algorithm), exact=exact),
+                any_batch=pick.batches is not None,
             )
     return table
 

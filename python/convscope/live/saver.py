@@ -86,10 +86,11 @@ class Saver:
         finally:
             self._lock.release()
 
-    def start(self) -> None:
+    def start(self, on_fault: Callable[[], None]) -> None:
+        """`on_fault` runs on the saver's thread, once a new verdict other than ok is saved."""
         extension.module.defer_sigterm()
         # Not a threading.Thread, which a script that joins all its threads would wait for.
-        _thread.start_new_thread(self._watch, ())
+        _thread.start_new_thread(self._watch, (on_fault,))
 
     def save(self) -> None:
         self._save(last=False)
@@ -122,6 +123,7 @@ class Saver:
             if not self._finished and self._has_news():
                 if not self._has_written:
                     self.path = rank_files.unused_path(self._output, self._rank, self._launched_at)
+                self._recorder.take_in_checks(wait=last)
                 data, rows = self._text.render()
                 self._write(data)
                 self.saved_rows, self._has_written = rows, True
@@ -158,20 +160,27 @@ class Saver:
             draft.unlink(missing_ok=True)
         self._checked = _identity(self.path)
 
-    def _watch(self) -> None:
+    def _watch(self, on_fault: Callable[[], None]) -> None:
         # Signals are for the script's threads, one of which may be in sigwait.
         signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
         native = self._recorder.native
-        rows, step, saved_at = 0, None, -COUNTS_SECONDS
+        rows, step, faults, saved_at = 0, None, 0, -COUNTS_SECONDS
         while not self._finished:
             if extension.module.sigterm_pending() or self._recorder.is_finished():
                 self.finish()
                 return
             extension.module.defer_sigterm()  # again, if the script has put the default back
-            is_news = native.row_count() > rows or self._recorder.times().step != step
+            known, found = faults, self._recorder.faults()
+            is_news = (native.row_count(), self._recorder.times().step, found) != (
+                rows,
+                step,
+                known,
+            )
             due = NEW_ROWS_SECONDS if is_news else COUNTS_SECONDS
             if native.row_count() and time.monotonic() - saved_at > due:
-                rows, step = native.row_count(), self._recorder.times().step
+                rows, step, faults = native.row_count(), self._recorder.times().step, found
                 self._save(last=False)
+                if found != known:
+                    on_fault()
                 saved_at = time.monotonic()
             time.sleep(POLL_SECONDS)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from collections import defaultdict
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -15,6 +16,7 @@ from convscope.values.files import PathLike
 from convscope.values.ids import AlgorithmId
 from convscope.values.kernel_names import short_name
 from convscope.values.layer_names import plain_name
+from convscope.values.picks import in_any_batch
 from convscope.values.problem import SHORT, Problem, canonical, describe_setting, describe_shape
 from convscope.values.recording import Convolution, Recording
 from convscope.values.table import Result, Table
@@ -38,6 +40,7 @@ class Side:
     unknown: cuDNN ran an algorithm whose id could not be observed.
     descriptions: the algorithms in words, in a recording.
     kernels: the names of the kernels of the convolution proper, in a timed recording or a trace.
+    batch: its batch size.
     """
 
     setting: str
@@ -48,6 +51,7 @@ class Side:
     unknown: bool = False
     descriptions: list[str] = field(default_factory=list)
     kernels: list[str] = field(default_factory=list)
+    batch: int | None = None
 
 
 @dataclass
@@ -115,6 +119,8 @@ class Diff(Result):
             if side is None:
                 return "-"
             words = [side.setting] if "setting" in change.changes else []
+            if _batches_differ(change.before, change.after):
+                words.insert(0, f"batch {side.batch}:")
             if "backend" in change.changes or not (side.algorithms or side.kernels):
                 words += side.backends
             words += side.algorithms or (side.descriptions if side.kernels else [])
@@ -139,6 +145,10 @@ class Diff(Result):
         return [Table(title, ["layer", "pass", "before", "after", "change"], rows, self.notes)]
 
 
+def _batches_differ(old: Side | None, new: Side | None) -> bool:
+    return old is not None and new is not None and old.batch != new.batch
+
+
 def _recorded_side(rows: list[Convolution]) -> Side:
     timed = [row for row in rows if row.device_us and row.calls]
     total_us, calls = sum(r.total_us or 0 for r in timed), sum(row.calls for row in timed)
@@ -151,6 +161,7 @@ def _recorded_side(rows: list[Convolution]) -> Side:
         unknown=any(row.backend.startswith("cudnn") and not row.algorithm for row in rows),
         descriptions=sorted({row.description for row in rows}),
         kernels=sorted({short_name(kernel.name) for kernel in kernels}),
+        batch=rows[0].problem.input[0],
     )
 
 
@@ -172,6 +183,7 @@ def _sides(result: Recording | Comparison, chooser: str) -> dict[Site, Side]:
             algorithms,
             choice.time_us,
             choice.spread_us,
+            batch=compared.problem.input[0],
         )
         layers: list[str | None] = [*compared.layers] or [None]
         for layer in layers:
@@ -185,19 +197,28 @@ def _geometry(site: Site) -> Site:
     )
 
 
+def _in_any_batch(site: Site) -> Site:
+    return site[0], in_any_batch(site[1])
+
+
 def _pairs(
     before: dict[Site, Side], after: dict[Site, Side]
 ) -> list[tuple[Site, Side | None, Side | None]]:
-    """A site whose dtype, layout or flags changed is still the same site."""
-    unmatched: dict[Site, list[Site]] = {}
-    for site in before:
-        if site not in after:
-            unmatched.setdefault(_geometry(site), []).append(site)
-    pairs: list[tuple[Site, Side | None, Side | None]] = []
-    for site, side in after.items():
-        relatives = [site] if site in before else unmatched.get(_geometry(site))
-        pairs.append((site, before[relatives.pop(0)] if relatives else None, side))
-    return pairs + [(site, before[site], None) for sites in unmatched.values() for site in sites]
+    """A site whose dtype, layout, flags or batch changed is still the same site."""
+    partners = {site: site for site in after if site in before}
+    for likeness in (_geometry, _in_any_batch, lambda site: _in_any_batch(_geometry(site))):
+        taken, unmatched = set(partners.values()), defaultdict(list)
+        for site in before:
+            if site not in taken:
+                unmatched[likeness(site)].append(site)
+        for site in after:
+            if site not in partners and (relatives := unmatched[likeness(site)]):
+                partners[site] = relatives.pop(0)
+    taken = set(partners.values())
+    return [
+        *((s, before[partners[s]] if s in partners else None, side) for s, side in after.items()),
+        *((site, side, None) for site, side in before.items() if site not in taken),
+    ]
 
 
 def _has_engine_number(algorithm: AlgorithmId) -> bool:
@@ -230,7 +251,7 @@ def _change(site: Site, old: Side | None, new: Side | None, same_numbers: bool) 
     # A comparison times whatever can run. A recording's row ran, whether timed or not.
     if old.time_us and not new.time_us and not new.descriptions:
         change.changes.append("failed")
-    if old.time_us and new.time_us:
+    if old.time_us and new.time_us and old.batch == new.batch:
         change.percent = 100 * (new.time_us / old.time_us - 1)
         noise = max(NOISE_US, ((old.spread_us or 0) + (new.spread_us or 0)) / 2)
         if abs(change.percent) > NOISE_PERCENT and abs(new.time_us - old.time_us) > noise:
@@ -270,5 +291,13 @@ def diff(before: Saved | PathLike, after: Saved | PathLike) -> Diff:
         notes.append("unknown: a pick was not observed, so it may or may not be the same.")
     if any(a and b and a.kernels and b.kernels and (a.unknown or b.unknown) for _, a, b in pairs):
         notes.append("Picks without an id were compared by the names of their kernels.")
-    timed = sum(bool(a and b and a.time_us and b.time_us) for _, a, b in pairs)
+    if across := sum(_batches_differ(a, b) for _, a, b in pairs):
+        notes.append(
+            f"{across} were paired across batch sizes, and their times are not compared. One "
+            "algorithm can still give other bits in another batch, which `tune --batch-invariant` "
+            "tests."
+        )
+    timed = sum(
+        bool(a and b and a.time_us and b.time_us and a.batch == b.batch) for _, a, b in pairs
+    )
     return Diff(old, new, len(pairs) - len(changes), timed, changes, notes)

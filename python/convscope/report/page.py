@@ -26,6 +26,7 @@ from convscope.values.recording import (
     Convolution,
     Recording,
     Unshaped,
+    check_label,
     described_algorithm,
     layer_label,
     shape_label,
@@ -103,6 +104,8 @@ def _row_detail(row: Convolution | Unshaped) -> dict[str, Any]:
         lines.append(f"Notes: {', '.join(note.replace('_', ' ') for note in row.notes)}.")
     if row.reason:
         lines.append(f"{row.reason[0].upper()}{row.reason[1:].removesuffix('.')}.")
+    if row.check and row.check.detail:
+        lines.append(f"In step {row.check.step}, {row.check.detail}.")
     lines.append(
         "The candidates are the autotuner's trials, with PyTorch's own time for each."
         if points
@@ -166,6 +169,8 @@ def _layer_bars(recording: Recording) -> list[list[Any]]:
 def _recording_page(recording: Recording) -> Page:
     rows, gpu = recording.all_rows(), recording.environment.gpu
     cells = list(map(_row_cells, rows))
+    if any(row.check for row in recording):
+        cells = [c | {"check": check_label(row)} for c, row in zip(cells, rows, strict=True)]
     page = Page(
         "Recording",
         " ".join([recording.heading(), *recording.summary()]),

@@ -56,6 +56,8 @@ class Options:
     allow_nan_spread: bool = False
     cuda_graphs: bool = False
     cudnn_off: bool = False
+    batch_invariant: bool = False
+    max_batch: int | None = None  # to test that for
 
     def provenance(self, finished: bool = True) -> Provenance:
         return Provenance(
@@ -64,6 +66,7 @@ class Options:
             allow_nan_spread=self.allow_nan_spread,
             cuda_graphs=self.cuda_graphs,
             cudnn_off=self.cudnn_off,
+            batch_invariant=self.batch_invariant,
             max_workspace=self.max_workspace,
             finished=finished,
         )

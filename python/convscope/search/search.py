@@ -6,7 +6,15 @@ import contextlib
 import statistics
 from collections.abc import Iterable, Iterator
 
-from convscope.bench.protocol import LONGEST_RUN_US, Bench, Failed, OutOfTime, Sampling, Timing
+from convscope.bench.protocol import (
+    LONGEST_RUN_US,
+    Bench,
+    Failed,
+    OutOfTime,
+    Sampling,
+    Timing,
+    Verdict,
+)
 from convscope.values.candidates import Candidate
 from convscope.values.ids import AlgorithmId, Selector
 from convscope.values.units import show_bytes
@@ -52,7 +60,16 @@ def _store(candidate: Candidate, timings: list[Timing]) -> None:
 
 
 class Search:
-    def __init__(self, bench: Bench, max_workspace: int | None = None, cold: bool = False) -> None:
+    def __init__(
+        self,
+        bench: Bench,
+        max_workspace: int | None = None,
+        cold: bool = False,
+        *,
+        saved_call: str | None = None,
+    ) -> None:
+        """`saved_call` is a file of a job's tensors, on which each result must be right too."""
+        self.saved_call = saved_call
         self.bench = bench
         self.max_workspace = max_workspace
         self.cold = cold
@@ -147,8 +164,12 @@ class Search:
         if candidate.status == Status.OK and candidate.error is None:
             with self._failures_marked_on(candidate):
                 verdict = self.bench.check(algorithm=candidate.id)
-                candidate.error = verdict.error
                 candidate.notes += verdict.notes
+                if self.saved_call:
+                    real = self.bench.replay(algorithm=candidate.id, path=self.saved_call)
+                    fault = f"on the saved tensors {real.fault}" if real.fault else verdict.fault
+                    verdict = Verdict(real.error, fault)
+                candidate.error = verdict.error
                 if verdict.fault:
                     candidate.status, candidate.detail = Status.WRONG, verdict.fault
                 elif candidate.workspace is None and not candidate.id.is_cudnn:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import time
 from collections.abc import Iterable
 
@@ -13,11 +14,13 @@ from convscope.progress import progress
 from convscope.search.listing import list_on
 from convscope.search.order import legacy_find, measure_listed
 from convscope.search.search import Search
-from convscope.values import defaults
+from convscope.values import defaults, files
 from convscope.values.candidates import Candidate, Candidates
+from convscope.values.fault import Fault, is_fault
 from convscope.values.ids import Selector
 from convscope.values.problem import Problem, runnable
 from convscope.values.problem_files import Job
+from convscope.values.recording import algorithm_label
 from convscope.values.units import parse_bytes, positive
 from convscope.values.words import Basis
 
@@ -49,7 +52,7 @@ def _measure_named(
 
 
 def find(
-    problem: Problem,
+    problem: Problem | files.PathLike,
     *,
     algorithms: str | Iterable[str] | None = None,
     device: object = None,
@@ -60,10 +63,18 @@ def find(
 ) -> Candidates:
     """Runs the candidates in a worker process, checks each result, and returns them fastest first.
 
+    In place of a problem it takes what `record(save_fault=...)` saved, and checks on those tensors.
     `algorithms` names the only ones to run, listed or not. `cold` evicts L2 before each launch.
     No candidate is started after `time_limit` seconds.
     """
-    job = Job(runnable(problem))
+    fault = (
+        Fault.open(problem)
+        if isinstance(problem, str | os.PathLike) and is_fault(problem)
+        else None
+    )
+    job = Job(fault.row.problem, rows=[fault.row]) if fault else Job(runnable(problem))
+    if fault and device is None and fault.row.device == "cpu":
+        device = "cpu"
     named = None if algorithms is None else _selectors(algorithms)
     limit = parse_bytes(max_workspace)
     positive("time_limit", time_limit)
@@ -71,13 +82,16 @@ def find(
 
     with client.borrow(device) as worker, timing_bench(worker, job, hang_timeout) as bench:
         deadline = time.monotonic() + time_limit
-        search = Search(bench, limit, bool(cold))
+        search = Search(bench, limit, bool(cold), saved_call=str(fault.path) if fault else None)
         try:
             result = list_on(bench)
         except Failed as failure:
             notes = [f"Listing failed: {failure.detail}"]
-            result = Candidates(worker.environment, problem, Basis.LISTED, notes=notes)
+            result = Candidates(worker.environment, job.problem, Basis.LISTED, notes=notes)
         if named is None:
+            if fault and fault.row.algorithm:  # which no list need have
+                search.know(result)
+                search.measure(fault.row.algorithm)
             measure_listed(search, result, deadline)
             if any(c.id.legacy_name for c in result) and time.monotonic() < deadline:
                 try:
@@ -89,6 +103,9 @@ def find(
         search.retime(search.finalists(), rounds=FINAL_ROUNDS, samples=FINAL_SAMPLES)
     result.basis, result.candidates = Basis.MEASURED, search.results()
     result.notes += search.remarks()
+    if fault:
+        ran = algorithm_label(fault.row)
+        result.notes.append(f"Each result was also checked on the saved call, which {ran} ran.")
     if cold:
         result.notes.append(COLD_NOTE)
     return result

@@ -18,15 +18,16 @@ from convscope.values import defaults, files
 from convscope.values.environment import Environment, same_engines
 from convscope.values.interrupted import Interrupted
 from convscope.values.picks import Picks, Section, load_if_present, merge, warn_of_notes
-from convscope.values.problem import Problem, canonical, choice, runnable
+from convscope.values.problem import Problem, choice, runnable
 from convscope.values.problem_files import Job, Source, Workload, workload
-from convscope.values.units import parse_bytes, positive
+from convscope.values.units import counted, parse_bytes, positive
 
 if TYPE_CHECKING:
     from torch import nn
 
 # Kept back from a budget, to stop a kernel that is still running and to save.
 CLOSING_SECONDS, MOST_CLOSING_SHARE = 1.5, 0.1
+LARGEST_BATCH = 2**20
 
 
 @dataclass
@@ -48,14 +49,16 @@ class _Report:
     error: str | None = None
 
 
-def _my_jobs(wants: list[_Wants], rank: int) -> list[Job]:
+def _my_jobs(wants: list[_Wants], rank: int, share: Share) -> list[Job]:
     """The heaviest problems first, dealt out among the ranks that have this GPU and cuDNN."""
     mine = wants[rank].environment
     peers = [peer for peer, theirs in enumerate(wants) if same_engines(theirs.environment, mine)]
     jobs: dict[Problem, Job] = {}
     for given in (job for peer in peers for job in wants[peer].jobs):
-        problem = canonical(given.problem)
-        job = jobs.setdefault(problem, Job(problem, calls=0))
+        key, batch = share.key(given), given.problem.input[0]
+        job = jobs.setdefault(key, Job(key, calls=0))
+        if batch > job.problem.input[0]:  # a pick for any batch is timed at the largest
+            job.problem = key.replace(input=given.problem.input)
         job.calls += given.calls
         job.rows += given.rows
     ordered = sorted(jobs.values(), key=lambda job: -job.weight_us())
@@ -105,7 +108,7 @@ def _tune_together(share: Share, work: Workload, group: ranks.Ranks) -> Picks:
         raise Error(failure)
     report = _Report(known=share.known.environments, notes=share.notes)
     try:
-        share.tune(_my_jobs(wants, group.rank))
+        share.tune(_my_jobs(wants, group.rank, share))
     except Error as error:
         report.error = str(error)
     except KeyboardInterrupt:
@@ -131,6 +134,8 @@ def tune(
     routes: bool = True,
     allow_nan_spread: bool = False,
     cuda_graphs: bool = False,
+    batch_invariant: bool = False,
+    max_batch: int | None = None,
     device: object = None,
     distributed: bool = True,
 ) -> Picks:
@@ -140,6 +145,8 @@ def tune(
     seconds. `effort` is normal, high (every listed candidate) or max (knobs too). `routes=False`
     keeps to cuDNN; `allow_nan_spread` admits FFT and the other routes that spread a NaN;
     `cuda_graphs` leaves host time out of account. `device` defaults to a model's own.
+    `batch_invariant` gives each forward the fastest algorithm under which a sample has the same
+    bits at every position and batch size up to `max_batch`, usually 64. It holds at any batch.
     In a torch.distributed job every rank must call this, unless `distributed` is false.
     """
     seconds = math.inf if budget is None else positive("budget", budget)
@@ -150,7 +157,11 @@ def tune(
         routes=bool(routes),
         allow_nan_spread=bool(allow_nan_spread),
         cuda_graphs=bool(cuda_graphs),
+        batch_invariant=bool(batch_invariant),
+        max_batch=None if max_batch is None else counted("max_batch", max_batch),
     )
+    if max_batch is not None and not (batch_invariant and 2 <= max_batch <= LARGEST_BATCH):
+        raise InputError(f"max_batch goes with batch_invariant, from 2 to {LARGEST_BATCH:,}.")
     with ranks.joined(distributed) as group, contextlib.ExitStack() as stack:
         try:
             work, device = _work_and_device(source, inputs, device)

@@ -12,11 +12,12 @@ from convscope.bench.protocol import Failed
 from convscope.bench.remote import flags_for, timing_bench
 from convscope.progress import progress
 from convscope.search.efforts import NORMAL, Options
+from convscope.search.invariant import InvariantTuner, largest_batch
 from convscope.search.listing import ROUTE_ENGINES, list_on
 from convscope.search.search import Search
 from convscope.search.tuner import NoPick, Tuner
 from convscope.values import defaults, files
-from convscope.values.picks import Pick, Picks, Section, section_for
+from convscope.values.picks import Pick, Picks, Section, in_any_batch, section_for
 from convscope.values.problem import Problem, canonical
 from convscope.values.problem_files import Job
 from convscope.values.words import Status
@@ -29,6 +30,15 @@ SHORTEST_SHARE_SECONDS = 2.0
 SEARCH_FRACTION = 0.7
 # One candidate may take this much of a share before it counts as hung.
 PATIENCE_FRACTION, SHORTEST_PATIENCE_SECONDS = 0.2, 3.0
+OVERRULED = (
+    "Some problems were not tuned, since the file has batch-invariant picks for them, which would "
+    "overrule the new ones. Tune into another file for speed alone."
+)
+
+
+def _site(job: Job) -> str:
+    layers = ", ".join(dict.fromkeys(row.layer for row in job.rows if row.layer))
+    return f"{layers or job.problem.name} {job.problem}".strip()
 
 
 @dataclass
@@ -47,16 +57,38 @@ class Share:
         environment = self.worker.environment
         section = section_for(self.known, environment.gpu, environment.cudnn)
         earlier = section.picks if section else []
-        self._sources: dict[Problem, str | None] = {
-            canonical(pick.problem): pick.source for pick in earlier if pick.layer is None
-        }
+        self._earlier = {pick.key()[0]: pick for pick in earlier if pick.layer is None}
         self._saved = 0
 
     def _options_for(self, job: Job) -> Options:
-        return dataclasses.replace(self.options, cudnn_off=not flags_for(job).cudnn_enabled)
+        return dataclasses.replace(
+            self.options,
+            cudnn_off=not flags_for(job).cudnn_enabled,
+            batch_invariant=self.options.batch_invariant and job.problem.pass_ == "forward",
+        )
+
+    def key(self, job: Job) -> Problem:
+        """The same for jobs that share a pick."""
+        return (in_any_batch if self._options_for(job).batch_invariant else canonical)(job.problem)
+
+    def _has_pick(self, job: Job, options: Options) -> bool:
+        pick = self._earlier.get(self.key(job))
+        if (
+            pick
+            and pick.batches
+            and pick.batches[1] < largest_batch(job.problem, options.max_batch)
+        ):
+            return False
+        return pick is not None and options.are_met_by(pick.source)
 
     def is_finished(self, job: Job) -> bool:
-        return self._options_for(job).are_met_by(self._sources.get(canonical(job.problem)))
+        options = self._options_for(job)
+        held = self._earlier.get(in_any_batch(job.problem))
+        if held and held.batches and not options.batch_invariant:
+            if OVERRULED not in self.notes:
+                self.notes.append(OVERRULED)
+            return True
+        return self._has_pick(job, options)
 
     def section(self, start: int = 0) -> Section:
         environment = self.worker.environment
@@ -64,7 +96,7 @@ class Share:
 
     def tune_problem(self, job: Job, seconds: float) -> Pick:
         """Raises NoPick or Failed."""
-        options, site = self._options_for(job), f"{job.problem.name} {job.problem}".strip()
+        options, site = self._options_for(job), _site(job)
         patience = max(PATIENCE_FRACTION * seconds, SHORTEST_PATIENCE_SECONDS)
         patience = min(patience, defaults.HANG_SECONDS)
         with timing_bench(self.worker, job, patience, self.deadline) as bench:
@@ -73,7 +105,8 @@ class Share:
             listed = list_on(bench, legacy=options.effort.legacy, route_engines=engines)
             search = Search(bench, options.max_workspace)
             running = next((name for name, _ in job.algorithms().most_common(1)), None)
-            pick = Tuner(search, listed, options, stop_at=stop_at, running=running).run()
+            kind = InvariantTuner if options.batch_invariant else Tuner
+            pick = kind(search, listed, options, stop_at=stop_at, running=running).run()
         if bench.troubles:
             self.notes.append(
                 f"The search for {site} is unfinished, since {' and '.join(bench.troubles)}. "
@@ -95,8 +128,7 @@ class Share:
         """Returns whether it is finished. If not, it does not replace one that is."""
         options = self._options_for(job)
         finished = options.are_met_by(pick.source)
-        earlier = self._sources.get(canonical(job.problem))
-        if finished or not dataclasses.replace(options, effort=NORMAL).are_met_by(earlier):
+        if finished or not self._has_pick(job, dataclasses.replace(options, effort=NORMAL)):
             self.picks.append(pick)
         return finished
 
@@ -115,8 +147,7 @@ class Share:
                 try:
                     unfinished += not self._keep(job, self.tune_problem(job, min(share, left)))
                 except (NoPick, Failed) as reason:
-                    site = f"{job.problem.name} {job.problem}".strip()
-                    self.notes.append(f"No pick for {site}: {reason}.")
+                    self.notes.append(f"No pick for {_site(job)}: {reason}.")
                 if time.monotonic() - saved_at > SAVE_EVERY_SECONDS:
                     self._save()
                     saved_at = time.monotonic()

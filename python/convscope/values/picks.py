@@ -15,12 +15,24 @@ from convscope.errors import InputError
 from convscope.values import files, schema
 from convscope.values.environment import Environment
 from convscope.values.ids import Selector
-from convscope.values.problem import SHORT, Problem, canonical, describe_setting, describe_shape
+from convscope.values.problem import (
+    FULL_ALIGNMENT,
+    SHORT,
+    Problem,
+    canonical,
+    describe_setting,
+    describe_shape,
+)
 from convscope.values.provenance import FROZEN, Provenance
 from convscope.values.recording import Recording
 from convscope.values.table import Result, Table
 from convscope.values.units import show_ratio, show_us
 from convscope.values.words import Basis
+
+
+def in_any_batch(problem: Problem) -> Problem:
+    """The same for all the problems that one batch-invariant pick covers."""
+    return canonical(problem).replace(input=(0, *problem.input[1:]), alignment=FULL_ALIGNMENT)
 
 
 @dataclass(frozen=True)
@@ -32,6 +44,9 @@ class Pick:
     heuristic, heuristic_us: what benchmark=False runs, and its time beside this one's.
     source: "frozen", or the options of the tune that made it, with "unfinished" if it is to be
         tuned again.
+    batches: makes it a pick for every batch size. These are the smallest and the largest for which
+        it was seen to give a sample the same bits.
+    fastest_us: for such a pick, the time of the fastest algorithm, invariant or not.
     """
 
     problem: Problem
@@ -41,9 +56,11 @@ class Pick:
     heuristic: str | None = None
     heuristic_us: float | None = None
     source: str | None = None
+    batches: tuple[int, int] | None = None
+    fastest_us: float | None = None
 
     def key(self) -> tuple[Problem, str | None]:
-        return canonical(self.problem), self.layer
+        return (in_any_batch if self.batches else canonical)(self.problem), self.layer
 
 
 @dataclass
@@ -121,7 +138,7 @@ class Picks(Result):
         for section in data["environments"]:
             rows = [{k: v for k, v in pick.items() if v is not None} for pick in section["picks"]]
             section["picks"] = sorted(
-                rows, key=lambda p: json.dumps([p["problem"], p.get("layer")])
+                rows, key=lambda p: json.dumps([p["problem"], p.get("layer"), p.get("batches")])
             )
         return data
 
@@ -140,29 +157,49 @@ class Picks(Result):
         return rows
 
     def _tables(self) -> list[Table]:
-        tables = [
-            Table(
-                f"Picks for {Environment(section.gpu, section.cudnn)}; times are measured.",
-                ["problem", "pass", "algorithm", "us", "gain"],
-                [
-                    [
-                        f"{p.layer or p.problem.name} {describe_shape(p.problem)} "
-                        f"{describe_setting(p.problem)}".strip(),
-                        SHORT[p.problem.pass_],
-                        p.algorithm,
-                        show_us(p.time_us),
-                        show_ratio(p.heuristic_us, p.time_us),
-                    ]
-                    for p in section.picks
-                ],
-                ["Gain is over PyTorch's pick with benchmark=False."],
-                weights=[p.time_us or 0 for p in section.picks],
-                weighed_by="time",
-            )
-            for section in self.environments
-        ] or [Table("No picks.", [], [])]
+        tables = list(map(_table, self.environments)) or [Table("No picks.", [], [])]
         tables[-1].notes = [*tables[-1].notes, *self.notes]
         return tables
+
+
+def _invariance_note(picks: list[Pick]) -> str:
+    note = (
+        "A pick with batches runs at every batch size, and gave a sample the same bits across that "
+        "range. Cost is its time over the fastest algorithm's."
+    )
+    times = [(p.time_us, p.fastest_us) for p in picks if p.time_us and p.fastest_us]
+    if not times:
+        return note
+    held, free = map(sum, zip(*times, strict=True))
+    return f"{note} With one call of each, they cost {show_ratio(held, free)}."
+
+
+def _table(section: Section) -> Table:
+    picks = section.picks
+    columns = {
+        "problem": [
+            f"{p.layer or p.problem.name} {describe_shape(p.problem)} "
+            f"{describe_setting(p.problem)}".strip()
+            for p in picks
+        ],
+        "pass": [SHORT[p.problem.pass_] for p in picks],
+        "algorithm": [p.algorithm for p in picks],
+        "us": [show_us(p.time_us) for p in picks],
+        "gain": [show_ratio(p.heuristic_us, p.time_us) for p in picks],
+    }
+    notes = ["Gain is over PyTorch's pick with benchmark=False."]
+    if any(p.batches for p in picks):
+        columns["batches"] = ["-".join(map(str, p.batches or ())) or "-" for p in picks]
+        columns["cost"] = [show_ratio(p.time_us, p.fastest_us) for p in picks]
+        notes.append(_invariance_note(picks))
+    return Table(
+        f"Picks for {Environment(section.gpu, section.cudnn)}; times are measured.",
+        list(columns),
+        list(zip(*columns.values(), strict=True)),
+        notes,
+        weights=[p.time_us or 0 for p in picks],
+        weighed_by="time",
+    )
 
 
 class PicksWarning(UserWarning):

@@ -10,6 +10,7 @@ _SWITCHES = {
     "allow_nan_spread": "allow-nan-spread",
     "cuda_graphs": "cuda-graphs",
     "cudnn_off": "cudnn-off",
+    "batch_invariant": "batch-invariant",
 }
 _UNFINISHED = "unfinished"
 
@@ -21,6 +22,7 @@ class Provenance:
     allow_nan_spread: bool = False
     cuda_graphs: bool = False
     cudnn_off: bool = False  # the job had switched cuDNN off for this problem
+    batch_invariant: bool = False
     max_workspace: int | None = None
     finished: bool = True  # false if time ran out, or there was trouble
     other_words: tuple[str, ...] = ()  # a later release's

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
 from convscope.values import files, schema
+from convscope.values.check import Check
 from convscope.values.descriptions import describe
 from convscope.values.environment import Environment
 from convscope.values.ids import AlgorithmId
@@ -98,6 +99,8 @@ class Convolution:
     description: the algorithm in words. Left empty, it is derived from the other fields.
     device_us: the mean GPU time of one call, with bias and layout changes, or None if not timed.
     kernels: each Kernel that a call launched, if timed. Their times add up to `device_us`.
+    check: the Check of its real results, or None if they were not checked.
+    unchecked: why a check that was asked for could not be made, of one call or of all.
     """
 
     layer: str | None
@@ -124,6 +127,8 @@ class Convolution:
     device_us: float | None = None
     kernels: tuple[Kernel, ...] = ()
     planning_seconds: float = 0.0
+    check: Check | None = None
+    unchecked: str | None = None
 
     def __post_init__(self) -> None:
         if self.algorithm is not None:
@@ -239,7 +244,9 @@ class Recording(Result):
         return f"{where} {self.environment}."
 
     def summary(self) -> list[str]:
-        """The recording in a few sentences: its size, its step, and where the time goes."""
+        """The recording in a few sentences: its size, its step, its time and its checks."""
+        from convscope.values.check_text import check_summary  # which builds on this module
+
         rows, lines = self.all_rows(), []
         if rows:
             layers = {layer_label(row, with_model=True) for row in rows if row.layer is not None}
@@ -259,7 +266,7 @@ class Recording(Result):
             ranked = sorted(kinds.items(), key=lambda item: -item[1])
             shares = ", ".join(f"{kind} {us / total:.0%}" for kind, us in ranked)
             lines.append(f"The convolutions' time, by kind of kernel: {shares}.")
-        return lines
+        return lines + check_summary(self.convolutions)
 
     def _tables(self) -> list[Table]:
         rows = self.all_rows()
@@ -283,6 +290,7 @@ class Recording(Result):
                 show_bytes(r.workspace if isinstance(r, Convolution) else None) for r in rows
             ],
             "calls": [f"{row.calls:,}" for row in rows],
+            "check": [check_label(row) for row in rows],
         }
         notes = [SHAPE_KEY] if usual else []
         if any(row.device_us is not None for row in rows):
@@ -335,6 +343,9 @@ class Recording(Result):
             data = schema.to_data(row)
             if isinstance(row, Convolution):
                 problem, data["trials"] = data.pop("problem"), len(row.trials)
+                if check := data["check"]:
+                    data["check"] = check["verdict"]
+                    data |= {f"check_{k}": check[k] for k in ("step", "count", "error", "detail")}
             else:
                 problem = {"pass": data.pop("passes")}
             data["kernels"] = [short_name(kernel.name) for kernel in row.kernels]
@@ -364,6 +375,15 @@ def shape_label(row: Convolution | Unshaped) -> str:
     if isinstance(row, Convolution):
         return describe_shape(row.problem)
     return ", weight ".join("x".join(map(str, s)) for s in (row.input, row.weight) if s) or "-"
+
+
+def may_use_mkldnn(row: Convolution) -> bool:
+    """False where the job ran one of PyTorch's own CPU kernels, as it does with oneDNN off."""
+    return row.device != "cpu" or not row.backend.startswith("slow")
+
+
+def check_label(row: Convolution | Unshaped) -> str:
+    return str(row.check) if isinstance(row, Convolution) and row.check else "-"
 
 
 def algorithm_label(row: Convolution) -> str:

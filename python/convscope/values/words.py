@@ -75,6 +75,15 @@ class Status(Word):
     LISTED = "listed"  # it has not been tried
 
 
+class Verdict(Word):
+    """What the check made of a call's real result, mildest first."""
+
+    OK = "ok"
+    INHERITED = "inherited"  # the inputs already held NaN or Inf
+    OVERFLOW = "overflow"  # they were finite, and the true result does not fit the type
+    WRONG = "wrong"  # the algorithm is at fault
+
+
 class Note(Word):
     """The notes on an algorithm that convscope acts on. cuDNN has more."""
 

@@ -1,0 +1,138 @@
+#include "record/checker.h"
+
+#include "aten/process.h"
+
+namespace convscope {
+namespace {
+
+// Rows take turns, so that each step pays for a few of them.
+constexpr int64_t kCallsBetweenChecks = 50;
+// Zero weights or gradients at the start of training should not count as a row's full check.
+constexpr int64_t kMostVacuousChecks = 8;
+
+}  // namespace
+
+Checker::Row& Checker::row_at(size_t place) {
+  if (place >= rows_.size()) rows_.resize(place + 1);
+  return rows_[place];
+}
+
+Audit::Depth Checker::next_depth(size_t place) {
+  Row& row = row_at(place);
+  const bool its_turn = (++row.calls + place) % kCallsBetweenChecks == 0;
+  if (std::exchange(row.wants_full_check, false)) return Audit::Depth::Full;
+  // Or the count of wrong calls would be that of the checks.
+  const bool was_wrong = row.tallies[static_cast<size_t>(Finding::Kind::Wrong)].count > 0;
+  return its_turn || was_wrong ? Audit::Depth::Light : Audit::Depth::Scan;
+}
+
+void Checker::check(const Tallied& where, const CheckedCall& call) {
+  collect();  // which frees their mailboxes
+  std::unique_lock lock(state_mutex());
+  const Audit::Depth depth = next_depth(where.row);
+  const int64_t order = ++order_;
+  const bool waits = evidence_bytes_ && !evidence_;
+  lock.unlock();
+
+  const auto start = [&](const Subject& subject, bool in_bias) {
+    Pending pending{where, order, in_bias, Audit(subject, depth, order, call.place)};
+    if (waits && !in_bias) {
+      call.place.synchronize();
+      if (pending.audit.conclude().kind == Finding::Kind::Wrong) keep_evidence(where.row, call);
+    }
+    const std::lock_guard relock(state_mutex());
+    pending_.push_back(std::move(pending));
+  };
+  start(call.subject, false);
+  if (call.bias_gradient && depth != Audit::Depth::Scan) start(*call.bias_gradient, true);
+}
+
+void Checker::keep_evidence(size_t row, const CheckedCall& call) {
+  auto found = std::make_shared<Evidence>(Evidence{row, call.copy_operands(*evidence_bytes_)});
+  const std::lock_guard lock(state_mutex());
+  if (!evidence_) evidence_ = std::move(found);
+}
+
+void Checker::excuse(size_t place, const std::string& reason) {
+  const std::lock_guard lock(state_mutex());
+  Row& row = row_at(place);
+  row.excuse = reason;
+  row.wants_full_check |= row.sampled == 0;
+}
+
+void Checker::take_in(const Pending& pending) {
+  const Finding finding = pending.audit.conclude();
+  if (pending.in_bias && finding.kind == Finding::Kind::Ok) return;
+  Row& row = row_at(pending.where.row);
+  Tally& tally = row.tallies[static_cast<size_t>(finding.kind)];
+  if (std::exchange(tally.last_order, pending.order) == pending.order) return;
+  if (!pending.in_bias && (finding.error || finding.kind != Finding::Kind::Ok)) ++row.sampled;
+  if (finding.vacuous && ++row.vacuous_checks <= kMostVacuousChecks) row.wants_full_check = true;
+
+  if (tally.count++ == 0 || pending.order < tally.order) {
+    tally.step = pending.where.step;
+    tally.order = pending.order;
+    tally.first = finding;
+    tally.in_bias = pending.in_bias;
+    faults_ += finding.kind != Finding::Kind::Ok;
+  } else if (finding.kind == Finding::Kind::Ok) {
+    tally.first.error = std::max(tally.first.error, finding.error);
+  }
+}
+
+size_t Checker::collect() {
+  const std::lock_guard lock(state_mutex());
+  for (; !pending_.empty() && pending_.front().audit.is_ready(); pending_.pop_front()) {
+    take_in(pending_.front());
+  }
+  return pending_.size();
+}
+
+int64_t Checker::faults() const {
+  const std::lock_guard lock(state_mutex());
+  return faults_;
+}
+
+std::shared_ptr<const Evidence> Checker::evidence() const {
+  const std::lock_guard lock(state_mutex());
+  return evidence_;
+}
+
+Json Checker::check_json(const Row& row, size_t kind, std::vector<Json> milder) {
+  const Tally& tally = row.tallies[kind];
+  return Json::object({{"verdict", name_of(tally.first.kind)},
+                       {"step", tally.step},
+                       {"count", tally.count},
+                       {"order", tally.order},
+                       {"sampled", row.sampled},
+                       {"error", tally.first.error},
+                       {"detail", Json::or_null(tally.first.detail)},
+                       {"non_finite", tally.first.non_finite},
+                       {"in_bias_gradient", tally.in_bias},
+                       {"milder", milder}});
+}
+
+std::vector<Checker::RowJson> Checker::to_json(size_t count) const {
+  std::unique_lock lock(state_mutex());
+  std::vector<Row> rows = rows_;
+  lock.unlock();
+  rows.resize(count);
+
+  std::vector<RowJson> results;
+  for (const Row& row : rows) {
+    RowJson& result = results.emplace_back(RowJson{{}, Json::or_null(row.excuse)});
+    if (!row.sampled) {  // a scan alone is no ground for "ok"
+      if (row.excuse.empty()) result.unchecked = "its verdict had not come yet";
+      continue;
+    }
+    std::vector<Json> milder;
+    for (size_t kind = 0; kind < row.tallies.size(); ++kind) {
+      if (!row.tallies[kind].count) continue;
+      result.check = check_json(row, kind, milder);
+      if (kind) milder.push_back(check_json(row, kind, {}));
+    }
+  }
+  return results;
+}
+
+}  // namespace convscope

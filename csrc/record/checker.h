@@ -1,0 +1,82 @@
+// Decides how closely each call of a recording is checked, and keeps what comes of it for each row.
+// Free of ATen, because the bindings include it. Safe to use from any thread.
+#pragma once
+
+#include <deque>
+
+#include "core/audit.h"
+
+namespace convscope {
+
+// Where a recording has counted a call.
+struct Tallied {
+  size_t row;
+  int64_t step;
+};
+
+// The operands of the first call that was wrong.
+struct Evidence {
+  size_t row;
+  // By name, in row-major order. Empty if they were over the limit, or could not be copied.
+  std::map<std::string, std::string> tensors;
+};
+
+struct CheckedCall {
+  Subject subject;
+  std::optional<Subject> bias_gradient;
+  Place place;
+  std::function<std::map<std::string, std::string>(int64_t most_bytes)> copy_operands;
+};
+
+class Checker {
+ public:
+  // With `evidence_bytes`, each call waits for its verdict until one has been wrong: by the time
+  // that a late verdict came, the tensors would be gone.
+  explicit Checker(std::optional<int64_t> evidence_bytes) : evidence_bytes_(evidence_bytes) {}
+
+  void check(const Tallied& where, const CheckedCall& call);
+  void excuse(size_t row, const std::string& reason);
+
+  // Takes in the verdicts that have come, and returns how many are still to come.
+  size_t collect();
+  int64_t faults() const;  // grows whenever a row gets a verdict that is new to it, and not ok
+  std::shared_ptr<const Evidence> evidence() const;
+
+  struct RowJson {
+    Json check, unchecked;
+  };
+  std::vector<RowJson> to_json(size_t rows) const;
+
+ private:
+  struct Tally {
+    int64_t count = 0, step = 0, order = 0, last_order = 0;
+    Finding first;
+    bool in_bias = false;
+  };
+  struct Row {
+    int64_t calls = 0, sampled = 0, vacuous_checks = 0;
+    bool wants_full_check = true;
+    std::array<Tally, 4> tallies = {};  // by Finding::Kind
+    std::string excuse;
+  };
+  struct Pending {
+    Tallied where;
+    int64_t order;
+    bool in_bias;
+    Audit audit;
+  };
+
+  Row& row_at(size_t place);
+  Audit::Depth next_depth(size_t place);
+  void take_in(const Pending& pending);
+  void keep_evidence(size_t row, const CheckedCall& call);
+  static Json check_json(const Row& row, size_t kind, std::vector<Json> milder);
+
+  const std::optional<int64_t> evidence_bytes_;
+  std::vector<Row> rows_;
+  std::deque<Pending> pending_;
+  std::shared_ptr<const Evidence> evidence_;
+  int64_t order_ = 0, faults_ = 0;
+};
+
+}  // namespace convscope
