@@ -388,10 +388,16 @@ def test_another_librarys_kernels_still_run(device):
         key, seen = {device.upper()!r}, []
         conv, x = torch.nn.Conv2d(2, 2, 1).to({device!r}), torch.ones(1, 2, 4, 4, device={device!r})
         def override(operator, key, label):
-            stock = torch.library.get_kernel(f"aten::{{operator}}", key)
+            if hasattr(torch.library, "get_kernel"):
+                stock = torch.library.get_kernel(f"aten::{{operator}}", key).call_boxed
+            else:  # torch 2.8
+                alias = "Autograd" if "Autograd" in key else "CompositeExplicitAutograd"
+                def stock(keys, *arguments):
+                    call = getattr(torch.ops.aten, operator).default._op_dk
+                    return call(getattr(torch._C.DispatchKey, alias), *arguments)
             def kernel(keys, *arguments):
                 seen.append(label)
-                return stock.call_boxed(keys, *arguments)
+                return stock(keys, *arguments)
             library = torch.library.Library("aten", "IMPL")
             library.impl(operator, kernel, key, with_keyset=True)
             return library
