@@ -4,12 +4,14 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/.convscope-installed
 
-.PHONY: demo test test-gpu lint
+.PHONY: install demo test test-gpu lint
 
 $(READY): pyproject.toml
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
 	$(BIN)/python -m pip install --quiet --editable '.[test,lint]'
 	touch $@
+
+install: $(READY)
 
 demo: $(READY)
 	$(BIN)/python -m convscope explain examples/train.py
