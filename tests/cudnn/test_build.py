@@ -183,7 +183,8 @@ def test_missing_headers_name_their_packages(monkeypatch, tmp_path):
     bare = replace(toolchain.toolchain(), libraries={"nvrtc": tmp_path / "lib" / "libnvrtc.so"})
     monkeypatch.setattr(toolchain, "toolchain", lambda: bare)
     monkeypatch.setattr(toolchain, "nvidia_folders", lambda _: [])
-    monkeypatch.setattr(toolchain, "SYSTEM_INCLUDES", ())
+    (tmp_path / "cuda_runtime_api.h").write_text("#define CUDART_VERSION  11080")
+    monkeypatch.setattr(toolchain, "SYSTEM_INCLUDES", [tmp_path])  # which is no stand-in
     with pytest.raises(Error, match=r"conda-forge libcudnn-dev cuda-cudart-dev cuda-nvtx-dev\b"):
         toolchain.nvidia_includes()
 

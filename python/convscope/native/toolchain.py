@@ -102,11 +102,24 @@ def toolchain() -> Toolchain:
     return chain
 
 
+def _is_for_another_cuda(folder: Path) -> bool:
+    """A system's toolkit need not match torch's, and structures differ between major versions."""
+    import torch
+
+    header = folder / "cuda_runtime_api.h"
+    text = header.read_text(errors="replace") if header.exists() else ""
+    version = re.search(r"#define\s+CUDART_VERSION\s+(\d+)\d{3}\b", text)
+    return version is not None and version[1] != str(torch.version.cuda).partition(".")[0]
+
+
 def nvidia_includes() -> list[Path]:
     """Header folders, those beside the loaded libraries first."""
     beside = [path.parent.parent / "include" for path in toolchain().libraries.values()]
     folders = [*beside, *nvidia_folders("include"), *map(Path, SYSTEM_INCLUDES)]
-    found = {name: [folder for folder in folders if (folder / name).exists()] for name in HEADERS}
+    fitting = [folder for folder in dict.fromkeys(folders) if not _is_for_another_cuda(folder)]
+    found = {name: [folder for folder in fitting if (folder / name).exists()] for name in HEADERS}
+    # cuDNN's headers do not depend on the toolkit that they lie beside.
+    found["cudnn.h"] = [folder for folder in folders if (folder / "cudnn.h").exists()]
     if missing := [name for name in HEADERS if not found[name]]:
         packages = " ".join(HEADERS[name] for name in missing)
         raise Error(
@@ -114,7 +127,7 @@ def nvidia_includes() -> list[Path]:
             f"conda-forge {packages}. With pip's, reinstall torch, whose NVIDIA packages bring "
             f"them. Tried: {', '.join(dict.fromkeys(map(str, folders)))}"
         )
-    needed = [places[0] for places in found.values()]
+    needed = sorted((places[0] for places in found.values()), key=_is_for_another_cuda)
     # Naming the compiler's own folder would break the order that #include_next relies on.
     return [folder for folder in dict.fromkeys(needed) if folder != Path("/usr/include")]
 
