@@ -153,7 +153,7 @@ def recording(device: int) -> str:
         directly = functools.partial(_run_each, benches)
         kernels += _same_kernels(layer.step, directly, f"the recorded {', '.join(ids)}", device)
         picks += ids
-    return f"the recorded picks launch the same {kernels} kernels as PyTorch: {', '.join(picks)}"
+    return f"the recorded {', '.join(picks)} launch the kernels that PyTorch does: {kernels} in all"
 
 
 def _rivals(bench: _C.Bench, device: int) -> Sequence[str]:
