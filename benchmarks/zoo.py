@@ -59,7 +59,7 @@ class Job:
             )
         if channels_last:
             layout = torch.channels_last_3d if volumes else torch.channels_last
-            self.model.to(memory_format=layout)  # type: ignore[call-overload]
+            self.model.to(memory_format=layout)  # type: ignore[call-overload, unused-ignore]
             self.batch = self.batch.to(memory_format=layout)
         self.half = half
         self.optimizer = torch.optim.SGD(self.model.parameters(), lr=1e-4)

@@ -101,6 +101,7 @@ def joined(enabled: bool) -> Iterator[Ranks]:
 
         if dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1:
             group = dist.new_group(backend="gloo", timeout=WAIT)
+            assert isinstance(group, dist.ProcessGroup)  # every rank is a member
             try:
                 yield Ranks(group)
             finally:

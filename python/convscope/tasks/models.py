@@ -117,7 +117,7 @@ def _record(spec: str, setup: Setup, device: str, follow: bool | str) -> Recordi
         if setup.layout == "channels_last" and batch.dim() > 3:
             layout = torch.channels_last if batch.dim() == 4 else torch.channels_last_3d
             batch = batch.contiguous(memory_format=layout)
-            model.to(memory_format=layout)  # type: ignore[call-overload]
+            model.to(memory_format=layout)  # type: ignore[call-overload, unused-ignore]
         with record(model, follow=follow) as recording:
             for _ in range(setup.steps):
                 with torch.autocast(batch.device.type, dtype) if half else contextlib.nullcontext():
