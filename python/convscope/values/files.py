@@ -70,6 +70,9 @@ def read_json(path: PathLike) -> Any:
 def check_writable(path: PathLike) -> None:
     """For use before long work whose result goes to `path`."""
     target = Path(os.path.realpath(path))
+    # From Python 3.14, is_dir hides even a name that the system will not take.
+    with contextlib.suppress(FileNotFoundError, NotADirectoryError):
+        target.lstat()
     if target.is_dir():
         raise InputError(f"Cannot write {path}: it is a folder.")
     if not target.parent.is_dir():

@@ -106,7 +106,7 @@ def _check_sense(value: Any, data: Any, place: str) -> None:
                 raise msgspec.ValidationError(
                     f"`{place}` has {key!r}, which should probably be {meant[0]!r}"
                 )
-        for name in data.keys() & names:
+        for name in filter(data.__contains__, names):
             if not isinstance(item := getattr(value, name), str | None):
                 _check_sense(item, data[name], f"{place}.{name}")
 
