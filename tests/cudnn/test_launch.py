@@ -65,7 +65,8 @@ def test_the_scripts_modules_and_ours_stay_apart(tmp_path):
     mine = dict.fromkeys(["secrets.py", "rich/__init__.py", "later/msgspec.py"], "MINE = 1")
     write(tmp_path, {"a.py": script, **mine})
     done = python("-m", "convscope", "run", "a.py", cwd=tmp_path, timeout=120)
-    assert done.stdout == "1 1 1 True []\nDEFAULT ascii\n", done.stderr
+    said = done.stdout.replace("NO AVX", "DEFAULT")  # torch 2.8's word for it
+    assert said == "1 1 1 True []\nDEFAULT ascii\n", done.stderr
     assert "Observed on" in done.stderr and "saved 1 rows" in done.stderr
 
 
