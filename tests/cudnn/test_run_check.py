@@ -47,6 +47,7 @@ def test_a_fault_is_told_and_saved_while_the_job_still_runs(run, tmp_path):
     assert (done.returncode, done.stdout) == (0, "ended ['fault-1']\n")
     told, _, table = (tmp_path / "log").read_text().partition("Observed on")
     assert "First wrong result" in told and "reproduce.py" in told and "WRONG x2" in table
+    assert f"\n  convscope find {tmp_path}/faults/fault-1\n" in told  # whole, to be copied
 
 
 def test_its_options_need_the_check(cli):

@@ -29,7 +29,7 @@ class Checks:
         )
         self._saving = threading.RLock()  # so that the process does not end in the middle of it
         self._given_up_at = 0  # calls without a verdict
-        self.fault_note: str | None = None
+        self._fault_notes: list[str] = []
 
     def wait(self) -> None:
         """Until the GPU has given the verdicts that are due now, or SIGTERM comes."""
@@ -45,31 +45,32 @@ class Checks:
         self._given_up_at = left
 
     def notes(self) -> list[str]:
-        notes = [self.fault_note] if self.fault_note else []
+        notes = list(self._fault_notes)
         if self._given_up_at:
             notes.append(f"The GPU gave no verdict on the last {self._given_up_at} calls.")
         return notes
 
     def save_fault(self, row_at: Callable[[int], tuple[Convolution, Environment]]) -> None:
-        """Once, as soon as there is one. What came of it goes into `fault_note`."""
+        """Once, as soon as there is one. What came of it goes into the notes."""
         place = self.native.evidence_row()
         with self._saving:
-            if not self._folder or place is None or self.fault_note:
+            if not self._folder or place is None or self._fault_notes:
                 return
             row, environment = row_at(place)
             if row.check and row.check.verdict == Verdict.WRONG:  # or its verdict is still queued
-                self.fault_note = self._save(self._folder, row, environment)
+                self._fault_notes = self._save(self._folder, row, environment)
 
-    def _save(self, folder: Path, row: Convolution, environment: Environment) -> str:
+    def _save(self, folder: Path, row: Convolution, environment: Environment) -> list[str]:
         try:
             tensors = self.native.evidence_tensors()
             saved = save_fault(folder, row, tensors, environment)
         except (OSError, MemoryError) as error:
             why = error.strerror if isinstance(error, OSError) else "out of memory"
-            return f"The first wrong call could not be saved in {folder}: {why}."
+            return [f"The first wrong call could not be saved in {folder}: {why}."]
+        script = f"{saved} has reproduce.py, for a bug report on the first wrong call."
+        if not tensors:
+            return [
+                f"{script} Its tensors are not saved: they are over 2 GiB, or memory was short."
+            ]
         replay = shlex.join(["convscope", "find", str(saved)])
-        return f"{saved} has reproduce.py, for a bug report on the first wrong call. " + (
-            f"`{replay}` replays its tensors on every algorithm."
-            if tensors
-            else "Its tensors are not saved: they are over 2 GiB, or memory was short."
-        )
+        return [f"{script} This replays its tensors on every algorithm:", f"  {replay}"]

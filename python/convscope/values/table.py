@@ -46,6 +46,9 @@ def _wrap(text: str, width: int) -> list[str]:
 
 
 def paragraph(text: str, indent: str = "") -> str:
+    """Indented text is there to be copied, and stays on one line."""
+    if text.startswith(GAP):
+        return printable(text)
     return textwrap.fill(printable(text), WIDTH, subsequent_indent=indent, break_on_hyphens=False)
 
 
