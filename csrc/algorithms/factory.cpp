@@ -57,7 +57,7 @@ void Factory::offer(const Selector& selector, const Taker& take, const Screen& c
   const bool taken = catalog().visit(selector, [&](const AlgorithmId& id, Notes notes) {
     try {
       screen(id, notes);
-      take_if_fit(wrap_runner(problem_, catalog().build(id)));
+      take_if_fit(wrap_runner(problem_, catalog().build(id, selector.at_once)));
       return true;
     } catch (const Refused& refusal) {
       refusals.add(refusal);

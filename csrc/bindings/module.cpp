@@ -126,6 +126,7 @@ void bind_pacer(py::module_& module) {
              close_block(self);
              self->hook = py::object();
            })
+      .def("calls", [](const PythonPacer& self) { return self.calls.load(); })
       .def("saw_capture", [](const PythonPacer& self) { return self.saw_capture.load(); });
 }
 
@@ -147,7 +148,19 @@ void bind_rule(py::module_& module) {
       .def(py::init())
       .def("add_device", &PickTable::add_device, "device"_a)
       .def("add", &PickTable::add, py::kw_only(), "device"_a, "problem"_a, "layer"_a, "selector"_a,
-           "any_batch"_a);
+           "any_batch"_a)
+      .def(
+          "add_lender",
+          [](PickTable& self, const std::string& device, const Problem& problem,
+             std::optional<std::string> layer, std::optional<Selector> selector,
+             std::optional<int64_t> cap, bool may_spread, double reach,
+             const std::vector<Shape>& stands_for) {
+            Lender lender{problem.shape(kInput), std::move(layer), std::move(selector), cap,
+                          may_spread};
+            self.lenders(device).add(problem, std::move(lender), reach, stands_for);
+          },
+          py::kw_only(), "device"_a, "problem"_a, "layer"_a, "selector"_a, "max_workspace"_a,
+          "may_spread_nan"_a, "reach"_a, "stands_for"_a);
 
   py::class_<Rule, std::shared_ptr<Rule>> rule(module, "Rule");
   rule.def_static(
@@ -167,10 +180,13 @@ void bind_rule(py::module_& module) {
           "scope"_a, "selectors"_a, py::kw_only(), "max_workspace"_a, "fallback"_a)
       .def_static(
           "apply",
-          [](Scope scope, bool fallback) {
-            return std::make_shared<Rule>(std::move(scope), Apply(), fallback);
+          [](Scope scope, bool fallback, bool nearby, bool automatic) {
+            Apply apply;
+            apply.nearby = nearby;
+            apply.automatic = automatic;
+            return std::make_shared<Rule>(std::move(scope), std::move(apply), fallback);
           },
-          "scope"_a, py::kw_only(), "fallback"_a)
+          "scope"_a, py::kw_only(), "fallback"_a, "nearby"_a, "automatic"_a)
       .def(
           "use_picks",
           [](Rule& self, const PickTable& table) {

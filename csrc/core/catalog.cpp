@@ -133,6 +133,7 @@ bool Catalog::visit_heuristic(const Visitor& visitor) {
 
 bool Catalog::visit_engine(const Selector& selector, const Visitor& visitor) {
   const AlgorithmId& named = selector.pattern;
+  if (selector.at_once) return visitor(named, notes_of_engine(graph(), named.choice.engine));
   if (!named.choice.knobs.empty()) return visitor(named, 0);
   // An id that cannot run goes on as a selector, since people edit picks by hand.
   if (selector.exact && visitor(named, 0)) return true;
@@ -177,10 +178,11 @@ bool Catalog::visit(const Selector& selector, const Visitor& visitor) {
   return visitor(choice.id(problem_), choice.notes(problem_));
 }
 
-std::unique_ptr<Runner> Catalog::build_engine(const AlgorithmId& id) {
+std::unique_ptr<Runner> Catalog::build_engine(const AlgorithmId& id, bool at_once) {
   try {
     return std::make_unique<Plan>(graph(), make_config(graph(), id.choice));
   } catch (const Refused&) {
+    if (at_once) throw;
     // The heuristics can hand out knob values that cuDNN rejects when they are set by hand.
     for (const EngineConfig* config : every_ranked()) {
       if (config->id == id) return std::make_unique<Plan>(graph(), *config);
@@ -189,14 +191,14 @@ std::unique_ptr<Runner> Catalog::build_engine(const AlgorithmId& id) {
   }
 }
 
-std::unique_ptr<Runner> Catalog::build(const AlgorithmId& id) {
+std::unique_ptr<Runner> Catalog::build(const AlgorithmId& id, bool at_once) {
   const auto insist = [&](Notes notes) {
     if (const auto reason = policy_.prohibition(id, notes); !reason.empty()) throw Refused(reason);
   };
   insist(0);  // its notes are known only once it is built
   std::unique_ptr<Runner> runner;
   if (id.kind == AlgorithmId::Kind::Engine) {
-    runner = build_engine(id);
+    runner = build_engine(id, at_once);
   } else if (target_.handle) {
     runner = make_legacy_runner(target_.handle, problem_, LegacyChoice::named(problem_, id));
   } else {
@@ -211,7 +213,7 @@ std::unique_ptr<Runner> Catalog::build(const Selector& selector) {
   Refusals refusals;
   visit(selector, [&](const AlgorithmId& id, Notes) {
     try {
-      runner = build(id);
+      runner = build(id, selector.at_once);
     } catch (const Refused& refusal) {
       refusals.add(refusal);
     }

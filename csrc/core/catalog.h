@@ -30,7 +30,8 @@ class Catalog {
   bool visit(const Selector& selector, const Visitor& visitor);
 
   // Exactly this engine configuration or legacy algorithm, if the policy permits. Throws Refused.
-  std::unique_ptr<Runner> build(const AlgorithmId& id);
+  // `at_once` is as in Selector.
+  std::unique_ptr<Runner> build(const AlgorithmId& id, bool at_once = false);
   // The first that builds of those `selector` may stand for.
   std::unique_ptr<Runner> build(const Selector& selector);
 
@@ -43,7 +44,7 @@ class Catalog {
   bool visit_heuristic(const Visitor& visitor);
   bool visit_engine(const Selector& selector, const Visitor& visitor);
   bool visit_family(const Selector& selector, const Visitor& visitor);
-  std::unique_ptr<Runner> build_engine(const AlgorithmId& id);
+  std::unique_ptr<Runner> build_engine(const AlgorithmId& id, bool at_once);
 
   Problem problem_;
   Target target_;

@@ -103,6 +103,10 @@ std::vector<EngineConfig> ranked_configs(const Graph& graph, List list, int most
   return configs;
 }
 
+Notes notes_of_engine(const Graph& graph, int64_t index) {
+  return engine_notes(make_engine(graph, index));
+}
+
 Engine engine_at(const Graph& graph, int64_t index) {
   Engine engine;
   engine.index = index;

@@ -28,6 +28,7 @@ struct Engine {
 
 // Best first; all, or the first `most`. A list that cuDNN cannot make for this problem is empty.
 std::vector<EngineConfig> ranked_configs(const Graph& graph, List list, int most = -1);
+Notes notes_of_engine(const Graph& graph, int64_t index);  // throws Refused
 Engine engine_at(const Graph& graph, int64_t index);
 std::vector<Engine> all_engines(const Graph& graph);
 

@@ -112,7 +112,9 @@ Selector Selector::parse(const std::string& text, bool exact) {
 
 Selector Selector::inner() const {
   const size_t slash = text.find('/');
-  return parse(slash == std::string::npos ? "" : text.substr(slash + 1), exact);
+  Selector rest = parse(slash == std::string::npos ? "" : text.substr(slash + 1), exact);
+  rest.at_once = at_once;
+  return rest;
 }
 
 bool Selector::selects(const AlgorithmId& id, Notes notes) const {

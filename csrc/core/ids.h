@@ -49,6 +49,8 @@ struct Selector {
   // An id, such as a tuned pick holds: `eng28` is then engine 28 with no knobs set.
   bool exact = false;
   std::string text;
+  // This id as it stands, or a refusal. None of cuDNN's lists is fetched, which takes milliseconds.
+  bool at_once = false;
 
   static Selector parse(const std::string& text, bool exact = false);  // throws Refused
 

@@ -67,13 +67,47 @@ bool has_picks_for(const Rule& rule, const PickTable& table, const Call& call) {
   return table.covers(name);
 }
 
+// What an apply block makes of a call. The last two both leave it to the heuristic.
+enum class Answer { Decided, NotForThisDevice, Unseen, Seen };
+
+Answer look_up(const Rule& rule, const Origin& origin, const Call& call, bool may_borrow,
+               Decision& decision) {
+  const Apply& apply = std::get<Apply>(rule.action);
+  const PickTable& table = *(decision.table = apply.table());
+  const std::string device = device_name(call.device);
+  if (apply.automatic && !table.covers(device)) return Answer::Seen;
+  if (!has_picks_for(rule, table, call)) return Answer::NotForThisDevice;
+  const std::string* layer = name_in(rule.scope.names, origin.layer.get());
+  if ((decision.pick = table.find(device, call.problem, layer))) {
+    decision.selector = &decision.pick->selector;
+    decision.chosen = Chosen::Pick;
+    return Answer::Decided;
+  }
+  const Lender* lender = table.lenders(device).named_for(call.problem);
+  const Answer otherwise = lender || apply.automatic ? Answer::Seen : Answer::Unseen;
+  if (!may_borrow) return otherwise;
+  decision.size_was_given = lender;
+  if (!lender && apply.nearby) lender = table.lenders(device).nearest(call.problem, layer);
+  if (!lender || !lender->selector) return otherwise;
+  decision.lender = lender;
+  decision.selector = &*lender->selector;
+  decision.chosen = Chosen::Nearby;
+  return Answer::Decided;
+}
+
 void note_unseen(Rule& rule, const Origin& origin, const Call& call) {
   {
     const std::lock_guard lock(state_mutex());
-    std::get<Apply>(rule.action).unseen.insert(call.problem);
+    auto& unseen = std::get<Apply>(rule.action).unseen;
+    if (unseen.size() < Apply::kMostUnseen) unseen.insert(call.problem);
   }
   TORCH_CHECK(rule.fallback, "convscope: there is no pick for ", describe_site(rule, origin, call),
               ", and strict mode is on. Tune it, or turn strict mode off.");
+}
+
+bool is_automatic(const Rule& rule) {
+  const Apply* apply = std::get_if<Apply>(&rule.action);
+  return apply && apply->automatic;
 }
 
 bool bans_native(const Ban* ban) {
@@ -91,56 +125,56 @@ bool matches_layer(const std::string& pattern, const std::string& name) {
   return false;
 }
 
-// Precedence, walking from the innermost block outwards:
+// Precedence, walking from the innermost block outwards, and coming to auto() last of all:
 //
 // 1. The first force, or apply with a pick for this call, decides. An apply that has no pick lets
 //    the walk go on, so a force around it still covers what it lacks.
 // 2. Bans add up. Those met before the deciding rule lie inside it, and overrule it. Those outside
-//    it bind only what runs in its place.
+//    it bind only what runs in its place. A borrowed pick, which nobody chose for this size, yields
+//    to them all.
 // 3. If nothing names an algorithm, a ban or a missing pick takes the best that the bans leave of
 //    PyTorch's heuristic order. That keeps the autotuner out of it, which knows of no bans.
 // 4. But a call that PyTorch keeps from cuDNN stays with PyTorch, unless `native` is banned.
-std::optional<Decision> decide(const Origin& origin, const Call& call) {
+std::optional<Decision> decide(const Origin& origin, const Call& call, bool may_borrow) {
   if (!origin.rules || call.backend == Backend::Empty) return std::nullopt;
   Decision decision;
-  const Rule* innermost_ban = nullptr;
+  const Rule *innermost_ban = nullptr, *without_pick = nullptr;
   std::vector<Rule*> unseen_by;
-  for (auto entry = origin.rules->rbegin(); entry != origin.rules->rend(); ++entry) {
-    Rule& rule = **entry;
-    if (!in_scope(rule, origin, call)) continue;
+  const auto consult = [&](Rule& rule) {
+    if (!in_scope(rule, origin, call)) return;
     if (const Ban* ban = std::get_if<Ban>(&rule.action)) {
       if (!innermost_ban) innermost_ban = &rule;
       decision.bans.push_back(ban);
-      continue;
+      return;
     }
-    if (decision.rule) continue;
+    if (decision.rule) return;
     if (const Force* force = std::get_if<Force>(&rule.action)) {
       decision.selector = &force->selector;
       decision.chosen = Chosen::Forced;
-    } else {
-      decision.table = std::get<Apply>(rule.action).table();
-      if (!has_picks_for(rule, *decision.table, call)) continue;
-      decision.pick = decision.table->find(device_name(call.device), call.problem,
-                                           name_in(rule.scope.names, origin.layer.get()));
-      decision.chosen = Chosen::Pick;
-      if (decision.pick) {
-        decision.selector = &decision.pick->selector;
-      } else {
-        unseen_by.push_back(&rule);
-      }
+    } else if (const Answer answer = look_up(rule, origin, call, may_borrow, decision);
+               answer != Answer::Decided) {
+      if (answer == Answer::Unseen) unseen_by.push_back(&rule);
+      if (answer != Answer::NotForThisDevice && !without_pick) without_pick = &rule;
+      return;
     }
-    if (!decision.selector) continue;
     decision.rule = &rule;
     decision.inner_bans = decision.bans.size();
+  };
+  for (const bool automatic : {false, true}) {
+    for (auto entry = origin.rules->rbegin(); entry != origin.rules->rend(); ++entry) {
+      if (is_automatic(**entry) == automatic) consult(**entry);
+    }
   }
-  if (decision.rule) return decision;
+  if (decision.lender) decision.inner_bans = decision.bans.size();
+  if (decision.rule && !is_automatic(*decision.rule)) return decision;
 
   for (Rule* rule : unseen_by) note_unseen(*rule, origin, call);
+  if (decision.rule) return decision;
   if (!call.uses_cudnn() && std::ranges::none_of(decision.bans, bans_native)) return std::nullopt;
-  if (!innermost_ban && unseen_by.empty()) return std::nullopt;
+  if (!innermost_ban && !without_pick) return std::nullopt;
   static const Selector& heuristic = *new Selector;
   decision.selector = &heuristic;
-  decision.rule = innermost_ban ? innermost_ban : unseen_by.front();
+  decision.rule = innermost_ban ? innermost_ban : without_pick;
   decision.chosen = innermost_ban ? Chosen::Ban : Chosen::Unseen;
   return decision;
 }

@@ -12,8 +12,10 @@ struct Decision {
   Chosen chosen = Chosen::Unknown;
   const Selector* selector = nullptr;      // never null once decided
   const Pick* pick = nullptr;              // if that is where the selector comes from
-  std::shared_ptr<const PickTable> table;  // keeps it alive
-  std::vector<const Ban*> bans;            // innermost first
+  const Lender* lender = nullptr;          // or that
+  std::shared_ptr<const PickTable> table;  // keeps them alive
+  bool size_was_given = false;   // to the lender's tune, so the user expects a pick for it
+  std::vector<const Ban*> bans;  // innermost first
   size_t inner_bans = 0;  // how many of them lie inside the deciding rule, and so bind it too
 
   bool wants_check() const {
@@ -23,7 +25,8 @@ struct Decision {
 };
 
 // Nothing if PyTorch is left to choose. Throws for a rule that cannot be kept.
-std::optional<Decision> decide(const Origin& origin, const Call& call);
+// Without `may_borrow`, it is what is to run once a borrowed pick has been declined.
+std::optional<Decision> decide(const Origin& origin, const Call& call, bool may_borrow);
 
 bool needs_layer(const RuleStack& rules);
 

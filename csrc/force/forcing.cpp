@@ -6,6 +6,7 @@
 #include "aten/device.h"
 #include "aten/label.h"
 #include "core/errors.h"
+#include "force/borrowing.h"
 #include "force/preparing.h"
 #include "force/vetting.h"
 
@@ -14,7 +15,7 @@ namespace {
 
 using OutcomePtr = std::shared_ptr<const Outcome>;
 
-OutcomePtr left_to_pytorch(Chosen chosen, std::string algorithm, std::string reason) {
+std::shared_ptr<Outcome> left_to_pytorch(Chosen chosen, std::string algorithm, std::string reason) {
   auto outcome = std::make_shared<Outcome>();
   outcome->chosen = chosen;
   outcome->algorithm = std::move(algorithm);
@@ -37,6 +38,14 @@ bool pytorch_is_about_to_comply(const Decision& decision, const Call& call,
 // Returns the outcome of falling back, or throws if that is not allowed.
 OutcomePtr give_up(const Decision& decision, const Origin& origin, const Call& call,
                    const Refused& refusal) {
+  if (decision.lender) {
+    const std::string reason = decision.selector->text + " was not borrowed: " + refusal.what();
+    if (decision.size_was_given && decision.rule->first_time_here(decision.selector->text)) {
+      TORCH_WARN("convscope: for ", describe_site(*decision.rule, origin, call), ", ", reason,
+                 ". Where that happens the heuristic's pick runs. --effort high tunes every size.");
+    }
+    return left_to_pytorch(Chosen::Unknown, "", reason);
+  }
   const bool named = !decision.selector->is_heuristic();
   const std::string what = named ? decision.selector->text : "no algorithm";
   const auto message = [&] {
@@ -57,9 +66,10 @@ OutcomePtr give_up(const Decision& decision, const Origin& origin, const Call& c
   return left_to_pytorch(Chosen::Fallback, "", reason);
 }
 
-// Runs the cached plan, or finds one. Throws Refused.
+// Runs the cached plan, or finds one. `vet` follows a plan's first run. Throws Refused.
 CachedPlan run_plan(const Decision& decision, const Call& call,
-                    c10::function_ref<void(const Algorithm&)> run) {
+                    c10::function_ref<void(const Algorithm&)> run,
+                    c10::function_ref<void(const Algorithm&)> vet) {
   const std::string key = request_key(decision, call);
   CachedPlan* const cached = find_plan(key);
   if (cached && cached->algorithm) {
@@ -69,13 +79,19 @@ CachedPlan run_plan(const Decision& decision, const Call& call,
     return plan;
   }
   // A block that may not fall back has raised, and its caller may well try again at once.
-  if (cached && !(cached->may_pass && (!decision.rule->fallback || cached->due_for_retry()))) {
+  const bool has_raised = !decision.rule->fallback && !decision.lender;
+  if (cached && !(cached->may_pass && (has_raised || cached->due_for_retry()))) {
     throw Refused(cached->outcome->reason);
   }
   const int64_t calls = cached ? cached->calls : 0;
   CachedPlan plan;
   try {
-    refusing_on_failure([&] { plan = prepare(decision, call, run); });
+    refusing_on_failure([&] {
+      plan = prepare(decision, call, calls, [&](const Algorithm& algorithm) {
+        run(algorithm);
+        vet(algorithm);
+      });
+    });
   } catch (const Refused& refusal) {
     store_plan(key, {.algorithm = nullptr,
                      .outcome = left_to_pytorch(Chosen::Fallback, "", refusal.what()),
@@ -111,7 +127,9 @@ OutcomePtr carry_out(const Decision& decision, const Origin& origin, const Call&
   tensors[problem.result()] = at::Tensor();
   if (complies) {
     if (decision.wants_check()) warn_if_faulty(*make_native(problem), decision, origin, call);
-    return left_to_pytorch(decision.chosen, decision.selector->text, "");
+    const auto outcome = left_to_pytorch(decision.chosen, decision.selector->text, "");
+    if (decision.lender) outcome->borrowed_from = decision.lender->input;
+    return outcome;
   }
 
   for (at::Tensor& tensor : tensors) {
@@ -119,12 +137,16 @@ OutcomePtr carry_out(const Decision& decision, const Origin& origin, const Call&
   }
   at::Tensor result;
   CachedPlan plan;
+  const auto run = [&](const Algorithm& algorithm) {
+    std::optional<ProfilerLabel> range;
+    if (label) range.emplace(*label, problem, algorithm.id.text());
+    refusing_on_failure([&] { result = algorithm.run(tensors); });
+  };
+  const auto vet = [&](const Algorithm& algorithm) {
+    if (decision.lender) check_borrowed(algorithm, decision, call, tensors, result);
+  };
   try {
-    plan = run_plan(decision, call, [&](const Algorithm& algorithm) {
-      std::optional<ProfilerLabel> range;
-      if (label) range.emplace(*label, problem, algorithm.id.text());
-      refusing_on_failure([&] { result = algorithm.run(tensors); });
-    });
+    plan = run_plan(decision, call, run, vet);
   } catch (const Refused& refusal) {
     return give_up(decision, origin, call, refusal);
   }

@@ -3,12 +3,6 @@
 namespace convscope {
 namespace {
 
-// TF32 means nothing to other types.
-Problem pick_key(Problem problem) {
-  if (problem.dtype != DType::Float32) problem.allow_tf32 = true;
-  return problem;
-}
-
 Problem any_batch_key(Problem problem) {
   problem.input[0] = -1;
   problem.alignment = Problem().alignment;
@@ -20,7 +14,7 @@ Problem any_batch_key(Problem problem) {
 void PickTable::add(const std::string& device, const Problem& problem,
                     const std::optional<std::string>& layer, const Selector& selector,
                     bool any_batch) {
-  Entry& entry = devices_[device][any_batch ? any_batch_key(problem) : pick_key(problem)];
+  Entry& entry = devices_[device].entries[any_batch ? any_batch_key(problem) : pick_key(problem)];
   const Pick pick{selector, problem.alignment};
   if (layer) {
     entry.by_layer[*layer] = pick;
@@ -33,7 +27,7 @@ void PickTable::add(const std::string& device, const Problem& problem,
 
 const Pick* PickTable::find(const std::string& device, const Problem& problem,
                             const std::string* layer) const {
-  const auto& entries = devices_.at(device);
+  const auto& entries = devices_.at(device).entries;
   const auto look_up = [&](const Problem& key) -> const Pick* {
     const auto found = entries.find(key);
     if (found == entries.end()) return nullptr;

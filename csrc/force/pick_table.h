@@ -1,10 +1,7 @@
 // Saved picks, as an `apply` block looks them up. A table is never changed once a rule has it.
 #pragma once
 
-#include <unordered_map>
-
-#include "core/ids.h"
-#include "core/problem.h"
+#include "force/lenders.h"
 
 namespace convscope {
 
@@ -13,6 +10,12 @@ struct Pick {
   std::array<int64_t, 3> alignment;  // that it was made for, by Role
 };
 
+// TF32 means nothing to other types.
+inline Problem pick_key(Problem problem) {
+  if (problem.dtype != DType::Float32) problem.allow_tf32 = true;
+  return problem;
+}
+
 class PickTable {
  public:
   void add_device(const std::string& device) { devices_[device]; }
@@ -20,12 +23,15 @@ class PickTable {
   void add(const std::string& device, const Problem& problem,
            const std::optional<std::string>& layer, const Selector& selector, bool any_batch);
 
+  Lenders& lenders(const std::string& device) { return devices_[device].lenders; }
+  const Lenders& lenders(const std::string& device) const { return devices_.at(device).lenders; }
+
   bool covers(const std::string& device) const { return devices_.contains(device); }
   bool names_layers() const { return names_layers_; }
 
   // In order: a pick for any batch, the exact problem's, and one for a weight at another address,
   // as when FSDP has made it a view. Each time, the layer's own comes before the problem's.
-  // Null leaves the call to the heuristic.
+  // Null leaves the call to the lenders, and then to the heuristic.
   const Pick* find(const std::string& device, const Problem& problem,
                    const std::string* layer) const;
 
@@ -35,7 +41,12 @@ class PickTable {
     std::map<std::string, Pick> by_layer;
   };
 
-  std::map<std::string, std::unordered_map<Problem, Entry, ProblemHash>> devices_;  // by name
+  struct Device {
+    std::unordered_map<Problem, Entry, ProblemHash> entries;
+    Lenders lenders;
+  };
+
+  std::map<std::string, Device> devices_;  // by name
   bool names_layers_ = false, has_any_batch_ = false;
 };
 

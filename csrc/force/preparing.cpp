@@ -3,6 +3,7 @@
 #include <span>
 
 #include "algorithms/factory.h"
+#include "force/borrowing.h"
 #include "force/vetting.h"
 
 namespace convscope {
@@ -16,9 +17,9 @@ Factory factory_for(const Call& call) {
 
 class Preparation {
  public:
-  Preparation(const Decision& decision, const Call& call,
+  Preparation(const Decision& decision, const Call& call, int64_t calls,
               c10::function_ref<void(const Algorithm&)> run)
-      : decision_(decision), call_(call), factory_(factory_for(call)), run_(run) {}
+      : decision_(decision), call_(call), calls_(calls), factory_(factory_for(call)), run_(run) {}
 
   CachedPlan prepare() {
     const std::span<const Ban* const> bans = decision_.bans;
@@ -26,26 +27,33 @@ class Preparation {
     try {
       return take(*decision_.selector, bans.first(decision_.inner_bans), decision_.chosen);
     } catch (const Refused&) {
-      if (!met_ban_) throw;
+      if (!met_ban_ || decision_.lender) throw;
     }
     return take(Selector(), bans, Chosen::Ban);
   }
 
  private:
+  const char* nothing_else() const { return decision_.lender ? "" : ", and nothing else is left"; }
+
   void screen(const AlgorithmId& id, Notes notes, std::span<const Ban* const> bans) {
     // A pick was made for the job in general. Only a force speaks for this very call.
-    if (decision_.chosen == Chosen::Pick) {
+    if (decision_.pick || decision_.lender) {
       if (const auto reason = outside_chosen_api(id); !reason.empty()) throw Refused(reason);
     }
     for (const Ban* ban : bans) {
       if (std::ranges::any_of(ban->selectors, [&](auto& s) { return s.selects(id, notes); })) {
         met_ban_ = true;
-        throw Refused(id.text() + " is banned, and nothing else is left");
+        throw Refused(id.text() + " is banned" + nothing_else());
       }
     }
+    if (decision_.lender) screen_borrowed(decision_, call_, calls_, id, notes);
   }
 
   void keep_to_caps(const Algorithm& algorithm, std::span<const Ban* const> bans) {
+    if (const Lender* lender = decision_.lender;
+        lender && algorithm.cudnn_workspace_bytes() > lender->max_workspace.value_or(INT64_MAX)) {
+      throw Refused("it needs more workspace than its tune allowed");
+    }
     for (const Ban* ban : bans) {
       if (algorithm.cudnn_workspace_bytes() <= ban->max_workspace.value_or(INT64_MAX)) continue;
       met_ban_ = true;
@@ -57,6 +65,7 @@ class Preparation {
   // Whether the engine is our own choice: not what PyTorch would take, nor what the user asked for
   // by name or by family.
   bool is_our_choice(const Selector& selector) const {
+    if (decision_.lender) return true;
     if (selector.is_heuristic()) return met_ban_ || !call_.uses_cudnn();
     return !selector.names_its_end() && !selector.family &&
            (decision_.chosen != Chosen::Forced || decision_.wants_check());
@@ -83,7 +92,7 @@ class Preparation {
           keep_to_caps(*algorithm, bans);
           if (algorithm->id.ends_in_cudnn() && is_our_choice(selector) &&
               loses_non_finite(*algorithm, call_)) {
-            throw Refused(algorithm->id.text() + " loses NaN or Inf, and nothing else is left");
+            throw Refused(algorithm->id.text() + " loses NaN or Inf" + nothing_else());
           }
           run(*algorithm);
           taken = std::move(algorithm);
@@ -91,12 +100,14 @@ class Preparation {
         [&](const AlgorithmId& id, Notes notes) { screen(id, notes, bans); });
     Outcome outcome = Outcome::of(taken->id, taken->notes, taken->workspace_bytes);
     outcome.chosen = chosen;
+    if (decision_.lender) outcome.borrowed_from = decision_.lender->input;
     outcome.plan = next_serial();
     return {taken, std::make_shared<Outcome>(std::move(outcome))};
   }
 
   const Decision& decision_;
   const Call& call_;
+  int64_t calls_;
   Factory factory_;
   c10::function_ref<void(const Algorithm&)> run_;
   bool met_ban_ = false;
@@ -114,6 +125,12 @@ std::string request_key(const Decision& decision, const Call& call) {
           decision.wants_check(),
           decision.selector->exact};
   key += decision.selector->text;
+  if (const Lender* lender = decision.lender) {
+    key.append(reinterpret_cast<const char*>(lender->input.data()),
+               lender->input.size() * sizeof(int64_t));
+    key += {lender->may_spread_nan, decision.size_was_given};
+    key += std::to_string(lender->max_workspace.value_or(-1));
+  }
   for (const Ban* ban : decision.bans) {
     for (const Selector& selector : ban->selectors) key.append(" ").append(selector.text);
     key += " <" + std::to_string(ban->max_workspace.value_or(-1));
@@ -121,7 +138,7 @@ std::string request_key(const Decision& decision, const Call& call) {
   return key;
 }
 
-CachedPlan prepare(const Decision& decision, const Call& call,
+CachedPlan prepare(const Decision& decision, const Call& call, int64_t calls,
                    c10::function_ref<void(const Algorithm&)> run) {
   if (call.device >= 0) {
     const Policy policy(call.problem, 0);
@@ -129,7 +146,7 @@ CachedPlan prepare(const Decision& decision, const Call& call,
       if (first_time(doubt)) TORCH_WARN("convscope: ", doubt);
     }
   }
-  return Preparation(decision, call, run).prepare();
+  return Preparation(decision, call, calls, run).prepare();
 }
 
 std::string alternatives(const Call& call) {

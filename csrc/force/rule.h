@@ -32,10 +32,15 @@ struct Ban {
 
 class Apply {
  public:
+  // A job with ever new shapes must not grow for ever.
+  static constexpr size_t kMostUnseen = 10'000;
+
   // Another table may take its place while convolutions run. Each call sees one of them, whole.
   std::shared_ptr<const PickTable> table() const { return std::atomic_load(&table_); }
   void use(std::shared_ptr<const PickTable> table) { std::atomic_store(&table_, std::move(table)); }
 
+  bool nearby = false;     // sizes that were never tuned may borrow
+  bool automatic = false;  // auto(): every other rule comes first, and no device is a surprise
   std::unordered_set<Problem, ProblemHash> unseen;  // guarded by state_mutex()
 
  private:

@@ -28,12 +28,14 @@ enum class Chosen : char {
   Ban,
   Pick,
   Unseen,
-  Fallback
+  Fallback,
+  Nearby
 };
 
 inline const char* name_of(Chosen chosen) {
-  return std::array{"",    "heuristic", "autotuned", "cached",  "forced",
-                    "ban", "pick",      "unseen",    "fallback"}[static_cast<size_t>(chosen)];
+  return std::array{
+      "",    "heuristic", "autotuned", "cached",   "forced",
+      "ban", "pick",      "unseen",    "fallback", "nearby"}[static_cast<size_t>(chosen)];
 }
 
 struct Outcome {
@@ -55,7 +57,8 @@ struct Outcome {
   Notes notes = 0;
   std::optional<int64_t> workspace_bytes;
   Chosen chosen = Chosen::Unknown;
-  std::string reason;  // why the algorithm is unknown, or why a rule was not kept
+  std::string reason;                  // why the algorithm is unknown, or why a rule was not kept
+  std::vector<int64_t> borrowed_from;  // the input that a nearby pick was timed at
   std::vector<Trial> trials;
   double tuning_seconds = 0;
   double planning_seconds = 0;  // of a search by the heuristic

@@ -1,5 +1,5 @@
 // Says that a step begins, before its first convolution runs and on that convolution's thread.
-// A pacer is open only where timing was asked for.
+// A pacer is open only where timing was asked for, or while auto() waits for a pause.
 #pragma once
 
 #include <optional>
@@ -31,6 +31,7 @@ class Pacer {
                                    int device) {
     const std::lock_guard lock(state_mutex());
     if (device >= 0) current_.gpu = device;
+    if (device == current_.gpu) ++calls;
     const int64_t step = counter_.observe(clue);
     if (clue.in_backward) return std::nullopt;
     std::optional<StepStart> start;
@@ -41,6 +42,7 @@ class Pacer {
     return start;
   }
 
+  std::atomic<int64_t> calls = 0;         // on any thread; the CPU's only until a GPU convolves
   std::atomic<bool> saw_capture = false;  // of a convolution, into a CUDA graph
 
  private:

@@ -69,6 +69,7 @@ size_t Recorder::look_up_row(const Call& call, const Outcome& outcome, const Occ
        {name ? *name : std::string_view(), model, {outcome.backend}, {outcome.algorithm}}) {
     key.append(part).push_back('\0');
   }
+  for (int64_t size : outcome.borrowed_from) key.append(std::to_string(size)).push_back(' ');
   const auto [slot, is_new] = index_.try_emplace(key, rows_.size());
   if (is_new) {
     rows_.push_back({.layer = name ? std::optional(*name) : std::nullopt,
@@ -182,6 +183,7 @@ Json Recorder::to_json() const {
                       {"workspace", outcome.workspace_bytes},
                       {"chosen", Json::or_null(name_of(outcome.chosen))},
                       {"reason", Json::or_null(outcome.reason)},
+                      {"borrowed_from", outcome.borrowed_from},
                       {"trials", trials_json(outcome.trials)},
                       {"tuning_seconds", outcome.tuning_seconds},
                       {"planning_seconds", outcome.planning_seconds},

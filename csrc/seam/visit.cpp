@@ -20,6 +20,11 @@ Outcome unheard_outcome(const Call& call) {
   return outcome;
 }
 
+std::shared_ptr<const Outcome> with_reason(Outcome outcome, const std::string& reason) {
+  if (outcome.reason.empty()) outcome.reason = reason;
+  return std::make_shared<Outcome>(std::move(outcome));
+}
+
 bool made_by_compiler(const Origin& origin) { return origin.layer && origin.layer->compiling; }
 
 }  // namespace
@@ -59,17 +64,26 @@ Visit::Visit(const OpenBlocks& blocks, const Origin& origin, bool benchmark, con
 
 at::Tensor Visit::try_forced(const Call& call, const at::Tensor& input, const at::Tensor& weight,
                              const at::Tensor& grad_output) {
-  const auto decision = decide(origin_, call);
-  if (!decision) return {};
-  Tensors tensors = {input, weight, grad_output};
-  auto outcome = carry_out(*decision, origin_, call, tensors, label_);
-  at::Tensor& result = tensors[call.problem.result()];
+  at::Tensor result;
+  const auto attempt = [&](bool may_borrow) -> std::shared_ptr<const Outcome> {
+    const auto decision = decide(origin_, call, may_borrow);
+    if (!decision) return nullptr;
+    Tensors tensors = {input, weight, grad_output};
+    auto outcome = carry_out(*decision, origin_, call, tensors, label_);
+    result = std::move(tensors[call.problem.result()]);
+    return outcome;
+  };
+  auto outcome = attempt(true);
+  if (!outcome) return {};
+  if (outcome->chosen == Chosen::Unknown) {  // a borrowed pick was declined
+    if (const auto instead = attempt(false)) outcome = with_reason(*instead, outcome->reason);
+  }
   if (result.defined()) {
     record(call, *outcome);
   } else {
     left_to_pytorch_[static_cast<size_t>(call.problem.pass)] = std::move(outcome);
   }
-  return std::move(result);
+  return result;
 }
 
 void Visit::run_stock(const std::vector<Call>& calls, c10::function_ref<void()> stock) {
@@ -100,6 +114,7 @@ void Visit::run_stock(const std::vector<Call>& calls, c10::function_ref<void()> 
       outcome.plan = 0;
       outcome.chosen = left->chosen;
       outcome.reason = left->reason;
+      outcome.borrowed_from = left->borrowed_from;
       if (!left->algorithm.empty()) outcome.algorithm = left->algorithm;
     }
     record(calls[i], outcome);

@@ -8,8 +8,8 @@ from convscope.native import recipe, toolchain
 
 HERE = Path(__file__).parent
 UNDER_TEST = (
-    "audit candidate compiler disk_cache errata errors harness ids json json_reader launcher "
-    "legacy mailbox memory notes policy problem reference"
+    "audit candidate catalog compiler descriptor disk_cache engines errata errors graph harness "
+    "ids json json_reader launcher legacy mailbox memory notes plan policy problem reference"
 )
 
 

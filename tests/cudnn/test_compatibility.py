@@ -1,4 +1,4 @@
-"""The two promises to the first release, commit 4accec6, which itself wrote the samples."""
+"""The two promises. The first release, commit 4accec6, wrote the samples, and 0.2 those of `1b`."""
 
 import json
 import re
@@ -17,9 +17,9 @@ def contains(whole, part):
     return whole == part
 
 
-@pytest.mark.parametrize("kind", ["recording", "picks", "comparison", "sweep"])
-def test_its_files_open_whole(kind):
-    path = SAMPLES / f"{kind}-1.json"
+@pytest.mark.parametrize("path", sorted(SAMPLES.glob("*-[0-9]*.json")), ids=lambda path: path.stem)
+def test_its_files_open_whole(path):
+    kind = path.stem.partition("-")[0]
     saved, opened = json.loads(path.read_text()), convscope.load(path)
     del saved["format"]
     assert type(opened).__name__.lower() == kind and str(opened)

@@ -198,9 +198,12 @@ def test_the_tune_command_under_torchrun(tmp_path):
 def test_a_finished_pick_outlives_a_weaker_search(tmp_path, monkeypatch):
     path = tmp_path / "picks.json"
     picks_for("cpu", Pick(BLOCK, A, source="tune effort=high")).save(path)
-    convscope.tune(BLOCK, device="cpu", output=path)
+    with pytest.warns(UserWarning, match="older than convscope's kernels, and were kept"):
+        convscope.tune(BLOCK, device="cpu", output=path)
     monkeypatch.setattr(
-        Share, "tune_problem", lambda *_: Pick(BLOCK, B, source="tune effort=max unfinished")
+        Share,
+        "tune_problem",
+        lambda *_: (None, Pick(BLOCK, B, source="tune effort=max unfinished")),
     )
     with pytest.warns(UserWarning, match="cut short"):
         convscope.tune(BLOCK, device="cpu", output=path, effort="max")

@@ -14,6 +14,7 @@ import tempfile
 import threading
 import time
 from collections.abc import Iterator
+from pathlib import Path
 
 import msgspec
 
@@ -44,9 +45,26 @@ ALLOCATOR_VARIABLES = (
 SIGNAL_NAMES = {number.value: number.name for number in signal.Signals}
 _REPLIES = msgspec.json.Decoder(wire.Reply)
 
+# A fork on another thread, such as a data loader's, would inherit the worker's ends of the pipes.
+# Then neither its start nor its death would ever be seen.
+_starting = threading.Lock()
+os.register_at_fork(
+    before=_starting.acquire, after_in_parent=_starting.release, after_in_child=_starting.release
+)
+
 
 def _steering() -> dict[str, str]:
     return {name: os.environ[name] for name in os.environ if name.startswith(STEERING_VARIABLES)}
+
+
+def _search_path() -> list[str]:
+    """This process's, with the script's own modules last, so that they shadow none of ours."""
+    script = getattr(sys.modules.get("__main__"), "__file__", None) or "."
+    theirs = {os.path.dirname(os.path.realpath(script)), os.path.realpath(".")}
+    for name in ("convscope", "torch"):
+        if file := getattr(sys.modules.get(name), "__file__", None):
+            theirs.discard(str(Path(file).resolve().parents[1]))
+    return sorted(filter(None, sys.path), key=lambda entry: os.path.realpath(entry) in theirs)
 
 
 def device_index(device: object) -> int:
@@ -93,10 +111,11 @@ class Worker:
             return
         self.stop()
         self._started_with = _steering()
-        self._channel, far_end = socket.socketpair()
-        self._replies = self._channel.makefile("rb")
         self._log = tempfile.TemporaryFile()  # noqa: SIM115 (closed by stop)
-        with far_end:
+        with _starting, contextlib.ExitStack() as stack:
+            self._channel, far_end = socket.socketpair()
+            stack.enter_context(far_end)
+            self._replies = self._channel.makefile("rb")
             self._process = subprocess.Popen(
                 [*COMMAND, *map(str, (far_end.fileno(), self.device, os.getpid()))],
                 pass_fds=[far_end.fileno()],
@@ -105,7 +124,7 @@ class Worker:
                 stderr=self._log,
                 env={
                     **{k: v for k, v in os.environ.items() if k not in ALLOCATOR_VARIABLES},
-                    "PYTHONPATH": os.pathsep.join(filter(None, sys.path)),
+                    "PYTHONPATH": os.pathsep.join(_search_path()),
                     "PYTHONSAFEPATH": "1",
                 },
                 start_new_session=True,  # Ctrl-C is the parent's business
@@ -136,6 +155,11 @@ class Worker:
             process.wait(KILL_SECONDS)
         for resource in (self._replies, self._channel, self._log):
             resource.close()
+
+    def interrupt(self) -> None:
+        """The one method for another thread. A request that is under way fails as a crash."""
+        if process := self._process:
+            process.kill()
 
     def _cause_of_death(self) -> str:
         assert self._process is not None

@@ -69,7 +69,7 @@ class RemoteBench:
         if trouble not in self.troubles:
             self.troubles.append(trouble)
 
-    def _ask_once(self, request: wire.Ask, patience: float) -> bytes:
+    def ask_once(self, request: wire.Ask, patience: float) -> bytes:
         restart = 0 if self._worker.is_ready() else self._worker.start_seconds
         if clock.monotonic() + restart >= self._deadline:
             raise OutOfTime
@@ -91,13 +91,13 @@ class RemoteBench:
         arguments = {name: msgspec.Raw(encode(value)) for name, value in keywords.items()}
         request = wire.Ask(self._fields, self._flags, method, arguments)
         try:
-            return self._ask_once(request, patience)
+            return self.ask_once(request, patience)
         except Failed as failure:
             if failure.status != Status.CRASHED:
                 raise
             # The system may have killed it, or an earlier candidate may have left it to die. Only
             # a second crash, in a fresh worker, is this one's doing.
-            reply = self._ask_once(request, patience)
+            reply = self.ask_once(request, patience)
             self._note(f"{failure.detail}, and was replaced")
             return reply
 

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+import signal
 import socket
 import sys
 import threading
@@ -114,6 +115,7 @@ def _leave_with_parent(parent: int) -> None:
 
 def serve(make_bench: MakeBench = LocalBench) -> None:
     descriptor, device, parent = map(int, sys.argv[1:4])
+    signal.pthread_sigmask(signal.SIG_SETMASK, [])  # the thread that started it may block them all
     threading.Thread(target=_leave_with_parent, args=(parent,), daemon=True).start()
     server = Server(device, make_bench)
     channel = socket.socket(fileno=descriptor)

@@ -46,11 +46,11 @@ def _hold(name: str, deadline: float) -> socket.socket:
             except OSError as error:
                 if error.errno != errno.EADDRINUSE:
                     raise
+            if time.monotonic() > deadline:
+                raise OutOfTime
             if time.monotonic() > _told_at + SECONDS_BETWEEN_NOTICES:
                 _told_at = time.monotonic()
                 say("another convscope process is timing on this device; taking turns with it")
-            if time.monotonic() > deadline:
-                raise OutOfTime
             time.sleep(POLL_SECONDS)
     except BaseException:
         lock.close()

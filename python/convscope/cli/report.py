@@ -35,7 +35,8 @@ def report_command(
     from convscope.report import saved
     from convscope.values.commands import reproducing_command
     from convscope.values.files import write_text
-    from convscope.values.recording import Recording, by_layer, layer_label, trial_tables
+    from convscope.values.recording import Recording, by_layer, layer_label
+    from convscope.values.recording_table import trial_tables
     from convscope.values.table import printable
 
     if bool(output) + trials + commands + printing.json + printing.csv > 1:

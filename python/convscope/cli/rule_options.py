@@ -48,6 +48,9 @@ class RuleOptions:
     ] = False
     picks: Annotated[Path | None, Option(help="Apply this picks file.")] = None
     strict: Annotated[bool, Option("--strict", help="Fail on a problem that has no pick.")] = False
+    nearby: Annotated[
+        bool, Option("--nearby", help="Let a new size borrow a tuned size's pick.")
+    ] = False
 
     def __post_init__(self) -> None:
         limits = self.layers or self.passes or self.problems or self.fallback
@@ -56,8 +59,8 @@ class RuleOptions:
                 "--layers, --passes, --problems and --fallback need --force, --ban or "
                 "--max-workspace."
             )
-        if self.strict and not self.picks:
-            raise InputError("--strict needs --picks.")
+        if (self.strict or self.nearby) and not self.picks:
+            raise InputError(f"{'--strict' if self.strict else '--nearby'} needs --picks.")
 
     def words(self) -> list[str]:
         """As they would be typed."""
@@ -84,6 +87,7 @@ class RuleOptions:
             request,
             picks=str(self.picks.absolute()) if self.picks else None,
             strict=self.strict,
+            nearby=self.nearby,
             bans=tuple(bans),
             forces=tuple(_rule(text, scope) for text in self.force or ()),
         )

@@ -55,6 +55,8 @@ class Request:
     explain: ExplainRequest | None = None
     picks: str | None = None
     strict: bool = False
+    nearby: bool = False
+    auto_share: float | None = None  # with --auto
     bans: tuple[RuleRequest, ...] = ()
     forces: tuple[RuleRequest, ...] = ()
 
@@ -79,7 +81,9 @@ class Request:
 def open_rules(request: Request, blocks: contextlib.ExitStack) -> None:
     """Outermost first. Runs twice: as a check before the launch, and after torch's import."""
     if request.picks:
-        blocks.enter_context(rules.apply(request.picks, strict=request.strict))
+        blocks.enter_context(
+            rules.apply(request.picks, strict=request.strict, nearby=request.nearby)
+        )
     for ban in request.bans:
         blocks.enter_context(
             rules.ban(

@@ -10,18 +10,16 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from convscope.errors import Error, InputError
+from convscope.live.pick_table import pick_table
 from convscope.live.scope import Names, Scope, Where, as_list
 from convscope.native import extension
-from convscope.native.text import text_for_cpp
 from convscope.native.toolchain import toolchain
 from convscope.values import files
 from convscope.values.environment import Environment, cudnn_version_text
 from convscope.values.ids import Selector
-from convscope.values.layer_names import plain_name
-from convscope.values.picks import Picks, Section
+from convscope.values.picks import Picks
 from convscope.values.problem import PASSES, Problem
 from convscope.values.problem_files import Source
-from convscope.values.provenance import Provenance
 from convscope.values.units import parse_bytes
 
 if TYPE_CHECKING:
@@ -120,7 +118,7 @@ def ban(
 
 
 class Applied:
-    """What an `apply` block has met. `unseen` lists the problems that had no pick."""
+    """What an `apply` block has met. `unseen` lists the first 10,000 problems with no pick."""
 
     def __init__(self, rule: _C.Rule) -> None:
         self._rule = rule
@@ -143,33 +141,21 @@ def _why_unusable(picks: Picks, cudnn: int) -> str | None:
     )
 
 
-def _pick_table(sections: list[Section]) -> _C.PickTable:
-    table = extension.module.PickTable()
-    for section in sections:
-        device = text_for_cpp(section.gpu)
-        table.add_device(device)
-        for pick in section.picks:
-            # What tuning or freezing saved is an id. What someone wrote is a selector.
-            exact = Provenance.parse(pick.source) is not None
-            table.add(
-                device=device,
-                problem=extension.native_problem(pick.problem),
-                layer=None if pick.layer is None else text_for_cpp(plain_name(pick.layer)),
-                selector=extension.module.Selector(Selector.parse(pick.algorithm), exact=exact),
-                any_batch=pick.batches is not None,
-            )
-    return table
-
-
 @contextlib.contextmanager
 def apply(
-    picks: Picks | files.PathLike, *, model: nn.Module | None = None, strict: bool = False
+    picks: Picks | files.PathLike,
+    *,
+    model: nn.Module | None = None,
+    strict: bool = False,
+    nearby: bool = False,
 ) -> Iterator[Applied]:
     """Runs saved picks, on every thread and with no autotuning.
 
     A problem with no pick takes cuDNN's first heuristic choice. Picks for another GPU or cuDNN
     version are not used, and a pick that cannot run is left to PyTorch; both warn. With `strict`,
     all three raise. `model` gives the names for picks that are tied to a layer.
+    With `nearby`, a size that has no pick borrows that of the nearest tuned size, if its lead makes
+    that safe and its first result there is right.
     """
     if isinstance(picks, str | os.PathLike):
         picks = Picks.load(picks)
@@ -181,8 +167,10 @@ def apply(
         if strict:
             raise Error(complaint)
         warnings.warn(f"convscope: {complaint}", stacklevel=3)
-    rule = extension.module.Rule.apply(scope.native(), fallback=not strict)
+    rule = extension.module.Rule.apply(
+        scope.native(), fallback=not strict, nearby=bool(nearby), automatic=False
+    )
     # The GPU is matched at its first convolution, since asking now would start CUDA.
-    rule.use_picks(_pick_table([s for s in picks.environments if s.cudnn == cudnn]))
+    rule.use_picks(pick_table([s for s in picks.environments if s.cudnn == cudnn]))
     with _opened(rule, scope):
         yield Applied(rule)

@@ -21,8 +21,6 @@ from convscope.values.comparison import CHOOSERS, Choice, Compared, Comparison
 from convscope.values.kernels import short_name, time_by_kind
 from convscope.values.problem import describe_setting, describe_shape, flops
 from convscope.values.recording import (
-    SHAPE_KEY,
-    TIME_KEY,
     Convolution,
     Recording,
     Unshaped,
@@ -31,6 +29,7 @@ from convscope.values.recording import (
     layer_label,
     shape_label,
 )
+from convscope.values.recording_table import SHAPE_KEY, TIME_KEY
 from convscope.values.sweep import Sweep
 from convscope.values.units import show_bytes, show_duration, show_ratio, show_share, show_us
 from convscope.values.words import KernelKind, Status

@@ -20,6 +20,7 @@ class Effort:
     legacy: bool  # the legacy API's algorithms too
     splits: bool  # the split routes, even where the whole problem fits
     every_kind: bool  # cuDNN's best engine is sought even where a route is sure to win
+    every_size: bool  # of a layer that has many
     knob_engines: int  # for this many leading engines, knob values that no list has
 
 
@@ -32,6 +33,7 @@ NORMAL = Effort(
     legacy=False,
     splits=False,
     every_kind=False,
+    every_size=False,
     knob_engines=0,
 )
 HIGH = Effort(
@@ -42,6 +44,7 @@ HIGH = Effort(
     legacy=True,
     splits=True,
     every_kind=True,
+    every_size=True,
     knob_engines=0,
 )
 MAX = dataclasses.replace(HIGH, name="max", knob_engines=3)
@@ -58,6 +61,11 @@ class Options:
     cudnn_off: bool = False
     batch_invariant: bool = False
     max_batch: int | None = None  # to test that for
+
+    @property
+    def times_every_size(self) -> bool:
+        """A borrowed pick cannot be checked in a graph's capture, nor known to be invariant."""
+        return self.effort.every_size or self.cuda_graphs or self.batch_invariant
 
     def provenance(self, finished: bool = True) -> Provenance:
         return Provenance(

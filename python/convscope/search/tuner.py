@@ -8,15 +8,17 @@ import time
 from collections.abc import Iterable, Iterator
 from itertools import chain, islice
 
-from convscope.bench.protocol import Failed, OutOfTime
+from convscope.bench.protocol import Bench, Failed, OutOfTime
 from convscope.search.efforts import Options
-from convscope.search.listing import CUDNN
+from convscope.search.listing import CUDNN, ROUTE_ENGINES, list_on
 from convscope.search.order import is_promising
 from convscope.search.search import Search, beats, nearest_the_lead, time_of
 from convscope.values.candidates import Candidate, Candidates
 from convscope.values.ids import DIRECT, HEURISTIC, NATIVE, AlgorithmId, Selector
 from convscope.values.picks import Pick
 from convscope.values.problem import is_depthwise
+from convscope.values.problem_files import Job
+from convscope.values.provenance import KERNELS_VERSION
 from convscope.values.words import Note, Status
 
 # An engine this near the lead gets other knobs tried, down to the effort's knob depth.
@@ -41,6 +43,15 @@ class NoPick(Exception):
 
 
 class Tuner:
+    @classmethod
+    def on(cls, bench: Bench, job: Job, options: Options, stop_at: float = math.inf) -> Tuner:
+        """Raises Failed."""
+        engines = ROUTE_ENGINES if options.routes else 0
+        listed = list_on(bench, legacy=options.effort.legacy, route_engines=engines)
+        running = next((name for name, _ in job.algorithms().most_common(1)), None)
+        search = Search(bench, options.max_workspace)
+        return cls(search, listed, options, stop_at=stop_at, running=running)
+
     def __init__(
         self,
         search: Search,
@@ -61,6 +72,7 @@ class Tuner:
         self.stop_at = stop_at
         self.running = running
         self.baseline: Candidate | None = None  # PyTorch's pick with benchmark=False
+        self.winner: Candidate | None = None
         self.cut_short = False
         search.know(listed)
 
@@ -144,7 +156,7 @@ class Tuner:
                     if tried and beats(tried, leader) and self._is_sound(tried):
                         leader = tried
 
-    def _cost(self, candidate: Candidate) -> float:
+    def cost(self, candidate: Candidate) -> float:
         """In eager mode a call costs the slower of the GPU's work and the host's."""
         return max(time_of(candidate), 0 if self.options.cuda_graphs else candidate.host_us or 0)
 
@@ -165,8 +177,8 @@ class Tuner:
         rivals = engines[:1]
         if baseline and baseline.status == Status.OK:
             rivals.append(baseline)
-        bar = ROUTE_FINALIST_FACTOR * min(map(self._cost, rivals), default=math.inf)
-        routes = [c for c in search.ranked(cudnn=False) if self._cost(c) < bar]
+        bar = ROUTE_FINALIST_FACTOR * min(map(self.cost, rivals), default=math.inf)
+        routes = [c for c in search.ranked(cudnn=False) if self.cost(c) < bar]
         field = [*engines, *routes[:MOST_ROUTE_FINALISTS], *rivals]
         if len({c.id for c in field}) > 1:
             search.retime(field, rounds=FINAL_ROUNDS, samples=FINAL_SAMPLES)
@@ -174,10 +186,10 @@ class Tuner:
         winner = self._first_sound(engines) or self._first_sound(search.ranked(cudnn=True))
         if baseline and (not winner or not beats(winner, baseline)) and self._is_sound(baseline):
             winner = baseline
-        bar_was_met = winner is not None and self._cost(winner) < bar
+        bar_was_met = winner is not None and self.cost(winner) < bar
         contenders = routes[:MOST_ROUTE_FINALISTS] if bar_was_met else search.ranked(cudnn=False)
-        for route in sorted(contenders, key=self._cost):
-            pays = not winner or (beats(route, winner) and self._cost(route) <= self._cost(winner))
+        for route in sorted(contenders, key=self.cost):
+            pays = not winner or (beats(route, winner) and self.cost(route) <= self.cost(winner))
             if pays and self._is_sound(route):
                 return route
         return winner
@@ -203,7 +215,7 @@ class Tuner:
         direct = self._try(DIRECT)
         return (
             direct is not None
-            and DIRECT_LEAD * self._cost(direct) <= self._cost(baseline)
+            and DIRECT_LEAD * self.cost(direct) <= self.cost(baseline)
             and self._is_sound(direct)
         )
 
@@ -224,17 +236,37 @@ class Tuner:
         ]
         return "; ".join(reasons[:REASONS_GIVEN] or self.listed.notes or [OutOfTime().detail])
 
+    def time_baseline(self) -> Candidate | None:
+        self.baseline = self._try(HEURISTIC if self.listed.backend == CUDNN else NATIVE)
+        return self.baseline
+
     def run(self) -> Pick:
         """Raises NoPick."""
-        baseline = self.baseline = self._try(HEURISTIC if self.listed.backend == CUDNN else NATIVE)
+        self.time_baseline()
         for candidate in self._challengers():
             self._try(candidate.id)
         if self.effort.knob_engines:
             self._search_knobs()
 
-        winner = self._confirmed(self._decide())
-        if winner is None:
+        self.winner = self._confirmed(self._decide())
+        if self.winner is None:
             raise NoPick(self._why_none())
+        return self.pick_of(self.winner)
+
+    def contest(self, algorithms: Iterable[AlgorithmId]) -> list[Candidate]:
+        """After `run`: those that are fit to be picked here, timed afresh beside the winner."""
+        field = [self.search.probe(algorithm) for algorithm in algorithms]
+        field = [c for c in field if c.status == Status.OK and self._permitted(c)]
+        rivals = [c for c in (self.winner, self.baseline) if c and c.status == Status.OK]
+        self.search.retime([*field, *rivals], rounds=FINAL_ROUNDS, samples=FINAL_SAMPLES)
+        return [
+            c
+            for c in field
+            if not (self.baseline and beats(self.baseline, c)) and self._is_sound(c)
+        ]
+
+    def pick_of(self, winner: Candidate) -> Pick:
+        baseline = self.baseline
         self.cut_short |= bool(self.search.late)
         finished = not self.cut_short and not self.search.bench.troubles
         return Pick(
@@ -244,4 +276,5 @@ class Tuner:
             heuristic=baseline.id or None if baseline else None,
             heuristic_us=baseline.time_us if baseline else None,
             source=str(self.options.provenance(finished)),
+            kernels=KERNELS_VERSION,
         )

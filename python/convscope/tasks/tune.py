@@ -13,11 +13,19 @@ from convscope.bench import client
 from convscope.errors import Error, InputError
 from convscope.live import ranks
 from convscope.search.efforts import EFFORTS, Options
-from convscope.tasks.tune_share import Share
+from convscope.tasks.tune_share import Share, Task
 from convscope.values import defaults, files
 from convscope.values.environment import Environment, same_engines
 from convscope.values.interrupted import Interrupted
-from convscope.values.picks import Picks, Section, load_if_present, merge, warn_of_notes
+from convscope.values.lending import predicted_saving
+from convscope.values.picks import (
+    Picks,
+    Section,
+    load_if_present,
+    merge,
+    section_for,
+    warn_of_notes,
+)
 from convscope.values.problem import Problem, choice, runnable
 from convscope.values.problem_files import Job, Source, Workload, workload
 from convscope.values.units import counted, parse_bytes, positive
@@ -49,7 +57,7 @@ class _Report:
     error: str | None = None
 
 
-def _my_jobs(wants: list[_Wants], rank: int, share: Share) -> list[Job]:
+def _my_tasks(wants: list[_Wants], rank: int, share: Share) -> list[Task]:
     """The heaviest problems first, dealt out among the ranks that have this GPU and cuDNN."""
     mine = wants[rank].environment
     peers = [peer for peer, theirs in enumerate(wants) if same_engines(theirs.environment, mine)]
@@ -61,8 +69,7 @@ def _my_jobs(wants: list[_Wants], rank: int, share: Share) -> list[Job]:
             job.problem = key.replace(input=given.problem.input)
         job.calls += given.calls
         job.rows += given.rows
-    ordered = sorted(jobs.values(), key=lambda job: -job.weight_us())
-    return ordered[peers.index(rank) :: len(peers)]
+    return share.tasks(list(jobs.values()))[peers.index(rank) :: len(peers)]
 
 
 def _unfinished_jobs(work: Workload, share: Share) -> list[Job]:
@@ -108,7 +115,7 @@ def _tune_together(share: Share, work: Workload, group: ranks.Ranks) -> Picks:
         raise Error(failure)
     report = _Report(known=share.known.environments, notes=share.notes)
     try:
-        share.tune(_my_jobs(wants, group.rank, share))
+        share.tune(_my_tasks(wants, group.rank, share))
     except Error as error:
         report.error = str(error)
     except KeyboardInterrupt:
@@ -147,6 +154,7 @@ def tune(
     `cuda_graphs` leaves host time out of account. `device` defaults to a model's own.
     `batch_invariant` gives each forward the fastest algorithm under which a sample has the same
     bits at every position and batch size up to `max_batch`, usually 64. It holds at any batch.
+    Of a layer with many sizes, the normal effort times a few that span the range.
     In a torch.distributed job every rank must call this, unless `distributed` is false.
     """
     seconds = math.inf if budget is None else positive("budget", budget)
@@ -177,4 +185,8 @@ def tune(
         picks = _tune_together(Share(worker, options, known, output, deadline), work, group)
     warn_of_notes(picks.notes)
     picks.notes = work.notes + picks.notes
+    here = section_for(picks, worker.environment.gpu, worker.environment.cudnn)
+    if work.steps and here and not batch_invariant:
+        saving = predicted_saving(work.jobs, work.steps, here.picks)
+        picks.saving = f"{saving} `convscope explain --picks` measures it on the step."
     return picks

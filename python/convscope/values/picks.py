@@ -14,6 +14,7 @@ from typing import Any
 from convscope.errors import InputError
 from convscope.values import files, schema
 from convscope.values.environment import Environment
+from convscope.values.families import FEW_SIZES, by_family, describe_range
 from convscope.values.ids import Selector
 from convscope.values.problem import (
     FULL_ALIGNMENT,
@@ -21,12 +22,11 @@ from convscope.values.problem import (
     Problem,
     canonical,
     describe_setting,
-    describe_shape,
 )
-from convscope.values.provenance import FROZEN, Provenance
+from convscope.values.provenance import FROZEN, KERNELS_VERSION, Provenance
 from convscope.values.recording import Recording
 from convscope.values.table import Result, Table
-from convscope.values.units import show_ratio, show_us
+from convscope.values.units import commonest, show_ratio, show_us
 from convscope.values.words import Basis
 
 
@@ -47,6 +47,9 @@ class Pick:
     batches: makes it a pick for every batch size. These are the smallest and the largest for which
         it was seen to give a sample the same bits.
     fastest_us: for such a pick, the time of the fastest algorithm, invariant or not.
+    sizes: other input shapes that its tune was given and did not time. They borrow this pick where
+        that is safe, even without `nearby`, and otherwise take the heuristic's.
+    kernels: the version of convscope's own kernels that it was tuned with. None means 1.
     """
 
     problem: Problem
@@ -58,9 +61,16 @@ class Pick:
     source: str | None = None
     batches: tuple[int, int] | None = None
     fastest_us: float | None = None
+    sizes: tuple[tuple[int, ...], ...] | None = None
+    kernels: int | None = None
 
     def key(self) -> tuple[Problem, str | None]:
         return (in_any_batch if self.batches else canonical)(self.problem), self.layer
+
+    def other_problems(self) -> list[Problem]:
+        """One for each of its `sizes`."""
+        problem = canonical(self.problem)
+        return [problem.with_input(size) for size in self.sizes or ()]
 
 
 @dataclass
@@ -78,12 +88,14 @@ class Picks(Result):
 
     environments: a Section for each GPU model and cuDNN version.
     notes: what tuning or freezing had to report. They are not saved.
+    saving: for a recording's tune, a sentence that predicts the gain of a step. Nor is that.
     """
 
     environments: list[Section] = field(default_factory=list)
 
     def __post_init__(self) -> None:
         self.notes: list[str] = []
+        self.saving: str | None = None
 
     @classmethod
     def load(cls, path: files.PathLike) -> Picks:
@@ -153,12 +165,13 @@ class Picks(Result):
         for section in self.environments:
             for data in schema.to_data(section.picks):
                 problem = data.pop("problem")
+                data["sizes"] = ["x".join(map(str, size)) for size in data["sizes"] or ()]
                 rows.append({"gpu": section.gpu, "cudnn": section.cudnn, **problem, **data})
         return rows
 
     def _tables(self) -> list[Table]:
         tables = list(map(_table, self.environments)) or [Table("No picks.", [], [])]
-        tables[-1].notes = [*tables[-1].notes, *self.notes]
+        tables[-1].notes = [*tables[-1].notes, *filter(None, [self.saving]), *self.notes]
         return tables
 
 
@@ -174,20 +187,50 @@ def _invariance_note(picks: list[Pick]) -> str:
     return f"{note} With one call of each, they cost {show_ratio(held, free)}."
 
 
+def _folded(picks: list[Pick]) -> list[list[Pick]]:
+    """A row for each pick, but one for a family with many sizes."""
+    rows: dict[object, list[Pick]] = {}
+    families = by_family((p for p in picks if not p.layer and not p.batches), lambda p: p.problem)
+    first_of = {
+        id(pick): id(family[0])
+        for family in families.values()
+        if len(family) > FEW_SIZES or any(pick.sizes for pick in family)
+        for pick in family
+    }
+    for pick in picks:
+        rows.setdefault(first_of.get(id(pick), id(pick)), []).append(pick)
+    return list(rows.values())
+
+
+def _label(row: list[Pick]) -> str:
+    first, sizes = row[0], {size for p in row for size in (p.problem.input, *(p.sizes or ()))}
+    label = f"{describe_range(first.problem, sizes)} {describe_setting(first.problem)}"
+    timed = sum(pick.time_us is not None for pick in row)
+    count = f", {len(sizes):,} sizes, {timed:,} timed" if len(sizes) > 1 else ""
+    return f"{first.layer or first.problem.name} {label}{count}".strip()
+
+
+def _mean(times: list[float | None]) -> float | None:
+    return None if None in times else sum(filter(None, times)) / len(times)
+
+
 def _table(section: Section) -> Table:
-    picks = section.picks
+    rows = _folded(section.picks)
+    picks = [row[0] for row in rows]
+    times = [_mean([pick.time_us for pick in row]) for row in rows]
     columns = {
-        "problem": [
-            f"{p.layer or p.problem.name} {describe_shape(p.problem)} "
-            f"{describe_setting(p.problem)}".strip()
-            for p in picks
-        ],
+        "problem": list(map(_label, rows)),
         "pass": [SHORT[p.problem.pass_] for p in picks],
-        "algorithm": [p.algorithm for p in picks],
-        "us": [show_us(p.time_us) for p in picks],
-        "gain": [show_ratio(p.heuristic_us, p.time_us) for p in picks],
+        "algorithm": [commonest(Counter(pick.algorithm for pick in row)) for row in rows],
+        "us": list(map(show_us, times)),
+        "gain": [
+            show_ratio(_mean([pick.heuristic_us for pick in row]), time)
+            for row, time in zip(rows, times, strict=True)
+        ],
     }
     notes = ["Gain is over PyTorch's pick with benchmark=False."]
+    if len(rows) < len(section.picks):
+        notes.append("A row with several sizes has the mean of those that were timed.")
     if any(p.batches for p in picks):
         columns["batches"] = ["-".join(map(str, p.batches or ())) or "-" for p in picks]
         columns["cost"] = [show_ratio(p.time_us, p.fastest_us) for p in picks]
@@ -197,7 +240,7 @@ def _table(section: Section) -> Table:
         list(columns),
         list(zip(*columns.values(), strict=True)),
         notes,
-        weights=[p.time_us or 0 for p in picks],
+        weights=[time or 0 for time in times],
         weighed_by="time",
     )
 
@@ -220,8 +263,25 @@ def _was_tuned(pick: Pick) -> bool:
     return provenance is not None and provenance.tuned
 
 
+def is_finished(pick: Pick) -> bool:
+    """Tuned to the end, and with kernels no older than today's."""
+    provenance = Provenance.parse(pick.source)
+    is_current = (pick.kernels or 1) >= KERNELS_VERSION
+    return is_current and provenance is not None and provenance.tuned and provenance.finished
+
+
+def _outdated_by(covered: set[Problem], pick: Pick) -> Pick | None:
+    """What is left of a pick once newer ones stand for these sizes. People's own picks stay."""
+    if not covered or pick.batches or Provenance.parse(pick.source) is None:
+        return pick
+    sizes = tuple(other.input for other in pick.other_problems() if other not in covered)
+    if not sizes and canonical(pick.problem) in covered:
+        return None
+    return replace(pick, sizes=sizes or None)
+
+
 def merge(into: Picks, *sections: Section) -> None:
-    """A new pick replaces the one for its problem and layer."""
+    """A new pick replaces the one for its problem and layer, and takes over its sizes."""
     for given in sections:
         section = section_for(into, given.gpu, given.cudnn)
         if section is None:
@@ -231,16 +291,29 @@ def merge(into: Picks, *sections: Section) -> None:
         # A frozen pick for one layer would hide the tuned pick for its problem.
         tuned = {key[0] for key, pick in new.items() if _was_tuned(pick)}
         old = {p.key(): p for p in section.picks if p.source != FROZEN or p.key()[0] not in tuned}
-        section.picks = list((old | new).values())
+        covered = {other for p in new.values() if is_finished(p) for other in p.other_problems()}
+        kept = {key: left for key, p in old.items() if (left := _outdated_by(covered, p))}
+        for key in kept.keys() & new.keys():
+            if sizes := kept[key].sizes:
+                both = dict.fromkeys((*sizes, *(new[key].sizes or ())))
+                new[key] = replace(new[key], sizes=tuple(both))
+        section.picks = list((kept | new).values())
+
+
+def _checked(pick: Pick) -> Pick:
+    own = pick.problem.input
+    for size in pick.sizes or ():
+        if len(size) != len(own) or size[1] != own[1] or min(size) < 1:
+            raise InputError(f"{list(size)} in `sizes` is no input of {pick.problem}.")
+    pick.other_problems()  # each must fit the filter
+    return replace(pick, algorithm=str(Selector.parse(pick.algorithm)))
 
 
 def picks_from_document(data: object, path: files.PathLike) -> Picks:
     read = schema.from_document(Picks, "picks", data, path)
     for section in read.environments:
         try:
-            section.picks = [
-                replace(p, algorithm=str(Selector.parse(p.algorithm))) for p in section.picks
-            ]
+            section.picks = list(map(_checked, section.picks))
         except InputError as error:
             raise InputError(f"{path}: {error}") from None
     picks = Picks()

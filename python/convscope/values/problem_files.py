@@ -63,6 +63,7 @@ class Workload:
     jobs: list[Job]
     observed_on: Environment | None = None
     notes: list[str] = field(default_factory=list)
+    steps: int = 0  # that the calls were counted over, if known
 
 
 def _find_header(text: str, path: files.PathLike) -> tuple[str, int, list[str]]:
@@ -199,7 +200,7 @@ def _recorded_workload(recording: Recording, cpu_rows: bool) -> Workload:
     left_out = len(recording) - len(kept)
     notes = [f"Left out {left_out} rows with empty batches or on the CPU."] if left_out else []
     observed_on = recording.environment if recording.basis == Basis.OBSERVED else None
-    return Workload(list(jobs.values()), observed_on, notes)
+    return Workload(list(jobs.values()), observed_on, notes, recording.steps)
 
 
 def workload(

@@ -5,6 +5,9 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 FROZEN = "frozen"
+# Raise it when a route's kernels change, since they may now win or lose elsewhere. Older picks
+# still apply, and are tuned again. tests/unit/test_families.py notices a change.
+KERNELS_VERSION = 2
 _SWITCHES = {
     "cudnn_only": "cudnn-only",
     "allow_nan_spread": "allow-nan-spread",

@@ -14,23 +14,17 @@ from convscope.values.environment import Environment
 from convscope.values.ids import AlgorithmId
 from convscope.values.kernels import Kernel, short_name, time_by_kind
 from convscope.values.problem import (
-    SHORT,
     Problem,
     canonical,
-    describe_setting,
     describe_shape,
-    flops,
 )
 from convscope.values.table import Result, Table
 from convscope.values.traces.stream import is_trace
-from convscope.values.units import plural, show_bytes, show_duration, show_share, show_us
+from convscope.values.units import plural, show_duration
 from convscope.values.words import Basis, Chosen, KernelKind
 
 if TYPE_CHECKING:
     from convscope.values.device_time import RowTime
-
-SHAPE_KEY = "Shapes: input >output channels, k kernel, s stride, p padding, d dilation, g groups."
-TIME_KEY = "us is the measured GPU time of one call, and share the part of all convolution time."
 
 
 @dataclass(frozen=True)
@@ -101,6 +95,7 @@ class Convolution:
     kernels: each Kernel that a call launched, if timed. Their times add up to `device_us`.
     check: the Check of its real results, or None if they were not checked.
     unchecked: why a check that was asked for could not be made, of one call or of all.
+    borrowed_from: for a nearby pick, the input's shape that it was tuned at. Otherwise empty.
     """
 
     layer: str | None
@@ -129,6 +124,7 @@ class Convolution:
     planning_seconds: float = 0.0
     check: Check | None = None
     unchecked: str | None = None
+    borrowed_from: tuple[int, ...] = ()
 
     def __post_init__(self) -> None:
         if self.algorithm is not None:
@@ -269,55 +265,9 @@ class Recording(Result):
         return lines + check_summary(self.convolutions)
 
     def _tables(self) -> list[Table]:
-        rows = self.all_rows()
-        if not rows:
-            return [Table("No convolutions were recorded.", [], [], self.notes, self.summary())]
-        settings = Counter(describe_setting(row.problem) for row in self)
-        usual = settings.most_common(1)[0][0] if settings else None
-        several_models = len({row.model for row in self if row.layer is not None}) > 1
+        from convscope.values.recording_table import main_table  # which builds on this module
 
-        def shape(row: Convolution | Unshaped) -> str:
-            setting = describe_setting(row.problem) if isinstance(row, Convolution) else usual
-            return shape_label(row) + (f" ({setting})" if setting != usual else "")
-
-        columns = {
-            "layer": [layer_label(row, several_models) for row in rows],
-            "shape": [shape(row) for row in rows],
-            "pass": [SHORT.get(row.pass_, row.pass_) for row in rows],
-            "algorithm": [described_algorithm(row) for row in rows],
-            "chosen": [row.chosen or "-" if isinstance(row, Convolution) else "-" for row in rows],
-            "scratch": [
-                show_bytes(r.workspace if isinstance(r, Convolution) else None) for r in rows
-            ],
-            "calls": [f"{row.calls:,}" for row in rows],
-            "check": [check_label(row) for row in rows],
-        }
-        notes = [SHAPE_KEY] if usual else []
-        if any(row.device_us is not None for row in rows):
-            weighed_by, weights = "time", [row.total_us or 0 for row in rows]
-            total = sum(weights) or 1
-            columns["us"] = [show_us(row.device_us) for row in rows]
-            columns["share"] = [show_share(row.total_us, total) for row in rows]
-            notes.append(TIME_KEY)
-        else:
-            weighed_by = "FLOPs"
-            weights = [
-                r.calls * flops(r.problem) if isinstance(r, Convolution) else 0 for r in rows
-            ]
-        # A trace knows neither who chose nor the scratch memory, and often no layers.
-        columns = {name: cells for name, cells in columns.items() if set(cells) != {"-"}}
-        return [
-            Table(
-                self.heading() + (f" Convolutions are {usual} unless marked." if usual else ""),
-                list(columns),
-                list(zip(*columns.values(), strict=True)),
-                [*notes, *self.remarks(), *self.notes],
-                self.summary(),
-                weights,
-                weighed_by,
-                repeating=list(columns).index("pass"),
-            )
-        ]
+        return [main_table(self)]
 
     def remarks(self) -> list[str]:
         """What the rows show, taken together."""
@@ -333,6 +283,8 @@ class Recording(Result):
             remarks.append("Compiled and scripted code has no layer names.")
         if any(row.captured_calls for row in rows):
             remarks.append("Some calls were captured in a CUDA graph. Its replays cannot be seen.")
+        if borrowed := sum(bool(row.borrowed_from) for row in rows):
+            remarks.append(f"{borrowed:,} of the rows ran a pick that was tuned at another size.")
         reasons = Counter(row.reason for row in rows if row.reason)
         return remarks + [f"{count} of the rows: {reason}" for reason, count in reasons.items()]
 
@@ -397,28 +349,3 @@ def described_algorithm(row: Convolution | Unshaped) -> str:
     if isinstance(row, Unshaped) or (row.kernels and not row.algorithm):
         return row.description
     return f"{algorithm_label(row)} ({row.description})"
-
-
-def trial_tables(recording: Recording) -> list[Table]:
-    return [
-        Table(
-            f"{layer_label(row)}: {row.problem}; "
-            f"tuning took {show_duration(1e6 * row.tuning_seconds)}",
-            ["trial", "PyTorch's us", "scratch", ""],
-            [
-                [
-                    trial.algorithm,
-                    show_us(trial.pytorch_us),
-                    show_bytes(trial.workspace),
-                    "failed"
-                    if trial.failed
-                    else "picked"
-                    if trial.algorithm == row.algorithm
-                    else "",
-                ]
-                for trial in row.trials
-            ],
-        )
-        for row in recording
-        if row.trials
-    ]

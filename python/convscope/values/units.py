@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import re
+from collections import Counter
 
 from convscope.errors import InputError
 
@@ -31,6 +32,12 @@ def positive(name: str, value: float) -> float:
     return value
 
 
+def checked_share(name: str, value: float) -> float:
+    if isinstance(value, bool) or not isinstance(value, int | float) or not 0 <= value < 1:
+        raise InputError(f"{name} must be at least 0 and less than 1, not {value!r}.")
+    return value
+
+
 def counted(name: str, value: int, least: int = 1) -> int:
     if isinstance(value, bool) or not isinstance(value, int) or not least <= value < 2**31:
         raise InputError(f"{name} must be a whole number, {least} or more, not {value!r}.")
@@ -39,6 +46,11 @@ def counted(name: str, value: int, least: int = 1) -> int:
 
 def plural(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def commonest(counts: Counter[str]) -> str:
+    [(name, _)] = counts.most_common(1)
+    return f"{name} and {plural(len(counts) - 1, 'other')}" if len(counts) > 1 else name
 
 
 def show_bytes(count: int | None) -> str:

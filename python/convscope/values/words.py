@@ -102,6 +102,7 @@ class Chosen(Word):
     FORCED = "forced"
     BAN = "ban"
     PICK = "pick"
+    NEARBY = "nearby"  # a pick that was borrowed from another size
     UNSEEN = "unseen"  # under picks that had none for it
     FALLBACK = "fallback"  # by PyTorch, since a rule could not be kept
     PREDICTED = "predicted"
@@ -109,4 +110,4 @@ class Chosen(Word):
 
     @property
     def by_convscope(self) -> bool:
-        return self in (Chosen.FORCED, Chosen.BAN, Chosen.PICK, Chosen.UNSEEN)
+        return self in (Chosen.FORCED, Chosen.BAN, Chosen.PICK, Chosen.NEARBY, Chosen.UNSEEN)

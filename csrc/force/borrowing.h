@@ -1,0 +1,17 @@
+// What a pick must pass before it runs at a size that it was not tuned for. Each throws Refused.
+#pragma once
+
+#include "aten/algorithm.h"
+#include "force/decision.h"
+
+namespace convscope {
+
+// Before it is built. `calls` counts those at this size that have gone without it.
+void screen_borrowed(const Decision& decision, const Call& call, int64_t calls,
+                     const AlgorithmId& id, Notes notes);
+
+// After its first run, and before that result is used. This waits for the GPU.
+void check_borrowed(const Algorithm& algorithm, const Decision& decision, const Call& call,
+                    Tensors operands, const at::Tensor& result);
+
+}  // namespace convscope
