@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from convscope.errors import Error, InputError
+    from convscope.live.auto.block import auto
     from convscope.live.recorder import record
     from convscope.live.rules import Applied, apply, ban, force
     from convscope.report.diff import Change, Diff, Side, diff
@@ -71,6 +72,7 @@ __all__ = [
     "Verdict",
     "advise",
     "apply",
+    "auto",
     "ban",
     "candidates",
     "compare",
@@ -86,6 +88,7 @@ __all__ = [
 # Imported on first use, so that the command line starts quickly.
 _HOMES = {
     "errors": ("Error", "InputError"),
+    "live.auto.block": ("auto",),
     "live.recorder": ("record",),
     "live.rules": ("Applied", "apply", "ban", "force"),
     "report.diff": ("Change", "Diff", "Side", "diff"),

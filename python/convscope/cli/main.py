@@ -14,6 +14,7 @@ import typer
 import convscope
 from convscope.cli.advise import advise_command
 from convscope.cli.build import build_command
+from convscope.cli.cache import cache_command
 from convscope.cli.compare import compare_command
 from convscope.cli.diff import diff_command
 from convscope.cli.doctor import doctor_command
@@ -39,6 +40,7 @@ COMMANDS: dict[str, Callable[..., Any]] = {
     "find": find_command,
     "compare": compare_command,
     "tune": tune_command,
+    "cache": cache_command,
     "profile": profile_command,
     "sweep": sweep_command,
     "advise": advise_command,

@@ -49,6 +49,13 @@ def run_command(
     ] = None,
     nvtx: Annotated[bool, Option("--nvtx", help="Label convolutions for profilers.")] = False,
     rules: RuleOptions,
+    auto: Annotated[
+        bool, Option("--auto", help="Apply cached picks, and tune between steps.")
+    ] = False,
+    auto_share: Annotated[
+        float | None,
+        Option(help=f"Of the job's time, for tuning; {defaults.AUTO_SHARE} unless given."),
+    ] = None,
     quiet: Annotated[bool, Option("--quiet", "-q", help="Print no table at the end.")] = False,
 ) -> None:
     """Run a script unchanged, and record its convolutions."""
@@ -56,11 +63,20 @@ def run_command(
     from convscope.live.fault_folder import checked_folder
     from convscope.live.launch import Target, launch
     from convscope.live.request import Request
+    from convscope.values.units import checked_share
 
     if warmup is not None and not time:
         raise InputError("--warmup needs --time.")
     if (save_fault or fail_on_wrong) and not check:
         raise InputError("--save-fault and --fail-on-wrong need --check.")
+    if auto_share is not None and not auto:
+        raise InputError("--auto-share needs --auto.")
+    if auto and time:
+        raise InputError(
+            "--auto's pauses would count in --time's steps. To time its picks, export them with "
+            "`convscope cache --export picks.json` and give --picks picks.json --nearby."
+        )
+    share = checked_share("--auto-share", defaults.AUTO_SHARE if auto_share is None else auto_share)
     own_output = rank_files.path_for(output, ranks.launched_rank())
     check_output(own_output, "recording", Path(script), rules.picks, rules.problems)
     request = Request(
@@ -75,6 +91,7 @@ def run_command(
         check=check,
         save_fault=str(checked_folder(save_fault)) if save_fault else None,
         fail_on_wrong=fail_on_wrong,
+        auto_share=share if auto else None,
         warmup=defaults.WARMUP_STEPS if warmup is None else warmup,
     )
     target = Target(name=script, is_module=module, arguments=tuple(context.args))

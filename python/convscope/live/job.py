@@ -54,6 +54,13 @@ class Job:
         self._recorder = make_recorder(request)
         with self._warnings_said():
             open_rules(request, self._blocks)
+        self._auto = contextlib.ExitStack()
+        if request.auto_share is not None:
+            from convscope.live.auto.block import start
+
+            self._auto.enter_context(
+                start(request.auto_share, lambda text: say(f"convscope: {text}"))
+            )
         self._saver = Saver(
             self._recorder,
             Path(request.output),
@@ -139,6 +146,7 @@ class Job:
             if self._request.fail_on_wrong and not self._is_child:
                 self._fail_if_wrong()
             self._close_blocks(theirs)
+            self._auto.close()
 
     def _label(self, path: Path) -> str:
         """As the user would type it."""
