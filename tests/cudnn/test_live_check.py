@@ -314,7 +314,7 @@ def test_a_real_fault_is_saved_replayed_and_reproduced(tmp_path, cli):
     recording, x = stall(tmp_path / "faults")
     saved = tmp_path / "faults" / "fault-1"
     assert verdicts(recording) == only(backward_filter="wrong")
-    assert f"convscope find {saved}" in recording.notes[0]
+    assert recording.notes[1].strip() == f"convscope find {saved}"
     assert torch.equal(load_file(saved / "tensors.safetensors")["input"], x)
 
     status, output, _ = cli("find", saved, "--algorithm", "native,route:direct", "--json")
