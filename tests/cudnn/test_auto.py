@@ -173,6 +173,22 @@ def test_killing_a_job_and_a_worker_loses_no_pick_and_stops_no_other_job(cache):
     assert finished.items() <= saved(cache).items() and len(of_width(16)) == 5
 
 
+def test_a_worker_that_dies_between_pauses_is_told_of_once():
+    code = """
+        killed = []
+        def close_and_kill(self, real=gate.Gate.close):
+            real(self)
+            if self.worker.is_ready() and len(killed) < 2:
+                killed.append(self.worker.interrupt())
+        gate.Gate.close = close_and_kill
+        auto()
+        train_until(lambda: "pick" in chosen() and len(killed) == 2)
+        print("pick" in chosen())
+    """
+    output, said = job(code)
+    assert output == "True\n" and sum("died of SIGKILL" in line for line in said) == 1
+
+
 def test_a_worker_that_cannot_start_is_told_of_once(tmp_path):
     (tmp_path / "worker.py").write_text("raise SystemExit('no room')")
     output, said = job(

@@ -161,6 +161,10 @@ class Worker:
         if process := self._process:
             process.kill()
 
+    def unnoticed_death(self) -> str | None:
+        """The cause, if it died between requests. Leaving when idle is no death."""
+        return self._cause_of_death() if self._process and self._process.poll() else None
+
     def _cause_of_death(self) -> str:
         assert self._process is not None
         with contextlib.suppress(subprocess.TimeoutExpired):

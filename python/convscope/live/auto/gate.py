@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import contextlib
 import time
+from collections.abc import Callable
 
 import torch
 
@@ -45,8 +46,8 @@ class Disturbed(Exception):
 class Gate:
     """For the tuner's thread."""
 
-    def __init__(self, pauses: Pauses, device: int) -> None:
-        self._pauses = pauses
+    def __init__(self, pauses: Pauses, device: int, complain: Callable[[str], None]) -> None:
+        self._pauses, self._complain = pauses, complain
         self.worker = Worker(device)
         self._turn: contextlib.ExitStack | None = None  # while the job is held
         self._calls = 0
@@ -100,6 +101,9 @@ class Gate:
                 return
         if worker.is_ready():  # another process is timing on this device
             pauses.sleep(BUSY_RETRY_SECONDS)
+        elif cause := worker.unnoticed_death():
+            pauses.sleep(0)  # unless auto() has ended, and killed it
+            self.count_loss(cause)
         worker.ensure_running()
 
     def open(self) -> None:
@@ -122,10 +126,11 @@ class Gate:
             with turn:
                 self.worker.release()
 
-    def count_loss(self, failure: Failed) -> None:
+    def count_loss(self, cause: str) -> None:
         self._lost_workers += 1
         if self._lost_workers >= MOST_LOST_WORKERS:
-            raise GivingUp(f"its worker was lost {self._lost_workers} times: {failure.detail}")
+            raise GivingUp(f"its worker was lost {self._lost_workers} times: {cause}")
+        self._complain(f"its worker is replaced, and the job goes on: {cause}.")
 
 
 class PausedBench(RemoteBench):
@@ -140,5 +145,5 @@ class PausedBench(RemoteBench):
             return super().ask_once(request, patience)
         except Failed as failure:
             if failure.status in (Status.CRASHED, Status.HUNG):
-                self._gate.count_loss(failure)
+                self._gate.count_loss(failure.detail)
             raise

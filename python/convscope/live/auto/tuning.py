@@ -82,7 +82,7 @@ class Tuning:
         device = device_index(survey.device)
         if self._gate is None or self._gate.worker.device != device:
             self._let_go()
-            self._gate = Gate(self._pauses, device)
+            self._gate = Gate(self._pauses, device, lambda text: self._complain("trouble", text))
         return self._gate
 
     def _let_go(self) -> None:
@@ -172,8 +172,8 @@ class Tuning:
                 return self._round(earlier, later)
             return False
         finally:
-            self._swap()
             self._let_go()
+            self._swap()
 
     def run(self, surveyor: Surveyor, *, may_tune: bool) -> None:
         """Until auto() ends, or nothing more can be tuned."""
