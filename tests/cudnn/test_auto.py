@@ -252,7 +252,9 @@ def test_run_takes_auto_beside_a_scripts_own_modules(tmp_path, cache, cli):
     (tmp_path / "msgspec.py").write_text("MINE = 1")
     done = python("-m", "convscope", "run", "--auto", "--auto-share", 0.6, "job.py", cwd=tmp_path)
     assert done.stdout == "1\n" and "convscope: auto tuned" in done.stderr, done.stderr
-    assert saved(cache) and "pick" in {row.chosen for row in convscope.load("convscope.json")}
+    assert saved(cache) and "pick" in {row.chosen for row in convscope.load("convscope.json")}, (
+        done.stderr
+    )
     for words in (["--auto-share", 0.5], ["--auto", "--auto-share", 1], ["--auto", "--time"]):
         assert cli("run", *words, "job.py")[0] == 2
 

@@ -14,18 +14,17 @@ import tempfile
 import threading
 import time
 from collections.abc import Iterator
-from pathlib import Path
 
 import msgspec
 
-from convscope.bench import wire
+from convscope.bench import own_python, wire
 from convscope.bench.protocol import Failed, ShortOfMemory, decode, encode
 from convscope.errors import Error, InputError
 from convscope.native import build, extension, recipe
 from convscope.values.environment import Environment
 from convscope.values.words import Status
 
-COMMAND = [sys.executable, "-m", "convscope.bench.server"]
+COMMAND = own_python.command("convscope.bench.server")
 START_SECONDS = 300.0  # importing torch from a cold network drive is slow
 RELEASE_SECONDS = 60.0
 KILL_SECONDS = 10.0
@@ -55,16 +54,6 @@ os.register_at_fork(
 
 def _steering() -> dict[str, str]:
     return {name: os.environ[name] for name in os.environ if name.startswith(STEERING_VARIABLES)}
-
-
-def _search_path() -> list[str]:
-    """This process's, with the script's own modules last, so that they shadow none of ours."""
-    script = getattr(sys.modules.get("__main__"), "__file__", None) or "."
-    theirs = {os.path.dirname(os.path.realpath(script)), os.path.realpath(".")}
-    for name in ("convscope", "torch"):
-        if file := getattr(sys.modules.get(name), "__file__", None):
-            theirs.discard(str(Path(file).resolve().parents[1]))
-    return sorted(filter(None, sys.path), key=lambda entry: os.path.realpath(entry) in theirs)
 
 
 def device_index(device: object) -> int:
@@ -124,8 +113,7 @@ class Worker:
                 stderr=self._log,
                 env={
                     **{k: v for k, v in os.environ.items() if k not in ALLOCATOR_VARIABLES},
-                    "PYTHONPATH": os.pathsep.join(_search_path()),
-                    "PYTHONSAFEPATH": "1",
+                    "PYTHONPATH": own_python.search_path(),
                 },
                 start_new_session=True,  # Ctrl-C is the parent's business
             )

@@ -18,7 +18,7 @@ from dataclasses import replace
 from pathlib import Path
 
 import convscope
-from convscope.bench import client
+from convscope.bench import client, own_python
 from convscope.bench.protocol import Failed
 from convscope.bench.remote import RemoteBench
 from convscope.errors import Error
@@ -28,7 +28,7 @@ from convscope.values.environment import cudnn_version_text
 from convscope.values.problem import Problem
 from convscope.values.problem_files import Job
 
-PROVER = [sys.executable, "-m", "convscope.tasks.proofs"]
+PROVER = own_python.command("convscope.tasks.proofs")
 PROOF_SECONDS = 300.0  # they take seconds, but importing torch from a cold network drive is slow
 TOOL_SECONDS = 20.0
 
@@ -206,11 +206,7 @@ def _run_prover(names: list[str], device: int) -> tuple[list[Check], str]:
         try:
             done = subprocess.run(
                 [*PROVER, results.name, str(device), *names],
-                env={
-                    **os.environ,
-                    "PYTHONPATH": os.pathsep.join(filter(None, sys.path)),
-                    "PYTHONSAFEPATH": "1",
-                },
+                env=os.environ | {"PYTHONPATH": own_python.search_path()},
                 stdin=subprocess.DEVNULL,
                 capture_output=True,
                 timeout=PROOF_SECONDS,

@@ -15,7 +15,7 @@ from pathlib import Path
 
 import msgspec
 
-from convscope.bench import exclusive
+from convscope.bench import exclusive, own_python
 from convscope.errors import Error, InputError
 from convscope.tasks.models import Setup, impose_flags, observe_model
 from convscope.values.recording import Recording
@@ -40,10 +40,10 @@ def observe_before_timing(
         return observe_model(spec, setup, device, follow)
     impose_flags(setup)  # which the timing is to have too
     order = msgspec.json.encode(_Order(spec, setup, device, follow)).decode()
-    path = {"PYTHONPATH": os.pathsep.join(filter(None, sys.path)), "PYTHONSAFEPATH": "1"}
+    path = {"PYTHONPATH": os.pathsep.join(filter(None, sys.path))}  # the model is the user's
     with tempfile.TemporaryDirectory(prefix="convscope-") as folder:
         answer = Path(folder, "answer")
-        command = [sys.executable, "-m", __name__, order, str(answer)]
+        command = [*own_python.command(__name__), order, str(answer)]
         status = subprocess.call(command, env=os.environ | path, stdout=STDERR)
         if not status:
             return Recording.load(answer)
