@@ -16,6 +16,10 @@ from convscope.live import ranks
 from convscope.live.request import Request, make_recorder, open_rules
 from convscope.live.saver import Saver
 from convscope.native import extension
+
+# Now and not at exit, where making its classes would wipe Python's memory of a Ctrl-C, and with it
+# the exit status.
+from convscope.values import recording_table  # noqa: F401
 from convscope.values.check_text import findings
 from convscope.values.layer_names import plain_pattern
 from convscope.values.recording import Recording
