@@ -8,7 +8,7 @@ import torch
 
 import convscope
 from convscope import Pick, Picks, Problem
-from convscope.tasks.tune_share import Share
+from convscope.tasks.tune_attempt import Attempt
 from convscope.values.problem import PASSES
 from faulty_kernels import spoilt
 from helpers import (
@@ -154,8 +154,8 @@ def test_a_kernel_is_compiled_only_for_a_size_that_keeps_coming():
 
 
 def test_many_sizes_are_tuned_as_one_family_and_all_still_apply(device, tmp_path, monkeypatch):
-    timed, real = [], Share.tune_problem
-    monkeypatch.setattr(Share, "tune_problem", lambda *a: timed.append(a[1].problem) or real(*a))
+    timed, real = [], Attempt.go_on
+    monkeypatch.setattr(Attempt, "go_on", lambda *a: timed.append(a[0].job.problem) or real(*a))
     problems, path = [at(height) for height in range(8, 48)], tmp_path / "picks.json"
     picks = convscope.tune(problems, device=device, output=path)
     assert timed == [at(8), at(47)] and len(picks._tables()[0].rows) == 1
@@ -180,12 +180,12 @@ def test_sizes_that_tuning_was_given_borrow_without_being_asked(device):
 
 
 def test_ctrl_c_within_a_family_keeps_the_sizes_that_were_done(tmp_path, monkeypatch):
-    def interrupted_at_the_largest(share, job, seconds, real=Share.tune_problem):
-        if job.problem == at(19):
+    def interrupted_at_the_largest(attempt, seconds, real=Attempt.go_on):
+        if attempt.job.problem == at(19):
             raise KeyboardInterrupt
-        return real(share, job, seconds)
+        return real(attempt, seconds)
 
-    monkeypatch.setattr(Share, "tune_problem", interrupted_at_the_largest)
+    monkeypatch.setattr(Attempt, "go_on", interrupted_at_the_largest)
     with pytest.raises(KeyboardInterrupt):
         convscope.tune(list(map(at, range(8, 20))), device="cpu", output=tmp_path / "picks.json")
     assert [pick.problem for pick in Picks.load(tmp_path / "picks.json")] == [at(8)]

@@ -11,7 +11,8 @@ import torch
 
 import convscope
 from convscope import Picks, Problem
-from convscope.tasks.tune_share import Share
+from convscope.search.tuner import Tuner
+from convscope.tasks.tune_attempt import Attempt
 from convscope.values.picks import Pick
 from helpers import flags, net_and_input, picks_for, python, ran, run_code
 
@@ -95,15 +96,15 @@ def test_a_pick_that_cannot_run_does_not_stop_the_job(device):
 
 
 def test_an_interrupted_tune_resumes(tmp_path, monkeypatch):
-    tuned, real = [], Share.tune_problem
+    tuned, real = [], Attempt.go_on
 
-    def interrupted_once(share, job, seconds):
-        tuned.append(job.problem)
+    def interrupted_once(attempt, seconds):
+        tuned.append(attempt.job.problem)
         if len(tuned) == 3:
             raise KeyboardInterrupt
-        return real(share, job, seconds)
+        return real(attempt, seconds)
 
-    monkeypatch.setattr(Share, "tune_problem", interrupted_once)
+    monkeypatch.setattr(Attempt, "go_on", interrupted_once)
     options = {"device": "cpu", "output": tmp_path / "picks.json"}
     with pytest.raises(KeyboardInterrupt) as interruption:
         convscope.tune(SMALL, **options)
@@ -135,7 +136,7 @@ def test_a_killed_tune_keeps_what_it_saved(tmp_path):
 
 DDP_SCRIPT = """
 import json, sys, torch, torch.distributed as dist, convscope
-from convscope.tasks.tune_share import Share
+from convscope.tasks.tune_attempt import Attempt
 from helpers import net_and_input
 
 dist.init_process_group("gloo")
@@ -145,8 +146,8 @@ model = torch.nn.parallel.DistributedDataParallel(model)
 x = x[: 2 + rank]  # the ranks have different problems
 with convscope.record() as recording:
     model(x).sum().backward()
-mine, real = [], Share.tune_problem
-Share.tune_problem = lambda *arguments: mine.append(1) or real(*arguments)
+mine, real = [], Attempt.go_on
+Attempt.go_on = lambda *arguments: mine.append(1) or real(*arguments)
 picks = convscope.tune(recording, device=device)
 # A rank with nothing to tune takes its share of the others' work, and one that fails tells them.
 shared = convscope.tune([] if rank else list(recording.problems())[:2], device=device)
@@ -200,11 +201,8 @@ def test_a_finished_pick_outlives_a_weaker_search(tmp_path, monkeypatch):
     picks_for("cpu", Pick(BLOCK, A, source="tune effort=high")).save(path)
     with pytest.warns(UserWarning, match="older than convscope's kernels, and were kept"):
         convscope.tune(BLOCK, device="cpu", output=path)
-    monkeypatch.setattr(
-        Share,
-        "tune_problem",
-        lambda *_: (None, Pick(BLOCK, B, source="tune effort=max unfinished")),
-    )
+    weaker = Pick(BLOCK, B, source="tune effort=max unfinished")
+    monkeypatch.setattr(Tuner, "run", lambda _: weaker)
     with pytest.warns(UserWarning, match="cut short"):
         convscope.tune(BLOCK, device="cpu", output=path, effort="max")
     assert [pick.algorithm for pick in Picks.load(path)] == [A]

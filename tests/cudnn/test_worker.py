@@ -79,6 +79,21 @@ def test_a_pick_made_under_trouble_is_marked_and_tuned_again(faults, tmp_path, f
     assert [pick.source for pick in convscope.tune(PROBLEM, **options)] == ["tune effort=normal"]
 
 
+def test_a_hang_that_outlasts_the_budget_leaves_a_checked_pick(faults):
+    faults("route:>hang")
+    convscope.find(PROBLEM, algorithms="native", device="cpu")  # starts the worker
+    with pytest.warns(UserWarning, match="cut short"):
+        (pick,) = convscope.tune(PROBLEM, device="cpu", budget=3)
+    assert (pick.algorithm, pick.source) == ("native", "tune effort=normal unfinished")
+
+
+def test_a_budget_that_suffices_finishes_every_pick(device):
+    problems = [PROBLEM.replace(pass_=name) for name in ("forward", "backward_data")]
+    picks = convscope.tune(problems, device=device, budget=600)
+    assert {(p.problem, p.source) for p in picks} == {(p, "tune effort=normal") for p in problems}
+    assert all(pick.time_us and pick.heuristic_us for pick in picks)
+
+
 def test_our_own_bug_is_not_blamed_on_the_candidate(faults):
     faults("native>bug")
     with pytest.raises(convscope.Error, match=r"convscope itself failed.*RuntimeError: made up"):

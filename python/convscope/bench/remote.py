@@ -47,7 +47,7 @@ def _forwarded(
     """The protocol's own method, carried out in the worker. It may take `runs` times as long."""
 
     def forward(self: RemoteBench, /, *arguments: P.args, **keywords: P.kwargs) -> R:
-        reply = self._ask(method.__name__, keywords, runs * self._patience)
+        reply = self._ask(method.__name__, keywords, runs * self.patience)
         return cast(R, decode(reply, wire.types_of(method.__name__)["return"]))
 
     return forward
@@ -62,7 +62,7 @@ class RemoteBench:
         self.troubles: list[str] = []
         self._worker = worker
         self._fields, self._flags = as_text_fields(job.problem), flags_for(job)
-        self._patience = patience  # seconds after which a request counts as hung
+        self.patience = patience  # seconds after which a request counts as hung
         self._deadline = deadline  # on time.monotonic; nothing runs past it
 
     def _note(self, trouble: str) -> None:

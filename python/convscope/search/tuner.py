@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import math
 import time
 from collections.abc import Iterable, Iterator
 from itertools import chain, islice
 
-from convscope.bench.protocol import Bench, Failed, OutOfTime
+from convscope.bench.protocol import LONGEST_RUN_US, Bench, Failed, OutOfTime
 from convscope.search.efforts import Options
 from convscope.search.listing import CUDNN, ROUTE_ENGINES, list_on
 from convscope.search.order import is_promising
@@ -44,13 +45,13 @@ class NoPick(Exception):
 
 class Tuner:
     @classmethod
-    def on(cls, bench: Bench, job: Job, options: Options, stop_at: float = math.inf) -> Tuner:
+    def on(cls, bench: Bench, job: Job, options: Options) -> Tuner:
         """Raises Failed."""
         engines = ROUTE_ENGINES if options.routes else 0
         listed = list_on(bench, legacy=options.effort.legacy, route_engines=engines)
         running = next((name for name, _ in job.algorithms().most_common(1)), None)
         search = Search(bench, options.max_workspace)
-        return cls(search, listed, options, stop_at=stop_at, running=running)
+        return cls(search, listed, options, running=running)
 
     def __init__(
         self,
@@ -58,22 +59,21 @@ class Tuner:
         listed: Candidates,
         options: Options,
         *,
-        stop_at: float = math.inf,
         running: AlgorithmId | None = None,
     ) -> None:
-        """No candidate is started after `stop_at`, on time.monotonic.
-
-        `running` is what the job is known to run now. Otherwise that is the heuristic's pick.
-        """
+        """`running` is what the job is known to run now. Otherwise that is the heuristic's pick."""
         self.search = search
         self.listed = listed
         self.options = options
         self.effort = options.effort
-        self.stop_at = stop_at
+        self.stop_at = math.inf  # on time.monotonic; no candidate is started after it
         self.running = running
         self.baseline: Candidate | None = None  # PyTorch's pick with benchmark=False
         self.winner: Candidate | None = None
         self.cut_short = False
+        # The best that has passed the check, and the baseline, as they were before time ran out.
+        self._held: Candidate | None = None
+        self._held_baseline: Candidate | None = None
         search.know(listed)
 
     def _permitted(self, candidate: Candidate) -> bool:
@@ -87,6 +87,28 @@ class Tuner:
             self.cut_short = True
             return None
         return self.search.probe(selector)
+
+    def _hold(self, candidate: Candidate) -> None:
+        self._held, self._held_baseline = copy.copy(candidate), copy.copy(self.baseline)
+
+    def _hold_if_ahead(self, candidate: Candidate | None) -> None:
+        """Under a time limit the next candidate may take all that is left, the check's time too."""
+        if candidate is None or self.stop_at == math.inf:
+            return
+        rival = self._held or self.baseline
+        if candidate is self.baseline:
+            ahead = not self._held and time_of(candidate) < LONGEST_RUN_US
+        else:
+            ahead = not rival or SURE_LEAD * self.cost(candidate) <= self.cost(rival)
+        if ahead and self._is_sound(candidate):
+            self._hold(candidate)
+
+    def _or_held(self, winner: Candidate | None) -> Candidate | None:
+        held = self._held
+        if held and held.id in self.search.late and (not winner or beats(held, winner)):
+            self.baseline = self._held_baseline
+            return held
+        return winner
 
     def _job_loses_non_finite(self) -> bool:
         current = self.search.probe(self.running) if self.running else self.baseline
@@ -155,6 +177,7 @@ class Tuner:
                     # A wrong result can be fast, and must not steer the search.
                     if tried and beats(tried, leader) and self._is_sound(tried):
                         leader = tried
+                        self._hold_if_ahead(leader)
 
     def cost(self, candidate: Candidate) -> float:
         """In eager mode a call costs the slower of the GPU's work and the host's."""
@@ -213,6 +236,7 @@ class Tuner:
         if self.effort.every_kind or not depthwise or all(c.id != DIRECT for c in self._routes()):
             return False
         direct = self._try(DIRECT)
+        self._hold_if_ahead(direct)
         return (
             direct is not None
             and DIRECT_LEAD * self.cost(direct) <= self.cost(baseline)
@@ -237,20 +261,23 @@ class Tuner:
         return "; ".join(reasons[:REASONS_GIVEN] or self.listed.notes or [OutOfTime().detail])
 
     def time_baseline(self) -> Candidate | None:
-        self.baseline = self._try(HEURISTIC if self.listed.backend == CUDNN else NATIVE)
+        if self.baseline is None:
+            self.baseline = self._try(HEURISTIC if self.listed.backend == CUDNN else NATIVE)
         return self.baseline
 
     def run(self) -> Pick:
-        """Raises NoPick."""
-        self.time_baseline()
+        """Raises NoPick. If `stop_at` cut it short, another call goes on from there."""
+        self.cut_short = False
+        self._hold_if_ahead(self.time_baseline())
         for candidate in self._challengers():
-            self._try(candidate.id)
+            self._hold_if_ahead(self._try(candidate.id))
         if self.effort.knob_engines:
             self._search_knobs()
 
-        self.winner = self._confirmed(self._decide())
+        self.winner = self._or_held(self._confirmed(self._decide()))
         if self.winner is None:
             raise NoPick(self._why_none())
+        self._hold(self.winner)
         return self.pick_of(self.winner)
 
     def contest(self, algorithms: Iterable[AlgorithmId]) -> list[Candidate]:

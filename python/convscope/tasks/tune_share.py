@@ -4,35 +4,29 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import itertools
 import math
 import time
 from dataclasses import dataclass, field
 
 from convscope.bench.client import Worker
-from convscope.bench.protocol import Failed, OutOfTime
-from convscope.bench.remote import RemoteBench, flags_for
+from convscope.bench.protocol import OutOfTime
+from convscope.bench.remote import flags_for
 from convscope.bench.turns import turn_on
 from convscope.progress import progress
+from convscope.search.budget import SHORTEST_SHARE_SECONDS, WEIGHING_PART, share_seconds, stake_us
 from convscope.search.efforts import NORMAL, Options
 from convscope.search.family import shared_picks, standing_for
-from convscope.search.invariant import InvariantTuner, largest_batch
-from convscope.search.tuner import NoPick, Tuner
-from convscope.values import defaults, files
+from convscope.search.invariant import largest_batch
+from convscope.tasks.tune_attempt import Attempt
+from convscope.values import files
 from convscope.values.families import FEW_SIZES, by_family, spanning
 from convscope.values.picks import Pick, Picks, Section, in_any_batch, is_finished, section_for
-from convscope.values.problem import Problem, canonical
+from convscope.values.problem import Problem, canonical, flops
 from convscope.values.problem_files import Job
 from convscope.values.provenance import Provenance
-from convscope.values.words import Status
 
 SAVE_EVERY_SECONDS = 1.0
-# Under a budget a problem may take this many even shares of what is left, since most need less.
-SHARES_PER_PROBLEM = 1.5
-SHORTEST_SHARE_SECONDS = 2.0
-# The rest of a share is for the finalists and the check.
-SEARCH_FRACTION = 0.7
-# One candidate may take this much of a share before it counts as hung.
-PATIENCE_FRACTION, SHORTEST_PATIENCE_SECONDS = 0.2, 3.0
 OVERRULED = (
     "Some problems were not tuned, since the file has batch-invariant picks for them, which would "
     "overrule the new ones. Tune into another file for speed alone."
@@ -43,17 +37,18 @@ OUTDATED = (
 )
 
 
-def _site(job: Job) -> str:
-    layers = ", ".join(dict.fromkeys(row.layer for row in job.rows if row.layer))
-    return f"{layers or job.problem.name} {job.problem}".strip()
-
-
-@dataclass(frozen=True)
+@dataclass
 class Task:
-    """Sizes of one family, and those of them that are to be timed."""
+    """Sizes of one family, and a search for each of those that are to be timed."""
 
     jobs: list[Job]
-    timed: list[Job]
+    attempts: list[Attempt]
+    stake_us: float  # the most that it can save of all their calls; a guess until it is weighed
+    unfinished: int = 0  # of its picks
+
+
+def _by_stake(tasks: list[Task]) -> list[Task]:
+    return sorted(tasks, key=lambda task: -task.stake_us)
 
 
 @dataclass
@@ -77,7 +72,8 @@ class Share:
             for other in () if self.options.times_every_size else pick.other_problems():
                 if other not in self._earlier or not is_finished(self._earlier[other]):
                     self._earlier[other] = pick
-        self._saved = 0
+        self._saved, self._saved_at = 0, time.monotonic()
+        self._unfinished = 0
 
     def _options_for(self, job: Job) -> Options:
         return dataclasses.replace(
@@ -125,94 +121,129 @@ class Share:
         environment = self.worker.environment
         return Section(environment.gpu or "", environment.cudnn or 0, self.picks[start:])
 
+    def _task(self, jobs: list[Job], timed: list[Job]) -> Task:
+        attempts = [Attempt(self.worker, j, self._options_for(j), self.deadline) for j in timed]
+        return Task(jobs, attempts, sum(job.weight_us() for job in jobs))
+
     def tasks(self, jobs: list[Job]) -> list[Task]:
         """The heaviest first. A layer with many sizes is one task."""
         tasks = []
         for family in by_family(jobs, lambda job: job.problem).values():
             options = self._options_for(family[0])
             if len(family) <= FEW_SIZES or options.times_every_size:
-                tasks += [Task([job], [job]) for job in family]
+                tasks += [self._task([job], [job]) for job in family]
             else:
                 by_size = {job.problem.input: job for job in family}
-                tasks.append(Task(family, [by_size[size] for size in spanning(list(by_size))]))
-        return sorted(tasks, key=lambda task: -sum(job.weight_us() for job in task.jobs))
+                tasks.append(self._task(family, [by_size[s] for s in spanning(list(by_size))]))
+        return _by_stake(tasks)
 
-    def tune_problem(self, job: Job, seconds: float) -> tuple[Tuner, Pick]:
-        """Raises NoPick or Failed."""
-        options, site = self._options_for(job), _site(job)
-        patience = max(PATIENCE_FRACTION * seconds, SHORTEST_PATIENCE_SECONDS)
-        bench = RemoteBench(self.worker, job, min(patience, defaults.HANG_SECONDS), self.deadline)
-        kind = InvariantTuner if options.batch_invariant else Tuner
-        with turn_on(self.worker.uuid, self.deadline):
-            tuner = kind.on(bench, job, options, time.monotonic() + SEARCH_FRACTION * seconds)
-            pick = tuner.run()
-        if bench.troubles:
-            self.notes.append(
-                f"The search for {site} is unfinished, since {' and '.join(bench.troubles)}. "
-                "The next tune repeats it."
-            )
-        self.notes += [
-            f"{candidate.id} crashed on {site}: {candidate.detail}."
-            for candidate in tuner.search.results()
-            if candidate.status == Status.CRASHED
-        ]
-        return tuner, pick
+    def _left(self) -> float:
+        return self.deadline - time.monotonic()
 
-    def _carry_out(self, task: Task, seconds: float) -> int:
-        """`seconds` are for each size that is timed. Returns how many searches were cut short."""
-        tuned: list[tuple[Job, Tuner, Pick]] = []
-        for job in task.timed:
-            try:
-                tuned.append((job, *self.tune_problem(job, seconds)))
-            except (NoPick, Failed) as reason:
-                self.notes.append(f"No pick for {_site(job)}: {reason}.")
-                continue
-            if len(task.jobs) > 1:  # until the family's own takes its place, in case of Ctrl-C
-                self._keep(job, tuned[-1][2])
-        picks = [pick for _, _, pick in tuned]
+    def _weigh(self, tasks: list[Task]) -> None:
+        """Arithmetic is a poor guide: a depthwise layer can take twenty times its floor."""
+        enough = (1 - WEIGHING_PART) * self._left()
+        for task in progress(tasks, "Timing PyTorch's picks"):
+            if self._left() <= max(enough, SHORTEST_SHARE_SECONDS):
+                break
+            attempt = task.attempts[len(task.attempts) // 2]
+            if time_us := attempt.weigh(max(self._left() / len(tasks), SHORTEST_SHARE_SECONDS)):
+                timed = attempt.job.problem
+                calls = sum(job.calls * flops(job.problem) for job in task.jobs) / flops(timed)
+                task.stake_us = calls * stake_us(timed, time_us, self.worker.environment.gpu)
+
+    def _carry_out(self, task: Task, seconds: float) -> None:
+        """`seconds` are for each size that is timed."""
+        for attempt in task.attempts:
+            attempt.go_on(seconds)
+            if attempt.pick and len(task.jobs) > 1:
+                self._keep(attempt.job, attempt.pick)  # in case of Ctrl-C, until the family's own
+        tuned = [attempt for attempt in task.attempts if attempt.pick]
+        picks = [attempt.pick for attempt in tuned if attempt.pick]
         if len(task.jobs) > 1:
             with contextlib.suppress(OutOfTime), turn_on(self.worker.uuid, self.deadline):
-                picks = shared_picks([tuner for _, tuner, _ in tuned]) or picks
+                picks = shared_picks([each.tuner for each in tuned if each.tuner]) or picks
             sizes = [job.problem.input for job in task.jobs]
-            picks = standing_for(picks, sizes, at_any_distance=len(picks) == len(task.timed))
-        return sum(
-            not self._keep(job, pick) for (job, _, _), pick in zip(tuned, picks, strict=True)
+            picks = standing_for(picks, sizes, at_any_distance=len(picks) == len(task.attempts))
+        task.unfinished = sum(
+            not self._keep(attempt.job, pick) for attempt, pick in zip(tuned, picks, strict=True)
         )
 
     def _save(self) -> None:
         if self.output is not None and self.picks[self._saved :]:
             Picks([self.section(self._saved)]).save(self.output)
-        self._saved = len(self.picks)
+        self._saved, self._saved_at = len(self.picks), time.monotonic()
+
+    def _was_better_before(self, job: Job, pick: Pick) -> bool:
+        """An earlier tune with these options was cut short too, but got further."""
+        earlier = self._earlier.get(self.key(job))
+        if not earlier or (earlier.source, earlier.kernels) != (pick.source, pick.kernels):
+            return False
+        is_like = (earlier.problem, earlier.batches) == (pick.problem, pick.batches)
+        is_faster = (earlier.time_us or math.inf) < (pick.time_us or 0)
+        return is_like and is_faster and earlier.algorithm != pick.algorithm
 
     def _keep(self, job: Job, pick: Pick) -> bool:
-        """Returns whether it is finished. If not, it does not replace one that is."""
+        """Returns whether it is finished. If not, it replaces none that is finished or faster."""
         options = self._options_for(job)
         finished = options.are_met_by(pick.source)
-        if finished or not self._has_pick(job, dataclasses.replace(options, effort=NORMAL)):
+        if finished or not (
+            self._has_pick(job, dataclasses.replace(options, effort=NORMAL))
+            or self._was_better_before(job, pick)
+        ):
             self.picks.append(pick)
         return finished
 
+    def _close(self, task: Task) -> None:
+        self._unfinished += task.unfinished
+        self.notes += [note for attempt in task.attempts for note in attempt.notes()]
+        task.attempts.clear()  # each holds all its candidates
+
+    def _round(self, tasks: list[Task]) -> tuple[list[Task], list[Task]]:
+        """Returns those that want more time, and those whose turn never came."""
+        wanting: list[Task] = []
+        stakes = list(itertools.accumulate(task.stake_us for task in reversed(tasks)))[::-1]
+        searches = sum(len(task.attempts) for task in tasks)
+        for done, task in enumerate(progress(tasks, "Tuning")):
+            if (left := self._left()) <= 0:
+                return wanting, tasks[done:]
+            count = len(task.attempts)
+            seconds = share_seconds(
+                left,
+                of_stakes=task.stake_us / stakes[done] if stakes[done] else 0,
+                of_searches=count / searches,
+                searches=count,
+            )
+            self._carry_out(task, seconds)
+            searches -= count
+            if any(attempt.wants_more_time() for attempt in task.attempts):
+                wanting.append(task)
+            else:
+                self._close(task)
+            if time.monotonic() - self._saved_at > SAVE_EVERY_SECONDS:
+                self._save()
+        return wanting, []
+
     def tune(self, tasks: list[Task]) -> None:
-        unfinished, saved_at = 0, time.monotonic()
-        to_time = sum(len(task.timed) for task in tasks)
+        """Under a budget, what the quick searches leave goes back to those that were cut short."""
         try:
-            for done, task in enumerate(progress(tasks, "Tuning")):
-                left = self.deadline - time.monotonic()
-                if left <= 0:
-                    counts = [len(each.jobs) for each in tasks]
-                    self.notes.append(
-                        f"The budget ran out with {sum(counts[done:])} of {sum(counts)} problems "
-                        f"untuned, starting with {task.jobs[0].problem}. "
-                        "Tune into the same file to go on."
-                    )
-                    break
-                share = max(SHARES_PER_PROBLEM * left / to_time, SHORTEST_SHARE_SECONDS)
-                unfinished += self._carry_out(task, min(share, left / len(task.timed)))
-                to_time -= len(task.timed)
-                if time.monotonic() - saved_at > SAVE_EVERY_SECONDS:
-                    self._save()
-                    saved_at = time.monotonic()
+            if self.deadline < math.inf and len(tasks) > 1:
+                self._weigh(tasks)
+            wanting, untuned = self._round(_by_stake(tasks))
+            while wanting and self._left() > SHORTEST_SHARE_SECONDS:
+                again, passed_over = self._round(wanting)
+                wanting = again + passed_over
         finally:
             self._save()
-        if unfinished:
-            self.notes.append(f"{unfinished} searches were cut short, and are marked unfinished.")
+        for task in wanting:
+            self._close(task)
+        if untuned:
+            missed, given = (sum(len(task.jobs) for task in some) for some in (untuned, tasks))
+            self.notes.append(
+                f"The budget ran out with {missed} of {given} problems untuned, starting with "
+                f"{untuned[0].jobs[0].problem}. Tune into the same file to go on."
+            )
+        if self._unfinished:
+            self.notes.append(
+                f"{self._unfinished} searches were cut short, and are marked unfinished."
+            )

@@ -1,0 +1,178 @@
+"""How a tune spends its budget, on a made-up clock and made-up timings."""
+
+import math
+import os
+import random
+from types import SimpleNamespace
+
+import pytest
+
+from convscope import Environment, Picks, Problem, Status
+from convscope.bench.protocol import Failed, OutOfTime
+from convscope.search import tuner
+from convscope.search.efforts import Options
+from convscope.tasks import tune_attempt, tune_share
+from convscope.values.floor import ceilings_of, floor
+from convscope.values.picks import is_finished, merge
+from convscope.values.problem_files import Job
+from fake_bench import FakeBench
+
+GPU = "NVIDIA H200"
+DENSE = Problem((64, 256, 56, 56), (256, 256, 3, 3), padding=1, dtype="float16")
+DEPTHWISE = Problem((64, 96, 56, 56), (96, 1, 7, 7), padding=3, groups=96, dtype="float16")
+RESTART_SECONDS = 5
+
+
+def layer(channels, height=8):
+    return Problem((1, channels, height, 8), (4, channels, 1, 1))
+
+
+def engines(*times, seconds=0.5):
+    """Each takes `seconds` to time at first, as if it were compiled."""
+    specs = (time if isinstance(time, dict) else {"time": time} for time in times)
+    return {f"eng{i}": {"seconds": seconds} | spec for i, spec in enumerate(specs, 1)}
+
+
+@pytest.fixture
+def tune(monkeypatch):
+    clock = SimpleNamespace(now=0.0, monotonic=lambda: clock.now)
+    for module in (tuner, tune_attempt, tune_share):
+        monkeypatch.setattr(module, "time", clock)
+
+    def run(algorithms, budget, known=None, calls=None):
+        timed = []
+
+        class ClockedBench(FakeBench):
+            def __init__(self, worker, job, deadline):
+                super().__init__({k: dict(v) for k, v in algorithms[job.problem].items()})
+                self.problem, self.deadline = job.problem, deadline
+
+            def _spec(self, operation, name):
+                spec = super()._spec(operation, name)
+                seconds = spec.pop("seconds", 0.001) if operation == "time" else 0.001
+                if clock.now + min(seconds, self.patience) >= self.deadline:
+                    clock.now = self.deadline
+                    raise OutOfTime
+                if seconds > self.patience:
+                    clock.now += self.patience + RESTART_SECONDS
+                    raise Failed(Status.HUNG, "made up")
+                clock.now += seconds
+                if operation == "time":
+                    timed.append((self.problem, name))
+                return spec
+
+        monkeypatch.setattr(tune_attempt, "RemoteBench", ClockedBench)
+        clock.now = 0.0
+        worker = SimpleNamespace(environment=Environment(GPU, 91900), uuid=f"fake-{os.getpid()}")
+        share = tune_share.Share(worker, Options(), known or Picks(), deadline=budget)
+        share.tune(share.tasks([Job(p, (calls or {}).get(p, 1)) for p in algorithms]))
+        picks = Picks()
+        merge(picks, *share.known.environments, share.section())
+        return SimpleNamespace(
+            picks=picks,
+            of={pick.problem: pick for pick in picks},
+            chosen={pick.problem: pick.algorithm for pick in picks},
+            notes=" ".join(share.notes),
+            timed=timed,
+            seconds=clock.now,
+        )
+
+    return run
+
+
+def test_time_goes_to_the_call_that_is_far_from_its_floor_and_not_to_the_longest(tune):
+    dense_us, depthwise_us = (floor(p, ceilings_of(GPU, p)).time_us for p in (DENSE, DEPTHWISE))
+    slow = 10 * depthwise_us
+    assert slow < dense_us
+    algorithms = {
+        DENSE: engines(*[1.05 * dense_us] * 9, seconds=0.4),
+        DEPTHWISE: engines(*[slow] * 5, slow / 5, seconds=0.4),
+    }
+    result = tune(algorithms, budget=5)
+    assert result.chosen[DEPTHWISE] == "eng6" and is_finished(result.of[DEPTHWISE])
+    assert not is_finished(result.of[DENSE])
+    assert next(problem for problem, name in result.timed if name == "eng2") == DEPTHWISE
+
+
+def test_a_layer_that_runs_often_counts_that_often(tune):
+    algorithms = {layer(1): engines(300, 100), layer(2): engines(100, 50)}
+    for calls, first in ((2, layer(1)), (4, layer(2))):
+        timed = tune(algorithms, budget=60, calls={layer(2): calls}).timed
+        assert next(problem for problem, name in timed if name == "eng2") == first
+
+
+def test_what_quick_searches_leave_goes_back_to_one_that_was_cut_short(tune):
+    algorithms = {layer(i): engines(90, 80, seconds=0.01) for i in range(2, 12)}
+    algorithms[layer(1)] = engines(*[100] * 11, 10, seconds=1)
+    result = tune(algorithms, budget=20)
+    assert result.chosen[layer(1)] == "eng12"
+    assert all(map(is_finished, result.picks)) and not result.notes
+
+
+def test_a_familys_search_goes_on_too(tune):
+    sizes = [layer(1, height) for height in range(8, 20)]
+    algorithms = dict.fromkeys(sizes, engines(*[100] * 9, 10, seconds=1))
+    algorithms |= {layer(i): engines(9000, 8000, seconds=0.01) for i in range(2, 4)}
+    algorithms |= {layer(i): engines(9, 8, seconds=0.01) for i in range(4, 24)}
+    result = tune(algorithms, budget=40)
+    assert [result.chosen[size] for size in (sizes[0], sizes[-1])] == ["eng10", "eng10"]
+    assert sum(len(pick.sizes or ()) for pick in result.picks) == 10 and not result.notes
+
+
+@pytest.mark.parametrize(
+    ("rival", "kept", "time_us"),
+    [
+        (40, "eng2", 40),
+        (98, "eng1", 100),  # one sample cannot show so slim a lead
+        ({"time": 40, "fate": "wrong"}, "eng1", 100),
+        ({"time": 40, "fate": "loses"}, "eng1", 100),
+    ],
+)
+def test_a_candidate_that_outlasts_the_budget_leaves_the_best_so_far(tune, rival, kept, time_us):
+    result = tune({layer(1): engines(100, rival, {"time": 1, "seconds": 99})}, budget=3)
+    [pick] = result.picks
+    assert (pick.algorithm, pick.time_us, pick.heuristic_us) == (kept, time_us, 100)
+    assert not is_finished(pick) and "1 searches were cut short" in result.notes
+
+
+def test_a_problem_whose_candidates_hang_does_not_starve_the_others(tune):
+    hangs = {"time": 1, "seconds": 99}
+    compiled = {"time": 50, "seconds": 1.5}
+    algorithms = {layer(i): engines(100, compiled, seconds=0.1) for i in range(2, 12)}
+    algorithms[layer(1)] = engines(*[hangs] * 2, 9000, *[hangs] * 9)
+    result = tune(algorithms, budget=60)
+    assert result.chosen == dict.fromkeys(algorithms, "eng2") | {layer(1): "eng3"}
+
+
+def test_a_shorter_tune_does_not_undo_a_longer_one(tune):
+    algorithms = {layer(1): engines(100, 90, 20, *[100] * 9)}
+    longer = tune(algorithms, budget=3)
+    assert longer.chosen == {layer(1): "eng3"} and not is_finished(longer.of[layer(1)])
+    assert tune(algorithms, budget=0.7).chosen == {layer(1): "eng1"}
+    assert tune(algorithms, budget=0.7, known=longer.picks).chosen == longer.chosen
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_any_budget_is_kept_and_accounts_for_every_problem(tune, seed):
+    draw = random.Random(seed)
+
+    def engine():
+        fate = draw.choice([None] * 6 + ["wrong", "crashed"])
+        seconds = draw.choice([0.01] * 8 + [0.5, 1])
+        return {"time": 10 * 1.2 ** draw.randrange(20), "fate": fate, "seconds": seconds}
+
+    algorithms = {
+        layer(i): engines(1000, *(engine() for _ in range(draw.randrange(11))))
+        for i in range(1, draw.randrange(2, 12))
+    }
+    unlimited, budget = tune(algorithms, math.inf), draw.uniform(0.1, 25)
+    ample, limited = tune(algorithms, 2 * unlimited.seconds + 3), tune(algorithms, budget)
+    assert limited.seconds <= budget and all(map(is_finished, ample.picks))
+    for problem, offered in algorithms.items():
+        best = min(spec["time"] for spec in offered.values() if not spec.get("fate"))
+        assert unlimited.of[problem].time_us == ample.of[problem].time_us == round(best, 3)
+        if pick := limited.of.get(problem):
+            assert not offered[pick.algorithm].get("fate")
+            assert pick.time_us == round(best, 3) or not is_finished(pick)
+    missing = len(algorithms) - len(limited.picks) - limited.notes.count("No pick for")
+    assert (f"{missing} of {len(algorithms)} problems untuned" in limited.notes) == bool(missing)
