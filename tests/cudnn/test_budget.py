@@ -10,7 +10,7 @@ import pytest
 from convscope import Environment, Picks, Problem, Status
 from convscope.bench.protocol import Failed, OutOfTime
 from convscope.search import tuner
-from convscope.search.efforts import Options
+from convscope.search.efforts import MAX, NORMAL, Options
 from convscope.tasks import tune_attempt, tune_share
 from convscope.values.floor import ceilings_of, floor
 from convscope.values.picks import is_finished, merge
@@ -39,7 +39,7 @@ def tune(monkeypatch):
     for module in (tuner, tune_attempt, tune_share):
         monkeypatch.setattr(module, "time", clock)
 
-    def run(algorithms, budget, known=None, calls=None):
+    def run(algorithms, budget, known=None, calls=None, effort=NORMAL):
         timed = []
 
         class ClockedBench(FakeBench):
@@ -64,7 +64,7 @@ def tune(monkeypatch):
         monkeypatch.setattr(tune_attempt, "RemoteBench", ClockedBench)
         clock.now = 0.0
         worker = SimpleNamespace(environment=Environment(GPU, 91900), uuid=f"fake-{os.getpid()}")
-        share = tune_share.Share(worker, Options(), known or Picks(), deadline=budget)
+        share = tune_share.Share(worker, Options(effort), known or Picks(), deadline=budget)
         share.tune(share.tasks([Job(p, (calls or {}).get(p, 1)) for p in algorithms]))
         picks = Picks()
         merge(picks, *share.known.environments, share.section())
@@ -133,6 +133,12 @@ def test_a_candidate_that_outlasts_the_budget_leaves_the_best_so_far(tune, rival
     [pick] = result.picks
     assert (pick.algorithm, pick.time_us, pick.heuristic_us) == (kept, time_us, 100)
     assert not is_finished(pick) and "1 searches were cut short" in result.notes
+
+
+def test_an_unlisted_engine_that_leads_is_kept_too(tune):
+    unlisted = {"eng1": {"time": 40}, "eng1_k2=0": {"time": 1, "seconds": 99}}
+    offered = {"eng2": {"time": 100}} | {k: v | {"listed": False} for k, v in unlisted.items()}
+    assert tune({layer(1): offered}, budget=3, effort=MAX).chosen == {layer(1): "eng1"}
 
 
 def test_a_problem_whose_candidates_hang_does_not_starve_the_others(tune):

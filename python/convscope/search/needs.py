@@ -67,7 +67,7 @@ class Scales:
         found = self._timed.nearest(job.problem) or self._timed.nearest(like.problem)
         if found is None or found.pick.time_us is None:
             return job.weight_us()
-        return job.calls * scaled_us(found.pick.time_us, found.pick, job.problem)
+        return job.calls * scaled_us(found.pick.time_us, found.pick.problem, job.problem)
 
     def heavy(self, needs: Sequence[Need], jobs: Sequence[Job]) -> list[Need]:
         """Those worth tuning, the heaviest first. `jobs` are all that the needs are part of."""

@@ -80,7 +80,7 @@ class Tuner:
         spreads = Note.SPREADS in candidate.notes and not self.options.allow_nan_spread
         return candidate.allowed and not spreads
 
-    def _try(self, selector: Selector | AlgorithmId) -> Candidate | None:
+    def _probe(self, selector: Selector | AlgorithmId) -> Candidate | None:
         if self.search.engine_has_hung(AlgorithmId(selector)):
             return None
         if time.monotonic() > self.stop_at:
@@ -91,17 +91,16 @@ class Tuner:
     def _hold(self, candidate: Candidate) -> None:
         self._held, self._held_baseline = copy.copy(candidate), copy.copy(self.baseline)
 
-    def _hold_if_ahead(self, candidate: Candidate | None) -> None:
+    def _secure(self, candidate: Candidate) -> None:
         """Under a time limit the next candidate may take all that is left, the check's time too."""
-        if candidate is None or self.stop_at == math.inf:
-            return
-        rival = self._held or self.baseline
-        if candidate is self.baseline:
-            ahead = not self._held and time_of(candidate) < LONGEST_RUN_US
-        else:
-            ahead = not rival or SURE_LEAD * self.cost(candidate) <= self.cost(rival)
-        if ahead and self._is_sound(candidate):
+        if self.stop_at < math.inf and self._is_sound(candidate):
             self._hold(candidate)
+
+    def _try(self, selector: Selector | AlgorithmId) -> Candidate | None:
+        candidate, rival = self._probe(selector), self._held or self.baseline
+        if candidate and (not rival or SURE_LEAD * self.cost(candidate) <= self.cost(rival)):
+            self._secure(candidate)
+        return candidate
 
     def _or_held(self, winner: Candidate | None) -> Candidate | None:
         held = self._held
@@ -177,7 +176,6 @@ class Tuner:
                     # A wrong result can be fast, and must not steer the search.
                     if tried and beats(tried, leader) and self._is_sound(tried):
                         leader = tried
-                        self._hold_if_ahead(leader)
 
     def cost(self, candidate: Candidate) -> float:
         """In eager mode a call costs the slower of the GPU's work and the host's."""
@@ -236,7 +234,6 @@ class Tuner:
         if self.effort.every_kind or not depthwise or all(c.id != DIRECT for c in self._routes()):
             return False
         direct = self._try(DIRECT)
-        self._hold_if_ahead(direct)
         return (
             direct is not None
             and DIRECT_LEAD * self.cost(direct) <= self.cost(baseline)
@@ -262,15 +259,17 @@ class Tuner:
 
     def time_baseline(self) -> Candidate | None:
         if self.baseline is None:
-            self.baseline = self._try(HEURISTIC if self.listed.backend == CUDNN else NATIVE)
+            self.baseline = self._probe(HEURISTIC if self.listed.backend == CUDNN else NATIVE)
         return self.baseline
 
     def run(self) -> Pick:
         """Raises NoPick. If `stop_at` cut it short, another call goes on from there."""
         self.cut_short = False
-        self._hold_if_ahead(self.time_baseline())
+        baseline = self.time_baseline()
+        if baseline and not self._held and time_of(baseline) < LONGEST_RUN_US:
+            self._secure(baseline)
         for candidate in self._challengers():
-            self._hold_if_ahead(self._try(candidate.id))
+            self._try(candidate.id)
         if self.effort.knob_engines:
             self._search_knobs()
 

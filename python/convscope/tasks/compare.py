@@ -47,7 +47,7 @@ class _Progress:
         known = {result.problem: result for result in earlier}
         for place, job in enumerate(self._jobs):
             if result := known.get(job.problem):
-                self.done[place] = dataclasses.replace(result, calls=job.calls, layers=_layers(job))
+                self.done[place] = dataclasses.replace(result, calls=job.calls, layers=job.layers())
         say(f"{self._output} has {len(self.done)} of {len(self._jobs)} problems; going on with it")
 
     def comparison(self) -> Comparison:
@@ -66,10 +66,6 @@ class _Progress:
             return
         self.comparison().save(self._output)
         self._save_after = start + (time.monotonic() - start) / SHARE_FOR_SAVING
-
-
-def _layers(job: Job) -> list[str]:
-    return list(dict.fromkeys(row.layer for row in job.rows if row.layer))
 
 
 def _in_brief(result: Compared) -> str:
@@ -129,7 +125,7 @@ def compare(
             for count, (place, job) in enumerate(progress(waiting, "Comparing")):
                 if count and time.monotonic() > deadline:
                     break
-                result = Compared(job.problem, job.calls, _layers(job))
+                result = Compared(job.problem, job.calls, job.layers())
                 if picks_hold and (choice := recorded_choice(job)):
                     result.choices["recorded"] = choice
                 with timing_bench(worker, job, hang_timeout) as bench:

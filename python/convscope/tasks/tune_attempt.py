@@ -71,7 +71,7 @@ class Attempt:
         return self.tuner is not None and self.tuner.cut_short and not self.tuner.search.late
 
     def notes(self) -> list[str]:
-        layers = ", ".join(dict.fromkeys(row.layer for row in self.job.rows if row.layer))
+        layers = ", ".join(self.job.layers())
         site = f"{layers or self.job.problem.name} {self.job.problem}".strip()
         if self.pick is None or self.tuner is None:
             return [f"No pick for {site}: {self._failure}."]

@@ -21,8 +21,9 @@ from convscope.search.invariant import largest_batch
 from convscope.tasks.tune_attempt import Attempt
 from convscope.values import files
 from convscope.values.families import FEW_SIZES, by_family, spanning
+from convscope.values.lending import scaled_us
 from convscope.values.picks import Pick, Picks, Section, in_any_batch, is_finished, section_for
-from convscope.values.problem import Problem, canonical, flops
+from convscope.values.problem import Problem, canonical
 from convscope.values.problem_files import Job
 from convscope.values.provenance import Provenance
 
@@ -73,7 +74,6 @@ class Share:
                 if other not in self._earlier or not is_finished(self._earlier[other]):
                     self._earlier[other] = pick
         self._saved, self._saved_at = 0, time.monotonic()
-        self._unfinished = 0
 
     def _options_for(self, job: Job) -> Options:
         return dataclasses.replace(
@@ -149,8 +149,8 @@ class Share:
             attempt = task.attempts[len(task.attempts) // 2]
             if time_us := attempt.weigh(max(self._left() / len(tasks), SHORTEST_SHARE_SECONDS)):
                 timed = attempt.job.problem
-                calls = sum(job.calls * flops(job.problem) for job in task.jobs) / flops(timed)
-                task.stake_us = calls * stake_us(timed, time_us, self.worker.environment.gpu)
+                each = stake_us(timed, time_us, self.worker.environment.gpu)
+                task.stake_us = sum(j.calls * scaled_us(each, timed, j.problem) for j in task.jobs)
 
     def _carry_out(self, task: Task, seconds: float) -> None:
         """`seconds` are for each size that is timed."""
@@ -195,7 +195,6 @@ class Share:
         return finished
 
     def _close(self, task: Task) -> None:
-        self._unfinished += task.unfinished
         self.notes += [note for attempt in task.attempts for note in attempt.notes()]
         task.attempts.clear()  # each holds all its candidates
 
@@ -243,7 +242,5 @@ class Share:
                 f"The budget ran out with {missed} of {given} problems untuned, starting with "
                 f"{untuned[0].jobs[0].problem}. Tune into the same file to go on."
             )
-        if self._unfinished:
-            self.notes.append(
-                f"{self._unfinished} searches were cut short, and are marked unfinished."
-            )
+        if unfinished := sum(task.unfinished for task in tasks):
+            self.notes.append(f"{unfinished} searches were cut short, and are marked unfinished.")

@@ -64,9 +64,9 @@ class Lenders:
         return found if found and gap(found) <= REACH else None
 
 
-def scaled_us(time_us: float, pick: Pick, problem: Problem) -> float:
-    """From the pick's size to this one, in proportion to the arithmetic."""
-    return time_us * flops(problem) / max(flops(pick.problem), 1)
+def scaled_us(time_us: float, timed: Problem, problem: Problem) -> float:
+    """From the timed size to this one, in proportion to the arithmetic."""
+    return time_us * flops(problem) / max(flops(timed), 1)
 
 
 def predicted_saving(jobs: Iterable[Job], steps: int, picks: Iterable[Pick]) -> str:
@@ -76,6 +76,6 @@ def predicted_saving(jobs: Iterable[Job], steps: int, picks: Iterable[Pick]) -> 
         pick, lends = lenders.nearest(job.problem) or (None, False)
         if pick and pick.time_us and (lends or pick.problem.input == job.problem.input):
             gain = (pick.heuristic_us or pick.time_us) - pick.time_us
-            saved_us += job.calls * scaled_us(gain, pick, job.problem)
+            saved_us += job.calls * scaled_us(gain, pick.problem, job.problem)
     saving = show_duration(max(saved_us, 0) / steps)
     return f"The picks are predicted to save {saving} a step against benchmark=False."

@@ -49,6 +49,9 @@ class Job:
             return sum(timed)
         return self.calls * floor(self.problem, TYPICAL_CEILINGS).time_us
 
+    def layers(self) -> list[str]:
+        return list(dict.fromkeys(row.layer for row in self.rows if row.layer))
+
     def algorithms(self) -> Counter[AlgorithmId]:
         """The calls of each algorithm that is known to have run it."""
         calls: Counter[AlgorithmId] = Counter()
