@@ -15,7 +15,6 @@ from convscope.live.recorder import Recorder
 from zoo import Job
 
 NETWORKS = [name for name in workloads.ALL if name != "host_bound"]
-TUNING_SECONDS = 35
 # Every row is sampled once in 50 calls, and rows take turns, so any run of steps pays its share.
 ROUNDS, STEPS = 3, 4
 
@@ -72,9 +71,7 @@ def main() -> None:
         recording = verdicts(f"{name}, stock", step)
         cost(name, step)
         torch.cuda.empty_cache()
-        with convscope.apply(
-            convscope.tune(recording, budget=TUNING_SECONDS, max_workspace="2GiB")
-        ):
+        with convscope.apply(convscope.tune(recording)):
             verdicts(f"{name}, with picks", step)
     for name in () if sys.argv[1:] else ("resnet50", "mobilenet_v2", "unet3d"):
         loss_scaling(name)
