@@ -3,7 +3,7 @@
 python benchmarks/explain.py FOLDER [PART[:NETWORK,...] ...]
 
 The parts are screen, itself, layout, picks and startup. Screens, recordings and picks are left in
-FOLDER, and picks that are already there are used.
+FOLDER, and tuning resumes from the picks that are already there.
 """
 
 from __future__ import annotations
@@ -95,12 +95,11 @@ def layout(name: str) -> str:
 
 
 def picks(name: str) -> str:
-    file = f"{name}.picks.json"
-    if not Path(file).exists():
-        python(*EXPLAIN, "-o", f"{name}.json", JOB, name)
-        with open(os.environ["GPU_LOCK"]) as lock:
-            fcntl.flock(lock, fcntl.LOCK_EX)
-            python("-m", "convscope", "tune", f"{name}.json", "-o", file)
+    recording, file = f"{name}.problems.json", f"{name}.picks.json"
+    python(*EXPLAIN, "-o", recording, JOB, name)
+    with open(os.environ["GPU_LOCK"]) as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        python("-m", "convscope", "tune", recording, "-o", file)
     run = ("-m", "convscope", "run", "-o", os.devnull, "--picks", file)
     return tested(name, ("--picks", file), lambda: plain(name, "--measure", "wall", launcher=run))
 
