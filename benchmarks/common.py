@@ -115,9 +115,10 @@ def real_call(p: Problem) -> Work:
     )
     rest = (p.stride, p.padding, p.dilation, p.transposed, p.output_padding, p.groups)
     if p.pass_ == "forward":
-        return lambda: torch.convolution(x, w, None, *rest)
-    mask = [p.pass_ == "backward_data", p.pass_ == "backward_filter", False]
-    return lambda: torch.ops.aten.convolution_backward(grad, x, w, None, *rest, mask)
+        bias = x.new_ones(p.output[1]) if p.bias else None
+        return lambda: torch.convolution(x, w, bias, *rest)
+    mask = [p.pass_ == "backward_data", p.pass_ == "backward_filter", bool(p.bias)]
+    return lambda: torch.ops.aten.convolution_backward(grad, x, w, p.output[1:2], *rest, mask)
 
 
 def convolution_us(step: Work, with_bias: bool = True, steps: int = 2) -> float:

@@ -32,13 +32,13 @@ void call_pytorch(const Problem& p, const Tensors& t) {
     return at::IntArrayRef(values.data(), p.rank);
   };
   if (p.pass == Pass::Forward) {
-    at::convolution(t[kInput], t[kWeight], std::nullopt, axes(p.stride), axes(p.padding),
+    at::convolution(t[kInput], t[kWeight], t[kBias], axes(p.stride), axes(p.padding),
                     axes(p.dilation), p.transposed, axes(p.output_padding), p.groups);
   } else {
-    at::convolution_backward(t[kOutput], t[kInput], t[kWeight], std::nullopt, axes(p.stride),
-                             axes(p.padding), axes(p.dilation), p.transposed,
-                             axes(p.output_padding), p.groups,
-                             {p.pass == Pass::BackwardData, p.pass == Pass::BackwardFilter, false});
+    at::convolution_backward(
+        t[kOutput], t[kInput], t[kWeight], at::IntArrayRef(p.shape(kBias)), axes(p.stride),
+        axes(p.padding), axes(p.dilation), p.transposed, axes(p.output_padding), p.groups,
+        {p.pass == Pass::BackwardData, p.pass == Pass::BackwardFilter, p.has_bias()});
   }
 }
 

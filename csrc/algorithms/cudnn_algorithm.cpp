@@ -1,6 +1,7 @@
 #include "algorithms/cudnn_algorithm.h"
 
 #include "aten/device.h"
+#include "routes/layouts.h"
 
 namespace convscope {
 namespace {
@@ -17,15 +18,33 @@ class CudnnAlgorithm final : public Algorithm {
   }
 
   at::Tensor run(const Tensors& tensors) const override {
+    const at::Tensor result = convolve(tensors);
+    if (problem_.bias == Bias::Apart) finish_bias_as_pytorch(tensors, problem_.result(), result);
+    return result;
+  }
+
+  const Runner* runner() const override { return runner_.get(); }
+
+ private:
+  at::Tensor operand(const at::Tensor& tensor, Role role) const {
     const at::MemoryFormat format = memory_format(problem_.rank + 2, problem_.channels_last);
+    return tensor.is_contiguous(format) ? aligned(tensor, format, problem_.alignment[role])
+                                        : laid_out(tensor, problem_.channels_last);
+  }
+
+  at::Tensor convolve(const Tensors& tensors) const {
     const at::TensorOptions options = options_of(problem_, tensors);
     Tensors held;
-    Pointers data;
+    Pointers data = {};
     for (Role role : kRoles) {
       held[role] = role == problem_.result()
                        ? uninitialised(result_shape_, options, problem_.channels_last)
-                       : aligned(tensors[role], format, problem_.alignment[role]);
+                       : operand(tensors[role], role);
       data[role] = const_cast<void*>(held[role].const_data_ptr());
+    }
+    if (problem_.bias == Bias::Fused) {
+      held[kBias] = aligned(tensors[kBias], at::MemoryFormat::Contiguous, kFullAlignment);
+      data[kBias] = const_cast<void*>(held[kBias].const_data_ptr());
     }
     // The caching allocator keeps the block for this stream, so it may be freed once queued.
     const at::Tensor workspace = scratch_bytes(runner_->workspace_bytes, options.device());
@@ -33,9 +52,6 @@ class CudnnAlgorithm final : public Algorithm {
     return std::move(held[problem_.result()]);
   }
 
-  const Runner* runner() const override { return runner_.get(); }
-
- private:
   Problem problem_;
   Shape result_shape_;
   std::unique_ptr<Runner> runner_;

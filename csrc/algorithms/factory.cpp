@@ -34,7 +34,7 @@ void Factory::offer_route(const Selector& selector, const Taker& take, const Scr
 
   screen(AlgorithmId().inside(name), route.notes(*seen));
   if (!route.inner) return take(wrap_route(route, problem_, nullptr));
-  Factory(route.inner(*seen), device_, veto_)
+  Factory(inner_problem(route, *seen), device_, veto_)
       .offer(
           inner, [&](auto algorithm) { take(wrap_route(route, problem_, std::move(algorithm))); },
           [&](const AlgorithmId& id, Notes notes) { screen(id.inside(name), notes); });
@@ -92,7 +92,7 @@ std::vector<Candidate> Factory::route_candidates(size_t engines) {
       continue;
     }
     try {
-      Factory(route.inner(*seen), device_, veto_).catalog().visit(Selector(), add);
+      Factory(inner_problem(route, *seen), device_, veto_).catalog().visit(Selector(), add);
     } catch (const Refused& refusal) {
       add(AlgorithmId(), 0);
       found.back().refusal = refusal.what();

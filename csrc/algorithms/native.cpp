@@ -29,7 +29,7 @@ at::Tensor native_cuda_backward(const Problem& p, const Tensors& tensors) {
   const auto wanted = [&](auto results) {
     return data ? std::get<0>(results) : std::get<1>(results);
   };
-  const auto& [input, weight, grad] = tensors;
+  const at::Tensor &input = tensors[kInput], &weight = tensors[kWeight], &grad = tensors[kOutput];
 
   if (!p.transposed && p.groups > 1 && p.groups == p.input[1]) {
     if (flat) {
@@ -70,7 +70,7 @@ at::Tensor run_without_cudnn(const Problem& p, const Tensors& t) {
   };
   if (p.pass == Pass::Forward) {
     return at::compositeexplicitautograd::_convolution(
-        t[kInput], t[kWeight], std::nullopt, axes(p.stride), axes(p.padding), axes(p.dilation),
+        t[kInput], t[kWeight], t[kBias], axes(p.stride), axes(p.padding), axes(p.dilation),
         p.transposed, axes(p.output_padding), p.groups, /*benchmark=*/false, p.deterministic,
         /*cudnn_enabled=*/false, p.allow_tf32);
   }
@@ -101,12 +101,14 @@ class NativeAlgorithm final : public Algorithm {
                 : uninitialised(problem_.shape(result), options, problem_.channels_last && !gpu);
     // The CUDA kernels take contiguous tensors, and some go astray on the odd strides that an axis
     // of size 1 may have, as when a channels-last volume has shrunk to one voxel.
-    for (at::Tensor& tensor : tensors) {
-      if (gpu && tensor.defined()) tensor = packed(tensor, false);
+    for (Role role : kRoles) {
+      if (gpu && tensors[role].defined()) tensors[role] = packed(tensors[role], false);
     }
-    return as_if_new(forward || !gpu ? run_without_cudnn(problem_, tensors)
-                                     : native_cuda_backward(problem_, tensors),
-                     problem_.channels_last);
+    const at::Tensor made = as_if_new(forward || !gpu ? run_without_cudnn(problem_, tensors)
+                                                      : native_cuda_backward(problem_, tensors),
+                                      problem_.channels_last);
+    if (problem_.has_bias() && !forward) finish_bias_as_pytorch(given, result, made);
+    return made;
   }
 
  private:

@@ -10,14 +10,20 @@ Rig::Rig(const Problem& problem, int device)
     : problem_(problem.lifted()), harness_(problem, current_place(device)) {
   const Problem& p = problem_;
   const at::Device where = device < 0 ? at::Device(at::kCPU) : at::Device(at::kCUDA, device);
+  const auto options = at::TensorOptions(scalar_type(p.dtype)).device(where);
   for (Role role : kRoles) {
-    tensors_[role] = at::from_blob(harness_.data()[role], p.shape(role), p.strides(role),
-                                   at::TensorOptions(scalar_type(p.dtype)).device(where));
+    tensors_[role] = at::from_blob(harness_.data()[role], p.shape(role), p.strides(role), options);
   }
+  if (p.has_bias())
+    tensors_[kBias] = at::from_blob(harness_.data()[kBias], p.shape(kBias), options);
+}
+
+const Runner* Rig::whole_runner(const Algorithm& algorithm) const {
+  return problem_.bias == Bias::Apart ? nullptr : algorithm.runner();
 }
 
 Harness::Run Rig::watched(const Algorithm& algorithm) {
-  if (const Runner* runner = algorithm.runner()) {
+  if (const Runner* runner = whole_runner(algorithm)) {
     return harness_.guarded(*runner, current_cudnn_handle());
   }
   return [this, &algorithm, result = at::Tensor()]() mutable -> Harness::Product {
@@ -40,6 +46,7 @@ bool Rig::loses_non_finite(const Algorithm& algorithm) {
 
 Finding Rig::replay(const Algorithm& algorithm, const std::array<std::string_view, 2>& operands) {
   const auto load = [&] {
+    if (problem_.has_bias()) tensors_[kBias].zero_();
     for (size_t i = 0; i < operands.size(); ++i) {
       const at::Tensor& target = tensors_[problem_.operands()[i]];
       if (operands[i].size() != target.nbytes()) {
@@ -68,7 +75,7 @@ Finding Rig::replay(const Algorithm& algorithm, const std::array<std::string_vie
 }
 
 std::function<void()> Rig::launcher(const Algorithm& algorithm) {
-  const Runner* runner = algorithm.runner();
+  const Runner* runner = whole_runner(algorithm);
   if (!runner) return [this, &algorithm] { refusing_on_failure([&] { algorithm.run(tensors_); }); };
   return [runner, handle = current_cudnn_handle(), data = harness_.data(),
           workspace = harness_.workspace(runner->workspace_bytes)] {

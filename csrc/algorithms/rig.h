@@ -18,10 +18,11 @@ class Rig {
   Verdict check(const Algorithm& algorithm);
   bool loses_non_finite(const Algorithm& algorithm);
   Finding replay(const Algorithm& algorithm, const std::array<std::string_view, 2>& operands);
-  // Runs it once on the made-up tensors. cuDNN algorithms allocate nothing when run this way.
+  // Runs it once on the made-up tensors. With no bias, cuDNN algorithms allocate nothing.
   std::function<void()> launcher(const Algorithm& algorithm);
 
  private:
+  const Runner* whole_runner(const Algorithm& algorithm) const;  // if nothing else has to run
   Harness::Run watched(const Algorithm& algorithm);
 
   Problem problem_;  // lifted

@@ -1,5 +1,7 @@
 #include "algorithms/route_algorithm.h"
 
+#include "routes/bias.h"
+
 namespace convscope {
 namespace {
 
@@ -18,7 +20,14 @@ class RouteAlgorithm final : public Algorithm {
     Tensors tensors = given;
     if (transposed_) std::swap(tensors[kInput], tensors[kOutput]);
     tensors[problem_.result()] = at::Tensor();
-    return as_if_new(route_.run(problem_, tensors, inner_.get()), problem_.channels_last);
+    const bool sums = problem_.result() == kWeight;
+    if (sums || !route_.adds_bias) tensors[kBias] = at::Tensor();
+    // First, while the gradient that the last kernel wrote or read may still be in the cache.
+    if (problem_.has_bias() && sums) sum_for_bias(given[kOutput], given[kBias]);
+    at::Tensor result =
+        as_if_new(route_.run(problem_, tensors, inner_.get()), problem_.channels_last);
+    if (problem_.has_bias() && !sums && !route_.adds_bias) add_bias(result, given[kBias]);
+    return result;
   }
 
   int64_t cudnn_workspace_bytes() const override {

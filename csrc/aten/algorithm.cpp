@@ -1,8 +1,22 @@
 #include "aten/algorithm.h"
 
+#include <ATen/native/ConvUtils.h>
+#include <ATen/ops/sum.h>
+
 #include "core/errors.h"
 
 namespace convscope {
+
+void finish_bias_as_pytorch(const Tensors& tensors, Role role, const at::Tensor& result) {
+  at::Tensor bias = tensors[kBias];
+  if (role == kOutput) {
+    result.add_(at::native::reshape_bias(result.dim(), bias));
+    return;
+  }
+  c10::DimVector axes = {0};
+  for (int64_t axis = 2; axis < result.dim(); ++axis) axes.push_back(axis);
+  at::sum_out(bias, tensors[kOutput], axes);
+}
 
 void refusing_on_failure(c10::function_ref<void()> work) {
   try {

@@ -17,7 +17,7 @@ class Algorithm {
   // storage. Throws Refused if cuDNN declines, and whatever ATen throws.
   virtual at::Tensor run(const Tensors& tensors) const = 0;
 
-  // The cuDNN algorithm, if that is all this is.
+  // The cuDNN algorithm, if that is all this is but for PyTorch's kernels for a bias.
   virtual const Runner* runner() const { return nullptr; }
   // What a workspace cap limits. The temporary tensors of routes and native kernels are not in it.
   virtual int64_t cudnn_workspace_bytes() const { return workspace_bytes.value_or(0); }
@@ -26,6 +26,10 @@ class Algorithm {
   Notes notes = 0;
   std::optional<int64_t> workspace_bytes;
 };
+
+// With the kernels that PyTorch runs after cuDNN's: adds the bias to a forward's result, or sums
+// its gradient.
+void finish_bias_as_pytorch(const Tensors& tensors, Role role, const at::Tensor& result);
 
 // Runs `work`, which runs an algorithm, and turns the ways in which that can fail into Refused.
 void refusing_on_failure(c10::function_ref<void()> work);

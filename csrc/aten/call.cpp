@@ -69,21 +69,6 @@ class View {
   bool copied_ = false;
 };
 
-std::optional<DType> dtype_of(const at::Tensor& tensor) {
-  switch (tensor.scalar_type()) {
-    case at::kFloat:
-      return DType::Float32;
-    case at::kHalf:
-      return DType::Float16;
-    case at::kBFloat16:
-      return DType::BFloat16;
-    case at::kDouble:
-      return DType::Float64;
-    default:
-      return std::nullopt;
-  }
-}
-
 bool alike(const at::Tensor& a, const at::Tensor& b) {
   return b.defined() && a.scalar_type() == b.scalar_type() && a.device() == b.device() &&
          b.layout() == at::kStrided;
@@ -187,13 +172,15 @@ std::optional<Call> forward_call(const Arguments& a, const std::optional<at::Ten
                                  const Settings& settings) {
   auto call = describe_call(a, bias, settings);
   if (!call) return call;
+  if (bias && bias->defined()) call->problem.bias = Bias::Apart;
   View input = input_view(a.input), weight = View(a.weight).lift();
   const bool layout = backend_layout(*call, a, input, weight);
   return settle(*call, Pass::Forward, layout, {kInput, input.pack(layout)}, {kWeight, weight});
 }
 
 std::vector<Call> backward_calls(const Arguments& a, const at::Tensor& grad_output,
-                                 const Settings& settings, bool data, bool filter) {
+                                 const Settings& settings, std::array<bool, 3> mask) {
+  const auto [data, filter, bias] = mask;
   auto call = describe_call(a, std::nullopt, settings);
   if (!call || !alike(a.input, grad_output) ||
       grad_output.sizes() != at::IntArrayRef(call->problem.shape(kOutput))) {
@@ -212,6 +199,7 @@ std::vector<Call> backward_calls(const Arguments& a, const at::Tensor& grad_outp
     if (!call->uses_cudnn()) grad.pack(layout);
     grad.take_copied();  // the two passes share that copy
   }
+  if (bias) call->problem.bias = Bias::Apart;
   if (filter)
     calls.push_back(settle(*call, Pass::BackwardFilter, layout, {kInput, input}, {kOutput, grad}));
   return calls;

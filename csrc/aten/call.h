@@ -48,9 +48,9 @@ struct Call {
 // other dtypes, and zero-sized filters or images.
 std::optional<Call> forward_call(const Arguments& arguments, const std::optional<at::Tensor>& bias,
                                  const Settings& settings);
-// The data pass comes first.
+// The data pass comes first. `mask` is PyTorch's: input, weight, bias.
 std::vector<Call> backward_calls(const Arguments& arguments, const at::Tensor& grad_output,
-                                 const Settings& settings, bool data, bool filter);
+                                 const Settings& settings, std::array<bool, 3> mask);
 
 const char* name_of(Backend backend);
 

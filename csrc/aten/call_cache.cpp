@@ -88,12 +88,12 @@ const std::vector<Call>& cached_forward_calls(const Arguments& a,
 }
 
 const std::vector<Call>& cached_backward_calls(const Arguments& a, const at::Tensor& grad_output,
-                                               bool data, bool filter) {
+                                               std::array<bool, 3> mask) {
   const Settings settings = Settings::current();
-  const auto describe = [&] { return backward_calls(a, grad_output, settings, data, filter); };
+  const auto describe = [&] { return backward_calls(a, grad_output, settings, mask); };
   if (!is_cacheable(a, &grad_output)) return held_briefly(describe());
   CallKey key(a, settings);
-  key.add({data, filter});
+  key.add({mask[0], mask[1], mask[2]});
   key.add_tensor(grad_output);
   return remembered(key, describe);
 }

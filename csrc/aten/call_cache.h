@@ -11,7 +11,7 @@ const std::vector<Call>& cached_forward_calls(const Arguments& arguments,
                                               const std::optional<at::Tensor>& bias,
                                               const Settings& settings);
 const std::vector<Call>& cached_backward_calls(const Arguments& arguments,
-                                               const at::Tensor& grad_output, bool data,
-                                               bool filter);
+                                               const at::Tensor& grad_output,
+                                               std::array<bool, 3> mask);
 
 }  // namespace convscope

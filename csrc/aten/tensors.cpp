@@ -21,6 +21,21 @@ at::ScalarType scalar_type(DType dtype) {
   return types[static_cast<size_t>(dtype)];
 }
 
+std::optional<DType> dtype_of(const at::Tensor& tensor) {
+  switch (tensor.scalar_type()) {
+    case at::kFloat:
+      return DType::Float32;
+    case at::kHalf:
+      return DType::Float16;
+    case at::kBFloat16:
+      return DType::BFloat16;
+    case at::kDouble:
+      return DType::Float64;
+    default:
+      return std::nullopt;
+  }
+}
+
 at::TensorOptions options_of(const Problem& problem, const Tensors& tensors) {
   return tensors[problem.operands()[0]].options();
 }

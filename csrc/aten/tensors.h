@@ -9,10 +9,12 @@
 namespace convscope {
 
 // By Role, in the shapes of the lifted problem, with any strides. The result's place is ignored.
-using Tensors = std::array<at::Tensor, 3>;
+// If the problem has a bias, the last is that bias, or a packed tensor to take its gradient.
+using Tensors = std::array<at::Tensor, 4>;
 
 at::MemoryFormat memory_format(int64_t dims, bool channels_last);
 at::ScalarType scalar_type(DType dtype);
+std::optional<DType> dtype_of(const at::Tensor& tensor);
 at::TensorOptions options_of(const Problem& problem, const Tensors& tensors);
 
 // Algorithms take all their uninitialised memory from these three, so that a check can watch it.

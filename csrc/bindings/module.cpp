@@ -10,6 +10,7 @@
 #include "core/graph.h"
 #include "core/policy.h"
 #include "record/tap.h"
+#include "routes/ahead.h"
 #include "seam/blocks.h"
 #include "seam/seam.h"
 
@@ -242,6 +243,7 @@ void bind_functions(py::module_& module) {
       .def("convolutions_outside_seam", convolutions_outside_seam)
       .def("matches_layer", matches_layer, "pattern"_a, "name"_a)
       .def("route_names", route_names)
+      .def("compile_ahead", compile_ahead, "problem"_a, "architecture"_a, WithoutGil())
       .def("policy_doubts", [] { return Policy(Problem(), 0).doubts(); })
       .def("predicted_candidates", predicted_candidates, "problem"_a, "properties"_a,
            "architecture"_a)

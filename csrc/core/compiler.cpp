@@ -8,7 +8,6 @@
 namespace convscope {
 namespace {
 
-constexpr int kFirstNvrtcWithCache = 1209;
 constexpr size_t kMostKernelBytesOnDisk = size_t{256} << 20;
 
 int nvrtc_release() {
@@ -71,11 +70,9 @@ std::string nvrtc_target(int architecture, const std::vector<int>& known) {
 
 std::string compile_kernels(const std::string& source, int architecture) {
   const std::string target = nvrtc_target(architecture, nvrtc_architectures());
-  const int release = nvrtc_release();
-  if (release >= kFirstNvrtcWithCache) return run_nvrtc(source, target);
-
+  // NVRTC's own cache, from 12.9, spares only its last stage.
   const DiskCache cache("kernels", kMostKernelBytesOnDisk);
-  const std::string key = std::to_string(release) + ' ' + target + '\n' + source;
+  const std::string key = std::to_string(nvrtc_release()) + ' ' + target + '\n' + source;
   if (auto kept = cache.find(key)) return *std::move(kept);
   const std::string image = run_nvrtc(source, target);
   cache.keep(key, image);

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 
+#include "core/audit.h"
 #include "core/errors.h"
 #include "core/launcher.h"
 #include "core/operation.h"
@@ -24,6 +25,9 @@ Harness::Harness(const Problem& problem, Place place)
     buffers_[role] = GuardedBuffer(place_, problem.elements(role) * size_of(problem.dtype),
                                    problem.alignment[role]);
   }
+  if (problem.has_bias()) {
+    buffers_[kBias] = GuardedBuffer(place_, problem.elements(kBias) * size_of(problem.dtype));
+  }
   fill(Data::Noise);
 }
 
@@ -31,6 +35,7 @@ Harness::Harness(const Problem& problem, Place place)
 kernels::Pattern Harness::pattern(Data data, Role role) const {
   const Problem& p = problem_;
   const kernels::Bits seed = 3 * static_cast<int>(data) + role + 1;
+  if (role == kBias) return {seed + 8, 0.25, 0.75, false, 0, 0};
   const double terms = terms_per_element(p);
   if (data == Data::Noise) return {seed, 0, std::sqrt(3.0) * std::pow(terms, -0.25), false, 0, 0};
   if (data == Data::Lifelike) {
@@ -53,7 +58,9 @@ kernels::Pattern Harness::pattern(Data data, Role role) const {
 }
 
 void Harness::fill(Data data) {
-  for (Role role : problem_.operands()) {
+  const auto [first, second] = problem_.operands();
+  for (Role role : {first, second, kBias}) {
+    if (!buffers_[role].data()) continue;
     const kernels::Array array{buffers_[role].data(), problem_.elements(role),
                                static_cast<int>(problem_.dtype)};
     const kernels::Pattern values = pattern(data, role);
@@ -68,7 +75,8 @@ void Harness::fill(Data data) {
 }
 
 Pointers Harness::data() const {
-  return {buffers_[kInput].data(), buffers_[kWeight].data(), buffers_[kOutput].data()};
+  return {buffers_[kInput].data(), buffers_[kWeight].data(), buffers_[kOutput].data(),
+          buffers_[kBias].data()};
 }
 
 void* Harness::workspace(size_t bytes) {
@@ -104,6 +112,17 @@ void Harness::with_other_data(const std::function<void()>& work) {
   fill(Data::Noise);
 }
 
+const Reference* Harness::prepare_bias_gradient(Data kind) {
+  if (!problem_.has_bias() || problem_.result() != kWeight || kind == Data::NonFinite)
+    return nullptr;
+  const GuardedBuffer& gradient = buffers_[kBias];
+  gradient.poison(place_, gradient.bytes());
+  const Subject sum =
+      bias_gradient_of({problem_, data(), Layout::packed(problem_)}, gradient.data(), 1);
+  return &bias_references_.try_emplace(kind, sum.problem, sum.data, sum.layout, place_)
+              .first->second;
+}
+
 Verdict Harness::trial(Data kind, const Run& run) {
   Verdict verdict;
   with_other_data([&] {
@@ -112,8 +131,19 @@ Verdict Harness::trial(Data kind, const Run& run) {
     const Reference& reference =
         references_.try_emplace(kind, problem_, data(), Layout::packed(problem_), place_)
             .first->second;
-    const Product product = run();
+    const Reference* const bias_reference = prepare_bias_gradient(kind);
+    Product product = run();
     verdict = reference.judge(product.result);
+    if (bias_reference && verdict.kind == Verdict::Kind::Right) {
+      const GuardedBuffer& gradient = buffers_[kBias];
+      if (Verdict of_bias = bias_reference->judge(gradient.data()); !of_bias.fault.empty()) {
+        verdict = std::move(of_bias);
+        verdict.fault += ", in the bias's gradient";
+      }
+      if (!gradient.guards_hold(place_, gradient.bytes())) {
+        product.trespass = "it wrote outside the bias's gradient";
+      }
+    }
     if (!product.trespass.empty()) {
       verdict = {Verdict::Kind::Trespassed, verdict.error, product.trespass};
     }

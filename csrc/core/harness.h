@@ -15,7 +15,8 @@ class Harness {
     const void* result;    // packed in the problem's layout, and valid until the next run
     std::string trespass;  // which guard bytes it broke, in words; empty if none
   };
-  // Computes the result from data(), into memory that it has first filled with NaN.
+  // Computes the result from data(), into memory that it has first filled with NaN. A bias's
+  // gradient goes into data() itself.
   using Run = std::function<Product()>;
 
   Harness(const Problem& problem, Place place);
@@ -45,12 +46,13 @@ class Harness {
   kernels::Pattern pattern(Data data, Role role) const;
   void fill(Data data);
   Verdict trial(Data data, const Run& run);
+  const Reference* prepare_bias_gradient(Data data);  // null if this trial has none to judge
 
   Problem problem_;
   Place place_;
-  std::array<GuardedBuffer, 3> buffers_;
+  std::array<GuardedBuffer, 4> buffers_;
   GuardedBuffer workspace_;
-  std::map<Data, Reference> references_;
+  std::map<Data, Reference> references_, bias_references_;
 };
 
 }  // namespace convscope

@@ -49,8 +49,8 @@ int current_device() {
 void Kernel::launch(unsigned blocks, unsigned threads, cudaStream_t stream,
                     void** arguments) const {
   static const DriverCall launch_kernel("cuLaunchKernel");
-  launch_kernel(device_, function_, blocks, 1u, 1u, threads, 1u, 1u, 0u, stream, arguments,
-                static_cast<void**>(nullptr));
+  launch_kernel(device_, function_, blocks, 1u, 1u, threads, 1u, 1u, shared_bytes_, stream,
+                arguments, static_cast<void**>(nullptr));
 }
 
 int Kernel::blocks_at_once(int threads) const {

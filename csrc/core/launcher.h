@@ -20,6 +20,11 @@ class Kernel {
     launch(blocks, threads, stream, pointers);
   }
 
+  Kernel with_shared(unsigned bytes) const {
+    Kernel kernel = *this;
+    kernel.shared_bytes_ = bytes;
+    return kernel;
+  }
   int blocks_at_once(int threads) const;  // on the whole device
 
  private:
@@ -27,6 +32,7 @@ class Kernel {
 
   void* function_ = nullptr;
   int device_ = 0;
+  unsigned shared_bytes_ = 0;
 };
 
 // CUDA source, compiled for the current device and loaded for the life of the process.

@@ -240,26 +240,6 @@ std::vector<LegacyResult> legacy_find(cudnnHandle_t handle, const Problem& probl
   return results;
 }
 
-void change_layout(cudnnHandle_t handle, const Problem& problem, Role role, const void* from,
-                   void* to) {
-  // With the spatial axes as one, any rank takes cuDNN's quick four-dimensional path.
-  const Shape shape = problem.shape(role);
-  const auto sizes =
-      narrowed(Shape{shape[0], shape[1], problem.elements(role) / shape[0] / shape[1]});
-  const auto describe = [&](bool channels_last) {
-    auto tensor = create_owned(cudnnCreateTensorDescriptor, cudnnDestroyTensorDescriptor);
-    check(cudnnSetTensor4dDescriptor(tensor.get(),
-                                     channels_last ? CUDNN_TENSOR_NHWC : CUDNN_TENSOR_NCHW,
-                                     data_type(problem.dtype), sizes[0], sizes[1], 1, sizes[2]),
-          "legacy tensor");
-    return tensor;
-  };
-  check(cudnnTransformTensor(
-            handle, scale_factor(problem.dtype, 1), describe(!problem.channels_last).get(), from,
-            scale_factor(problem.dtype, 0), describe(problem.channels_last).get(), to),
-        "changing the layout");
-}
-
 std::unique_ptr<Runner> make_legacy_runner(cudnnHandle_t handle, const Problem& problem,
                                            LegacyChoice choice) {
   return std::make_unique<LegacyRunner>(handle, problem, choice);

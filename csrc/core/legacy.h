@@ -47,8 +47,4 @@ std::vector<LegacyResult> legacy_find(cudnnHandle_t handle, const Problem& probl
 std::unique_ptr<Runner> make_legacy_runner(cudnnHandle_t handle, const Problem& problem,
                                            LegacyChoice choice);
 
-// Copies this role's tensor from the other layout into the problem's.
-void change_layout(cudnnHandle_t handle, const Problem& problem, Role role, const void* from,
-                   void* to);
-
 }  // namespace convscope

@@ -60,7 +60,7 @@ void validate(const Problem& p) {
 
 }  // namespace
 
-const char* name_of(Role role) { return std::array{"input", "weight", "output"}[role]; }
+const char* name_of(Role role) { return std::array{"input", "weight", "output", "bias"}[role]; }
 const char* name_of(Pass pass) { return kPassNames[static_cast<size_t>(pass)]; }
 const char* name_of(DType dtype) { return kDTypeNames[static_cast<size_t>(dtype)]; }
 
@@ -126,6 +126,8 @@ Problem Problem::parse(const std::map<std::string, std::string>& fields) {
       p.deterministic = flag();
     } else if (field == "allow_tf32") {
       p.allow_tf32 = flag();
+    } else if (field == "bias") {
+      p.bias = flag() ? Bias::Apart : Bias::None;
     } else if (field == "layout") {
       p.channels_last = parse_choice<2>(field, text, {"contiguous", "channels_last"});
     } else if (field == "dtype") {
@@ -138,11 +140,13 @@ Problem Problem::parse(const std::map<std::string, std::string>& fields) {
   }
   for (int i = 0; i < 2; ++i) p.alignment[p.operands()[i]] = operand_alignments[i];
   if (p.dtype == DType::Float64) p.channels_last = false;  // as in PyTorch
+  if (p.pass == Pass::BackwardData) p.bias = Bias::None;
   validate(p);
   return p;
 }
 
 Shape Problem::shape(Role role) const {
+  if (role == kBias) return {transposed ? weight[1] * groups : weight[0]};
   if (role == kWeight) return {weight.begin(), weight.begin() + rank + 2};
   Shape sizes(input.begin(), input.begin() + rank + 2);
   if (role == kInput) return sizes;
@@ -172,6 +176,12 @@ std::array<Role, 2> Problem::operands() const {
   return {result() == kInput ? kWeight : kInput, result() == kOutput ? kWeight : kOutput};
 }
 
+Problem Problem::with_bias(Bias other) const {
+  Problem p = *this;
+  p.bias = other;
+  return p;
+}
+
 Problem Problem::lifted() const {
   if (rank != 1) return *this;
   Problem p = *this;
@@ -198,6 +208,7 @@ std::string Problem::describe() const {
   if (groups != 1) text += " g" + std::to_string(groups);
   add(" op", output_padding.data(), 0);
   if (transposed) text += " T";
+  if (has_bias()) text += " +b";
 
   text += std::array{" fp32", " fp16", " bf16", " fp64"}[static_cast<size_t>(dtype)];
   if (channels_last) text += " channels_last";
@@ -228,7 +239,8 @@ Json Problem::to_json() const {
                        {"alignments", Shape{alignment[operands()[0]], alignment[operands()[1]]}},
                        {"deterministic", deterministic != 0},
                        {"allow_tf32", allow_tf32 != 0},
-                       {"pass", name_of(pass)}});
+                       {"pass", name_of(pass)},
+                       {"bias", has_bias()}});
 }
 
 }  // namespace convscope

@@ -16,12 +16,16 @@ namespace convscope {
 enum class Pass : int64_t { Forward, BackwardData, BackwardFilter };
 enum class DType : int64_t { Float32, Float16, BFloat16, Float64 };
 
-// A layer's three tensors. A backward pass reads or writes their gradients in their place.
-enum Role { kInput, kWeight, kOutput };
+// `Fused` puts the bias into cuDNN's graph. Only a route asks for that.
+enum class Bias : int64_t { None, Apart, Fused };
+
+// A layer's tensors. A backward pass reads or writes their gradients in their place. Every problem
+// has the three of kRoles.
+enum Role { kInput, kWeight, kOutput, kBias };
 constexpr std::array<Role, 3> kRoles = {kInput, kWeight, kOutput};
 
 using Shape = std::vector<int64_t>;
-using Pointers = std::array<void*, 3>;  // by Role
+using Pointers = std::array<void*, 4>;  // by Role
 
 // PyTorch tells cuDNN of no alignment beyond this.
 constexpr int64_t kFullAlignment = 32;
@@ -44,6 +48,7 @@ struct Problem {
   int64_t allow_tf32 = true;
   DType dtype = DType::Float32;
   Pass pass = Pass::Forward;
+  Bias bias = Bias::None;  // a forward adds it, and backward_filter makes its gradient too
 
   // From text fields named as in a problem file ("input" -> "8,3,32,32").
   // Throws std::invalid_argument for an unknown field or an impossible convolution.
@@ -58,6 +63,8 @@ struct Problem {
   // cuDNN has no 1-D convolutions: they run as 2-D with height 1.
   Problem lifted() const;
   bool is_depthwise() const { return !transposed && groups > 1 && groups == input[1]; }
+  bool has_bias() const { return bias != Bias::None; }
+  Problem with_bias(Bias other) const;
   bool forbids_tf32() const { return dtype == DType::Float32 && !allow_tf32; }
 
   std::string_view bytes() const { return {reinterpret_cast<const char*>(this), sizeof *this}; }

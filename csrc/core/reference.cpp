@@ -169,7 +169,9 @@ Reference::Reference(const Problem& problem, const Pointers& operands, const Lay
                      Place place)
     : problem_(problem),
       place_(std::move(place)),
-      convolution_(convolution_of(problem, operands, layout)) {
+      convolution_(convolution_of(problem, operands, layout)),
+      bias_{problem.has_bias() && problem.pass == Pass::Forward ? operands[kBias] : nullptr,
+            problem.elements(kBias), static_cast<int>(problem.dtype)} {
   const int64_t affordable = (place_.gpu ? kGpuProducts : kCpuProducts) / convolution_.terms;
   offsets_ = sample_offsets(kernels::result_of(convolution_),
                             std::clamp(affordable, kFewestSamples, kMostSamples));
@@ -188,7 +190,22 @@ std::vector<kernels::Truth> Reference::truths_at(const Offsets& offsets) const {
     std::ranges::transform(offsets, truths.begin(),
                            [&](Index at) { return kernels::add_terms(convolution_, at, 0, 1); });
   }
+  if (bias_.data) add_bias(offsets, truths);
   return truths;
+}
+
+void Reference::add_bias(const Offsets& offsets, std::vector<kernels::Truth>& truths) const {
+  Offsets channels;
+  for (const Index offset : offsets) {
+    Index at[5];
+    kernels::locate(kernels::result_of(convolution_), offset, at);
+    channels.push_back(at[1]);
+  }
+  const std::vector<double> terms = values_at(bias_, channels);
+  for (size_t i = 0; i < truths.size(); ++i) {
+    truths[i].value += terms[i];
+    truths[i].squares += terms[i] * terms[i];
+  }
 }
 
 std::vector<double> Reference::values_at(const kernels::Array& result,

@@ -55,7 +55,8 @@ Verdict weigh(const Precision& precision, const std::vector<Reading>& readings);
 // A float64 convolution, at sampled positions that include borders and corners.
 class Reference {
  public:
-  // Reads the operands, which must hold the same values whenever a result is judged.
+  // Reads the operands and a forward's bias, which must hold the same values whenever a result is
+  // judged.
   Reference(const Problem& problem, const Pointers& operands, const Layout& layout, Place place);
 
   Verdict judge(const void* result) const;
@@ -64,12 +65,14 @@ class Reference {
   using Offsets = std::vector<kernels::Index>;
 
   std::vector<kernels::Truth> truths_at(const Offsets& offsets) const;
+  void add_bias(const Offsets& offsets, std::vector<kernels::Truth>& truths) const;
   std::vector<double> values_at(const kernels::Array& result, const Offsets& offsets) const;
   std::optional<kernels::Index> first_non_finite(const kernels::Array& result) const;
 
   Problem problem_;
   Place place_;
   kernels::Convolution convolution_;
+  kernels::Array bias_;  // with no data, if the result includes none
   Offsets offsets_;
   std::vector<kernels::Truth> truths_;
 };

@@ -27,6 +27,10 @@ Finding audit_of(const Algorithm& algorithm, const Call& call, const Tensors& te
     subject.data[role] = const_cast<void*>(tensors[role].const_data_ptr());
     subject.layout.strides[role] = tensors[role].strides().vec();
   }
+  if (call.problem.has_bias() && call.problem.pass == Pass::Forward) {
+    subject.bias = tensors[kBias].const_data_ptr();
+    subject.bias_stride = tensors[kBias].stride(0);
+  }
   const Place place = current_place(call.device);
   const Audit audit(subject, Audit::Depth::Full, 0, place);
   place.synchronize();

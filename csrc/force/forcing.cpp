@@ -132,8 +132,8 @@ OutcomePtr carry_out(const Decision& decision, const Origin& origin, const Call&
     return outcome;
   }
 
-  for (at::Tensor& tensor : tensors) {
-    if (problem.rank == 1 && tensor.defined()) tensor = tensor.unsqueeze(2);
+  for (Role role : problem.operands()) {
+    if (problem.rank == 1) tensors[role] = tensors[role].unsqueeze(2);
   }
   at::Tensor result;
   CachedPlan plan;

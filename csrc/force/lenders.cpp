@@ -38,12 +38,15 @@ void Lenders::add(const Problem& problem, Lender lender, double reach,
 
 const Lender* Lenders::named_for(const Problem& problem) const {
   const auto found = named_.find(pick_key(problem));
-  return found == named_.end() ? nullptr : found->second.get();
+  if (found != named_.end()) return found->second.get();
+  return problem.has_bias() ? named_for(problem.with_bias(Bias::None)) : nullptr;
 }
 
 const Lender* Lenders::nearest(const Problem& problem, const std::string* layer) const {
   const auto family = families_.find(family_key(problem));
-  if (family == families_.end()) return nullptr;
+  if (family == families_.end()) {
+    return problem.has_bias() ? nearest(problem.with_bias(Bias::None), layer) : nullptr;
+  }
   const Logarithms wanted = logarithms_of(problem);
   const Lender* best = nullptr;
   double least = INFINITY;

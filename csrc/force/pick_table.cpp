@@ -28,12 +28,20 @@ void PickTable::add(const std::string& device, const Problem& problem,
 const Pick* PickTable::find(const std::string& device, const Problem& problem,
                             const std::string* layer) const {
   const auto& entries = devices_.at(device).entries;
-  const auto look_up = [&](const Problem& key) -> const Pick* {
+  const auto entry_at = [&](const Problem& key) {
     const auto found = entries.find(key);
-    if (found == entries.end()) return nullptr;
-    const auto& [for_any_layer, by_layer] = found->second;
-    if (layer && by_layer.contains(*layer)) return &by_layer.at(*layer);
-    return for_any_layer ? &*for_any_layer : nullptr;
+    return found == entries.end() ? nullptr : &found->second;
+  };
+  const auto look_up = [&](const Problem& key) -> const Pick* {
+    const std::array found = {entry_at(key),
+                              key.has_bias() ? entry_at(key.with_bias(Bias::None)) : nullptr};
+    for (const Entry* entry : found) {
+      if (entry && layer && entry->by_layer.contains(*layer)) return &entry->by_layer.at(*layer);
+    }
+    for (const Entry* entry : found) {
+      if (entry && entry->for_any_layer) return &*entry->for_any_layer;
+    }
+    return nullptr;
   };
   const Pick* pick = has_any_batch_ ? look_up(any_batch_key(problem)) : nullptr;
   Problem key = pick_key(problem);

@@ -31,6 +31,7 @@ class PickTable {
 
   // In order: a pick for any batch, the exact problem's, and one for a weight at another address,
   // as when FSDP has made it a view. Each time, the layer's own comes before the problem's.
+  // A call with a bias takes a pick that states none, if there is no other.
   // Null leaves the call to the lenders, and then to the heuristic.
   const Pick* find(const std::string& device, const Problem& problem,
                    const std::string* layer) const;

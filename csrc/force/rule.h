@@ -83,6 +83,7 @@ inline Problem scope_key(Problem problem) {
   problem.alignment = plain.alignment;
   problem.deterministic = plain.deterministic;
   problem.allow_tf32 = plain.allow_tf32;
+  problem.bias = plain.bias;
   return problem;
 }
 

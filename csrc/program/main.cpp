@@ -235,7 +235,10 @@ int main(int argc, char** argv) {
   try {
     const Settings settings = parse_settings({argv + 1, argv + argc});
     if (settings.help) return std::fputs(kUsage, stdout) < 0;
-    return profile(Problem::parse(settings.problem), settings);
+    const Problem problem = Problem::parse(settings.problem);
+    if (problem.has_bias())
+      throw std::invalid_argument("only cuDNN's own part runs here, so no bias");
+    return profile(problem, settings);
   } catch (const std::invalid_argument& error) {
     std::fprintf(stderr, "convscope-bench: %s (see --help)\n", error.what());
     return 2;

@@ -2,19 +2,14 @@
 // there is no matrix product worth the name, and cuDNN and PyTorch run far above the memory floor.
 #include <c10/cuda/CUDAStream.h>
 
-#include <bit>
 #include <mutex>
 
 #include "core/errors.h"
 #include "core/launcher.h"
-#include "routes/direct_plan.h"
 #include "routes/route.h"
+#include "routes/sources.h"
 
 namespace convscope::direct {
-
-constexpr const char* kSource =
-#include "direct_kernels_source.inc"
-    ;
 
 // A CUDA graph may still hold a kernel, so none is ever unloaded.
 constexpr size_t kMostModules = 4096;
@@ -25,23 +20,18 @@ struct Kernels {
   int wave = kWaveOnCpu;  // the blocks that run at once
 };
 
-Kernels compile(const Problem& p, const Plan& plan) {
-  constexpr const char* types[] = {"FLOAT32", "FLOAT16", "BFLOAT16", "FLOAT64"};
-  const auto numbers = std::bit_cast<std::array<int, sizeof plan / sizeof(int)>>(plan);
+Kernels compile(const Problem& p, const Program& program) {
   const bool filter = p.pass == Pass::BackwardFilter;
-  const Module module(c10::str("#define CONVSCOPE_PLAN {", c10::Join(",", numbers), "}\n",
-                               "#define CONVSCOPE_BLOCKS ", resident_blocks(p, plan), "\n",
-                               "#define CONVSCOPE_", types[static_cast<size_t>(p.dtype)], "\n",
-                               filter ? "#define CONVSCOPE_BACKWARD_FILTER\n" : "", kSource));
+  const Module module(direct_source(p, program));
   if (!filter) return {module["convscope_direct_convolve"], module["convscope_direct_pack_filter"]};
   const Kernel main = module["convscope_direct_correlate"];
   return {main, module["convscope_direct_reduce"], main.blocks_at_once(kThreads)};
 }
 
-Kernels kernels_for(const Problem& p, const Plan& plan, int device) {
+Kernels kernels_for(const Problem& p, const Program& program, int device) {
   static std::mutex mutex;
   static auto& known = *new std::unordered_map<std::string, Kernels>;
-  std::string key(reinterpret_cast<const char*>(&plan), sizeof plan);
+  std::string key(reinterpret_cast<const char*>(&program), sizeof program);
   key += {static_cast<char>(device), static_cast<char>(p.dtype), p.pass == Pass::BackwardFilter};
   const std::lock_guard lock(mutex);
   if (const auto found = known.find(key); found != known.end()) return found->second;
@@ -49,16 +39,17 @@ Kernels kernels_for(const Problem& p, const Plan& plan, int device) {
     throw Refused("this process has compiled its limit of " + std::to_string(kMostModules) +
                   " direct kernels");
   }
-  return known[key] = compile(p, plan);
+  return known[key] = compile(p, program);
 }
 
 // One call: the tensors in the kernels' terms, and how many blocks each kernel takes.
 struct Launch {
-  Plan plan;
+  Plan plan;  // with the call's lengths
+  Lengths lengths;
   Kernels kernels;
   int batch;
   bool filter;  // the pass is backward_filter
-  Element *source, *weight, *target;
+  Element *source, *weight, *bias, *target;
 
   int blocks_in_part() const { return plan.all_bands() * (plan.channel_tiles() / plan.lanes); }
   // backward_filter fills the GPU once. The order of its sums is fixed for a GPU model.
@@ -80,16 +71,19 @@ struct Launch {
 
   void on_gpu(cudaStream_t stream, void* scratch) const {
     if (filter) {
-      kernels.main(main_blocks(), kThreads, stream, batch, parts(), source, target, scratch);
+      kernels.main(main_blocks(), kThreads, stream, lengths, batch, parts(), source, target,
+                   scratch);
       kernels.helper(helper_blocks(), kThreads, stream, parts(), scratch, weight);
     } else {
       if (!plan.in_place()) kernels.helper(helper_blocks(), kThreads, stream, weight, scratch);
-      kernels.main(main_blocks(), kThreads, stream, batch, source, weights(scratch), target);
+      kernels.main(main_blocks(), kThreads, stream, lengths, batch, source, weights(scratch), bias,
+                   target);
     }
   }
 
   void on_cpu(Number* scratch) const {
-    std::vector<Number> shared(kLargestBand * kWarp);
+    std::vector<Number> shared(
+        std::max(kLargestBand * kWarp, kThreads / kWarp * plan.warp_stage()));
     const unsigned main = main_blocks() * kThreads, helper = helper_blocks() * kThreads;
     if (filter) {
       for (unsigned i = 0; i < main; ++i) {
@@ -103,11 +97,12 @@ struct Launch {
       for (unsigned i = 0; i < helper && !plan.in_place(); ++i)
         pack_filter(plan, i, weight, scratch);
       for (unsigned i = 0; i < main; ++i)
-        convolve(plan, i, batch, source, weights(scratch), target);
+        convolve(plan, i, batch, source, weights(scratch), bias, target, shared.data());
     }
   }
 };
 
+template <bool kAnySize>
 at::Tensor run(const Problem& p, const Tensors& given, const Algorithm*) {
   const at::TensorOptions asked = options_of(p, given);
   const bool gpu = asked.device().is_cuda();
@@ -116,20 +111,26 @@ at::Tensor run(const Problem& p, const Tensors& given, const Algorithm*) {
   t[p.result()] = empty_for(p, p.result(), options);
   for (Role role : p.operands()) {
     t[role] = aligned(gpu ? given[role] : given[role].to(at::kDouble),
-                      memory_format(p.rank + 2, p.channels_last), kWidestAccess);
+                      memory_format(p.rank + 2, p.channels_last), elements::kWidestAccess);
   }
+  if (given[kBias].defined())
+    t[kBias] = (gpu ? given[kBias] : given[kBias].to(at::kDouble)).contiguous();
   const auto data = [&](Role role) {
-    return static_cast<Element*>(const_cast<void*>(t[role].const_data_ptr()));
+    return static_cast<Element*>(t[role].defined() ? const_cast<void*>(t[role].const_data_ptr())
+                                                   : nullptr);
   };
   const bool upward = p.pass == Pass::BackwardData;
   const int device = options.device().index();
-  const Plan plan = *plan_for(p);
-  const Launch launch{.plan = plan,
-                      .kernels = gpu ? kernels_for(p, plan, device) : Kernels(),
+  const Program program = *program_for(p, kAnySize);
+  const Lengths lengths = lengths_of(p);
+  const Launch launch{.plan = with_lengths(program.plan, lengths, program.free_axes),
+                      .lengths = lengths,
+                      .kernels = gpu ? kernels_for(p, program, device) : Kernels(),
                       .batch = static_cast<int>(p.input[0]),
                       .filter = p.result() == kWeight,
                       .source = data(upward ? kOutput : kInput),
                       .weight = data(kWeight),
+                      .bias = data(kBias),
                       .target = data(upward ? kInput : kOutput)};
   const size_t number_bytes = std::max(options.dtype().itemsize(), sizeof(float));
   const at::Tensor scratch = scratch_bytes(launch.scratch_size() * number_bytes, options.device());
@@ -141,13 +142,26 @@ at::Tensor run(const Problem& p, const Tensors& given, const Algorithm*) {
   return t[p.result()];
 }
 
+constexpr const char* kNeeds =
+    "few channels in a group (in times out at most 128, or 1,024 with 4 or fewer on one side), and "
+    "strides of 8 or less with no wide dilation";
+
 const bool registered =
     register_route({.name = "direct",
-                    .needs = "few channels in a group (in times out at most 128), and strides of 4 "
-                             "or less with no wide dilation",
+                    .needs = kNeeds,
+                    .adds_bias = true,
                     .notes = [](const Problem&) { return kRuntimeCompiled; },
-                    .applies = [](const Problem& p) { return plan_for(p).has_value(); },
+                    .applies = [](const Problem& p) { return program_for(p, false).has_value(); },
                     .inner = nullptr,
-                    .run = run});
+                    .run = run<false>});
+
+// Compiled once for a layer, whatever its batch and sides.
+const bool registered_any_size =
+    register_route({.name = "direct_any_size",
+                    .needs = kNeeds,
+                    .adds_bias = true,
+                    .applies = [](const Problem& p) { return program_for(p, true).has_value(); },
+                    .inner = nullptr,
+                    .run = run<true>});
 
 }  // namespace convscope::direct

@@ -1,23 +1,16 @@
 // The direct route's kernels. Each thread keeps a tile of sums in registers.
 //
-// This file is compiled twice, so it includes nothing. NVRTC is given the plan as a constant, and
-// unrolls every loop over a tile or a band. The host compiler makes a slow float64 version that
-// reads the plan as it goes, so that the same index arithmetic is tested with no GPU.
+// NVRTC is given the plan as a constant, and unrolls every loop over a tile or a band. The host
+// compiler makes a slow float64 version that reads the plan as it goes.
 #pragma once
 
-#ifdef __CUDACC_RTC__
-#define CONVSCOPE_INLINE __device__ __forceinline__
-#define CONVSCOPE_UNROLLED _Pragma("unroll")
-#define CONVSCOPE_ROLLED _Pragma("unroll 1")
-#else
-#define CONVSCOPE_INLINE inline
-#define CONVSCOPE_UNROLLED
-#define CONVSCOPE_ROLLED
+#ifndef __CUDACC_RTC__
+#include "routes/element_kernels.h"
 #endif
 
 namespace convscope::direct {
 
-using Offset = long long;
+using elements::Element, elements::Number, elements::Offset, elements::Run, elements::half_of;
 
 constexpr int kThreads = 128, kWarp = 32;
 // What one thread holds: values for a tile, for a band of taps, and for a stretch of one row.
@@ -82,6 +75,7 @@ struct Plan {
   int channels_last;
   int width;                   // adjacent target channels in a tile
   int source_run, target_run;  // adjacent columns in one access
+  int staged;                  // a warp's tiles are stored together, through shared memory
   int lanes;                   // in backward_filter, the tiles side by side in one block
 
   CONVSCOPE_INLINE constexpr bool depthwise() const { return sources == 1 && targets == 1; }
@@ -95,6 +89,11 @@ struct Plan {
   CONVSCOPE_INLINE constexpr int weights() const { return channels() * sources * taps(); }
   CONVSCOPE_INLINE constexpr int band_size() const { return rows.band * columns.band * width; }
   CONVSCOPE_INLINE constexpr int tile_size() const { return rows.tile * columns.tile * width; }
+  // The gap puts neighbouring tiles into different banks.
+  CONVSCOPE_INLINE constexpr int staged_tile() const {
+    return columns.tile + (sizeof(Element) == 2 ? 2 : 1);
+  }
+  CONVSCOPE_INLINE constexpr int warp_stage() const { return kWarp * staged_tile() * width; }
   CONVSCOPE_INLINE constexpr Offset tiles_in_sample() const {
     return Offset(layers.target) * rows.tiles() * columns.tiles();
   }
@@ -135,52 +134,21 @@ struct Plan {
   }
 };
 
-// Sums are Numbers, and tensors hold Elements.
-#if !defined(__CUDACC_RTC__) || defined(CONVSCOPE_FLOAT64)
-using Number = double;
-#else
-using Number = float;
-#endif
+// What a kernel for any size is told at its launch, and the others know.
+struct Lengths {
+  int source[3], target[3];
+};
 
-#if defined(CONVSCOPE_FLOAT16) || defined(CONVSCOPE_BFLOAT16)
-// One of the two values in a word.
-CONVSCOPE_INLINE float half_of(unsigned word, int which) {
-#ifdef CONVSCOPE_FLOAT16
-  float value;
-  asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(static_cast<unsigned short>(word >> 16 * which)));
-  return value;
-#else
-  return __uint_as_float(which ? word & 0xffff0000 : word << 16);
-#endif
+CONVSCOPE_INLINE Plan with_lengths(Plan p, const Lengths& lengths, int rank) {
+  const auto set = [&](Axis& axis, int i) {
+    axis.source = lengths.source[i];
+    axis.target = lengths.target[i];
+  };
+  if (rank > 2) set(p.layers, 0);
+  if (rank > 1) set(p.rows, 1);
+  if (rank > 0) set(p.columns, 2);
+  return p;
 }
-
-struct Element {
-  Element() = default;
-  CONVSCOPE_INLINE Element(float value) {
-#ifdef CONVSCOPE_FLOAT16
-    asm("cvt.rn.f16.f32 %0, %1;" : "=h"(bits) : "f"(value));
-#elif __CUDA_ARCH__ >= 800
-    asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(bits) : "f"(value));
-#else
-    const unsigned wide = __float_as_uint(value);
-    bits = value == value ? (wide + 0x7fff + (wide >> 16 & 1)) >> 16 : 0x7fff;
-#endif
-  }
-  CONVSCOPE_INLINE operator float() const { return half_of(bits, 0); }
-
-  unsigned short bits;
-};
-#else
-using Element = Number;
-CONVSCOPE_INLINE float half_of(unsigned, int) { return 0; }  // named below, and never called
-#endif
-
-constexpr int kWidestAccess = 16;  // bytes
-
-template <class T, int N>
-struct alignas(N * sizeof(T) < kWidestAccess ? N * sizeof(T) : kWidestAccess) Run {
-  T items[N];
-};
 
 // These move `count` adjacent values, a power of two up to N, in as few accesses as they can.
 template <int N = 8, class T>
@@ -339,9 +307,42 @@ CONVSCOPE_INLINE void pack_filter(const Plan& p, unsigned at, const Element* fil
   if (at < unsigned(p.weights())) packed[at] = filter[p.unpacked(at)];
 }
 
+// Rows that start anywhere cannot be stored in runs, and single values a tile apart would each
+// cost a memory transaction. So the tiles of a warp that keeps to one row change hands first.
+CONVSCOPE_INLINE void store_by_warp(const Plan& p, const Tile& tile, int lane, const Number* sums,
+                                    Element* stage, Element* target) {
+  const int length = p.columns.tile, pitch = p.staged_tile();
+  CONVSCOPE_UNROLLED for (int c = 0; c < p.width; ++c) {
+    CONVSCOPE_UNROLLED for (int i = 0; i < length; ++i) {
+      stage[(c * kWarp + lane) * pitch + i] = sums[i * p.width + c];
+    }
+  }
+  const Strides s = p.target_strides();
+  const int first = (tile.column - lane) * length;
+  Element* const row = target + (tile.sample * s.sample + tile.channel * (p.width * s.channel) +
+                                 tile.layer * s.layer + tile.row * s.row + first);
+  const auto store = [&](unsigned turn) {
+    CONVSCOPE_UNROLLED for (int i = 0; i < length; ++i) {
+      const unsigned at = i * kWarp + turn;
+      if (first + int(at) >= p.columns.target) break;
+      CONVSCOPE_UNROLLED for (int c = 0; c < p.width; ++c) {
+        row[c * s.channel + at] = stage[(c * kWarp + at / length) * pitch + at % length];
+      }
+    }
+  };
+#ifdef __CUDACC_RTC__
+  __syncwarp();
+  store(lane);
+#else
+  for (int turn = 0; lane == kWarp - 1 && turn < kWarp; ++turn) store(turn);
+#endif
+}
+
 // Forward and backward_data: a thread for each tile of the result.
 CONVSCOPE_INLINE void convolve(const Plan& p, unsigned index, int batch, const Element* source,
-                               const void* filter, Element* target) {
+                               const void* filter, const Element* bias, Element* target,
+                               Element* stage) {
+  const int lane = index % kWarp, warp = index % kThreads / kWarp;
   Tile tile;
   if (p.channels_last) tile.channel = take(index, p.channel_tiles());
   tile.column = take(index, p.columns.tiles());
@@ -351,7 +352,11 @@ CONVSCOPE_INLINE void convolve(const Plan& p, unsigned index, int batch, const E
   tile.sample = index;
   if (tile.sample >= batch) return;
 
-  Number sums[kLargestTile] = {};
+  Number sums[kLargestTile];
+  CONVSCOPE_UNROLLED for (int c = 0; c < p.width; ++c) {
+    const Number start = bias ? Number(bias[tile.channel * p.width + c]) : 0;
+    CONVSCOPE_UNROLLED for (int slot = c; slot < p.tile_size(); slot += p.width) sums[slot] = start;
+  }
   CONVSCOPE_ROLLED for (int next = 0; next < p.all_bands(); ++next) {
     const Band band(p, next);
     Number weights[kLargestBand];
@@ -365,6 +370,9 @@ CONVSCOPE_INLINE void convolve(const Plan& p, unsigned index, int batch, const E
     });
     each_product(p, source, tile, band,
                  [&](int sum, int weight, Number value) { sums[sum] += value * weights[weight]; });
+  }
+  if (p.staged && tile.column >= lane && tile.column - lane + kWarp <= p.columns.tiles()) {
+    return store_by_warp(p, tile, lane, sums, stage + warp * p.warp_stage(), target);
   }
   each_run(p, tile, [&](Offset at, int count, bool exists, int slot, int step) {
     if (exists) write(target + at, count, sums + slot, step);
@@ -429,12 +437,13 @@ CONVSCOPE_INLINE void finish(const Plan& p, unsigned block, int thread, int part
 
 #ifdef CONVSCOPE_BACKWARD_FILTER
 
-CONVSCOPE_KERNEL convscope_direct_correlate(int batch, int parts,
+CONVSCOPE_KERNEL convscope_direct_correlate(Lengths lengths, int batch, int parts,
                                             const Element* __restrict__ source,
                                             const Element* __restrict__ target, Number* partial) {
   constexpr Plan p = CONVSCOPE_PLAN;
   __shared__ Number shared[p.band_size() * p.lanes];
-  correlate(p, blockIdx.x, threadIdx.x, batch, parts, source, target, partial, shared);
+  correlate(with_lengths(p, lengths, CONVSCOPE_FREE_AXES), blockIdx.x, threadIdx.x, batch, parts,
+            source, target, partial, shared);
 }
 
 CONVSCOPE_KERNEL convscope_direct_reduce(int parts, const Number* __restrict__ partial,
@@ -451,11 +460,15 @@ CONVSCOPE_KERNEL convscope_direct_pack_filter(const Element* filter, Number* pac
   pack_filter(p, blockIdx.x * kThreads + threadIdx.x, filter, packed);
 }
 
-CONVSCOPE_KERNEL convscope_direct_convolve(int batch, const Element* __restrict__ source,
+CONVSCOPE_KERNEL convscope_direct_convolve(Lengths lengths, int batch,
+                                           const Element* __restrict__ source,
                                            const void* __restrict__ filter,
+                                           const Element* __restrict__ bias,
                                            Element* __restrict__ target) {
   constexpr Plan p = CONVSCOPE_PLAN;
-  convolve(p, blockIdx.x * kThreads + threadIdx.x, batch, source, filter, target);
+  __shared__ Element stage[p.staged ? kThreads / kWarp * p.warp_stage() : 1];
+  convolve(with_lengths(p, lengths, CONVSCOPE_FREE_AXES), blockIdx.x * kThreads + threadIdx.x,
+           batch, source, filter, bias, target, stage);
 }
 
 #endif

@@ -1,46 +1,57 @@
-// cuDNN in the other layout.
-#include "aten/device.h"
-#include "aten/versions.h"
-#include "core/legacy.h"
+// cuDNN in the other layout. Tensor cores want channels-last, and cuDNN's own way there is slow.
+#include "routes/layouts.h"
 #include "routes/route.h"
 
 namespace convscope::relayout {
 
-// Below this, the launch is all that a copy costs.
-constexpr int64_t kLargeTensor = 1 << 16;
+// Bytes of a pixel's channels. cuDNN pads any others in a pass of its own.
+constexpr int64_t kPixelMultiple = 16;
 
-Problem flipped(Problem p) {
-  p.channels_last = !p.channels_last;
-  return p;
+Problem flipped(const Problem& p) {
+  Problem q = p;
+  q.channels_last = !p.channels_last;
+  return q;
 }
 
-// cuDNN transposes in tiles, which is quicker than ATen's general copy.
-at::Tensor into_layout_of(const Problem& p, Role role, const at::Tensor& tensor) {
-  const auto is_in = [&](bool layout) {
-    return tensor.is_contiguous(memory_format(tensor.dim(), layout));
-  };
-  if (!tensor.is_cuda() || !current_switches().cudnn_enabled || is_in(p.channels_last) ||
-      !is_in(!p.channels_last) || tensor.numel() < kLargeTensor || tensor.numel() > INT_MAX ||
-      alignment_of(tensor.const_data_ptr()) < kFullAlignment) {
-    return packed(tensor, p.channels_last);
+Problem padded(const Problem& p) {
+  const int64_t multiple = kPixelMultiple / size_of(p.dtype);
+  Problem q = flipped(p);
+  for (int64_t* channels : {&q.input[1], &q.weight[0], &q.weight[1]}) {
+    *channels = (*channels + multiple - 1) / multiple * multiple;
   }
-  at::Tensor result = empty_for(p, role, tensor.options());
-  change_layout(current_cudnn_handle(), p, role, tensor.const_data_ptr(),
-                result.mutable_data_ptr());
-  return result;
+  return q;
 }
 
-at::Tensor run(const Problem& p, const Tensors& t, const Algorithm* inner) {
-  Tensors moved;
-  for (Role role : p.operands()) moved[role] = into_layout_of(flipped(p), role, t[role]);
-  return into_layout_of(p, p.result(), inner->run(moved));
+template <Problem (*inner)(const Problem&)>
+at::Tensor run(const Problem& p, const Tensors& t, const Algorithm* algorithm) {
+  const Problem q = inner(p);
+  const at::Tensor result = [&] {  // the copies are freed before the result is copied
+    Tensors moved;
+    for (Role role : p.operands()) moved[role] = laid_out(t[role], q.channels_last, q.shape(role));
+    return algorithm->run(moved);
+  }();
+  return laid_out(result, p.channels_last, p.shape(p.result()), t[kBias]);
 }
 
 const bool registered =
     register_route({.name = "relayout",
                     .needs = "a type other than float64, which cuDNN takes in one layout only",
+                    .adds_bias = true,
                     .applies = [](const Problem& p) { return p.dtype != DType::Float64; },
                     .inner = flipped,
-                    .run = run});
+                    .run = run<flipped>});
+
+// The zeros meet only zeros, or end in channels that are dropped, so no NaN spreads.
+const bool registered_padded = register_route(
+    {.name = "pad_channels",
+     .needs = "a contiguous layer of one group, not float64, whose channels do not fill 16 bytes",
+     .adds_bias = true,
+     .applies =
+         [](const Problem& p) {
+           return p.dtype != DType::Float64 && !p.channels_last && p.groups == 1 &&
+                  padded(p).weight != p.weight;
+         },
+     .inner = padded,
+     .run = run<padded>});
 
 }  // namespace convscope::relayout

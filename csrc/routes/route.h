@@ -14,13 +14,20 @@ namespace convscope {
 struct Route {
   std::string name;
   std::string needs;  // completes "this route needs ..."
+  // To its result, from the fourth tensor. Otherwise it is given none, and our kernels follow it.
+  bool adds_bias = false;
   std::function<Notes(const Problem&)> notes = [](const Problem&) { return Notes{0}; };
   std::function<bool(const Problem&)> applies;
   // The convolution that it hands on, if any. That one's algorithm is tuned like any other.
+  // It is asked about the problem without its bias.
   std::function<Problem(const Problem&)> inner;
   // Returns a new tensor of the result's shape and type, with any strides.
   std::function<at::Tensor(const Problem&, const Tensors&, const Algorithm* inner)> run;
 };
+
+inline Problem inner_problem(const Route& route, const Problem& problem) {
+  return route.inner(problem.with_bias(Bias::None));
+}
 
 inline std::map<std::string, Route>& all_routes() {
   static auto* const routes = new std::map<std::string, Route>;

@@ -13,6 +13,7 @@
 #include "aten/silence.h"
 #include "aten/versions.h"
 #include "record/tap.h"
+#include "routes/layouts.h"
 #include "seam/displaced.h"
 #include "seam/visit.h"
 
@@ -105,10 +106,9 @@ at::Tensor forward_kernel(const at::Tensor& input, const at::Tensor& weight,
     visit.count_unrecordable(input);
     return output;
   }
-  output = visit.try_forced(calls.front(), input, weight, {});
+  output = visit.try_forced(calls.front(), {input, weight, {}, bias.value_or(at::Tensor())});
   if (output.defined()) {
     warn_if_bypassed(displaced_forward[cuda], "_convolution");
-    if (bias && bias->defined()) output.add_(at::native::reshape_bias(output.dim(), *bias));
   } else {
     visit.run_stock(calls, [&] { output = stock(); });
   }
@@ -116,6 +116,25 @@ at::Tensor forward_kernel(const at::Tensor& input, const at::Tensor& weight,
     visit.check({{input, weight, {}}, {{{}, {}, output}}, bias.value_or(at::Tensor()), {}});
   }
   return output;
+}
+
+// The gradients that rules have made, by Role. Takes them out of the mask.
+Tensors force_gradients(Visit& visit, const std::vector<Call>& calls, Tensors operands,
+                        std::array<bool, 3>& mask) {
+  std::optional<SharedConversion> shared;
+  if (calls.size() == 2) shared.emplace(operands[kOutput]);
+  Tensors forced;
+  for (const Call& call : calls) {
+    const Role role = call.problem.result();  // its place in the mask too
+    if (call.problem.has_bias())
+      operands[kBias] = operands[kWeight].new_empty(call.problem.shape(kBias));
+    forced[role] = visit.try_forced(call, operands);
+    if (!forced[role].defined()) continue;
+    mask[role] = false;
+    if (call.problem.has_bias()) mask[2] = false;
+    forced[kBias] = operands[kBias];
+  }
+  return forced;
 }
 
 Gradients backward_kernel(const at::Tensor& grad_output, const at::Tensor& input,
@@ -145,38 +164,28 @@ Gradients backward_kernel(const at::Tensor& grad_output, const at::Tensor& input
   const UnobservedCall inside;
   const Arguments arguments{input,    weight,     stride,         padding,
                             dilation, transposed, output_padding, groups};
-  const std::vector<Call>& calls = cached_backward_calls(arguments, grad_output, mask[0], mask[1]);
+  const std::vector<Call>& calls = cached_backward_calls(arguments, grad_output, mask);
   Visit visit(*blocks, origin, at::globalContext().benchmarkCuDNN(), {.in_backward = true});
 
-  // Both passes read the gradient, so bring it into their layout once.
-  at::Tensor grad = grad_output;
-  if (origin.rules && calls.size() == 2 && calls[0].problem.rank > 1 && calls[0].uses_cudnn() &&
-      calls[0].problem.channels_last == calls[1].problem.channels_last) {
-    grad = grad.contiguous(memory_format(grad.dim(), calls[0].problem.channels_last));
-  }
   Tensors forced;
-  for (const Call& call : calls) {
-    const Role role = call.problem.result();  // its place in the mask too
-    forced[role] = visit.try_forced(call, input, weight, grad);
-    mask[role] = !forced[role].defined();
-  }
+  if (origin.rules) forced = force_gradients(visit, calls, {input, weight, grad_output}, mask);
 
   Gradients gradients;
   const bool any_forced = forced[kInput].defined() || forced[kWeight].defined();
   if (any_forced) warn_if_bypassed(displaced_backward[cuda], "convolution_backward");
   if (any_forced && !mask[0] && !mask[1]) {
-    if (mask[2]) {
+    if (mask[2]) {  // the filter is frozen
       c10::DimVector axes = {0};
       for (int64_t axis = 2; axis < grad_output.dim(); ++axis) axes.push_back(axis);
       std::get<2>(gradients) = grad_output.sum(axes);
     }
   } else {
-    visit.run_stock(
-        any_forced ? cached_backward_calls(arguments, grad_output, mask[0], mask[1]) : calls,
-        [&] { gradients = stock(); });
+    visit.run_stock(any_forced ? cached_backward_calls(arguments, grad_output, mask) : calls,
+                    [&] { gradients = stock(); });
   }
   if (forced[kInput].defined()) std::get<0>(gradients) = std::move(forced[kInput]);
   if (forced[kWeight].defined()) std::get<1>(gradients) = std::move(forced[kWeight]);
+  if (forced[kBias].defined()) std::get<2>(gradients) = std::move(forced[kBias]);
   if (visit.has_checks()) {
     const auto& [of_input, of_weight, of_bias] = gradients;
     visit.check({{input, weight, grad_output}, {of_input, of_weight, {}}, {}, of_bias});

@@ -62,13 +62,12 @@ Visit::Visit(const OpenBlocks& blocks, const Origin& origin, bool benchmark, con
   }
 }
 
-at::Tensor Visit::try_forced(const Call& call, const at::Tensor& input, const at::Tensor& weight,
-                             const at::Tensor& grad_output) {
+at::Tensor Visit::try_forced(const Call& call, const Tensors& operands) {
   at::Tensor result;
   const auto attempt = [&](bool may_borrow) -> std::shared_ptr<const Outcome> {
     const auto decision = decide(origin_, call, may_borrow);
     if (!decision) return nullptr;
-    Tensors tensors = {input, weight, grad_output};
+    Tensors tensors = operands;
     auto outcome = carry_out(*decision, origin_, call, tensors, label_);
     result = std::move(tensors[call.problem.result()]);
     return outcome;

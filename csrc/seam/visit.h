@@ -18,8 +18,7 @@ class Visit {
   Visit(const OpenBlocks& blocks, const Origin& origin, bool benchmark, const StepClue& clue);
 
   // Undefined if PyTorch is to run this pass.
-  at::Tensor try_forced(const Call& call, const at::Tensor& input, const at::Tensor& weight,
-                        const at::Tensor& grad_output);
+  at::Tensor try_forced(const Call& call, const Tensors& operands);
   // Runs PyTorch's own call, which covers these passes, and records what it picked.
   void run_stock(const std::vector<Call>& calls, c10::function_ref<void()> stock);
   void count_unrecordable(const at::Tensor& input);

@@ -2,16 +2,16 @@
 #include "core/compiler.h"
 
 #include <elf.h>
-#include <nvrtc.h>
 
-#include <bit>
 #include <filesystem>
 #include <fstream>
 
 #include "core/audit.h"
 #include "core/errors.h"
 #include "expect.h"
-#include "routes/direct_plan.h"
+#include "routes/bias_kernels.h"
+#include "routes/sources.h"
+#include "routes/transpose_kernels.h"
 
 using namespace convscope;
 
@@ -20,9 +20,6 @@ namespace {
 constexpr const char* kTinyKernel = "extern \"C\" __global__ void tiny(int* p) { *p = 7; }";
 constexpr const char* kCoreSource =
 #include "kernels_source.inc"
-    ;
-constexpr const char* kDirectSource =
-#include "direct_kernels_source.inc"
     ;
 
 std::filesystem::path use_new_cache(const char* name) {
@@ -77,17 +74,51 @@ TEST(nvrtc_compiles_for_gpus_that_it_does_not_know) {
 TEST(our_own_kernels_compile_with_this_nvrtc) {
   use_new_cache("own");
   EXPECT(compile_kernels(kCoreSource, 121).find("convscope_reference") != std::string::npos);
-  const auto plan = direct::plan_for(
-      Problem::parse({{"input", "2,8,6,6"}, {"weight", "8,1,1,3"}, {"groups", "8"}}));
-  std::string head = "#define CONVSCOPE_BLOCKS 2\n#define CONVSCOPE_PLAN {";
-  for (int number : std::bit_cast<std::array<int, sizeof *plan / sizeof(int)>>(*plan)) {
-    head += std::to_string(number) + ',';
+  for (const auto& [pass, dtype, gpu] :
+       {std::tuple{"forward", "float16", 80}, {"backward_filter", "bfloat16", 990}}) {
+    const Problem p = Problem::parse({{"input", "2,8,1,2001"},
+                                      {"weight", "8,1,1,3"},
+                                      {"groups", "8"},
+                                      {"pass", pass},
+                                      {"dtype", dtype}});
+    for (const bool any_size : {false, true}) {
+      const std::string source = direct_source(p, *direct::program_for(p, any_size));
+      EXPECT(compile_kernels(source, gpu).find("convscope_direct_") != std::string::npos, pass);
+    }
   }
-  for (const auto& [variant, gpu] :
-       {std::pair{"FLOAT16", 80}, {"BFLOAT16\n#define CONVSCOPE_BACKWARD_FILTER", 990}}) {
-    const std::string source = head + "}\n#define CONVSCOPE_" + variant + '\n' + kDirectSource;
-    EXPECT(compile_kernels(source, gpu).find("convscope_direct_") != std::string::npos, variant);
+}
+
+TEST(the_layout_and_bias_kernels_compile_and_lay_their_arguments_out_as_the_host_does) {
+  use_new_cache("layouts");
+  using namespace elements;
+  std::string sizes;
+  for (const auto& [name, size] : {std::pair{"Transpose", sizeof(Transpose)},
+                                   {"AddBias", sizeof(AddBias)},
+                                   {"SumPlanes", sizeof(SumPlanes)},
+                                   {"SumColumns", sizeof(SumColumns)},
+                                   {"FinishSums", sizeof(FinishSums)}}) {
+    sizes += "static_assert(sizeof(convscope::elements::" + std::string(name) +
+             ") == " + std::to_string(size) + ");";
   }
+  for (const auto& [dtype, gpu] : {std::pair{DType::Float16, 90},
+                                   {DType::BFloat16, 75},
+                                   {DType::Float32, 80},
+                                   {DType::Float64, 990}}) {
+    const std::string image = compile_kernels(layout_and_bias_source(dtype) + sizes, gpu);
+    for (const char* name : {Transpose::kName, AddBias::kName, SumPlanes::kName, SumColumns::kName,
+                             FinishSums::kName}) {
+      EXPECT(image.find(name) != image.npos, name);
+    }
+  }
+}
+
+TEST(a_kernel_for_any_size_has_one_source) {
+  const auto source_for = [](const char* input, bool any_size) {
+    const Problem p = Problem::parse({{"input", input}, {"weight", "8,1,3,3"}, {"groups", "8"}});
+    return direct_source(p, *direct::program_for(p, any_size));
+  };
+  EXPECT(source_for("1,8,20,31", true) == source_for("5,8,300,64", true));
+  EXPECT(source_for("1,8,20,31", false) != source_for("5,8,300,64", false));
 }
 
 TEST(the_audits_kernels_compile_and_lay_their_arguments_out_as_the_host_does) {
@@ -105,13 +136,9 @@ TEST(the_audits_kernels_compile_and_lay_their_arguments_out_as_the_host_does) {
   }
 }
 
-TEST(kernels_are_kept_on_disk_only_where_nvrtc_keeps_none) {
+TEST(kernels_are_kept_on_disk) {
   const auto folder = use_new_cache("kept");
   const std::string image = compile_kernels(kTinyKernel, 90);
-  int major = 0, minor = 0;
-  nvrtcVersion(&major, &minor);
-  EXPECT(exists(folder) == (major == 12 && minor < 9));
-  if (!exists(folder)) return;
   // Compiling again would put a new file in its place.
   const auto file = std::filesystem::directory_iterator(folder)->path();
   const auto first = scratch_folder + "/first";

@@ -23,18 +23,23 @@ from helpers import (
 )
 
 ROUTES = [
+    "bias",
     "crop",
     "direct",
+    "direct_any_size",
     "fft",
     "fold_batch",
     "fold_width",
+    "fused_bias",
     "matmul",
+    "pad_channels",
     "relayout",
     "space_to_depth",
 ]
 ROUTES += [f"split_{axis}_{count}" for axis in ("batch", "space") for count in (2, 32, 8)]
-EVERY_ID = ["native", *(f"route:{name}" for name in ROUTES)]
-SHARES = {"route:direct": 4}  # it compiles for each shape, which is slow in one process
+# The two for a bias serve only some passes, and are in test_bias.py.
+EVERY_ID = ["native", *(f"route:{name}" for name in ROUTES if "bias" not in name)]
+SHARES = {"route:direct": 4, "route:direct_any_size": 4}  # compiling is slow in one process
 
 
 def applies(route, problem):
@@ -113,9 +118,7 @@ def results_and_reach(problem, device, rng):
 @pytest.mark.parametrize("route", EVERY_ID)
 def test_a_nan_reaches_as_far_as_the_filter_or_the_route_admits_more(device, route):
     rng, spread, algorithm = random.Random(0), 0, on_native(route)
-    for problem in problems_for(
-        route, device, 6 if route == "route:direct" or "split" in route else 25
-    ):
+    for problem in problems_for(route, device, 6 if "direct" in route or "split" in route else 25):
         run, reach = results_and_reach(problem, device, rng)
         # cuDNN's own FFT and Winograd spread it too, which is no doing of a route's.
         with convscope.record() as recording, convscope.force(algorithm, check=False):

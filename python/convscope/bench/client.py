@@ -13,7 +13,7 @@ import sys
 import tempfile
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 import msgspec
 
@@ -22,6 +22,7 @@ from convscope.bench.protocol import Failed, ShortOfMemory, decode, encode
 from convscope.errors import Error, InputError
 from convscope.native import build, extension, recipe
 from convscope.values.environment import Environment
+from convscope.values.problem import Problem, as_text_fields
 from convscope.values.words import Status
 
 COMMAND = own_python.command("convscope.bench.server")
@@ -194,6 +195,12 @@ class Worker:
             if reply.short_of_memory
             else Failed(reply.status, reply.detail)
         )
+
+    def prepare(self, problems: Iterable[Problem]) -> None:
+        """Only saves time, so the searches that follow are left to meet any failure."""
+        if self.device != CPU and self.is_ready():
+            with contextlib.suppress(Failed):
+                self.exchange(wire.Prepare(tuple(map(as_text_fields, problems))), RELEASE_SECONDS)
 
     def release(self) -> None:
         if self._is_exclusive and not self.borrowers:  # kept warm, it would lock the job out

@@ -89,8 +89,9 @@ def batch_variance(
         )
         return y.view(BITS[y.element_size()])
 
-    # PyTorch's own kernels may add the bias into their sums. After any other, it is added alone.
-    for bias in (None, own_bias) if algorithm == NATIVE else (None,):
+    # A pick that states no bias also serves calls that have one. PyTorch's own kernels may then
+    # add it into their sums in a way that depends on the batch.
+    for bias in (own_bias,) if p.bias else (None, own_bias) if algorithm == NATIVE else (None,):
         batch = top
         try:
             with _held(algorithm):

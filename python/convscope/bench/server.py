@@ -15,6 +15,7 @@ import threading
 import time
 import traceback
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 
 import msgspec
 import torch
@@ -33,6 +34,8 @@ NO_GPU = (
     "try `convscope list --gpu h200`, or run `convscope doctor`."
 )
 MOST_MEMORY_KEPT = 256 * 2**20
+# Half the cores are left alone, since a call's host time is being measured.
+COMPILERS = min(len(os.sched_getaffinity(0)) // 2, 8)
 
 MakeBench = Callable[[Problem, int, Flags, Environment], Bench]
 
@@ -43,6 +46,7 @@ class Server:
         self._make_bench = make_bench
         self._environment = Environment()
         self._bench: Bench | None = None
+        self._compilers: ThreadPoolExecutor | None = None
         self._setup: tuple[dict[str, str], Flags] | None = None
 
     def _greet(self) -> wire.Greeting:
@@ -67,7 +71,18 @@ class Server:
         properties = torch.cuda.get_device_properties(self._device)
         return properties.name, str(properties.uuid)
 
+    def _prepare(self, request: wire.Prepare) -> None:
+        if self._device < 0 or not COMPILERS:
+            return
+        major, minor = torch.cuda.get_device_capability(self._device)
+        self._compilers = self._compilers or ThreadPoolExecutor(COMPILERS)
+        for problem in map(extension.module.Problem, request.problems):
+            self._compilers.submit(extension.module.compile_ahead, problem, 10 * major + minor)
+
     def _release(self) -> None:
+        if self._compilers:
+            self._compilers.shutdown(wait=False, cancel_futures=True)
+            self._compilers = None
         self._setup = self._bench = None
         if torch.cuda.memory_reserved() > MOST_MEMORY_KEPT:
             torch.cuda.empty_cache()
@@ -89,6 +104,8 @@ class Server:
         try:
             if isinstance(request, wire.Ask):
                 result = self._ask(request)
+            elif isinstance(request, wire.Prepare):
+                self._prepare(request)
             elif isinstance(request, wire.Hello):
                 result = self._greet()
             else:

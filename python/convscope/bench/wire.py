@@ -31,6 +31,12 @@ class Release(Frozen, frozen=True, tag=True):
     """Frees the tensors."""
 
 
+class Prepare(Frozen, frozen=True, tag=True):
+    """Starts compiling these problems' kernels, in this order, on cores that are to spare."""
+
+    problems: tuple[dict[str, str], ...]
+
+
 class Ask(Frozen, frozen=True, tag=True):
     """A call of one of Bench's methods."""
 
@@ -58,7 +64,7 @@ class Breakdown(Frozen, frozen=True, tag=True):
     message: str
 
 
-Request = Hello | Release | Ask
+Request = Hello | Release | Prepare | Ask
 Reply = Answer | Failure | Breakdown
 
 

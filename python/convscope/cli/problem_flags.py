@@ -28,6 +28,9 @@ class ProblemFlags:
     groups: str | None = None
     transposed: Annotated[bool, Option("--transposed")] = False
     output_padding: str | None = None
+    bias: Annotated[
+        bool, Option("--bias", help="Add one, or in backward_filter make its gradient too.")
+    ] = False
     dtype: Annotated[
         str | None, Option(help="float32 (default), float16, bfloat16 or float64.")
     ] = None

@@ -17,7 +17,7 @@ from convscope.values.ids import AlgorithmId
 from convscope.values.kernel_names import short_name
 from convscope.values.layer_names import plain_name
 from convscope.values.picks import in_any_batch
-from convscope.values.problem import SHORT, Problem, canonical, describe_setting, describe_shape
+from convscope.values.problem import SHORT, Problem, describe_setting, describe_shape, site_problem
 from convscope.values.recording import Convolution, Recording
 from convscope.values.table import Result, Table
 from convscope.values.units import show_us
@@ -170,7 +170,7 @@ def _sides(result: Recording | Comparison, chooser: str) -> dict[Site, Side]:
         rows: dict[Site, list[Convolution]] = {}
         for row in result:
             layer = row.layer and plain_name(row.layer)
-            rows.setdefault((layer, canonical(row.problem)), []).append(row)
+            rows.setdefault((layer, site_problem(row.problem)), []).append(row)
         return {site: _recorded_side(own) for site, own in rows.items()}
     sides: dict[Site, Side] = {}
     for compared in result:
@@ -187,7 +187,7 @@ def _sides(result: Recording | Comparison, chooser: str) -> dict[Site, Side]:
         )
         layers: list[str | None] = [*compared.layers] or [None]
         for layer in layers:
-            sides[layer and plain_name(layer), canonical(compared.problem)] = side
+            sides[layer and plain_name(layer), site_problem(compared.problem)] = side
     return sides
 
 

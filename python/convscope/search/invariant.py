@@ -39,6 +39,8 @@ def batches_to_try(problem: Problem, asked: int | None) -> tuple[int, ...]:
 class InvariantTuner(Tuner):
     """The same search, in which a candidate that is about to win faces one more test."""
 
+    tries_every_engine = True  # those in the lead may all fail the test
+
     def __init__(self, *arguments: Any, **keywords: Any) -> None:
         super().__init__(*arguments, **keywords)
         self._batches = batches_to_try(self.listed.problem, self.options.max_batch)
@@ -48,9 +50,6 @@ class InvariantTuner(Tuner):
         # cuDNN would compile it again for each batch size, here and in the job.
         compiled = Note.RUNTIME_COMPILED in candidate.notes and candidate.id.innermost.is_cudnn
         return super()._permitted(candidate) and not compiled
-
-    def _worth_a_plan(self, candidate: Candidate, place: int) -> bool:
-        return True  # those in the lead may all fail the test
 
     def _is_sound(self, candidate: Candidate) -> bool:
         if not super()._is_sound(candidate) or not self._permitted(candidate):

@@ -6,27 +6,20 @@ import contextlib
 import copy
 import math
 import time
-from collections.abc import Iterable, Iterator
-from itertools import chain, islice
+from collections.abc import Iterable
 
 from convscope.bench.protocol import LONGEST_RUN_US, Bench, Failed, OutOfTime
+from convscope.search.challengers import LAYOUT_ROUTE_ENGINES, Challengers
 from convscope.search.efforts import Options
-from convscope.search.listing import CUDNN, ROUTE_ENGINES, list_on
-from convscope.search.order import is_promising
+from convscope.search.listing import CUDNN, list_on
 from convscope.search.search import Search, beats, nearest_the_lead, time_of
 from convscope.values.candidates import Candidate, Candidates
-from convscope.values.ids import DIRECT, HEURISTIC, NATIVE, AlgorithmId, Selector
+from convscope.values.ids import HEURISTIC, NATIVE, AlgorithmId, Selector
 from convscope.values.picks import Pick
-from convscope.values.problem import is_depthwise
 from convscope.values.problem_files import Job
 from convscope.values.provenance import KERNELS_VERSION
 from convscope.values.words import Note, Status
 
-# An engine this near the lead gets other knobs tried, down to the effort's knob depth.
-NEAR_LEAD = 1.3
-# On a depthwise problem cuDNN's general engines take up to seconds a run. Where the direct route is
-# this far ahead of PyTorch's pick, only the first few, which are made for such problems, are tried.
-DIRECT_LEAD, DEPTHWISE_DEPTH = 1.25, 3
 # A route is a finalist if it costs under this many times the best engine. That is generous, since a
 # probe's host time is noisy.
 ROUTE_FINALIST_FACTOR, MOST_ROUTE_FINALISTS = 1.3, 3
@@ -35,7 +28,6 @@ FINAL_ROUNDS, FINAL_SAMPLES = 3, 3
 SURE_LEAD = 1.08
 CONFIRMING_ROUNDS, CONFIRMING_SAMPLES = 4, 5
 VALUES_PER_KNOB = 24
-INDEX_LIMIT = 2**31
 REASONS_GIVEN = 3
 
 
@@ -44,10 +36,12 @@ class NoPick(Exception):
 
 
 class Tuner:
+    tries_every_engine = False
+
     @classmethod
     def on(cls, bench: Bench, job: Job, options: Options) -> Tuner:
         """Raises Failed."""
-        engines = ROUTE_ENGINES if options.routes else 0
+        engines = LAYOUT_ROUTE_ENGINES if options.routes else 0
         listed = list_on(bench, legacy=options.effort.legacy, route_engines=engines)
         running = next((name for name, _ in job.algorithms().most_common(1)), None)
         search = Search(bench, options.max_workspace)
@@ -118,40 +112,6 @@ class Tuner:
         return self.search.verify(candidate) and (
             Note.LOSES not in candidate.notes or self._job_loses_non_finite()
         )
-
-    def _worth_a_plan(self, candidate: Candidate, place: int) -> bool:
-        ranked = self.search.ranked(cudnn=True)
-        if Note.RUNTIME_COMPILED in candidate.notes:
-            return place <= self.effort.compiled_depth or not ranked
-        if not ranked or min(place, candidate.ranks.get("B", place)) <= self.effort.full_depth:
-            return True
-        if set(candidate.ranks) == {"fallback"}:
-            return False
-        kin = [c for c in ranked if c.id.without_knobs == candidate.id.without_knobs]
-        return not kin or (
-            place <= self.effort.knob_depth and time_of(kin[0]) <= NEAR_LEAD * time_of(ranked[0])
-        )
-
-    def _engines(self) -> Iterator[Candidate]:
-        """In PyTorch's order. Each is judged by the times of those before it."""
-        engines = [c for c in self.listed if c.id.is_cudnn and self._permitted(c)]
-        for place, candidate in enumerate(engines, 1):
-            if candidate.status == Status.LISTED and self._worth_a_plan(candidate, place):
-                yield candidate
-
-    def _routes(self) -> Iterator[Candidate]:
-        """And `native`."""
-        problem = self.listed.problem
-        huge = max(map(math.prod, (problem.input, problem.output))) >= INDEX_LIMIT
-        # Splitting adds copies and launches, so it pays only where the whole does not fit.
-        splits = self.effort.splits or huge or self.options.max_workspace is not None
-        for candidate in self.listed if self.options.routes else ():
-            if candidate.id.is_cudnn or candidate.status != Status.LISTED:
-                continue
-            if (candidate.id.route or "").startswith("split") and not splits:
-                continue
-            if self._permitted(candidate) and is_promising(candidate, self.search):
-                yield candidate
 
     def _search_knobs(self) -> None:
         try:
@@ -229,26 +189,6 @@ class Tuner:
             return baseline
         return winner if winner.status == Status.OK else None
 
-    def _direct_is_far_ahead(self, baseline: Candidate) -> bool:
-        depthwise = is_depthwise(self.listed.problem)
-        if self.effort.every_kind or not depthwise or all(c.id != DIRECT for c in self._routes()):
-            return False
-        direct = self._try(DIRECT)
-        return (
-            direct is not None
-            and DIRECT_LEAD * self.cost(direct) <= self.cost(baseline)
-            and self._is_sound(direct)
-        )
-
-    def _challengers(self) -> Iterator[Candidate]:
-        if self.baseline is None or self.baseline.status != Status.OK:
-            # Where cuDNN's first choice fails, its others tend to be slow too.
-            return chain(self._routes(), self._engines())
-        if not self._direct_is_far_ahead(self.baseline):
-            return chain(self._engines(), self._routes())
-        engines = islice(self._engines(), DEPTHWISE_DEPTH if self.listed.backend == CUDNN else 0)
-        return chain(engines, (c for c in self._routes() if Note.FFT in c.notes and not c.id.inner))
-
     def _why_none(self) -> str:
         reasons = [
             f"{c.id or 'the heuristic pick'} {c.status}: {c.detail}"
@@ -268,8 +208,12 @@ class Tuner:
         baseline = self.time_baseline()
         if baseline and not self._held and time_of(baseline) < LONGEST_RUN_US:
             self._secure(baseline)
-        for candidate in self._challengers():
-            self._try(candidate.id)
+        judges = self._permitted, self.cost, self._is_sound
+        challengers = Challengers(
+            self.search, self.listed, self.options, *judges, self.tries_every_engine
+        )
+        for algorithm in challengers.after(baseline):
+            self._try(algorithm)
         if self.effort.knob_engines:
             self._search_knobs()
 

@@ -63,7 +63,8 @@ def command_for(launch: Launch) -> list[str]:
     if index == client.CPU:
         raise InputError("The standalone program runs on a GPU only.")
     arguments = ["--iterations", str(launch.iterations), "--device", str(index)]
-    for name, text in as_text_fields(runnable(launch.problem)).items():
+    # The program runs cuDNN's own kernels. Those for a bias show with --kernels.
+    for name, text in as_text_fields(runnable(launch.problem).replace(bias=None)).items():
         arguments += [f"--{name.replace('_', '-')}", text]
     if launch.algorithm is not None:
         arguments += ["--algorithm", _algorithm_argument(launch.algorithm)]

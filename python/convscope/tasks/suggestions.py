@@ -45,9 +45,7 @@ def _shaped(costs: Sequence[Cost]) -> list[tuple[Cost, Problem]]:
 
 
 def _above_floor(cost: Cost) -> float:
-    """Without the bias, which is the same under every algorithm."""
-    own = (cost.time_us or 0) - cost.kinds.get(KernelKind.BIAS, 0)
-    return max(own - (cost.floor.time_us if cost.floor else 0), 0)
+    return max((cost.time_us or 0) - (cost.floor.time_us if cost.floor else 0), 0)
 
 
 def _conversion(costs: Sequence[Cost]) -> str:
@@ -118,7 +116,9 @@ def _for_the_kernels(costs: Sequence[Cost], commands: Commands) -> Iterator[Sugg
     ]
     # In that layout, cuDNN takes over from PyTorch's own depthwise kernels.
     layout_us = sum(
-        _above_floor(cost) if problem.groups > 1 else cost.kinds.get(KernelKind.LAYOUT, 0)
+        max(_above_floor(cost) - cost.kinds.get(KernelKind.BIAS, 0), 0)
+        if problem.groups > 1
+        else cost.kinds.get(KernelKind.LAYOUT, 0)
         for cost, problem in eager
         if problem.layout == "contiguous" and len(problem.input) > 3
     )

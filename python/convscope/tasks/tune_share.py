@@ -98,8 +98,9 @@ class Share:
 
     def is_finished(self, job: Job) -> bool:
         options = self._options_for(job)
-        held = self._earlier.get(in_any_batch(job.problem))
-        if held and held.batches and not options.batch_invariant:
+        alike = (job.problem, job.problem.replace(bias=False))
+        held = (self._earlier.get(in_any_batch(problem)) for problem in alike)
+        if not options.batch_invariant and any(pick and pick.batches for pick in held):
             self._note_once(OVERRULED)
             return True
         if not self._has_pick(job, options):
@@ -226,6 +227,8 @@ class Share:
     def tune(self, tasks: list[Task]) -> None:
         """Under a budget, what the quick searches leave goes back to those that were cut short."""
         try:
+            if self.options.routes:
+                self.worker.prepare(a.job.problem for task in tasks for a in task.attempts)
             if self.deadline < math.inf and len(tasks) > 1:
                 self._weigh(tasks)
             wanting, untuned = self._round(_by_stake(tasks))

@@ -9,6 +9,7 @@ from convscope.values.recording import Convolution
 
 SWITCHES = {
     "transposed": "--transposed",
+    "bias": "--bias",
     "deterministic": "--deterministic",
     "allow_tf32": "--no-tf32",
 }
@@ -19,7 +20,7 @@ def problem_flags(problem: Problem) -> list[str]:
     """As the `convscope` command takes them, without those that have their default."""
     flags = []
     for name, text in as_text_fields(problem).items():
-        if name in ("input", "weight") or set(text.split(",")) != {DEFAULTS[name]}:
+        if name in ("input", "weight") or set(text.split(",")) != {DEFAULTS.get(name)}:
             flags += [SWITCHES[name]] if name in SWITCHES else [f"--{name.replace('_', '-')}", text]
     return flags
 

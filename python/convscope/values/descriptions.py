@@ -50,6 +50,10 @@ LEGACY = {
 }
 ROUTES = {
     "relayout": "in the other layout",
+    "pad_channels": "in channels-last, with channels padded",
+    "bias": "convscope's bias kernels",
+    "fused_bias": "the bias fused by cuDNN",
+    "direct_any_size": "convscope's direct kernel for any size",
     "matmul": "one cuBLAS matrix product",
     "direct": "convscope's direct kernel",
     "fft": "FFT, by cuFFT",

@@ -22,7 +22,7 @@ def family_of(problem: Problem) -> Hashable:
     return (
         (p.weight, p.stride, p.padding, p.dilation, p.groups, p.transposed, p.output_padding),
         (p.dtype, p.layout, p.alignment, p.deterministic, p.allow_tf32 or p.dtype != "float32"),
-        p.pass_,
+        (p.pass_, bool(p.bias)),
     )
 
 

@@ -17,6 +17,7 @@ LEGACY_NAMES = (
     "IMPLICIT_PRECOMP_GEMM",
     "GEMM",
     "DIRECT",
+    "DIRECT_ANY_SIZE",
     "FFT",
     "FFT_TILING",
     "WINOGRAD",
@@ -104,6 +105,7 @@ def _without_knobs(algorithm: AlgorithmId) -> AlgorithmId:
 
 NATIVE = AlgorithmId("native")
 DIRECT = AlgorithmId("route:direct")
+DIRECT_ANY_SIZE = AlgorithmId("route:direct_any_size")
 
 
 class Selector(str):

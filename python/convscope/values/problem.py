@@ -7,7 +7,7 @@ import math
 import operator
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 from convscope.errors import InputError
@@ -93,7 +93,7 @@ def _collapsed(numbers: Sequence[int]) -> str:
     return str(numbers[0]) if len(set(numbers)) == 1 else _joined(numbers)
 
 
-@dataclass(frozen=True, init=False)
+@dataclass(frozen=True, init=False, eq=False)
 class Problem:
     """One pass of one convolution. `input` and `weight` are shapes, as torch has them.
 
@@ -105,6 +105,8 @@ class Problem:
     deterministic, allow_tf32: their defaults are constants, not torch's current flags.
     pass_: forward, backward_data or backward_filter.
     name, note: free text, which does not count in equality.
+    bias: whether a forward adds one, or backward_filter also makes its gradient. None leaves it
+        unsaid: such a problem runs without one, and equals both. backward_data always has None.
     """
 
     input: tuple[int, ...]
@@ -121,8 +123,9 @@ class Problem:
     deterministic: bool
     allow_tf32: bool
     pass_: str
-    name: str = field(compare=False)
-    note: str = field(compare=False)
+    name: str
+    note: str
+    bias: bool | None
 
     def __init__(
         self,
@@ -142,6 +145,7 @@ class Problem:
         pass_: str = "forward",
         name: str = "",
         note: str = "",
+        bias: bool | None = None,
     ) -> None:
         input, weight = whole_numbers("input", input, 0), whole_numbers("weight", weight, 1)
         rank = len(weight) - 2
@@ -169,6 +173,7 @@ class Problem:
             raise InputError(
                 f"alignment must be a power of two, at least {ELEMENT_BYTES[dtype]} for {dtype}."
             )
+        pass_, bias = choice("pass", pass_, PASSES), None if bias is None else _flag("bias", bias)
         pair = tuple(min(value, FULL_ALIGNMENT) for value in pair)
         self.__dict__.update(
             input=input,
@@ -184,11 +189,21 @@ class Problem:
             alignment=pair[0] if pair[0] == pair[1] else pair,
             deterministic=_flag("deterministic", deterministic),
             allow_tf32=_flag("allow_tf32", allow_tf32),
-            pass_=choice("pass", pass_, PASSES),
+            pass_=pass_,
             name=str(name),
             note=str(note),
+            bias=None if pass_ == "backward_data" else bias,
         )
         self._check_geometry()
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, Problem):
+            return NotImplemented
+        same_bias = self.bias == other.bias or None in (self.bias, other.bias)
+        return same_bias and _identity(self) == _identity(other)
+
+    def __hash__(self) -> int:
+        return hash(_identity(self))
 
     def _check_geometry(self) -> None:
         if 0 in self.input[1:]:
@@ -241,7 +256,7 @@ class Problem:
         data = {
             key.rstrip("_"): list(value) if isinstance(value, tuple) else value
             for key, value in self.__dict__.items()
-            if value != ""
+            if value not in ("", None)
         }
         if isinstance(self.alignment, tuple):  # `alignment` is always one number in JSON
             data.update(alignment=min(self.alignment), alignments=list(self.alignment))
@@ -268,6 +283,7 @@ class Problem:
 
 
 FIELDS = tuple(item.name for item in dataclasses.fields(Problem))
+_identity = operator.attrgetter(*(name for name in FIELDS if name not in ("name", "note", "bias")))
 
 
 def field_name(key: object) -> str:
@@ -276,10 +292,20 @@ def field_name(key: object) -> str:
 
 
 def canonical(problem: Problem) -> Problem:
-    """The same for problems that differ only in a flag that means nothing to them."""
+    """The same for problems that differ only in a flag that means nothing to them.
+
+    An unsaid bias becomes none, so that the results can be keys.
+    """
+    if problem.bias is None and problem.pass_ != "backward_data":
+        problem = problem.replace(bias=False)
     if problem.allow_tf32 or problem.dtype == "float32":
         return problem
     return problem.replace(allow_tf32=True)
+
+
+def site_problem(problem: Problem) -> Problem:
+    """For matching one file's rows with another's, which may not say whether there is a bias."""
+    return canonical(problem).replace(bias=None)
 
 
 def as_text_fields(problem: Problem) -> dict[str, str]:
@@ -289,7 +315,7 @@ def as_text_fields(problem: Problem) -> dict[str, str]:
         if isinstance(value, tuple)
         else str(value).lower()
         for key, value in problem.__dict__.items()
-        if key not in ("name", "note")
+        if key not in ("name", "note") and (key != "bias" or value)
     }
 
 
@@ -307,6 +333,8 @@ def describe_shape(problem: Problem) -> str:
             parts.append(letter + _collapsed(values))
     if problem.transposed:
         parts.append("T")
+    if problem.bias:
+        parts.append("+b")
     return " ".join(parts)
 
 

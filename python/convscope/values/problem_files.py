@@ -128,7 +128,7 @@ def _columns_to_read(columns: list[str], deepbench: bool, path: files.PathLike) 
         known = known - {"input", "weight"} | DEEPBENCH_COLUMNS | DEEPBENCH_OPTIONAL
     # An unknown column may be a misspelling, unless every field has one, as in our own CSV output.
     unknown = sorted(set(named) - known - IGNORED_COLUMNS)
-    if unknown and not set(FIELDS) - TEXT_COLUMNS <= set(named):
+    if unknown and not set(FIELDS) - TEXT_COLUMNS - {"bias"} <= set(named):
         listed = ", ".join(sorted(name.rstrip("_") for name in known - {"alignments"}))
         raise InputError(f"{path} has an unknown column {unknown[0]!r}. Known are: {listed}.")
     return known

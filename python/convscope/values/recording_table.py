@@ -21,7 +21,9 @@ from convscope.values.table import Table
 from convscope.values.units import commonest, show_bytes, show_duration, show_share, show_us
 from convscope.values.words import Verdict
 
-SHAPE_KEY = "Shapes: input >output channels, k kernel, s stride, p padding, d dilation, g groups."
+SHAPE_KEY = (
+    "Shapes: input >output channels, k kernel, s stride, p pad, d dilation, g groups, +b bias."
+)
 FOLD_KEY = "A layer's many sizes are folded into one row, with their range. JSON and CSV have each."
 TIME_KEY = "us is the measured GPU time of one call, and share the part of all convolution time."
 

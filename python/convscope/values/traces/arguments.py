@@ -68,6 +68,7 @@ class Signature:
     weight: tuple[int, ...] = ()
     geometry: Problem | None = None  # forward, contiguous and with default flags
     passes: tuple[str, ...] = ()  # known with the geometry
+    bias: bool = False  # it is added, or its gradient is made
     flags: Flags | None = None
     input_last: bool = False  # its strides suggest channels-last
     weight_last: bool = False
@@ -87,6 +88,7 @@ class Signature:
             last = self.input_last
         return self.geometry.replace(
             pass_=pass_,
+            bias=self.bias,
             layout="channels_last" if last else "contiguous",
             deterministic=flags.deterministic,
             allow_tf32=flags.allow_tf32,
@@ -130,7 +132,8 @@ def signature_of(operator: str, arguments: Arguments) -> Signature:
         )
     except InputError as error:
         return Signature(backward, input, weight, lacks=f"are no valid problem: {str(error)[:-1]}")
-    wanted = zip((DATA, FILTER), _truths(values.get("mask", "")), strict=False)
+    mask = _truths(values.get("mask", ""))
+    wanted = zip((DATA, FILTER), mask, strict=False)
     flags = {name: _truths(values[name])[0] for name in Flags._fields if name in values}
     strides = dict(zip(names, arguments.strides, strict=False))
     return Signature(
@@ -139,6 +142,7 @@ def signature_of(operator: str, arguments: Arguments) -> Signature:
         weight,
         geometry,
         passes=tuple(pass_ for pass_, on in wanted if on) if backward else ("forward",),
+        bias=any(mask[2:]) if backward else bool(dims.get("bias")),
         flags=Flags(**flags) if flags else None,
         input_last=suggests_channels_last(input, strides.get("input", ())),
         weight_last=suggests_channels_last(weight, strides.get("weight", ())),

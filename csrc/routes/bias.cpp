@@ -1,0 +1,75 @@
+#include "routes/bias.h"
+
+#include <numeric>
+
+#include "routes/bias_kernels.h"
+#include "routes/layouts.h"
+#include "routes/phased.h"
+
+namespace convscope {
+namespace {
+
+using elements::kBlockThreads;
+using elements::kWidestAccess;
+
+// Enough to fill a large GPU. They are constants, so that a sum has the same order on every GPU.
+constexpr int64_t kPlaneBlocks = 2048, kColumnBlocks = 512;
+// Wider blocks would leave more partial sums than the last kernel reads in a moment.
+constexpr int64_t kMostBlockVectors = 32;
+
+int64_t plane_of(const at::Tensor& tensor) {
+  return tensor.is_contiguous() ? tensor.numel() / tensor.size(0) / tensor.size(1) : 1;
+}
+
+// Each returns the partial sums.
+
+at::Tensor sum_planes(const at::Tensor& t) {
+  const int64_t lanes = kWidestAccess / t.itemsize(), channels = t.size(1), plane = plane_of(t);
+  const bool whole = plane % lanes == 0 && alignment_of(t.const_data_ptr()) >= kWidestAccess;
+  const int64_t vectors = pieces_of(plane + (whole ? 0 : lanes - 1), lanes);
+  const int64_t parts =
+      std::min(pieces_of(kPlaneBlocks, channels),
+               pieces_of(t.size(0) * vectors, kBlockThreads * elements::kVectorsInFlight));
+  const at::Tensor partial = scratch_bytes(parts * channels * number_bytes(t), t.device());
+  launch_phased(elements::SumPlanes{t.const_data_ptr(), partial.data_ptr(), t.size(0), plane,
+                                    vectors, unsigned(channels), unsigned(parts)},
+                parts * channels, kBlockThreads * number_bytes(t), t);
+  return partial;
+}
+
+at::Tensor sum_columns(const at::Tensor& t) {
+  const int64_t lanes = kWidestAccess / t.itemsize(), pitch = std::lcm(t.size(1), lanes);
+  const int64_t row_vectors = pitch / lanes, in_row = pieces_of(row_vectors, kMostBlockVectors);
+  const int64_t block_vectors = pieces_of(row_vectors, in_row);
+  const int64_t rows = kBlockThreads / block_vectors * elements::kVectorsInFlight;
+  const int64_t parts =
+      std::min(pieces_of(kColumnBlocks, in_row), pieces_of(t.numel(), rows * pitch));
+  const at::Tensor partial = scratch_bytes(parts * pitch * number_bytes(t), t.device());
+  launch_phased(
+      elements::SumColumns{t.const_data_ptr(), partial.data_ptr(), t.numel(), unsigned(row_vectors),
+                           unsigned(block_vectors), unsigned(in_row), unsigned(parts)},
+      parts * in_row, kBlockThreads * lanes * number_bytes(t), t);
+  return partial;
+}
+
+}  // namespace
+
+void add_bias(const at::Tensor& tensor, const at::Tensor& bias) {
+  const at::Tensor terms = aligned(bias, at::MemoryFormat::Contiguous, kWidestAccess);
+  const int64_t block_bytes = elements::AddBias::kVectorsHeld * kBlockThreads * kWidestAccess;
+  launch_phased(elements::AddBias{tensor.data_ptr(), terms.const_data_ptr(), tensor.numel(),
+                                  plane_of(tensor), unsigned(tensor.size(1))},
+                pieces_of(tensor.nbytes(), block_bytes), 0, tensor);
+}
+
+void sum_for_bias(const at::Tensor& gradient, const at::Tensor& result) {
+  const bool planes = gradient.is_contiguous() && plane_of(gradient) > 1;
+  const bool channels_last = gradient.stride(1) == 1;
+  const at::Tensor t = planes ? gradient : laid_out(gradient, channels_last);
+  const at::Tensor partial = plane_of(t) > 1 ? sum_planes(t) : sum_columns(t);
+  const unsigned channels = t.size(1), terms = partial.nbytes() / number_bytes(t) / channels;
+  launch_phased(elements::FinishSums{partial.const_data_ptr(), result.data_ptr(), channels, terms},
+                channels, kBlockThreads * number_bytes(t), t);
+}
+
+}  // namespace convscope

@@ -1,0 +1,227 @@
+// Adds a bias, and sums its gradient, in either layout. Sizes are arguments.
+//
+// A tensor is seen as (outer, channels, plane): channels-last is a plane of one element. The order
+// of every sum follows from the shape and the address alone.
+#pragma once
+
+#ifndef __CUDACC_RTC__
+#include "routes/element_kernels.h"
+#endif
+
+namespace convscope::elements {
+
+// In place. Both tensors start on a vector.
+struct AddBias {
+  static constexpr int kPhases = 1, kVectorsHeld = 4;
+  static constexpr const char* kName = "convscope_add_bias";
+
+  void* data;
+  const void* bias;
+  Offset count, plane;
+  unsigned channels;
+
+  template <class T>
+  CONVSCOPE_INLINE void step(int, unsigned block, int thread, void*) const {
+    constexpr int lanes = kLanes<T>, most = kVectorsHeld * kBlockThreads * lanes;
+    const Offset first = Offset(block) * most;
+    const int length = least<Offset>(count - first, most);
+    T* const start = static_cast<T*>(data) + first;
+    const T* const biases = static_cast<const T*>(bias);
+    Vector<T> held[kVectorsHeld];
+    CONVSCOPE_UNROLLED for (int i = 0; i < kVectorsHeld; ++i) {
+      const int at = (i * kBlockThreads + thread) * lanes;
+      if (at < length) held[i] = vector_at(start + at);
+    }
+    // Within a block, a long plane may as well be a shorter one that ends at the same place.
+    const Offset planes = first / plane;
+    const unsigned span = least<Offset>(plane, 1 << 30), first_channel = planes % channels;
+    const unsigned done = span - least<Offset>((planes + 1) * plane - first, span);
+
+    CONVSCOPE_UNROLLED for (int i = 0; i < kVectorsHeld; ++i) {
+      const int at = (i * kBlockThreads + thread) * lanes;
+      if (at >= length) break;
+      unsigned channel = (first_channel + (done + at) / span) % channels;
+      unsigned place = (done + at) % span;
+      T* const values = held[i].items;
+      const auto add = [&](int k, T term) { values[k] = T(Number(values[k]) + Number(term)); };
+      if (place + lanes <= span) {
+        const T term = biases[channel];
+        CONVSCOPE_UNROLLED for (int k = 0; k < lanes; ++k) add(k, term);
+      } else if (span == 1 && channels % lanes == 0) {
+        const Vector<T> terms = vector_at(biases + channel);
+        CONVSCOPE_UNROLLED for (int k = 0; k < lanes; ++k) add(k, terms.items[k]);
+      } else {
+        CONVSCOPE_UNROLLED for (int k = 0; k < lanes; ++k) {
+          add(k, biases[channel]);
+          if (++place < span) continue;
+          place = 0;
+          channel = channel + 1 < channels ? channel + 1 : 0;
+        }
+      }
+      if (at + lanes <= length) {
+        put_vector(start + at, held[i]);
+        continue;
+      }
+      CONVSCOPE_UNROLLED for (int k = 0; k < lanes; ++k) {
+        if (at + k < length) start[at + k] = values[k];
+      }
+    }
+  }
+};
+
+// The last two phases of a block that has left a Number for each thread in shared memory. True in
+// the thread that then has their total.
+CONVSCOPE_INLINE bool total_of_block(bool last, int thread, Number* shared, Number& total) {
+  constexpr int kSide = 16;
+  static_assert(kSide * kSide == kBlockThreads);
+  if (thread >= (last ? 1 : kSide)) return false;
+  total = 0;
+  CONVSCOPE_UNROLLED for (int i = 0; i < kSide; ++i) total += shared[last ? i : i * kSide + thread];
+  shared[thread] = total;
+  return last;
+}
+
+constexpr int kVectorsInFlight = 8;
+
+// Both of these leave partial sums with the channel as their last axis.
+
+// A block sums every `parts`th share of one channel's vectors.
+struct SumPlanes {
+  static constexpr int kPhases = 3;
+  static constexpr const char* kName = "convscope_sum_bias_planes";
+
+  const void* data;
+  void* partial;
+  Offset outer, plane;
+  Offset vectors;  // that a plane can touch
+  unsigned channels, parts;
+
+  template <class T>
+  CONVSCOPE_INLINE Number sum_of(unsigned channel, unsigned first) const {
+    constexpr int lanes = kLanes<T>, held_at_once = kVectorsInFlight / 2;
+    const unsigned stride = parts * kBlockThreads, around = least<Offset>(vectors, ~0u);
+    const unsigned samples_on = stride / around, vectors_on = stride % around;
+    Offset sample = first / around, vector = first % around;
+    Number sum = 0;
+    CONVSCOPE_ROLLED while (sample < outer) {
+      Vector<T> held[held_at_once];
+      int from[held_at_once], to[held_at_once];
+      CONVSCOPE_UNROLLED for (int i = 0; i < held_at_once; ++i) {
+        const T* const start = static_cast<const T*>(data) + (sample * channels + channel) * plane;
+        const Offset at = vector * lanes - lead_of(start);
+        from[i] = vector ? 0 : lead_of(start);
+        to[i] = sample < outer ? least<Offset>(plane - at, lanes) : 0;
+        if (to[i] > 0) held[i] = vector_at(start + at);
+        vector += vectors_on;
+        sample += samples_on + (vector >= vectors);
+        if (vector >= vectors) vector -= vectors;
+      }
+      Number some = 0;
+      CONVSCOPE_UNROLLED for (int i = 0; i < held_at_once; ++i) {
+        if (to[i] - from[i] == lanes) {
+          CONVSCOPE_UNROLLED for (int k = 0; k < lanes; ++k) some += Number(held[i].items[k]);
+          continue;
+        }
+        CONVSCOPE_UNROLLED for (int k = 0; k < lanes; ++k) {
+          if (k >= from[i] && k < to[i]) some += Number(held[i].items[k]);
+        }
+      }
+      sum += some;
+    }
+    return sum;
+  }
+
+  template <class T>
+  CONVSCOPE_INLINE void step(int phase, unsigned block, int thread, void* shared) const {
+    Number* const sums = static_cast<Number*>(shared);
+    if (phase == 0) {
+      sums[thread] = sum_of<T>(block % channels, block / channels * kBlockThreads + thread);
+    } else if (Number total; total_of_block(phase == 2, thread, sums, total)) {
+      static_cast<Number*>(partial)[block] = total;
+    }
+  }
+};
+
+// Channels-last, starting on a vector. The tensor is cut into rows that are whole vectors and whole
+// pixels, so that a thread that keeps to one column of vectors keeps to its channels.
+struct SumColumns {
+  static constexpr int kPhases = 2;
+  static constexpr const char* kName = "convscope_sum_bias_columns";
+
+  const void* data;
+  void* partial;
+  Offset count;
+  unsigned row_vectors, block_vectors;  // in a row, and in a block's part of it
+  unsigned blocks_in_row, parts;
+
+  template <class T>
+  CONVSCOPE_INLINE void step(int phase, unsigned block, int thread, void* shared) const {
+    constexpr int lanes = kLanes<T>;
+    Number* const staged = static_cast<Number*>(shared);
+    const unsigned part = block / blocks_in_row, first = block % blocks_in_row * block_vectors;
+    const unsigned rows = kBlockThreads / block_vectors;
+    const Offset pitch = Offset(row_vectors) * lanes;
+    if (phase == 1) {
+      const Offset column = Offset(first) * lanes + thread;
+      if (unsigned(thread) >= block_vectors * lanes || column >= pitch) return;
+      Number total = 0;
+      for (unsigned row = 0; row < rows; ++row)
+        total += staged[row * block_vectors * lanes + thread];
+      static_cast<Number*>(partial)[part * pitch + column] = total;
+      return;
+    }
+    const unsigned row = thread / block_vectors, column = first + thread % block_vectors;
+    if (row >= rows || column >= row_vectors) return;
+    const Offset stride = Offset(parts) * rows * pitch;
+    const T* const values = static_cast<const T*>(data);
+    Number sums[lanes] = {};
+    Offset at = (Offset(part) * rows + row) * pitch + Offset(column) * lanes;
+    CONVSCOPE_ROLLED while (at + lanes <= count) {
+      Vector<T> held[kVectorsInFlight];
+      CONVSCOPE_UNROLLED for (int i = 0; i < kVectorsInFlight; ++i) {
+        const bool whole = at + lanes <= count;
+        held[i] = whole ? vector_at(values + at) : Vector<T>{};
+        if (whole) at += stride;
+      }
+      CONVSCOPE_UNROLLED for (int i = 0; i < kVectorsInFlight; ++i) {
+        CONVSCOPE_UNROLLED for (int k = 0; k < lanes; ++k) sums[k] += Number(held[i].items[k]);
+      }
+    }
+    CONVSCOPE_UNROLLED for (int k = 0; k < lanes; ++k) {
+      staged[thread * lanes + k] = sums[k] + (at + k < count ? Number(values[at + k]) : 0);
+    }
+  }
+};
+
+// A block for each channel.
+struct FinishSums {
+  static constexpr int kPhases = 3;
+  static constexpr const char* kName = "convscope_sum_bias_parts";
+
+  const void* partial;
+  void* result;
+  unsigned channels, terms;
+
+  template <class T>
+  CONVSCOPE_INLINE void step(int phase, unsigned block, int thread, void* shared) const {
+    Number* const sums = static_cast<Number*>(shared);
+    Number total = 0;
+    if (phase == 0) {
+      for (unsigned term = thread; term < terms; term += kBlockThreads) {
+        total += static_cast<const Number*>(partial)[Offset(term) * channels + block];
+      }
+      sums[thread] = total;
+    } else if (total_of_block(phase == 2, thread, sums, total)) {
+      static_cast<T*>(result)[block] = T(total);
+    }
+  }
+};
+
+#ifdef __CUDACC_RTC__
+CONVSCOPE_PHASED_KERNEL(convscope_add_bias, AddBias)
+CONVSCOPE_PHASED_KERNEL(convscope_sum_bias_planes, SumPlanes)
+CONVSCOPE_PHASED_KERNEL(convscope_sum_bias_columns, SumColumns)
+CONVSCOPE_PHASED_KERNEL(convscope_sum_bias_parts, FinishSums)
+#endif
+
+}  // namespace convscope::elements

@@ -1,0 +1,60 @@
+// Launches the layout and bias kernels, on a GPU or, one thread after another, on the host.
+#pragma once
+
+#include <c10/cuda/CUDAStream.h>
+
+#include "aten/tensors.h"
+#include "core/launcher.h"
+#include "routes/element_kernels.h"
+
+namespace convscope {
+
+// For the tensor's type and device. `name` must be a constant.
+Kernel phased_kernel(const char* name, const at::Tensor& like);
+
+template <class T, class Arguments>
+void run_on_host(const Arguments& kernel, unsigned blocks, size_t shared_bytes) {
+  // Filled with NaN, so that reading what no thread has written shows.
+  std::vector<elements::Vector<char>> shared(shared_bytes / elements::kWidestAccess + 1);
+  for (unsigned block = 0; block < blocks; ++block) {
+    std::memset(shared.data(), 0xFF, shared_bytes);
+    for (int phase = 0; phase < Arguments::kPhases; ++phase) {
+      for (int thread = 0; thread < elements::kBlockThreads; ++thread) {
+        kernel.template step<T>(phase, block, thread, shared.data());
+      }
+    }
+  }
+}
+
+template <class Arguments>
+void launch_phased(const Arguments& kernel, int64_t blocks, size_t shared_bytes,
+                   const at::Tensor& like) {
+  TORCH_CHECK(blocks <= INT_MAX, "the tensor is too large for ", Arguments::kName);
+  if (like.is_cuda()) {
+    phased_kernel(Arguments::kName, like)
+        .with_shared(shared_bytes)(blocks, elements::kBlockThreads,
+                                   c10::cuda::getCurrentCUDAStream(like.get_device()).stream(),
+                                   kernel);
+    return;
+  }
+  switch (like.scalar_type()) {
+    case at::kHalf:
+      return run_on_host<at::Half>(kernel, blocks, shared_bytes);
+    case at::kBFloat16:
+      return run_on_host<at::BFloat16>(kernel, blocks, shared_bytes);
+    case at::kFloat:
+      return run_on_host<float>(kernel, blocks, shared_bytes);
+    default:
+      return run_on_host<double>(kernel, blocks, shared_bytes);
+  }
+}
+
+// The size of a Number, where this tensor is.
+inline size_t number_bytes(const at::Tensor& like) {
+  return like.is_cuda() ? std::max(like.itemsize(), sizeof(float)) : sizeof(double);
+}
+
+inline int64_t pieces_of(int64_t length, int64_t piece) { return (length + piece - 1) / piece; }
+inline int64_t rounded_up(int64_t length, int64_t step) { return pieces_of(length, step) * step; }
+
+}  // namespace convscope

@@ -1,0 +1,147 @@
+"""Which candidates a tune tries after PyTorch's pick, and in what order.
+
+Everything here is lazy: each candidate is judged by the times of those before it.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from itertools import islice
+
+from convscope.search.efforts import Options
+from convscope.search.listing import CUDNN, ROUTE_ENGINES
+from convscope.search.order import is_promising
+from convscope.search.search import Search, time_of
+from convscope.values.candidates import Candidate, Candidates
+from convscope.values.floor import ceilings_of, floor
+from convscope.values.ids import DIRECT_ANY_SIZE, AlgorithmId
+from convscope.values.problem import is_depthwise
+from convscope.values.words import Note, Status
+
+# An engine this near the lead gets other knobs tried, down to the effort's knob depth.
+NEAR_LEAD = 1.3
+# Where a route is this far ahead of PyTorch's pick, only cuDNN's first few engines are tried. On a
+# depthwise problem the others take up to seconds a run, and in the wrong layout they all transpose.
+DIRECT_LEAD, RELAYOUT_LEAD, SHALLOW_DEPTH = 1.25, 1.1, 3
+# These give cuDNN the whole problem, so their inner engines deserve as deep a search as its own.
+LAYOUT_ROUTES, LAYOUT_ROUTE_ENGINES = ("relayout", "pad_channels"), 12
+# A call in this range of its floor is left alone. One far under it shows that the floor is not.
+NEAR_FLOOR = (0.9, 1.1)
+INDEX_LIMIT = 2**31
+
+
+@dataclass
+class Challengers:
+    """The callables are the tuner's: may it be picked, what does it cost, and is it right."""
+
+    search: Search
+    listed: Candidates
+    options: Options
+    permitted: Callable[[Candidate], bool]
+    cost: Callable[[Candidate], float]
+    is_sound: Callable[[Candidate], bool]
+    tries_every_engine: bool = False
+
+    def _worth_a_plan(self, candidate: Candidate, place: int) -> bool:
+        effort, ranked = self.options.effort, self.search.ranked(cudnn=True)
+        if Note.RUNTIME_COMPILED in candidate.notes:
+            return place <= effort.compiled_depth or not ranked
+        if not ranked or min(place, candidate.ranks.get("B", place)) <= effort.full_depth:
+            return True
+        if set(candidate.ranks) == {"fallback"}:
+            return False
+        kin = [c for c in ranked if c.id.without_knobs == candidate.id.without_knobs]
+        return not kin or (
+            place <= effort.knob_depth and time_of(kin[0]) <= NEAR_LEAD * time_of(ranked[0])
+        )
+
+    def _engines(self) -> Iterator[AlgorithmId]:
+        """In PyTorch's order."""
+        engines = [c for c in self.listed if c.id.is_cudnn and self.permitted(c)]
+        for place, candidate in enumerate(engines, 1):
+            if candidate.status == Status.LISTED and (
+                self.tries_every_engine or self._worth_a_plan(candidate, place)
+            ):
+                yield candidate.id
+
+    def _listed_routes(self) -> list[Candidate]:
+        """And `native`."""
+        problem = self.listed.problem
+        huge = max(map(math.prod, (problem.input, problem.output))) >= INDEX_LIMIT
+        # Splitting adds copies and launches, so it pays only where the whole does not fit.
+        splits = self.options.effort.splits or huge or self.options.max_workspace is not None
+        routes: dict[str, list[Candidate]] = {}
+        for candidate in self.listed if self.options.routes else ():
+            name = candidate.id.route or ""
+            own = routes.setdefault(name, [])
+            if (
+                not candidate.id.is_cudnn
+                and candidate.id != DIRECT_ANY_SIZE  # never faster than route:direct
+                and name != "bias"
+                and (splits or not name.startswith("split"))
+                and len(own) < (LAYOUT_ROUTE_ENGINES if name in LAYOUT_ROUTES else ROUTE_ENGINES)
+                and self.permitted(candidate)
+            ):
+                own.append(candidate)
+        return [candidate for own in routes.values() for candidate in own]
+
+    def _routes(self, wanted: Callable[[Candidate], bool] = bool) -> Iterator[AlgorithmId]:
+        for candidate in filter(wanted, self._listed_routes()):
+            if candidate.status == Status.LISTED and is_promising(candidate, self.search):
+                yield candidate.id
+
+    def _route(self, name: str) -> Iterator[AlgorithmId]:
+        return self._routes(lambda candidate: candidate.id.route == name)
+
+    def _with_our_bias(self, count: int) -> Iterator[AlgorithmId]:
+        """The leading engines, with our kernels for the bias in place of PyTorch's."""
+        if self.options.routes and self.listed.problem.bias:
+            leaders = self.search.ranked(cudnn=True) or self.search.ranked()
+            for leader in [c for c in leaders if not c.id.route][:count]:
+                yield AlgorithmId(f"route:bias/{leader.id}")
+
+    def _leads(self, routes: tuple[str, ...], lead: float) -> bool:
+        """Over all that has been timed in the problem's own layout."""
+        ranked = self.search.ranked()
+        best = next((c for c in ranked if c.id.route in routes), None)
+        rival = min((self.cost(c) for c in ranked if c.id.route in (None, "bias")), default=0)
+        return best is not None and lead * self.cost(best) <= rival and self.is_sound(best)
+
+    def _is_near_floor(self, baseline: Candidate) -> bool:
+        problem = self.listed.problem
+        ceilings = ceilings_of(self.listed.environment.gpu, problem)
+        ratio = time_of(baseline) / floor(problem, ceilings).time_us if ceilings else math.inf
+        return NEAR_FLOOR[0] <= ratio <= NEAR_FLOOR[1] and self.is_sound(baseline)
+
+    def after(self, baseline: Candidate | None) -> Iterator[AlgorithmId]:
+        if baseline is None or baseline.status != Status.OK:
+            # Where cuDNN's first choice fails, its others tend to be slow too.
+            yield from self._route("direct")
+            yield from self._routes()
+            yield from self._engines()
+            yield from self._with_our_bias(1)
+            return
+        depth = None
+        if not self.options.effort.every_kind:
+            if self._is_near_floor(baseline):
+                return
+            if is_depthwise(self.listed.problem):
+                yield from self._route("direct")
+                if self._leads(("direct",), DIRECT_LEAD):
+                    yield from islice(
+                        self._engines(), SHALLOW_DEPTH * (self.listed.backend == CUDNN)
+                    )
+                    yield from self._with_our_bias(self.listed.backend == CUDNN)
+                    yield from self._routes(lambda c: Note.FFT in c.notes and not c.id.inner)
+                    return
+            elif self.listed.problem.layout == "contiguous":
+                yield from self._with_our_bias(1)
+                for name in LAYOUT_ROUTES:
+                    yield from islice(self._route(name), 1)
+                if not self.tries_every_engine and self._leads(LAYOUT_ROUTES, RELAYOUT_LEAD):
+                    depth = SHALLOW_DEPTH
+        yield from islice(self._engines(), depth)
+        yield from self._with_our_bias(2)
+        yield from self._routes()

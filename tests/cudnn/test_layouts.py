@@ -1,0 +1,151 @@
+"""Our layout and bias kernels, and the staged stores of the direct route, against float64.
+
+On the CPU the same source runs one thread after another. A 1x1 filter of ones and zeros keeps the
+convolution between the kernels exact, so any misplaced element shows.
+"""
+
+import math
+import random
+
+import pytest
+import torch
+
+import convscope
+from convscope import Problem
+from helpers import assert_close, flags, reference, step, tensors_for, verdict_on
+
+DTYPES = ["float32", "float16", "bfloat16"]
+
+
+def small_integers(shape, problem, device, generator, offset):
+    """In the problem's layout, `offset` elements past an aligned address."""
+    values = torch.randint(-3, 4, shape, generator=generator)
+    last = 1 if problem.layout == "channels_last" and len(shape) > 1 else -1
+    memory = torch.empty(
+        offset + values.numel(), dtype=getattr(torch, problem.dtype), device=device
+    )
+    return memory[offset:].view(values.movedim(last, -1).shape).movedim(-1, last).copy_(values)
+
+
+def pointwise_problem(rng):
+    rank = rng.choice([1, 2, 3])
+    sides = [1, 2, 7, 8, 13, 32, 57, 200, 1031, 4096][: (10, 7, 5)[rank - 1]]
+    inputs, outputs = (rng.choice([2, 3, 8, 17, 24, 64, 97, 130, 264]) for _ in range(2))
+    return Problem(
+        (rng.choice([1, 2, 3]), inputs, *rng.choices(sides, k=rank)),
+        (outputs, inputs, *[1] * rank),
+        dtype=rng.choice(DTYPES),
+        layout=rng.choice(["contiguous", "channels_last"]) if rank > 1 else "contiguous",
+    )
+
+
+@pytest.mark.filterwarnings("error:convscope")
+@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("route", ["relayout", "pad_channels", "bias"])
+def test_every_element_lands_in_its_place_with_its_bias(device, route, seed):
+    rng, generator = random.Random(f"{route}{seed}"), torch.Generator().manual_seed(seed)
+    passes = ["forward", "backward_filter"] + ["backward_data"] * (route != "bias")
+    done = 0
+    while done < 12:
+        problem = pointwise_problem(rng)
+        lanes = 4 if problem.dtype == "float32" else 8
+        is_padded = any(channels % lanes for channels in problem.weight[:2])
+        if route == "pad_channels" and (problem.layout != "contiguous" or not is_padded):
+            continue
+        done += 1
+        shapes = (problem.input, problem.weight, problem.output[1:2], problem.output)
+        tensors = [
+            small_integers(shape, problem, device, generator, rng.choice([0, 0, 1, 3, 4]))
+            for shape in shapes
+        ]
+        outputs, inputs = problem.weight[:2]
+        chosen = torch.arange(outputs)[:, None] % inputs == torch.arange(inputs)
+        tensors[1].copy_(chosen.view(problem.weight))
+        with convscope.force(f"route:{route}/route:matmul", passes=passes, check=False):
+            results = step(problem, *tensors)
+        truths = reference(problem, tensors)
+        for i in (0, 1, 3):  # sums of small integers are exact until they are rounded, once
+            assert torch.equal(results[i].cpu(), truths[i].to(results[i].dtype)), (i, str(problem))
+        assert_close(problem, results, truths)
+
+
+@pytest.mark.parametrize("route", ["relayout", "bias"])
+def test_a_gradient_may_have_any_strides(device, route):
+    problem = Problem((3, 6, 5, 9), (10, 6, 3, 3), padding=1, allow_tf32=False)
+    x, w, bias, grad = tensors_for(problem, device)
+    for other in (
+        grad.contiguous(memory_format=torch.channels_last),
+        grad.transpose(2, 3).contiguous().transpose(2, 3),
+        grad[:1, :, :1, :1].expand_as(grad),
+        grad.repeat(1, 2, 1, 1)[:, ::2],
+    ):
+        passes = ["backward_filter"] + ["backward_data"] * (route != "bias")
+        with flags(tf32=False), convscope.force(f"route:{route}", passes=passes, check=False):
+            results = step(problem, x, w, bias, other)
+        assert_close(problem, results, reference(problem, (x, w, bias, other)))
+
+
+@pytest.mark.parametrize("route", ["direct", "direct_any_size"])
+@pytest.mark.parametrize("seed", range(3))
+def test_long_rows_of_odd_length(device, route, seed):
+    rng = random.Random(seed)
+    for groups, inputs, outputs in [(3, 1, 1), (1, 1, 16), (1, 5, 2)]:
+        problem = Problem(
+            (2, groups * inputs, rng.randint(5200, 6000)),
+            (groups * outputs, inputs, rng.choice([3, 4, 10])),
+            stride=rng.choice([1, 1, 2, 5]),
+            groups=groups,
+            dtype=rng.choice(DTYPES),
+            allow_tf32=False,
+        )
+        tensors = tensors_for(problem, device)
+        with flags(tf32=False), convscope.force(f"route:{route}", check=False):
+            assert_close(problem, step(problem, *tensors), reference(problem, tensors))
+        assert verdict_on(f"route:{route}", problem.replace(bias=True), device)["fault"] is None
+
+
+def launches(work, name):
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profiler:
+        work()
+        torch.cuda.synchronize()
+    return sum(name in event.name for event in profiler.events())
+
+
+@pytest.fixture
+def gpu(device):
+    if device != "cuda":
+        pytest.skip("this is about what runs on a GPU")
+    return device
+
+
+def test_a_backward_converts_the_gradient_once_and_a_graph_captures_it(gpu):
+    problem = Problem((4, 16, 20, 20), (32, 16, 3, 3), padding=1, dtype="float16")
+    tensors = tensors_for(problem, gpu)
+    with flags(deterministic=True), convscope.force("route:relayout"):
+        eager = step(problem, *tensors)
+        # Forward: x, w, y. Data: w, dy, dx. Filter: x, dw.
+        assert launches(lambda: step(problem, *tensors), "convscope_transpose") == 8
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph):
+            captured = step(problem, *tensors)
+    graph.replay()
+    assert all(map(torch.equal, captured, eager))
+
+
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
+def test_tensors_past_two_to_the_31_elements(gpu, layout):
+    if torch.cuda.mem_get_info()[0] < 40 * 2**30:
+        pytest.skip("it needs 40 GiB")
+    shape = (3, 24, 5501, 5503)
+    assert math.prod(shape) > 2**31
+    x = torch.empty(shape, device=gpu, dtype=torch.float16, memory_format=layout).random_(-1, 2)
+    w = torch.eye(24, device=gpu, dtype=torch.float16).view(24, 24, 1, 1).requires_grad_()
+    bias = torch.arange(24, device=gpu, dtype=torch.float16).requires_grad_()
+    for route in ("relayout", "bias"):
+        with convscope.force(f"route:{route}/route:matmul", check=False):
+            y = torch.conv2d(x, w, bias)
+            (gradient,) = torch.autograd.grad(y, [w, bias], x)[1:]
+        assert all(torch.equal(a, b + bias.view(-1, 1, 1)) for a, b in zip(y, x, strict=True))
+        truth = torch.stack([part.sum(dtype=torch.float64) for part in x.unbind(1)])
+        assert torch.equal(gradient, truth.half())
+        del y
