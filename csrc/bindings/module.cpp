@@ -10,7 +10,7 @@
 #include "core/graph.h"
 #include "core/policy.h"
 #include "record/tap.h"
-#include "routes/ahead.h"
+#include "algorithms/ahead.h"
 #include "seam/blocks.h"
 #include "seam/seam.h"
 
@@ -154,14 +154,15 @@ void bind_rule(py::module_& module) {
           "add_lender",
           [](PickTable& self, const std::string& device, const Problem& problem,
              std::optional<std::string> layer, std::optional<Selector> selector,
-             std::optional<int64_t> cap, bool may_spread, double reach,
-             const std::vector<Shape>& stands_for) {
+             std::optional<Selector> stand_in, std::optional<int64_t> cap, bool may_spread,
+             double reach, const std::vector<Shape>& stands_for) {
             Lender lender{problem.shape(kInput), std::move(layer), std::move(selector), cap,
                           may_spread};
-            self.lenders(device).add(problem, std::move(lender), reach, stands_for);
+            self.lenders(device).add(problem, std::move(lender), std::move(stand_in), reach,
+                                     stands_for);
           },
-          py::kw_only(), "device"_a, "problem"_a, "layer"_a, "selector"_a, "max_workspace"_a,
-          "may_spread_nan"_a, "reach"_a, "stands_for"_a);
+          py::kw_only(), "device"_a, "problem"_a, "layer"_a, "selector"_a, "stand_in"_a,
+          "max_workspace"_a, "may_spread_nan"_a, "reach"_a, "stands_for"_a);
 
   py::class_<Rule, std::shared_ptr<Rule>> rule(module, "Rule");
   rule.def_static(
@@ -243,7 +244,8 @@ void bind_functions(py::module_& module) {
       .def("convolutions_outside_seam", convolutions_outside_seam)
       .def("matches_layer", matches_layer, "pattern"_a, "name"_a)
       .def("route_names", route_names)
-      .def("compile_ahead", compile_ahead, "problem"_a, "architecture"_a, WithoutGil())
+      .def("compile_ahead", compile_ahead, "problem"_a, "any_size_too"_a, "architecture"_a,
+           WithoutGil())
       .def("policy_doubts", [] { return Policy(Problem(), 0).doubts(); })
       .def("predicted_candidates", predicted_candidates, "problem"_a, "properties"_a,
            "architecture"_a)

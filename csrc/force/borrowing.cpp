@@ -9,7 +9,8 @@ namespace convscope {
 namespace {
 
 // Compiling takes about half a second, and a pick seldom saves over two milliseconds a call.
-constexpr int64_t kCallsWorthCompiling = 256;
+constexpr int64_t kCallsWorthPreparing = 256;
+constexpr size_t kMostSizesCounted = 4096;
 
 bool compiles_anew(const Lender& lender, const Call& call, const AlgorithmId& id, Notes notes) {
   if (call.device < 0 || !(notes & kRuntimeCompiled)) return false;
@@ -39,6 +40,21 @@ Finding audit_of(const Algorithm& algorithm, const Call& call, const Tensors& te
 
 }  // namespace
 
+bool is_new_size(const Call& call) {
+  if (call.problem.deterministic) return true;
+  thread_local std::unordered_map<Problem, int64_t, ProblemHash> calls;
+  if (calls.size() > kMostSizesCounted) {
+    // Halving keeps the sizes that keep coming back, and at last drops the rest.
+    while (calls.size() > kMostSizesCounted / 2) {
+      for (auto& entry : calls) entry.second /= 2;
+      std::erase_if(calls, [](const auto& entry) { return entry.second == 0; });
+    }
+  }
+  int64_t& count = calls[call.problem];
+  if (count >= kCallsWorthPreparing) count = std::min(2 * count, INT64_MAX / 2);
+  return ++count <= kCallsWorthPreparing;
+}
+
 void screen_borrowed(const Decision& decision, const Call& call, int64_t calls,
                      const AlgorithmId& id, Notes notes) {
   const Lender& lender = *decision.lender;
@@ -48,7 +64,8 @@ void screen_borrowed(const Decision& decision, const Call& call, int64_t calls,
   if (!decision.size_was_given && compiles_anew(lender, call, id, notes)) {
     constexpr const char* reason = "it is compiled for each size, which few calls do not repay";
     if (call.problem.deterministic) throw Refused(reason);  // or the bits would change mid-run
-    if (calls < kCallsWorthCompiling) throw Refused(reason, Refused::Cause::Fault);
+    if (!decision.has_waited && calls < kCallsWorthPreparing)
+      throw Refused(reason, Refused::Cause::Fault);
   }
   if (is_capturing(call.device)) {
     throw Refused("it cannot be checked while a CUDA graph is captured", Refused::Cause::Fault);
@@ -58,6 +75,8 @@ void screen_borrowed(const Decision& decision, const Call& call, int64_t calls,
 // Only what cuDNN's lists leave out is in doubt. But fetching them costs more than this does.
 void check_borrowed(const Algorithm& algorithm, const Decision& decision, const Call& call,
                     Tensors operands, const at::Tensor& result) {
+  const auto& was_checked = decision.lender->was_checked;
+  if (was_checked && *was_checked) return;
   operands[call.problem.result()] = result;
   const Finding finding = audit_of(algorithm, call, operands);
   std::string fault = finding.kind == Finding::Kind::Wrong ? finding.detail : "";
@@ -65,7 +84,10 @@ void check_borrowed(const Algorithm& algorithm, const Decision& decision, const 
   if (fault.empty() && (finding.vacuous || finding.kind != Finding::Kind::Ok)) {
     fault = Rig(call.problem, call.device).check(algorithm).fault;
   }
-  if (fault.empty()) return;
+  if (fault.empty()) {
+    if (was_checked) *was_checked = true;
+    return;
+  }
   if (!decision.size_was_given && decision.rule->first_time_here("wrong " + algorithm.id.text())) {
     TORCH_WARN("convscope: ", algorithm.id.text(), " is not borrowed for ", call.problem.describe(),
                ", where it gave a wrong result: ", fault, ". The job did not get that result.");

@@ -6,6 +6,10 @@
 
 namespace convscope {
 
+// Counts the call. True until this thread has seen its size often enough to repay preparing for it.
+// Under the determinism flags it stays true, or the bits would change mid-run.
+bool is_new_size(const Call& call);
+
 // Before it is built. `calls` counts those at this size that have gone without it.
 void screen_borrowed(const Decision& decision, const Call& call, int64_t calls,
                      const AlgorithmId& id, Notes notes);

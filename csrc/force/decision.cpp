@@ -4,6 +4,7 @@
 #include <fnmatch.h>
 
 #include "aten/device.h"
+#include "force/borrowing.h"
 
 namespace convscope {
 namespace {
@@ -70,7 +71,7 @@ bool has_picks_for(const Rule& rule, const PickTable& table, const Call& call) {
 // What an apply block makes of a call. The last two both leave it to the heuristic.
 enum class Answer { Decided, NotForThisDevice, Unseen, Seen };
 
-Answer look_up(const Rule& rule, const Origin& origin, const Call& call, bool may_borrow,
+Answer look_up(const Rule& rule, const Origin& origin, const Call& call, Borrowing borrowing,
                Decision& decision) {
   const Apply& apply = std::get<Apply>(rule.action);
   const PickTable& table = *(decision.table = apply.table());
@@ -85,9 +86,13 @@ Answer look_up(const Rule& rule, const Origin& origin, const Call& call, bool ma
   }
   const Lender* lender = table.lenders(device).named_for(call.problem);
   const Answer otherwise = lender || apply.automatic ? Answer::Seen : Answer::Unseen;
-  if (!may_borrow) return otherwise;
+  if (borrowing == Borrowing::Nothing) return otherwise;
   decision.size_was_given = lender;
   if (!lender && apply.nearby) lender = table.lenders(device).nearest(call.problem, layer);
+  if (lender && lender->stand_in && apply.nearby && borrowing == Borrowing::StandIn) {
+    decision.has_waited = !is_new_size(call);
+    if (!decision.has_waited) lender = lender->stand_in.get();
+  }
   if (!lender || !lender->selector) return otherwise;
   decision.lender = lender;
   decision.selector = &*lender->selector;
@@ -135,7 +140,7 @@ bool matches_layer(const std::string& pattern, const std::string& name) {
 // 3. If nothing names an algorithm, a ban or a missing pick takes the best that the bans leave of
 //    PyTorch's heuristic order. That keeps the autotuner out of it, which knows of no bans.
 // 4. But a call that PyTorch keeps from cuDNN stays with PyTorch, unless `native` is banned.
-std::optional<Decision> decide(const Origin& origin, const Call& call, bool may_borrow) {
+std::optional<Decision> decide(const Origin& origin, const Call& call, Borrowing borrowing) {
   if (!origin.rules || call.backend == Backend::Empty) return std::nullopt;
   Decision decision;
   const Rule *innermost_ban = nullptr, *without_pick = nullptr;
@@ -151,7 +156,7 @@ std::optional<Decision> decide(const Origin& origin, const Call& call, bool may_
     if (const Force* force = std::get_if<Force>(&rule.action)) {
       decision.selector = &force->selector;
       decision.chosen = Chosen::Forced;
-    } else if (const Answer answer = look_up(rule, origin, call, may_borrow, decision);
+    } else if (const Answer answer = look_up(rule, origin, call, borrowing, decision);
                answer != Answer::Decided) {
       if (answer == Answer::Unseen) unseen_by.push_back(&rule);
       if (answer != Answer::NotForThisDevice && !without_pick) without_pick = &rule;

@@ -15,6 +15,7 @@ struct Decision {
   const Lender* lender = nullptr;          // or that
   std::shared_ptr<const PickTable> table;  // keeps them alive
   bool size_was_given = false;   // to the lender's tune, so the user expects a pick for it
+  bool has_waited = false;       // a stand-in has run this size's first calls
   std::vector<const Ban*> bans;  // innermost first
   size_t inner_bans = 0;  // how many of them lie inside the deciding rule, and so bind it too
 
@@ -24,9 +25,11 @@ struct Decision {
   }
 };
 
+// What may be borrowed. Each is what is left once the one before it has been declined.
+enum class Borrowing { StandIn, Pick, Nothing };
+
 // Nothing if PyTorch is left to choose. Throws for a rule that cannot be kept.
-// Without `may_borrow`, it is what is to run once a borrowed pick has been declined.
-std::optional<Decision> decide(const Origin& origin, const Call& call, bool may_borrow);
+std::optional<Decision> decide(const Origin& origin, const Call& call, Borrowing borrowing);
 
 bool needs_layer(const RuleStack& rules);
 

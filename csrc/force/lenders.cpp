@@ -23,11 +23,23 @@ Lenders::Logarithms Lenders::logarithms_of(const Problem& problem) {
   return sizes;
 }
 
-void Lenders::add(const Problem& problem, Lender lender, double reach,
-                  const std::vector<Shape>& stands_for) {
+void Lenders::add(const Problem& problem, Lender lender, std::optional<Selector> stand_in,
+                  double reach, const std::vector<Shape>& stands_for) {
   if (lender.selector) lender.selector->at_once = lender.selector->exact;
+  std::vector<Member>& family = families_[family_key(problem)];
+  if (stand_in) {
+    Lender other = lender;
+    other.selector = std::move(stand_in);
+    other.was_checked = std::make_shared<std::atomic<bool>>(false);
+    for (const Member& member : family) {
+      const auto& known = member.lender->stand_in;
+      if (known && known->selector->text == other.selector->text)
+        other.was_checked = known->was_checked;
+    }
+    lender.stand_in = std::make_shared<const Lender>(std::move(other));
+  }
   const auto shared = std::make_shared<const Lender>(std::move(lender));
-  families_[family_key(problem)].push_back({logarithms_of(problem), std::log(reach), shared});
+  family.push_back({logarithms_of(problem), std::log(reach), shared});
   for (const Shape& input : stands_for) {
     if (input.size() != shared->input.size()) throw std::invalid_argument("sizes of another rank");
     Problem other = pick_key(problem);

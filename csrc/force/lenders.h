@@ -1,6 +1,7 @@
 // Tuned picks, as seen from the sizes that were not tuned.
 #pragma once
 
+#include <atomic>
 #include <memory>
 #include <optional>
 #include <unordered_map>
@@ -17,13 +18,18 @@ struct Lender {
   // What its tune kept to.
   std::optional<int64_t> max_workspace;
   bool may_spread_nan = false;
+
+  // A kernel for any size, which runs a new size's first calls so that no plan is built for them.
+  std::shared_ptr<const Lender> stand_in = nullptr;
+  // In a stand-in. Its code is the same at every size, so a family's first check serves the rest.
+  std::shared_ptr<std::atomic<bool>> was_checked = nullptr;
 };
 
 // For one device. python/convscope/values/families.py decides who may lend, and how far.
 class Lenders {
  public:
   // `reach` is a product of ratios, one for each axis. `stands_for` are input sizes.
-  void add(const Problem& problem, Lender lender, double reach,
+  void add(const Problem& problem, Lender lender, std::optional<Selector> stand_in, double reach,
            const std::vector<Shape>& stands_for);
 
   // The one that tuning named for this very size, or null.

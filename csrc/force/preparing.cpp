@@ -128,7 +128,7 @@ std::string request_key(const Decision& decision, const Call& call) {
   if (const Lender* lender = decision.lender) {
     key.append(reinterpret_cast<const char*>(lender->input.data()),
                lender->input.size() * sizeof(int64_t));
-    key += {lender->may_spread_nan, decision.size_was_given};
+    key += {lender->may_spread_nan, decision.size_was_given, decision.has_waited};
     key += std::to_string(lender->max_workspace.value_or(-1));
   }
   for (const Ban* ban : decision.bans) {

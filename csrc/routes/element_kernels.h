@@ -114,6 +114,16 @@ CONVSCOPE_INLINE int lead_of(const T* address) {
   return reinterpret_cast<unsigned long long>(address) % kWidestAccess / sizeof(T);
 }
 
+// Divides by multiplying. Exact while the number times the divisor is under 2^31.
+struct Divisor {
+  int value;
+  unsigned inverse;  // 2^31 / value, rounded up
+
+  CONVSCOPE_INLINE int into(int number) const {
+    return static_cast<unsigned long long>(unsigned(number)) * inverse >> 31;
+  }
+};
+
 #ifdef __CUDACC_RTC__
 
 // Blocks go from a tensor's end, which the last kernel has left in the cache, to its start, which

@@ -18,10 +18,6 @@ constexpr int64_t kLineVectors = 8, kFewestVectors = 16;
 
 thread_local SharedConversion* shared_conversion = nullptr;
 
-elements::Divisor divisor_of(int64_t value) {
-  return {static_cast<int>(value), static_cast<unsigned>(pieces_of(int64_t{1} << 31, value))};
-}
-
 int even_piece(int64_t length, int64_t most, int64_t step) {
   return length <= most ? length : rounded_up(pieces_of(length, pieces_of(length, most)), step);
 }

@@ -3,20 +3,20 @@
 #include <map>
 #include <mutex>
 
-#include "routes/sources.h"
-
 namespace convscope {
 
-Kernel phased_kernel(const char* name, const at::Tensor& like) {
+Kernel typed_kernel(Source source, const char* name, const at::Tensor& like) {
   struct Loaded {
     Module module;
     std::map<const char*, Kernel> kernels = {};
   };
   static std::mutex mutex;
-  static auto& known = *new std::map<std::pair<int, DType>, Loaded>;
-  const std::pair<int, DType> key(like.get_device(), dtype_of(like).value());
+  static auto& known = *new std::map<std::tuple<uintptr_t, int, DType>, Loaded>;
+  const DType dtype = dtype_of(like).value();
+  const std::tuple<uintptr_t, int, DType> key(reinterpret_cast<uintptr_t>(source),
+                                              like.get_device(), dtype);
   const std::lock_guard lock(mutex);
-  if (!known.contains(key)) known.emplace(key, Loaded{Module(layout_and_bias_source(key.second))});
+  if (!known.contains(key)) known.emplace(key, Loaded{Module(source(dtype))});
   auto& [module, kernels] = known.at(key);
   if (!kernels.contains(name)) kernels[name] = module[name];
   return kernels[name];

@@ -5,12 +5,28 @@
 
 #include "aten/tensors.h"
 #include "core/launcher.h"
-#include "routes/element_kernels.h"
+#include "routes/sources.h"
 
 namespace convscope {
 
-// For the tensor's type and device. `name` must be a constant.
-Kernel phased_kernel(const char* name, const at::Tensor& like);
+// From a source that depends on the tensor's type alone. `name` must be a constant.
+using Source = std::string (*)(DType);
+Kernel typed_kernel(Source source, const char* name, const at::Tensor& like);
+
+// Calls work(T{}) for the tensor's type.
+template <class Work>
+void with_host_type(const at::Tensor& like, Work work) {
+  switch (like.scalar_type()) {
+    case at::kHalf:
+      return work(at::Half{});
+    case at::kBFloat16:
+      return work(at::BFloat16{});
+    case at::kFloat:
+      return work(float{});
+    default:
+      return work(double{});
+  }
+}
 
 template <class T, class Arguments>
 void run_on_host(const Arguments& kernel, unsigned blocks, size_t shared_bytes) {
@@ -31,22 +47,13 @@ void launch_phased(const Arguments& kernel, int64_t blocks, size_t shared_bytes,
                    const at::Tensor& like) {
   TORCH_CHECK(blocks <= INT_MAX, "the tensor is too large for ", Arguments::kName);
   if (like.is_cuda()) {
-    phased_kernel(Arguments::kName, like)
+    typed_kernel(layout_and_bias_source, Arguments::kName, like)
         .with_shared(shared_bytes)(blocks, elements::kBlockThreads,
                                    c10::cuda::getCurrentCUDAStream(like.get_device()).stream(),
                                    kernel);
     return;
   }
-  switch (like.scalar_type()) {
-    case at::kHalf:
-      return run_on_host<at::Half>(kernel, blocks, shared_bytes);
-    case at::kBFloat16:
-      return run_on_host<at::BFloat16>(kernel, blocks, shared_bytes);
-    case at::kFloat:
-      return run_on_host<float>(kernel, blocks, shared_bytes);
-    default:
-      return run_on_host<double>(kernel, blocks, shared_bytes);
-  }
+  with_host_type(like, [&]<class T>(T) { run_on_host<T>(kernel, blocks, shared_bytes); });
 }
 
 // The size of a Number, where this tensor is.
@@ -56,5 +63,9 @@ inline size_t number_bytes(const at::Tensor& like) {
 
 inline int64_t pieces_of(int64_t length, int64_t piece) { return (length + piece - 1) / piece; }
 inline int64_t rounded_up(int64_t length, int64_t step) { return pieces_of(length, step) * step; }
+
+inline elements::Divisor divisor_of(int64_t value) {
+  return {static_cast<int>(value), static_cast<unsigned>(pieces_of(int64_t{1} << 31, value))};
+}
 
 }  // namespace convscope

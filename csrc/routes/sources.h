@@ -22,6 +22,12 @@ inline std::string layout_and_bias_source(DType dtype) {
       ;
 }
 
+inline std::string implicit_gemm_source(DType dtype) {
+  return element_source(dtype) +
+#include "implicit_gemm_kernels_source.inc"
+      ;
+}
+
 inline std::string direct_source(const Problem& p, const direct::Program& program) {
   const direct::Plan& plan = program.plan;
   std::string head = "#define CONVSCOPE_PLAN {";

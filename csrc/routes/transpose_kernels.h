@@ -11,16 +11,6 @@
 
 namespace convscope::elements {
 
-// Divides by multiplying. Exact while the number times the divisor is under 2^31.
-struct Divisor {
-  int value;
-  unsigned inverse;  // 2^31 / value, rounded up
-
-  CONVSCOPE_INLINE int into(int number) const {
-    return static_cast<unsigned long long>(unsigned(number)) * inverse >> 31;
-  }
-};
-
 template <class T>
 CONVSCOPE_INLINE void start_copy(T* shared, const T* global) {
 #if __CUDA_ARCH__ >= 800

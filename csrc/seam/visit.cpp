@@ -64,18 +64,23 @@ Visit::Visit(const OpenBlocks& blocks, const Origin& origin, bool benchmark, con
 
 at::Tensor Visit::try_forced(const Call& call, const Tensors& operands) {
   at::Tensor result;
-  const auto attempt = [&](bool may_borrow) -> std::shared_ptr<const Outcome> {
-    const auto decision = decide(origin_, call, may_borrow);
+  Borrowing borrowing = Borrowing::StandIn;
+  const auto attempt = [&]() -> std::shared_ptr<const Outcome> {
+    const auto decision = decide(origin_, call, borrowing);
+    const bool stands_in = decision && decision->lender && decision->lender->was_checked;
+    borrowing = stands_in ? Borrowing::Pick : Borrowing::Nothing;
     if (!decision) return nullptr;
     Tensors tensors = operands;
     auto outcome = carry_out(*decision, origin_, call, tensors, label_);
     result = std::move(tensors[call.problem.result()]);
     return outcome;
   };
-  auto outcome = attempt(true);
+  auto outcome = attempt();
   if (!outcome) return {};
-  if (outcome->chosen == Chosen::Unknown) {  // a borrowed pick was declined
-    if (const auto instead = attempt(false)) outcome = with_reason(*instead, outcome->reason);
+  while (outcome->chosen == Chosen::Unknown) {  // what was borrowed has been declined
+    const auto instead = attempt();
+    if (!instead) break;
+    outcome = with_reason(*instead, outcome->reason);
   }
   if (result.defined()) {
     record(call, *outcome);

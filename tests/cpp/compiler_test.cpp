@@ -10,6 +10,7 @@
 #include "core/errors.h"
 #include "expect.h"
 #include "routes/bias_kernels.h"
+#include "routes/implicit_gemm_kernels.h"
 #include "routes/sources.h"
 #include "routes/transpose_kernels.h"
 
@@ -110,6 +111,17 @@ TEST(the_layout_and_bias_kernels_compile_and_lay_their_arguments_out_as_the_host
       EXPECT(image.find(name) != image.npos, name);
     }
   }
+}
+
+TEST(the_implicit_gemm_compiles_where_there_are_tensor_cores_for_it) {
+  use_new_cache("implicit");
+  const std::string size = "static_assert(sizeof(convscope::implicit_gemm::Arguments) == " +
+                           std::to_string(sizeof(implicit_gemm::Arguments)) + ");";
+  for (const auto& [dtype, gpu] : {std::pair{DType::Float32, 80}, {DType::BFloat16, 990}}) {
+    const std::string image = compile_kernels(implicit_gemm_source(dtype) + size, gpu);
+    EXPECT(image.find("convscope_implicit_gemm_64x64") != image.npos);
+  }
+  EXPECT(refusal_of(implicit_gemm_source(DType::Float16), 75).find("8.0") != std::string::npos);
 }
 
 TEST(a_kernel_for_any_size_has_one_source) {

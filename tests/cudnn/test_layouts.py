@@ -1,9 +1,10 @@
-"""Our layout and bias kernels, and the staged stores of the direct route, against float64.
+"""Our layout, bias and any-size kernels, and the direct route's staged stores, against float64.
 
 On the CPU the same source runs one thread after another. A 1x1 filter of ones and zeros keeps the
 convolution between the kernels exact, so any misplaced element shows.
 """
 
+import contextlib
 import math
 import random
 
@@ -149,3 +150,43 @@ def test_tensors_past_two_to_the_31_elements(gpu, layout):
         truth = torch.stack([part.sum(dtype=torch.float64) for part in x.unbind(1)])
         assert torch.equal(gradient, truth.half())
         del y
+
+
+def wide_problem(rng, large):
+    """Reaches every tile of the implicit GEMM, with groups, phases and ragged edges."""
+    while True:
+        rank, groups = rng.choice([1, 2, 2, 3]), rng.choice([1, 1, 1, 3])
+        counts = [8, 24, 40] if groups > 1 else [3, 8, 33, 72, 128]
+        inputs, outputs = rng.choices(counts, k=2)
+        kernel = rng.choices([1, 2, 3, 5][: 6 - rank], k=rank)
+        longest = ((90, 11, 5), (9000, 90, 20))[large][rank - 1]
+        with contextlib.suppress(ValueError):
+            return Problem(
+                (3, groups * inputs, *(rng.randint(longest // 2, longest) for _ in kernel)),
+                (groups * outputs, inputs, *kernel),
+                stride=rng.choices([1, 1, 1, 2, 4], k=rank),
+                padding=rng.choices([0, 1, 2], k=rank),
+                dilation=rng.choices([1, 1, 2, 3], k=rank),
+                groups=groups,
+                layout=rng.choice(["contiguous", "channels_last"]) if rank > 1 else "contiguous",
+                dtype=rng.choice(DTYPES),
+            )
+
+
+@pytest.mark.filterwarnings("error:convscope")
+@pytest.mark.parametrize("seed", range(3))
+def test_the_implicit_gemm_is_exact_on_small_integers(device, seed):
+    rng, generator = random.Random(seed), torch.Generator().manual_seed(seed)
+    problems = [wide_problem(rng, device == "cuda" and i % 2) for i in range(10)]
+    if seed == 0:  # enough pixels for the largest tiles
+        problems += [Problem((2, 8, 12801), (k, 8, 2), dtype="float16") for k in (40, 100)]
+    for problem in problems:
+        shapes = (problem.input, problem.weight, problem.output[1:2], problem.output)
+        tensors = [
+            small_integers(s, problem, device, generator, rng.choice([0, 1])) for s in shapes
+        ]
+        passes = ["forward", "backward_data"]
+        with flags(), convscope.force("route:implicit_gemm", passes=passes, check=False):
+            results = step(problem, *tensors)[:2]
+        for result, truth in zip(results, reference(problem, tensors), strict=False):
+            assert torch.equal(result.cpu(), truth.to(result.dtype)), str(problem)

@@ -31,6 +31,7 @@ ROUTES = [
     "fold_batch",
     "fold_width",
     "fused_bias",
+    "implicit_gemm",
     "matmul",
     "pad_channels",
     "relayout",
@@ -59,6 +60,8 @@ def problems_for(route, device, count):
                 continue  # PyTorch would take it for contiguous
             with contextlib.suppress(ValueError):
                 problem = problem.replace(input=(*problem.input[:-1], rng.choice([4, 12, 48])))
+        if route == "route:implicit_gemm":
+            problem = problem.replace(allow_tf32=True)
         if applies(route, problem):
             count -= 1
             yield problem

@@ -196,11 +196,14 @@ class Worker:
             else Failed(reply.status, reply.detail)
         )
 
-    def prepare(self, problems: Iterable[Problem]) -> None:
+    def prepare(self, problems: Iterable[tuple[Problem, bool]]) -> None:
         """Only saves time, so the searches that follow are left to meet any failure."""
         if self.device != CPU and self.is_ready():
             with contextlib.suppress(Failed):
-                self.exchange(wire.Prepare(tuple(map(as_text_fields, problems))), RELEASE_SECONDS)
+                self.exchange(
+                    wire.Prepare([(as_text_fields(p), any_size) for p, any_size in problems]),
+                    RELEASE_SECONDS,
+                )
 
     def release(self) -> None:
         if self._is_exclusive and not self.borrowers:  # kept warm, it would lock the job out

@@ -76,8 +76,9 @@ class Server:
             return
         major, minor = torch.cuda.get_device_capability(self._device)
         self._compilers = self._compilers or ThreadPoolExecutor(COMPILERS)
-        for problem in map(extension.module.Problem, request.problems):
-            self._compilers.submit(extension.module.compile_ahead, problem, 10 * major + minor)
+        for fields, any_size_too in request.problems:
+            arguments = extension.module.Problem(fields), any_size_too, 10 * major + minor
+            self._compilers.submit(extension.module.compile_ahead, *arguments)
 
     def _release(self) -> None:
         if self._compilers:

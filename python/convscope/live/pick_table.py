@@ -22,10 +22,10 @@ def _layer_of(pick: Pick) -> str | None:
     return None if pick.layer is None else text_for_cpp(plain_name(pick.layer))
 
 
-def _selector_of(pick: Pick) -> _C.Selector:
+def _selector_of(pick: Pick, algorithm: str) -> _C.Selector:
     # What tuning or freezing saved is an id. What someone wrote is a selector.
     exact = Provenance.parse(pick.source) is not None
-    return extension.module.Selector(Selector.parse(pick.algorithm), exact=exact)
+    return extension.module.Selector(Selector.parse(algorithm), exact=exact)
 
 
 def pick_table(sections: Iterable[Section]) -> _C.PickTable:
@@ -39,7 +39,7 @@ def pick_table(sections: Iterable[Section]) -> _C.PickTable:
                 device=device,
                 problem=problems[id(pick)],
                 layer=_layer_of(pick),
-                selector=_selector_of(pick),
+                selector=_selector_of(pick, pick.algorithm),
                 any_batch=pick.batches is not None,
             )
         for pick, lends in Lenders(section.picks).all():
@@ -48,7 +48,8 @@ def pick_table(sections: Iterable[Section]) -> _C.PickTable:
                 device=device,
                 problem=problems[id(pick)],
                 layer=_layer_of(pick),
-                selector=_selector_of(pick) if lends else None,
+                selector=_selector_of(pick, pick.algorithm) if lends else None,
+                stand_in=_selector_of(pick, pick.stand_in) if pick.stand_in else None,
                 max_workspace=provenance.max_workspace,
                 may_spread_nan=provenance.allow_nan_spread,
                 reach=REACH,

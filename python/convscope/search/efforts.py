@@ -61,11 +61,18 @@ class Options:
     cudnn_off: bool = False
     batch_invariant: bool = False
     max_batch: int | None = None  # to test that for
+    sizes_vary: bool = False  # the job has shown other sizes of this problem
 
     @property
     def times_every_size(self) -> bool:
         """A borrowed pick cannot be checked in a graph's capture, nor known to be invariant."""
         return self.effort.every_size or self.cuda_graphs or self.batch_invariant
+
+    @property
+    def seeks_stand_in(self) -> bool:
+        """A job cannot tell beforehand what a route's temporary tensors will take."""
+        may_borrow = not self.cuda_graphs and not self.batch_invariant
+        return self.sizes_vary and self.routes and may_borrow and self.max_workspace is None
 
     def provenance(self, finished: bool = True) -> Provenance:
         return Provenance(

@@ -23,6 +23,7 @@ class Need:
     """One size that keeps coming back, or the sizes of one family that come and go."""
 
     jobs: list[Job]
+    sizes_vary: bool = False
 
     def to_time(self) -> list[Job]:
         by_size = {job.problem.input: job for job in self.jobs}
@@ -50,7 +51,7 @@ def needs_of(earlier: Sequence[Job], later: Sequence[Job], known: Sequence[Pick]
         steady = twice if len(family) <= FEW_SIZES else set()
         needs += [Need([j]) for j in family if j.problem in steady and j.problem not in tuned]
         if far := [j for j in family if j.problem not in steady and not lenders.nearest(j.problem)]:
-            needs.append(Need(far))
+            needs.append(Need(far, sizes_vary=True))
     return needs
 
 

@@ -14,7 +14,14 @@ from convscope.search.efforts import Options
 from convscope.search.listing import CUDNN, list_on
 from convscope.search.search import Search, beats, nearest_the_lead, time_of
 from convscope.values.candidates import Candidate, Candidates
-from convscope.values.ids import HEURISTIC, NATIVE, AlgorithmId, Selector
+from convscope.values.ids import (
+    DIRECT_ANY_SIZE,
+    HEURISTIC,
+    IMPLICIT_GEMM,
+    NATIVE,
+    AlgorithmId,
+    Selector,
+)
 from convscope.values.picks import Pick
 from convscope.values.problem_files import Job
 from convscope.values.provenance import KERNELS_VERSION
@@ -27,6 +34,9 @@ FINAL_ROUNDS, FINAL_SAMPLES = 3, 3
 # A lead over PyTorch's pick that is under this must show twice: the best of many is often lucky.
 SURE_LEAD = 1.08
 CONFIRMING_ROUNDS, CONFIRMING_SAMPLES = 4, 5
+# A stand-in may cost this much more than PyTorch's pick. That is an eighth of what building a plan
+# takes, and about what the host spends on a layer while the GPU waits.
+STAND_IN_MARGIN_US = 75.0
 VALUES_PER_KNOB = 24
 REASONS_GIVEN = 3
 
@@ -64,6 +74,7 @@ class Tuner:
         self.running = running
         self.baseline: Candidate | None = None  # PyTorch's pick with benchmark=False
         self.winner: Candidate | None = None
+        self.stand_in: AlgorithmId | None = None
         self.cut_short = False
         # The best that has passed the check, and the baseline, as they were before time ran out.
         self._held: Candidate | None = None
@@ -189,6 +200,13 @@ class Tuner:
             return baseline
         return winner if winner.status == Status.OK else None
 
+    def _best_stand_in(self, rival: Candidate) -> AlgorithmId | None:
+        listed = {c.id: c for c in self.listed if self._permitted(c)}
+        tried = [self._probe(name) for name in (IMPLICIT_GEMM, DIRECT_ANY_SIZE) if name in listed]
+        fit = [c for c in tried if c and self.cost(c) <= self.cost(rival) + STAND_IN_MARGIN_US]
+        best = next(filter(self._is_sound, sorted(fit, key=self.cost)), None)
+        return best.id if best else None
+
     def _why_none(self) -> str:
         reasons = [
             f"{c.id or 'the heuristic pick'} {c.status}: {c.detail}"
@@ -221,6 +239,8 @@ class Tuner:
         if self.winner is None:
             raise NoPick(self._why_none())
         self._hold(self.winner)
+        if self.options.seeks_stand_in and not self.cut_short:
+            self.stand_in = self._best_stand_in(self.baseline or self.winner)
         return self.pick_of(self.winner)
 
     def contest(self, algorithms: Iterable[AlgorithmId]) -> list[Candidate]:
@@ -247,4 +267,5 @@ class Tuner:
             heuristic_us=baseline.time_us if baseline else None,
             source=str(self.options.provenance(finished)),
             kernels=KERNELS_VERSION,
+            stand_in=self.stand_in,
         )

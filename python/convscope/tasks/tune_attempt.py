@@ -31,7 +31,7 @@ class Attempt:
         self.job = job
         self.tuner: Tuner | None = None
         self.pick: Pick | None = None
-        self._worker, self._options, self._deadline = worker, options, deadline
+        self._worker, self.options, self._deadline = worker, options, deadline
         self._bench = RemoteBench(worker, job, deadline=deadline)
         self._failure: str | None = None
 
@@ -39,10 +39,10 @@ class Attempt:
     def _turn(self, seconds: float) -> Iterator[Tuner]:
         patience = max(PATIENCE_FRACTION * seconds, SHORTEST_PATIENCE_SECONDS)
         self._bench.patience = min(patience, defaults.HANG_SECONDS)
-        kind = InvariantTuner if self._options.batch_invariant else Tuner
+        kind = InvariantTuner if self.options.batch_invariant else Tuner
         with turn_on(self._worker.uuid, self._deadline):
             stop_at = time.monotonic() + SEARCH_FRACTION * seconds
-            self.tuner = self.tuner or kind.on(self._bench, self.job, self._options)
+            self.tuner = self.tuner or kind.on(self._bench, self.job, self.options)
             self.tuner.stop_at = stop_at
             yield self.tuner
 

@@ -75,9 +75,10 @@ class Share:
                     self._earlier[other] = pick
         self._saved, self._saved_at = 0, time.monotonic()
 
-    def _options_for(self, job: Job) -> Options:
+    def _options_for(self, job: Job, sizes_vary: bool = False) -> Options:
         return dataclasses.replace(
             self.options,
+            sizes_vary=sizes_vary,
             cudnn_off=not flags_for(job).cudnn_enabled,
             batch_invariant=self.options.batch_invariant and job.problem.pass_ == "forward",
         )
@@ -122,8 +123,11 @@ class Share:
         environment = self.worker.environment
         return Section(environment.gpu or "", environment.cudnn or 0, self.picks[start:])
 
-    def _task(self, jobs: list[Job], timed: list[Job]) -> Task:
-        attempts = [Attempt(self.worker, j, self._options_for(j), self.deadline) for j in timed]
+    def _task(self, jobs: list[Job], timed: list[Job], sizes_vary: bool) -> Task:
+        attempts = [
+            Attempt(self.worker, job, self._options_for(job, sizes_vary), self.deadline)
+            for job in timed
+        ]
         return Task(jobs, attempts, sum(job.weight_us() for job in jobs))
 
     def tasks(self, jobs: list[Job]) -> list[Task]:
@@ -132,10 +136,12 @@ class Share:
         for family in by_family(jobs, lambda job: job.problem).values():
             options = self._options_for(family[0])
             if len(family) <= FEW_SIZES or options.times_every_size:
-                tasks += [self._task([job], [job]) for job in family]
+                tasks += [self._task([job], [job], len(family) > 1) for job in family]
             else:
                 by_size = {job.problem.input: job for job in family}
-                tasks.append(self._task(family, [by_size[s] for s in spanning(list(by_size))]))
+                tasks.append(
+                    self._task(family, [by_size[s] for s in spanning(list(by_size))], True)
+                )
         return _by_stake(tasks)
 
     def _left(self) -> float:
@@ -228,7 +234,11 @@ class Share:
         """Under a budget, what the quick searches leave goes back to those that were cut short."""
         try:
             if self.options.routes:
-                self.worker.prepare(a.job.problem for task in tasks for a in task.attempts)
+                self.worker.prepare(
+                    (a.job.problem, a.options.seeks_stand_in)
+                    for task in tasks
+                    for a in task.attempts
+                )
             if self.deadline < math.inf and len(tasks) > 1:
                 self._weigh(tasks)
             wanting, untuned = self._round(_by_stake(tasks))

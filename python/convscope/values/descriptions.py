@@ -54,6 +54,7 @@ ROUTES = {
     "bias": "convscope's bias kernels",
     "fused_bias": "the bias fused by cuDNN",
     "direct_any_size": "convscope's direct kernel for any size",
+    "implicit_gemm": "convscope's implicit GEMM for any size",
     "matmul": "one cuBLAS matrix product",
     "direct": "convscope's direct kernel",
     "fft": "FFT, by cuFFT",

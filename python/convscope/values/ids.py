@@ -18,6 +18,7 @@ LEGACY_NAMES = (
     "GEMM",
     "DIRECT",
     "DIRECT_ANY_SIZE",
+    "IMPLICIT_GEMM",
     "FFT",
     "FFT_TILING",
     "WINOGRAD",
@@ -106,6 +107,7 @@ def _without_knobs(algorithm: AlgorithmId) -> AlgorithmId:
 NATIVE = AlgorithmId("native")
 DIRECT = AlgorithmId("route:direct")
 DIRECT_ANY_SIZE = AlgorithmId("route:direct_any_size")
+IMPLICIT_GEMM = AlgorithmId("route:implicit_gemm")
 
 
 class Selector(str):

@@ -50,6 +50,7 @@ class Pick:
     sizes: other input shapes that its tune was given and did not time. They borrow this pick where
         that is safe, even without `nearby`, and otherwise take the heuristic's.
     kernels: the version of convscope's own kernels that it was tuned with. None means 1.
+    stand_in: an algorithm that needs no plan, for the first calls at a nearby size.
     """
 
     problem: Problem
@@ -63,6 +64,7 @@ class Pick:
     fastest_us: float | None = None
     sizes: tuple[tuple[int, ...], ...] | None = None
     kernels: int | None = None
+    stand_in: str | None = None
 
     def key(self) -> tuple[Problem, str | None]:
         return (in_any_batch if self.batches else canonical)(self.problem), self.layer
@@ -306,7 +308,8 @@ def _checked(pick: Pick) -> Pick:
         if len(size) != len(own) or size[1] != own[1] or min(size) < 1:
             raise InputError(f"{list(size)} in `sizes` is no input of {pick.problem}.")
     pick.other_problems()  # each must fit the filter
-    return replace(pick, algorithm=str(Selector.parse(pick.algorithm)))
+    stand_in = str(Selector.parse(pick.stand_in)) if pick.stand_in else None
+    return replace(pick, algorithm=str(Selector.parse(pick.algorithm)), stand_in=stand_in)
 
 
 def picks_from_document(data: object, path: files.PathLike) -> Picks:

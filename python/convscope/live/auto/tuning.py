@@ -90,8 +90,10 @@ class Tuning:
             gate.close()
             gate.worker.stop()
 
-    def _tuner_for(self, job: Job, survey: Survey) -> Tuner:
-        return Tuner.on(PausedBench(self._gate_to(survey), job), job, Options())
+    def _tuner_for(self, job: Job, survey: Survey, sizes_vary: bool = False) -> Tuner:
+        return Tuner.on(
+            PausedBench(self._gate_to(survey), job), job, Options(sizes_vary=sizes_vary)
+        )
 
     def _save(self, survey: Survey, picks: list[Pick]) -> None:
         self._gate_to(survey).vouch()
@@ -112,7 +114,7 @@ class Tuning:
     def _tune(self, need: Need, survey: Survey) -> None:
         tuners, picks = [], []
         for job in need.to_time():
-            tuners.append(self._tuner_for(job, survey))
+            tuners.append(self._tuner_for(job, survey, need.sizes_vary))
             picks.append(tuners[-1].run())
             self._save(survey, picks[-1:])
             self.tuned[job.problem] = picks[-1]

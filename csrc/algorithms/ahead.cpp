@@ -1,4 +1,4 @@
-#include "routes/ahead.h"
+#include "algorithms/ahead.h"
 
 #include <mutex>
 #include <unordered_set>
@@ -26,11 +26,15 @@ void compile_once(const std::string& source, int architecture) {
 
 }  // namespace
 
-void compile_ahead(const Problem& problem, int architecture) {
+void compile_ahead(const Problem& problem, bool any_size_too, int architecture) {
   compile_once(layout_and_bias_source(problem.dtype), architecture);
+  if (problem.dtype != DType::Float64)
+    compile_once(implicit_gemm_source(problem.dtype), architecture);
   const auto seen = as_route_sees(problem);
-  if (const auto program = seen ? direct::program_for(*seen, false) : std::nullopt) {
-    compile_once(direct_source(*seen, *program), architecture);
+  for (int any_size = 0; seen && any_size <= any_size_too; ++any_size) {
+    if (const auto program = direct::program_for(*seen, any_size)) {
+      compile_once(direct_source(*seen, *program), architecture);
+    }
   }
 }
 
