@@ -30,9 +30,9 @@ class FreshProcesses:
     All finish their imports before the first is used, so none disturbs another's timing.
     """
 
-    def __init__(self, script: str, count: int, imports: str = "torch") -> None:
+    def __init__(self, script: str, count: int, setup: str = "import torch") -> None:
         code = (
-            f"import json, os, sys; sys.path.insert(0, sys.argv[1]); import {imports}; "
+            f"import json, os, sys; sys.path.insert(0, sys.argv[1]); {setup}; "
             f"import {Path(script).stem} as module; print(flush=True); "
             "name, arguments = json.load(sys.stdin); "
             "print(json.dumps(getattr(module, name)(*arguments)), flush=True); os._exit(0)"
@@ -53,10 +53,13 @@ class FreshProcesses:
     def cache(self, index: int) -> str:
         return f"{self._caches.name}/{index}"
 
-    def call(self, function: Callable[..., Any], *arguments: Any) -> Any:
+    def wait_for_imports(self) -> None:
         while self._importing:
             stdout = self._importing.pop().stdout
             assert stdout and stdout.readline(), "the process did not start"
+
+    def call(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        self.wait_for_imports()
         output, _ = self._waiting.pop(0).communicate(json.dumps([function.__name__, arguments]))
         return json.loads(output.splitlines()[-1])
 

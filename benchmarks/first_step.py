@@ -31,7 +31,7 @@ def first_steps(benchmark: bool, picks: str | None) -> list[float]:
 
 
 def main(runs: int = 3, with_autotuner: bool = True) -> None:
-    fresh = FreshProcesses(__file__, 2 * runs + with_autotuner, imports="torchvision")
+    fresh = FreshProcesses(__file__, 2 * runs + with_autotuner, setup="import torchvision")
     with tempfile.TemporaryDirectory() as folder:
         path = f"{folder}/picks.json"
         make_picks(path)

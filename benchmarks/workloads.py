@@ -114,13 +114,13 @@ ALL: dict[str, tuple[str, Callable[[Any], Workload]]] = {
 }
 
 
-def _class_of(name: str) -> Any:
+def class_of(name: str) -> Any:
     module, _, attribute = ALL[name][0].rpartition(".")
     return getattr(importlib.import_module(module), attribute)
 
 
 def build(name: str) -> Workload:
-    kind = _class_of(name)
+    kind = class_of(name)
     torch.manual_seed(0)
     with torch.device("cuda"):
         return ALL[name][1](kind)
@@ -179,7 +179,7 @@ def main() -> None:
     parser.add_argument("--channels-last", action="store_true")
     parser.add_argument("--measure", choices=("wall", "all"), help="print figures after the steps")
     options = parser.parse_args()
-    _class_of(options.name)
+    class_of(options.name)
     # With this, many jobs can do their slow imports at once, and then have the GPU in turn.
     if lock := os.environ.get("GPU_LOCK"):
         fcntl.flock(os.open(lock, os.O_RDONLY), fcntl.LOCK_EX)

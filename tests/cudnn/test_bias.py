@@ -44,7 +44,7 @@ def test_a_recording_says_which_passes_had_a_bias(device):
 
 def test_an_unsaid_bias_equals_both_and_stays_unsaid():
     having, lacking = SMALL.replace(bias=True), SMALL.replace(bias="no")
-    assert having != lacking and SMALL == having and SMALL == lacking and SMALL in {having}
+    assert having != lacking and having == SMALL and lacking == SMALL and SMALL in {having}
     assert "bias" not in SMALL.to_dict()
     assert [Problem.from_dict(p.to_dict()).bias for p in (having, lacking)] == [True, False]
     assert having.replace(pass_="backward_data").bias is None

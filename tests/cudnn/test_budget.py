@@ -63,7 +63,9 @@ def tune(monkeypatch):
 
         monkeypatch.setattr(tune_attempt, "RemoteBench", ClockedBench)
         clock.now = 0.0
-        worker = SimpleNamespace(environment=Environment(GPU, 91900), uuid=f"fake-{os.getpid()}")
+        worker = SimpleNamespace(
+            environment=Environment(GPU, 91900), prepare=lambda _: None, uuid=f"fake-{os.getpid()}"
+        )
         share = tune_share.Share(worker, Options(effort), known or Picks(), deadline=budget)
         share.tune(share.tasks([Job(p, (calls or {}).get(p, 1)) for p in algorithms]))
         picks = Picks()
