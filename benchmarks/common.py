@@ -11,6 +11,8 @@ import tempfile
 import time
 from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractContextManager
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -21,6 +23,7 @@ from convscope.native import versions
 
 T = TypeVar("T")
 Work = Callable[[], object]
+Block = Callable[[], AbstractContextManager[object]]
 CYCLES_PER_SECOND = 2e9  # an upper bound is enough
 
 
@@ -83,6 +86,24 @@ def interleaved(sides: Mapping[str, Callable[[], float]], rounds: int) -> dict[s
 
 def paired_ratio(samples: Mapping[str, list[float]], name: str, base: str) -> float:
     return statistics.median(a / b for a, b in zip(samples[name], samples[base], strict=True))
+
+
+def steps_in_turn(step: Work, blocks: Mapping[str, Block], rounds: int = 6) -> dict[str, float]:
+    """The median step in each block. The first step after entering one is not timed."""
+
+    def inside(block: Block) -> float:
+        with block():
+            step()
+            return seconds(step, 2)
+
+    samples = interleaved({name: partial(inside, block) for name, block in blocks.items()}, rounds)
+    return {f"{name}, ms": 1000 * statistics.median(times) for name, times in samples.items()}
+
+
+def peak_mib(work: Work) -> float:
+    torch.cuda.reset_peak_memory_stats()
+    work()
+    return torch.cuda.max_memory_allocated() / 2**20
 
 
 def device_us(work: Work) -> float:

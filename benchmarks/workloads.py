@@ -24,12 +24,13 @@ from torch import Tensor, nn
 
 CONVOLUTION_OPERATORS = ("aten::_convolution", "aten::convolution_backward")
 GPU_EVENTS = ("kernel", "gpu_memset", "gpu_memcpy")
+Step = Callable[[], Tensor]
 
 
 @dataclass
 class Workload:
     model: nn.Module
-    step: Callable[[], Tensor]
+    step: Step
 
 
 def _first(output: Any) -> Tensor:

@@ -16,12 +16,12 @@ from convscope.bench.protocol import (
 class FakeBench:
     """Algorithms in cuDNN's order: each a time, or a dict with time, host, notes, fate..."""
 
-    def __init__(self, algorithms, groups=1, backend="cudnn"):
+    def __init__(self, algorithms, groups=1, backend="cudnn", problem=None, gpu=None):
         self.algorithms = {
             AlgorithmId(k): v if isinstance(v, dict) else {"time": v} for k, v in algorithms.items()
         }
-        self.problem = Problem((1, groups, 1), (groups, 1, 1), groups=groups)
-        self.environment, self.backend = Environment(), backend
+        self.problem = problem or Problem((1, groups, 1), (groups, 1, 1), groups=groups)
+        self.environment, self.backend = Environment(gpu), backend
         self.troubles, self.log = [], []
 
     def _spec(self, operation, name):
@@ -30,7 +30,7 @@ class FakeBench:
             raise Failed(Status.REFUSED, "not supported")
         return self.algorithms[name]
 
-    def candidates(self, *, legacy, route_engines):
+    def candidates(self, *, legacy, route_engines, without):
         offers = [
             Offer(
                 name,
@@ -39,7 +39,7 @@ class FakeBench:
                 allowed=spec.get("allowed", True),
             )
             for place, (name, spec) in enumerate(self.algorithms.items(), 1)
-            if spec.get("listed", True)
+            if spec.get("listed", True) and not (name.route or "").startswith(without)
         ]
         return Listing(self.backend, tuple(offers))
 

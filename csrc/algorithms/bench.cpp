@@ -109,7 +109,7 @@ struct Bench::State {
 Bench::Bench(const Problem& problem, int device) : state_(new State{problem, device}) {}
 Bench::~Bench() = default;
 
-Json Bench::candidates(bool legacy, size_t route_engines) {
+Json Bench::candidates(bool legacy, size_t route_engines, const std::vector<std::string>& without) {
   const Problem& problem = state_->problem;
   const int device = state_->device;
   Factory& factory = state_->factory;
@@ -125,7 +125,7 @@ Json Bench::candidates(bool legacy, size_t route_engines) {
     absence = absence_for(refusal);
   }
   if (route_engines) {
-    std::ranges::move(factory.route_candidates(route_engines), std::back_inserter(found));
+    std::ranges::move(factory.route_candidates(route_engines, without), std::back_inserter(found));
   }
   std::string backend;
   refusing_on_failure([&] { backend = pytorch_backend(problem, device); });

@@ -17,7 +17,7 @@ class Bench {
   Bench(const Problem& problem, int device);
   ~Bench();
 
-  Json candidates(bool legacy, size_t route_engines);
+  Json candidates(bool legacy, size_t route_engines, const std::vector<std::string>& without);
   Json engines();
   Json legacy_find(int64_t workspace_bytes);
 

@@ -73,12 +73,14 @@ std::unique_ptr<Algorithm> Factory::make(const Selector& selector) {
   return made;
 }
 
-std::vector<Candidate> Factory::route_candidates(size_t engines) {
+std::vector<Candidate> Factory::route_candidates(size_t engines,
+                                                 const std::vector<std::string>& without) {
   std::vector<Candidate> found = {{AlgorithmId::native()}};
   const auto seen = as_route_sees(problem_);
   for (const auto& entry : all_routes()) {
     const Route& route = entry.second;
-    if (!seen || !route.applies(*seen)) continue;
+    const auto names_it = [&](const std::string& start) { return route.name.starts_with(start); };
+    if (!seen || std::ranges::any_of(without, names_it) || !route.applies(*seen)) continue;
     const size_t before = found.size();
     const auto add = [&](const AlgorithmId& inner, Notes notes) {
       const AlgorithmId id = inner.inside(route.name);

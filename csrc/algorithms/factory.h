@@ -21,7 +21,7 @@ class Factory {
   std::unique_ptr<Algorithm> make(const Selector& selector);
 
   // `native`, and each route that applies, with at most `engines` inner algorithms each.
-  std::vector<Candidate> route_candidates(size_t engines);
+  std::vector<Candidate> route_candidates(size_t engines, const std::vector<std::string>& without);
 
   const std::string& veto() const { return veto_; }
   Catalog& catalog();  // throws the veto, if there is one

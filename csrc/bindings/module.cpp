@@ -3,6 +3,7 @@
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 
+#include "algorithms/ahead.h"
 #include "algorithms/bench.h"
 #include "bindings/frames.h"
 #include "bindings/private_write.h"
@@ -10,7 +11,6 @@
 #include "core/graph.h"
 #include "core/policy.h"
 #include "record/tap.h"
-#include "algorithms/ahead.h"
 #include "seam/blocks.h"
 #include "seam/seam.h"
 
@@ -222,7 +222,8 @@ void bind_bench(py::module_& module) {
 
   py::class_<Bench>(module, "Bench")
       .def(py::init<const Problem&, int>(), "problem"_a, "device"_a)
-      .def("candidates", &Bench::candidates, py::kw_only(), "legacy"_a, "route_engines"_a)
+      .def("candidates", &Bench::candidates, py::kw_only(), "legacy"_a, "route_engines"_a,
+           "without"_a = std::vector<std::string>())
       .def("engines", &Bench::engines)
       .def("legacy_find", &Bench::legacy_find, "workspace"_a, WithoutGil())
       .def("build", &Bench::build, "selector"_a, WithoutGil())

@@ -16,6 +16,8 @@ using elements::kWidestAccess;
 constexpr int64_t kPlaneBlocks = 2048, kColumnBlocks = 512;
 // Wider blocks would leave more partial sums than the last kernel reads in a moment.
 constexpr int64_t kMostBlockVectors = 32;
+// Short planes are read faster as columns of whole samples, where a column has enough to add up.
+constexpr int64_t kLongestShortPlane = 1024, kFewestRows = 64;
 
 int64_t plane_of(const at::Tensor& tensor) {
   return tensor.is_contiguous() ? tensor.numel() / tensor.size(0) / tensor.size(1) : 1;
@@ -37,13 +39,23 @@ at::Tensor sum_planes(const at::Tensor& t) {
   return partial;
 }
 
+int64_t row_length(const at::Tensor& t) {
+  return std::lcm<int64_t>(t.size(1) * plane_of(t), kWidestAccess / t.itemsize());
+}
+
+bool suits_columns(const at::Tensor& t) {
+  return plane_of(t) == 1 ||
+         (plane_of(t) <= kLongestShortPlane && t.numel() >= kFewestRows * row_length(t) &&
+          alignment_of(t.const_data_ptr()) >= kWidestAccess);
+}
+
 at::Tensor sum_columns(const at::Tensor& t) {
-  const int64_t lanes = kWidestAccess / t.itemsize(), pitch = std::lcm(t.size(1), lanes);
+  const int64_t lanes = kWidestAccess / t.itemsize(), pitch = row_length(t);
   const int64_t row_vectors = pitch / lanes, in_row = pieces_of(row_vectors, kMostBlockVectors);
   const int64_t block_vectors = pieces_of(row_vectors, in_row);
   const int64_t rows = kBlockThreads / block_vectors * elements::kVectorsInFlight;
   const int64_t parts =
-      std::min(pieces_of(kColumnBlocks, in_row), pieces_of(t.numel(), rows * pitch));
+      std::clamp<int64_t>(kColumnBlocks / in_row, 1, pieces_of(t.numel(), rows * pitch));
   const at::Tensor partial = scratch_bytes(parts * pitch * number_bytes(t), t.device());
   launch_phased(
       elements::SumColumns{t.const_data_ptr(), partial.data_ptr(), t.numel(), unsigned(row_vectors),
@@ -66,10 +78,12 @@ void sum_for_bias(const at::Tensor& gradient, const at::Tensor& result) {
   const bool planes = gradient.is_contiguous() && plane_of(gradient) > 1;
   const bool channels_last = gradient.stride(1) == 1;
   const at::Tensor t = planes ? gradient : laid_out(gradient, channels_last);
-  const at::Tensor partial = plane_of(t) > 1 ? sum_planes(t) : sum_columns(t);
+  const at::Tensor partial = suits_columns(t) ? sum_columns(t) : sum_planes(t);
+  const unsigned run = suits_columns(t) ? plane_of(t) : 1;
   const unsigned channels = t.size(1), terms = partial.nbytes() / number_bytes(t) / channels;
-  launch_phased(elements::FinishSums{partial.const_data_ptr(), result.data_ptr(), channels, terms},
-                channels, kBlockThreads * number_bytes(t), t);
+  launch_phased(
+      elements::FinishSums{partial.const_data_ptr(), result.data_ptr(), channels, terms, run},
+      channels, kBlockThreads * number_bytes(t), t);
 }
 
 }  // namespace convscope

@@ -59,7 +59,7 @@ struct AddBias {
         }
       }
       if (at + lanes <= length) {
-        put_vector(start + at, held[i]);
+        put_run(start + at, held[i]);
         continue;
       }
       CONVSCOPE_UNROLLED for (int k = 0; k < lanes; ++k) {
@@ -81,9 +81,7 @@ CONVSCOPE_INLINE bool total_of_block(bool last, int thread, Number* shared, Numb
   return last;
 }
 
-constexpr int kVectorsInFlight = 8;
-
-// Both of these leave partial sums with the channel as their last axis.
+constexpr int kVectorsInFlight = 4;
 
 // A block sums every `parts`th share of one channel's vectors.
 struct SumPlanes {
@@ -98,15 +96,15 @@ struct SumPlanes {
 
   template <class T>
   CONVSCOPE_INLINE Number sum_of(unsigned channel, unsigned first) const {
-    constexpr int lanes = kLanes<T>, held_at_once = kVectorsInFlight / 2;
+    constexpr int lanes = kLanes<T>;
     const unsigned stride = parts * kBlockThreads, around = least<Offset>(vectors, ~0u);
     const unsigned samples_on = stride / around, vectors_on = stride % around;
     Offset sample = first / around, vector = first % around;
     Number sum = 0;
     CONVSCOPE_ROLLED while (sample < outer) {
-      Vector<T> held[held_at_once];
-      int from[held_at_once], to[held_at_once];
-      CONVSCOPE_UNROLLED for (int i = 0; i < held_at_once; ++i) {
+      Vector<T> held[kVectorsInFlight];
+      int from[kVectorsInFlight], to[kVectorsInFlight];
+      CONVSCOPE_UNROLLED for (int i = 0; i < kVectorsInFlight; ++i) {
         const T* const start = static_cast<const T*>(data) + (sample * channels + channel) * plane;
         const Offset at = vector * lanes - lead_of(start);
         from[i] = vector ? 0 : lead_of(start);
@@ -117,7 +115,7 @@ struct SumPlanes {
         if (vector >= vectors) vector -= vectors;
       }
       Number some = 0;
-      CONVSCOPE_UNROLLED for (int i = 0; i < held_at_once; ++i) {
+      CONVSCOPE_UNROLLED for (int i = 0; i < kVectorsInFlight; ++i) {
         if (to[i] - from[i] == lanes) {
           CONVSCOPE_UNROLLED for (int k = 0; k < lanes; ++k) some += Number(held[i].items[k]);
           continue;
@@ -142,8 +140,8 @@ struct SumPlanes {
   }
 };
 
-// Channels-last, starting on a vector. The tensor is cut into rows that are whole vectors and whole
-// pixels, so that a thread that keeps to one column of vectors keeps to its channels.
+// The tensor starts on a vector. It is cut into rows that are whole vectors and whole pixels, or
+// whole samples, so that a thread that keeps to one column of vectors keeps to its channels.
 struct SumColumns {
   static constexpr int kPhases = 2;
   static constexpr const char* kName = "convscope_sum_bias_columns";
@@ -201,6 +199,7 @@ struct FinishSums {
   const void* partial;
   void* result;
   unsigned channels, terms;
+  unsigned run;  // of one channel's terms that lie side by side
 
   template <class T>
   CONVSCOPE_INLINE void step(int phase, unsigned block, int thread, void* shared) const {
@@ -208,7 +207,8 @@ struct FinishSums {
     Number total = 0;
     if (phase == 0) {
       for (unsigned term = thread; term < terms; term += kBlockThreads) {
-        total += static_cast<const Number*>(partial)[Offset(term) * channels + block];
+        const Offset at = (Offset(term / run) * channels + block) * run + term % run;
+        total += static_cast<const Number*>(partial)[at];
       }
       sums[thread] = total;
     } else if (total_of_block(phase == 2, thread, sums, total)) {
@@ -218,10 +218,10 @@ struct FinishSums {
 };
 
 #ifdef __CUDACC_RTC__
-CONVSCOPE_PHASED_KERNEL(convscope_add_bias, AddBias)
-CONVSCOPE_PHASED_KERNEL(convscope_sum_bias_planes, SumPlanes)
-CONVSCOPE_PHASED_KERNEL(convscope_sum_bias_columns, SumColumns)
-CONVSCOPE_PHASED_KERNEL(convscope_sum_bias_parts, FinishSums)
+CONVSCOPE_PHASED_KERNEL(convscope_add_bias, AddBias, 6)
+CONVSCOPE_PHASED_KERNEL(convscope_sum_bias_planes, SumPlanes, 5)
+CONVSCOPE_PHASED_KERNEL(convscope_sum_bias_columns, SumColumns, 4)
+CONVSCOPE_PHASED_KERNEL(convscope_sum_bias_parts, FinishSums, 8)
 #endif
 
 }  // namespace convscope::elements

@@ -10,7 +10,8 @@
 
 namespace convscope::direct {
 
-using elements::Element, elements::Number, elements::Offset, elements::Run, elements::half_of;
+using elements::Element, elements::Number, elements::Offset, elements::Run, elements::half_of,
+    elements::take;
 
 constexpr int kThreads = 128, kWarp = 32;
 // What one thread holds: values for a tile, for a band of taps, and for a stretch of one row.
@@ -89,11 +90,7 @@ struct Plan {
   CONVSCOPE_INLINE constexpr int weights() const { return channels() * sources * taps(); }
   CONVSCOPE_INLINE constexpr int band_size() const { return rows.band * columns.band * width; }
   CONVSCOPE_INLINE constexpr int tile_size() const { return rows.tile * columns.tile * width; }
-  // The gap puts neighbouring tiles into different banks.
-  CONVSCOPE_INLINE constexpr int staged_tile() const {
-    return columns.tile + (sizeof(Element) == 2 ? 2 : 1);
-  }
-  CONVSCOPE_INLINE constexpr int warp_stage() const { return kWarp * staged_tile() * width; }
+  CONVSCOPE_INLINE constexpr int warp_stage() const { return kWarp * columns.tile * width; }
   CONVSCOPE_INLINE constexpr Offset tiles_in_sample() const {
     return Offset(layers.target) * rows.tiles() * columns.tiles();
   }
@@ -175,13 +172,6 @@ CONVSCOPE_INLINE void write(Element* to, int count, const Number* from, int step
   Run<Element, N> run;
   CONVSCOPE_UNROLLED for (int i = 0; i < N; ++i) run.items[i] = from[i * step];
   *reinterpret_cast<Run<Element, N>*>(to) = run;
-}
-
-// Takes the lowest digit, in this base, off a number.
-CONVSCOPE_INLINE int take(unsigned& number, unsigned base) {
-  const unsigned digit = number % base;
-  number /= base;
-  return digit;
 }
 
 struct Tile {
@@ -311,22 +301,26 @@ CONVSCOPE_INLINE void pack_filter(const Plan& p, unsigned at, const Element* fil
 // cost a memory transaction. So the tiles of a warp that keeps to one row change hands first.
 CONVSCOPE_INLINE void store_by_warp(const Plan& p, const Tile& tile, int lane, const Number* sums,
                                     Element* stage, Element* target) {
-  const int length = p.columns.tile, pitch = p.staged_tile();
+  const int length = p.columns.tile, run = elements::least(length & -length, 8);
   CONVSCOPE_UNROLLED for (int c = 0; c < p.width; ++c) {
-    CONVSCOPE_UNROLLED for (int i = 0; i < length; ++i) {
-      stage[(c * kWarp + lane) * pitch + i] = sums[i * p.width + c];
+    CONVSCOPE_UNROLLED for (int i = 0; i < length; i += run) {
+      write(stage + (c * kWarp + lane) * length + i, run, sums + i * p.width + c, p.width);
     }
   }
   const Strides s = p.target_strides();
   const int first = (tile.column - lane) * length;
+  const int count = elements::least(p.columns.target - first, kWarp * length);
   Element* const row = target + (tile.sample * s.sample + tile.channel * (p.width * s.channel) +
                                  tile.layer * s.layer + tile.row * s.row + first);
-  const auto store = [&](unsigned turn) {
-    CONVSCOPE_UNROLLED for (int i = 0; i < length; ++i) {
-      const unsigned at = i * kWarp + turn;
-      if (first + int(at) >= p.columns.target) break;
-      CONVSCOPE_UNROLLED for (int c = 0; c < p.width; ++c) {
-        row[c * s.channel + at] = stage[(c * kWarp + at / length) * pitch + at % length];
+  const auto store = [&](int turn) {
+    CONVSCOPE_UNROLLED for (int c = 0; c < p.width; ++c) {
+      // The warp starts early, so that each of its stores fills whole sectors.
+      const auto address = reinterpret_cast<unsigned long long>(row + c * s.channel);
+      const int start = turn - int(address / sizeof(Element) % kWarp), left = count - start;
+      Element* const to = row + c * s.channel + start;
+      const Element* const from = stage + (c * kWarp * length + start);
+      CONVSCOPE_UNROLLED for (int at = 0; at <= length * kWarp; at += kWarp) {
+        if ((at || start >= 0) && at < left) to[at] = from[at];
       }
     }
   };
@@ -466,7 +460,8 @@ CONVSCOPE_KERNEL convscope_direct_convolve(Lengths lengths, int batch,
                                            const Element* __restrict__ bias,
                                            Element* __restrict__ target) {
   constexpr Plan p = CONVSCOPE_PLAN;
-  __shared__ Element stage[p.staged ? kThreads / kWarp * p.warp_stage() : 1];
+  alignas(elements::kWidestAccess)
+      __shared__ Element stage[p.staged ? kThreads / kWarp * p.warp_stage() : 1];
   convolve(with_lengths(p, lengths, CONVSCOPE_FREE_AXES), blockIdx.x * kThreads + threadIdx.x,
            batch, source, filter, bias, target, stage);
 }

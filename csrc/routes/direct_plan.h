@@ -108,8 +108,7 @@ inline void cut(Plan& plan, const Problem& p, bool any_size, bool smallest) {
   const int held = (plan.depthwise() ? 32 : 64) / plan.width / columns.tile;
   const int tallest = plan.rows.taps > 3 ? kTallestTile : kTallestTile / 2 + 1;
   rows.tile = piece_length(rows.target, allowed(std::min(held, tallest)), phases(rows));
-  plan.staged =
-      stages && kWarp * (columns.tile + 2) * plan.width * size_of(p.dtype) <= kMostStagedBytes;
+  plan.staged = stages && plan.warp_stage() * size_of(p.dtype) <= kMostStagedBytes;
   // Every tile and every band must start on a whole run.
   const int band_step = columns.bands() > 1 ? columns.origin(0, 1) : 0;
   plan.source_run = power_of_two_dividing(columns.origin(1, 0) | band_step, source_run);

@@ -80,32 +80,48 @@ CONVSCOPE_INLINE T least(T a, T b) {
   return a < b ? a : b;
 }
 
-template <class T>
-CONVSCOPE_INLINE Vector<T> vector_at(const T* address) {
-#ifdef __CUDACC_RTC__  // as words, or each half would get a register of its own
-  union {
-    uint4 words;
-    Vector<T> vector;
-  } both = {*reinterpret_cast<const uint4*>(address)};
-  return both.vector;
+// Takes the lowest digit, in this base, off a number.
+CONVSCOPE_INLINE int take(unsigned& number, unsigned base) {
+  const unsigned digit = number % base;
+  number /= base;
+  return digit;
+}
+
+// A GPU moves a run as words, or each half would get a register of its own.
+template <class T, int N>
+union AsWords {
+  Run<T, N> run;
+  Run<unsigned, (N * sizeof(T) + 3) / 4> words;
+};
+
+template <int N, class T>
+CONVSCOPE_INLINE Run<T, N> run_at(const T* address) {
+#ifdef __CUDACC_RTC__
+  if constexpr (N == 1) return {*address};
+  AsWords<T, N> both;
+  both.words = *reinterpret_cast<const decltype(both.words)*>(address);
+  return both.run;
 #else
-  Vector<T> vector;
-  __builtin_memcpy(static_cast<void*>(&vector), address, sizeof vector);
-  return vector;
+  Run<T, N> run;
+  __builtin_memcpy(static_cast<void*>(&run), address, sizeof run);
+  return run;
+#endif
+}
+
+template <class T, int N>
+CONVSCOPE_INLINE void put_run(T* address, const Run<T, N>& run) {
+#ifdef __CUDACC_RTC__
+  if constexpr (N == 1) return void(*address = run.items[0]);
+  const AsWords<T, N> both = {run};
+  *reinterpret_cast<decltype(AsWords<T, N>::words)*>(address) = both.words;
+#else
+  __builtin_memcpy(static_cast<void*>(address), &run, sizeof run);
 #endif
 }
 
 template <class T>
-CONVSCOPE_INLINE void put_vector(T* address, const Vector<T>& vector) {
-#ifdef __CUDACC_RTC__
-  union {
-    Vector<T> vector;
-    uint4 words;
-  } both = {vector};
-  *reinterpret_cast<uint4*>(address) = both.words;
-#else
-  __builtin_memcpy(static_cast<void*>(address), &vector, sizeof vector);
-#endif
+CONVSCOPE_INLINE Vector<T> vector_at(const T* address) {
+  return run_at<kLanes<T>>(address);
 }
 
 // The elements between this one and the start of its vector.
@@ -114,15 +130,46 @@ CONVSCOPE_INLINE int lead_of(const T* address) {
   return reinterpret_cast<unsigned long long>(address) % kWidestAccess / sizeof(T);
 }
 
-// Divides by multiplying. Exact while the number times the divisor is under 2^31.
+// Each sum is rounded once, to T.
+template <class T, int N>
+CONVSCOPE_INLINE Run<T, N> plus(Run<T, N> run, const Run<T, N>& terms) {
+#if defined(CONVSCOPE_FLOAT16) || (defined(CONVSCOPE_BFLOAT16) && __CUDA_ARCH__ >= 800)
+  if constexpr (N > 1) {
+    AsWords<T, N> a = {run}, b = {terms};
+    CONVSCOPE_UNROLLED for (int i = 0; i < N / 2; ++i) {
+#ifdef CONVSCOPE_FLOAT16
+      asm("add.rn.f16x2 %0, %0, %1;" : "+r"(a.words.items[i]) : "r"(b.words.items[i]));
+#else
+      constexpr unsigned ones = 0x3f803f80;
+      asm("fma.rn.bf16x2 %0, %0, %2, %1;"
+          : "+r"(a.words.items[i])
+          : "r"(b.words.items[i]), "r"(ones));
+#endif
+    }
+    return a.run;
+  }
+#endif
+  CONVSCOPE_UNROLLED for (int k = 0; k < N; ++k) {
+    run.items[k] = T(Number(run.items[k]) + Number(terms.items[k]));
+  }
+  return run;
+}
+
+// Divides a number under 2^31 by multiplying.
 struct Divisor {
-  int value;
-  unsigned inverse;  // 2^31 / value, rounded up
+  int value, shift;
+  unsigned inverse;  // 2^shift / value, rounded up
 
   CONVSCOPE_INLINE int into(int number) const {
-    return static_cast<unsigned long long>(unsigned(number)) * inverse >> 31;
+    return static_cast<unsigned long long>(unsigned(number)) * inverse >> shift;
   }
 };
+
+CONVSCOPE_INLINE int take(unsigned& number, const Divisor& base) {
+  const unsigned whole = number;
+  number = base.into(whole);
+  return whole - number * base.value;
+}
 
 #ifdef __CUDACC_RTC__
 
@@ -137,9 +184,9 @@ CONVSCOPE_INLINE void run_phases(const Kernel& kernel) {
   }
 }
 
-#define CONVSCOPE_PHASED_KERNEL(name, Kernel)                                             \
-  extern "C" __global__ __launch_bounds__(kBlockThreads) void name(const Kernel kernel) { \
-    run_phases(kernel);                                                                   \
+#define CONVSCOPE_PHASED_KERNEL(name, Kernel, blocks)                                             \
+  extern "C" __global__ __launch_bounds__(kBlockThreads, blocks) void name(const Kernel kernel) { \
+    run_phases(kernel);                                                                           \
   }
 
 #endif

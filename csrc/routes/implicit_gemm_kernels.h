@@ -54,13 +54,6 @@ struct Arguments {
   }
 };
 
-// Takes the lowest digit, in this base, off a number.
-CONVSCOPE_INLINE int take(unsigned& number, unsigned base) {
-  const unsigned digit = number % base;
-  number /= base;
-  return digit;
-}
-
 // In vectors. The twist spreads any eight rows over all the banks.
 CONVSCOPE_INLINE int staged_at(int row, int vector) {
   return row * kStepVectors + (vector ^ (row >> 1 & 3));

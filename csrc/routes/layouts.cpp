@@ -1,5 +1,7 @@
 #include "routes/layouts.h"
 
+#include <numeric>
+
 #include "routes/bias.h"
 #include "routes/phased.h"
 #include "routes/transpose_kernels.h"
@@ -10,56 +12,62 @@ namespace {
 
 using elements::Transpose;
 
-constexpr int64_t kTileVectors = 1024;
-// The shorter side is taken whole up to the first, and otherwise in pieces of up to the second.
-constexpr int64_t kLongestWholeSide = 96, kShorterSide = 64;
-// Along the longer side, in vectors: whole cache lines, and at least two of them.
-constexpr int64_t kLineVectors = 8, kFewestVectors = 16;
+// These were the best in a sweep on an H100, over the shapes of benchmarks/bandwidth.py. What a
+// tile writes must lie in long runs, the more so where their ends share sectors with other tiles'.
+constexpr int64_t kTileBytes = 24 << 10, kLargeTileBytes = 32 << 10;
+constexpr int64_t kPixelBytesRead = 128, kPixelBytesWritten = 256;
+constexpr int64_t kMostTileChannels = 128, kMostTeam = 64, kFewestRunThreads = 32;
 
 thread_local SharedConversion* shared_conversion = nullptr;
 
 int even_piece(int64_t length, int64_t most, int64_t step) {
-  return length <= most ? length : rounded_up(pieces_of(length, pieces_of(length, most)), step);
+  return std::min(length, rounded_up(pieces_of(length, pieces_of(length, most)), step));
 }
 
-void choose_tile(Transpose& t, int64_t lanes) {
-  const bool rows_first = t.target_pitch < t.columns;
-  const auto [shorter, longer] = std::minmax(t.target_pitch, t.columns);
-  const int first = shorter <= kLongestWholeSide ? shorter : even_piece(shorter, kShorterSide, 16);
-  const int64_t staged = rows_first ? first : std::min<int64_t>(t.source_pitch, first + lanes);
-  const int64_t vectors = kTileVectors / (t.source_pitch == t.columns ? first : staged);
-  const int second = even_piece(
-      longer, std::max(vectors / kLineVectors * kLineVectors, kFewestVectors) * lanes, 2 * lanes);
-  t.tile_rows = rows_first ? first : second;
-  t.tile_columns = rows_first ? second : first;
-  t.row_tiles = pieces_of(t.target_pitch, t.tile_rows);
-  t.column_tiles = pieces_of(t.columns, t.tile_columns);
+// Short planes leave room for more channels. A side that is only a little too long is taken whole.
+void choose_tile(Transpose& t, bool to_channels_last, int64_t item) {
+  const int64_t lanes = elements::kWidestAccess / item, line = Transpose::kLineVectors * lanes;
+  const int64_t channels = to_channels_last ? t.pitch : rounded_up(t.channels, t.width);
+  const int64_t fewest = (to_channels_last ? kPixelBytesWritten : kPixelBytesRead) / item;
+  const int64_t wanted =
+      std::clamp(kTileBytes / item / int64_t{t.pixels}, fewest, kMostTileChannels);
+  const int64_t most = std::min(wanted, kMostTeam * t.width) / (2 * lanes) * (2 * lanes);
+  t.tile_channels = 2 * channels <= 3 * most ? channels : even_piece(channels, most, 2 * lanes);
+  const bool ragged = !to_channels_last && t.pixels % (2 * lanes);
+  const int64_t length = (ragged ? kLargeTileBytes : kTileBytes) / item / t.tile_channels;
+  const int64_t room = std::max((length + line / 2) / line, int64_t{1}) * line;
+  const bool fits = t.tile_channels * t.pixels * item <= kLargeTileBytes;
+  t.tile_pixels =
+      fits ? t.pixels : even_piece(t.pixels, room, t.pixels > 8 * room ? line : 2 * lanes);
+  t.channel_tiles = divisor_of(pieces_of(channels, t.tile_channels));
+  t.pixel_tiles = divisor_of(pieces_of(t.pixels, t.tile_pixels));
 }
 
 // `t` has its tensors and sizes.
-void transpose(Transpose t, int64_t target_samples, const at::Tensor& like) {
-  const int64_t lanes = elements::kWidestAccess / like.itemsize();
-  choose_tile(t, lanes);
-  const bool source_whole =
-      t.source_pitch % lanes == 0 && alignment_of(t.source) >= elements::kWidestAccess;
-  const bool target_whole = t.target_pitch % lanes == 0;
-  t.source_joined = !source_whole && t.column_tiles == 1 && t.source_pitch < t.columns + lanes;
-  t.target_joined = !target_whole && t.row_tiles == 1 && t.target_pitch <= kLongestWholeSide;
-  const auto vectors = [&](int64_t length, bool whole) {
-    return divisor_of(pieces_of(length + (whole ? 0 : lanes - 1), lanes));
-  };
-  t.source_vectors =
-      vectors(t.source_joined ? t.tile_rows * t.source_pitch : t.tile_columns, source_whole);
-  t.target_vectors =
-      vectors(t.target_joined ? t.tile_columns * t.target_pitch : t.tile_rows, target_whole);
-  t.joined_pitch = divisor_of(t.target_joined ? t.target_pitch : 1);
+void transpose(Transpose t, bool to_channels_last, int64_t samples, const at::Tensor& like) {
+  const int64_t item = like.itemsize(), lanes = elements::kWidestAccess / item;
+  t.width = std::gcd(std::gcd(t.pitch, lanes), alignment_of(t.interleaved) / item);
+  choose_tile(t, to_channels_last, item);
+  t.teams = divisor_of(t.tile_channels / t.width);
+  t.pixels_at_once = elements::kBlockThreads / t.teams.value;
+  if (t.pixels_at_once >= 32) t.pixels_at_once &= -16;  // so that each warp fills whole sectors
 
-  // No vector may hold the ends of two rows.
-  const int64_t room = t.tile_columns + (source_whole ? 0 : lanes - 1);
-  t.stage_pitch = t.source_joined ? t.source_pitch : room + ((t.source_pitch - room) & (lanes - 1));
-  t.skew = !t.source_joined && t.stage_pitch % 2 == 0;
-  const int64_t staged = t.tile_rows * (t.stage_pitch + t.skew) + 2 * lanes;
-  launch_phased(t, target_samples * t.row_tiles * t.column_tiles, staged * like.itemsize(), like);
+  const bool whole = t.pixels % lanes == 0 && alignment_of(t.planar) >= elements::kWidestAccess;
+  const bool joined = t.pixel_tiles.value == 1;
+  t.run_planes = joined ? lanes : 1;
+  const int64_t slack = whole ? 0 : lanes - 1;
+  const int64_t runs = std::bit_ceil<uint64_t>(pieces_of(t.tile_channels, t.run_planes));
+  t.run_threads = divisor_of(std::max<int64_t>(kFewestRunThreads, elements::kBlockThreads / runs));
+  // No vector may hold the ends of two runs.
+  const int64_t room = t.tile_pixels + slack;
+  t.stage_pitch = joined ? t.pixels : room + ((t.pixels - room) & (lanes - 1));
+  if (!joined && t.stage_pitch % (2 * lanes) == 0 && t.width < lanes) t.stage_pitch += lanes;
+  t.skew = t.stage_pitch % 2 == 0;
+
+  const int64_t blocks = samples * t.channel_tiles.value * t.pixel_tiles.value;
+  const int64_t bytes = (t.tile_channels * (t.stage_pitch + 1) + 2 * lanes) * item;
+  to_channels_last ? launch_phased(elements::ToChannelsLast{t}, blocks, bytes, like)
+                   : launch_phased(elements::ToContiguous{t}, blocks, bytes, like);
 }
 
 bool is_in(const at::Tensor& tensor, bool channels_last) {
@@ -75,19 +83,21 @@ bool can_transpose(const at::Tensor& tensor, bool channels_last, at::IntArrayRef
 at::Tensor transposed(const at::Tensor& tensor, bool channels_last, at::IntArrayRef shape,
                       const at::Tensor& bias) {
   at::Tensor result = uninitialised(shape, tensor.options(), channels_last);
-  const int64_t channels = tensor.size(1), pixels = tensor.numel() / tensor.size(0) / channels;
   const bool adds_bias = bias.defined() && !channels_last;
-  const at::Tensor biases = adds_bias ? bias.contiguous() : at::Tensor();
+  const at::Tensor biases =
+      adds_bias ? aligned(bias, at::MemoryFormat::Contiguous, elements::kWidestAccess)
+                : at::Tensor();
   Transpose t{};
-  t.source = tensor.const_data_ptr();
+  const at::Tensor &planar = channels_last ? tensor : result,
+                   &other = channels_last ? result : tensor;
+  t.planar = const_cast<void*>(planar.const_data_ptr());
+  t.interleaved = const_cast<void*>(other.const_data_ptr());
   t.bias = adds_bias ? biases.const_data_ptr() : nullptr;
-  t.target = result.mutable_data_ptr();
-  t.samples = tensor.size(0);
-  t.rows = channels_last ? channels : pixels;
-  t.columns = channels_last ? pixels : shape[1];
-  t.source_pitch = channels_last ? pixels : channels;
-  t.target_pitch = channels_last ? shape[1] : pixels;
-  transpose(t, shape[0], tensor);
+  t.samples = planar.size(0);
+  t.channels = planar.size(1);
+  t.pixels = tensor.numel() / tensor.size(0) / tensor.size(1);
+  t.pitch = other.size(1);
+  transpose(t, channels_last, shape[0], tensor);
   if (bias.defined() && !adds_bias) add_bias(result, bias);
   return result;
 }

@@ -9,6 +9,8 @@
 
 namespace convscope {
 
+constexpr size_t kMostSharedBytes = 48 << 10;  // that every GPU gives a block
+
 // From a source that depends on the tensor's type alone. `name` must be a constant.
 using Source = std::string (*)(DType);
 Kernel typed_kernel(Source source, const char* name, const at::Tensor& like);
@@ -46,6 +48,7 @@ template <class Arguments>
 void launch_phased(const Arguments& kernel, int64_t blocks, size_t shared_bytes,
                    const at::Tensor& like) {
   TORCH_CHECK(blocks <= INT_MAX, "the tensor is too large for ", Arguments::kName);
+  TORCH_INTERNAL_ASSERT(shared_bytes <= kMostSharedBytes);
   if (like.is_cuda()) {
     typed_kernel(layout_and_bias_source, Arguments::kName, like)
         .with_shared(shared_bytes)(blocks, elements::kBlockThreads,
@@ -65,7 +68,9 @@ inline int64_t pieces_of(int64_t length, int64_t piece) { return (length + piece
 inline int64_t rounded_up(int64_t length, int64_t step) { return pieces_of(length, step) * step; }
 
 inline elements::Divisor divisor_of(int64_t value) {
-  return {static_cast<int>(value), static_cast<unsigned>(pieces_of(int64_t{1} << 31, value))};
+  const int shift = 31 + std::bit_width<uint64_t>(value - 1);
+  return {static_cast<int>(value), shift,
+          static_cast<unsigned>(pieces_of(int64_t{1} << shift, value))};
 }
 
 }  // namespace convscope

@@ -106,8 +106,8 @@ TEST(the_layout_and_bias_kernels_compile_and_lay_their_arguments_out_as_the_host
                                    {DType::Float32, 80},
                                    {DType::Float64, 990}}) {
     const std::string image = compile_kernels(layout_and_bias_source(dtype) + sizes, gpu);
-    for (const char* name : {Transpose::kName, AddBias::kName, SumPlanes::kName, SumColumns::kName,
-                             FinishSums::kName}) {
+    for (const char* name : {ToChannelsLast::kName, ToContiguous::kName, AddBias::kName,
+                             SumPlanes::kName, SumColumns::kName, FinishSums::kName}) {
       EXPECT(image.find(name) != image.npos, name);
     }
   }

@@ -138,6 +138,6 @@ def test_a_model_is_predicted_layer_by_layer(cli):
     data = json.loads(out)
     assert (status, data["basis"], len(data["convolutions"])) == (0, "predicted", 11)
     first = data["convolutions"][0]
-    problem = Problem((16, 3, 12, 12), (8, 3, 3, 3), padding=1, dtype="bfloat16")
+    problem = Problem((16, 3, 12, 12), (8, 3, 3, 3), padding=1, dtype="bfloat16", bias=True)
     assert (first["layer"], first["problem"]) == ("stem", problem.to_dict())
     assert first["algorithm"] == convscope.candidates(problem, gpu="h200").predicted

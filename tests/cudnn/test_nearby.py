@@ -153,6 +153,36 @@ def test_a_kernel_is_compiled_only_for_a_size_that_keeps_coming():
     assert {row.chosen: row.calls for row in recording} == {"unseen": 256, "nearby": 44}
 
 
+@pytest.mark.parametrize("stand_in", ["route:implicit_gemm", "route:direct_any_size"])
+def test_a_stand_in_runs_a_new_size_until_it_has_kept_coming(device, stand_in):
+    # A thread counts a size's calls for good, so each case has a size of its own.
+    new = at(17, width=9 + ("direct" in stand_in))
+    picks = picks_for(device, tuned(at(10), stand_in=stand_in))
+    x, weight, *_ = tensors_for(new, device)
+    with convscope.apply(picks, nearby=True), flags():
+        assert row_at(at(10), device).algorithm == BATCH
+        assert row_at(at(12), device).algorithm == stand_in
+        with convscope.record() as recording:
+            for _ in range(300):
+                convolve(new, x, weight)
+    assert {row.algorithm: row.calls for row in recording} == {stand_in: 256, BATCH: 44}
+    assert {(row.chosen, row.borrowed_from) for row in recording} == {("nearby", at(10).input)}
+
+
+def test_a_stand_in_yields_to_a_ban_and_is_never_swapped_under_determinism(device):
+    stand_in = "route:direct_any_size"
+    homes = (tuned(at(10, deterministic=on), stand_in=stand_in) for on in (False, True))
+    x, weight, *_ = tensors_for(at(18), device)
+    with convscope.apply(picks_for(device, *homes), nearby=True):
+        with convscope.ban(stand_in):
+            row = row_at(at(18), device)
+        with flags(deterministic=True), convscope.record() as recording:
+            for _ in range(300):
+                convolve(at(18), x, weight)
+    assert row.algorithm == BATCH and "is banned" in row.reason
+    assert [row.algorithm for row in recording] == [stand_in]
+
+
 def test_many_sizes_are_tuned_as_one_family_and_all_still_apply(device, tmp_path, monkeypatch):
     timed, real = [], Attempt.go_on
     monkeypatch.setattr(Attempt, "go_on", lambda *a: timed.append(a[0].job.problem) or real(*a))

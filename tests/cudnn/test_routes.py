@@ -38,9 +38,13 @@ ROUTES = [
     "space_to_depth",
 ]
 ROUTES += [f"split_{axis}_{count}" for axis in ("batch", "space") for count in (2, 32, 8)]
-# The two for a bias serve only some passes, and are in test_bias.py.
+# The two for a bias are in test_bias.py.
 EVERY_ID = ["native", *(f"route:{name}" for name in ROUTES if "bias" not in name)]
 SHARES = {"route:direct": 4, "route:direct_any_size": 4}  # compiling is slow in one process
+
+
+def passes_of(route):
+    return PASSES[:2] if route == "route:implicit_gemm" else PASSES
 
 
 def applies(route, problem):
@@ -62,7 +66,7 @@ def problems_for(route, device, count):
                 problem = problem.replace(input=(*problem.input[:-1], rng.choice([4, 12, 48])))
         if route == "route:implicit_gemm":
             problem = problem.replace(allow_tf32=True)
-        if applies(route, problem):
+        if all(applies(route, problem.replace(pass_=name)) for name in passes_of(route)):
             count -= 1
             yield problem
 
@@ -77,14 +81,16 @@ def test_every_route_is_covered_here():
     [(route, share) for route in EVERY_ID for share in range(SHARES.get(route, 1))],
 )
 def test_route_returns_what_pytorch_would(device, route, share):
+    passes = passes_of(route)
     problems = list(problems_for(route, device, 12 if "split" in route else 40))
     for problem in problems[share :: SHARES.get(route, 1)]:
         tensors = tensors_for(problem, device)
         with flags(tf32=problem.allow_tf32):
             stock = step(problem, *tensors)
-            with convscope.record() as recording, convscope.force(route):
+            with convscope.record() as recording, convscope.force(route, passes=passes):
                 results = step(problem, *tensors)
-        assert [row.algorithm.partition("/")[0] for row in recording] == [route] * 3
+        forced = [row.algorithm.partition("/")[0] for row in recording if row.chosen == "forced"]
+        assert forced == [route] * len(passes)
         assert_close(problem, results, reference(problem, tensors))
         for ours, theirs in zip(results, stock, strict=True):
             assert (ours.dtype, ours.storage_offset(), ours.data_ptr() % 64) == (theirs.dtype, 0, 0)
@@ -120,13 +126,16 @@ def results_and_reach(problem, device, rng):
 
 @pytest.mark.parametrize("route", EVERY_ID)
 def test_a_nan_reaches_as_far_as_the_filter_or_the_route_admits_more(device, route):
-    rng, spread, algorithm = random.Random(0), 0, on_native(route)
+    rng, spread, algorithm, passes = random.Random(0), 0, on_native(route), passes_of(route)
     for problem in problems_for(route, device, 6 if "direct" in route or "split" in route else 25):
         run, reach = results_and_reach(problem, device, rng)
         # cuDNN's own FFT and Winograd spread it too, which is no doing of a route's.
-        with convscope.record() as recording, convscope.force(algorithm, check=False):
+        with (
+            convscope.record() as recording,
+            convscope.force(algorithm, passes=passes, check=False),
+        ):
             results = run()
-        for name, result, expected in zip(PASSES, results, reach, strict=True):
+        for name, result, expected in zip(passes, results, reach, strict=False):
             seen = result.isnan().cpu()
             assert (seen >= expected).all(), (name, str(problem))
             spread += not torch.equal(seen, expected)

@@ -51,3 +51,24 @@ def test_a_copy_that_another_thread_makes_during_a_call_is_not_the_calls(events)
     copy = host._replace(name="Memcpy HtoD", place=Place.GPU, resource=0)
     before, after = traced_laps(events)[2], traced_laps([*events, host, copy])[2]
     assert len(after.launches) == len(before.launches) + 1 and after.calls == before.calls
+
+
+@pytest.mark.parametrize(
+    ("algorithm", "kind"), [("eng1", "bias"), ("route:split_batch_2/eng1", "convolution")]
+)
+def test_a_sum_within_a_forced_run_is_the_bias_unless_a_route_makes_it(algorithm, kind):
+    nested = [
+        ("convscope::step", Place.HOST, 0),
+        ("convscope::call", Place.HOST, 0),
+        ("convscope::row 0 backward_filter", Place.HOST, 0),
+        (f"backward_filter {algorithm}", Place.LABEL, 0),
+        ("aten::add_", Place.HOST, 1),
+        ("cudaLaunchKernel", Place.HOST, 2),
+        ("elementwise_kernel", Place.GPU, 2),
+    ]
+    events = [
+        Event(name, place, depth, 99 - depth, id_, 1, 1, 0)
+        for depth, (name, place, id_) in enumerate(nested)
+    ]
+    [lap] = traced_laps(events)
+    assert set(time_by_kind(row_times(lap.calls)[0].kernels)) == {kind}

@@ -122,8 +122,11 @@ class LocalBench:
         self._native = extension.module.Bench(extension.native_problem(self.problem), self._device)
 
     @_failing_as_the_algorithm
-    def candidates(self, *, legacy: bool, route_engines: int) -> Listing:
-        return decode(self._native.candidates(legacy=legacy, route_engines=route_engines), Listing)
+    def candidates(
+        self, *, legacy: bool, route_engines: int, without: tuple[str, ...] = ()
+    ) -> Listing:
+        found = self._native.candidates(legacy=legacy, route_engines=route_engines, without=without)
+        return decode(found, Listing)
 
     @_failing_as_the_algorithm
     def engines(self) -> tuple[EngineOffer, ...]:

@@ -145,8 +145,13 @@ class Bench(Protocol):
     # What went wrong around the algorithms rather than in them, so that results may be missing.
     troubles: list[str]
 
-    def candidates(self, *, legacy: bool, route_engines: int) -> Listing:
-        """Builds no plan. Each route is listed with that many inner engines; with 0, none is."""
+    def candidates(
+        self, *, legacy: bool, route_engines: int, without: tuple[str, ...] = ()
+    ) -> Listing:
+        """Builds no plan. Each route is listed with that many inner engines; with 0, none is.
+
+        Nor are those whose names start with one of `without`.
+        """
 
     def engines(self) -> tuple[EngineOffer, ...]: ...
 

@@ -66,13 +66,13 @@ class _Run(NamedTuple):
 
     event: Event
     pass_: str
-    is_pytorchs: bool
+    is_route: bool
 
 
 def _runs(inside: Sequence[Event]) -> list[_Run]:
     labels = [(e, _RUN_LABEL.search(e.name)) for e in inside if e.place == Place.LABEL]
     # A label that names two passes does not tell them apart.
-    return [_Run(e, m[2], m[3] == "native") for e, m in labels if m and not m[1]]
+    return [_Run(e, m[2], m[3].startswith("route:")) for e, m in labels if m and not m[1]]
 
 
 def _holds(event: Event, when_ns: int) -> bool:
@@ -101,9 +101,9 @@ def _timed_call(inside: Sequence[Event], launched: Sequence[_Launched]) -> Timed
         in_tuning = run and run.pass_ in tuned and when_ns < last_runs[run.pass_].event.start_ns
         if in_tuning and not operator:
             continue  # one of the autotuner's trials, or its preparations
-        in_route = run and not run.is_pytorchs and _holds(run.event, when_ns)
+        in_route = run and run.is_route and _holds(run.event, when_ns)
         if in_route and operator in _ADDING_OPERATORS:
-            operator = ""  # its own sum, and no bias
+            operator = ""  # its own sum, since it has kernels of ours for the bias
         pass_ = run.pass_ if run and last_runs.keys() == rows.keys() else None
         launches.append(launch._replace(operator=operator, pass_=pass_))
     return TimedCall(rows, launches)

@@ -15,7 +15,7 @@ from convscope.report.saved import load
 from convscope.values import schema
 from convscope.values.environment import Environment
 from convscope.values.layer_names import plain_name
-from convscope.values.problem import SHORT, Problem, canonical, describe_shape
+from convscope.values.problem import SHORT, Problem, describe_shape, site_problem
 from convscope.values.recording import Convolution, Recording, Step, algorithm_label
 from convscope.values.table import Result, Table
 from convscope.values.units import plural, show_duration, show_us
@@ -170,7 +170,8 @@ def compare_ranks(paths: Sequence[Path]) -> RankReport:
         ranks.append(Rank(name, str(path), environment, recording.steps, calls, recording.step))
         for row in recording:
             # Each rank's shard of the weights may lie at another alignment.
-            site = row.layer and plain_name(row.layer), canonical(row.problem).replace(alignment=32)
+            problem = site_problem(row.problem).replace(alignment=32)
+            site = row.layer and plain_name(row.layer), problem
             if row.backend.startswith("cudnn") and not row.algorithm:
                 unknown.add(site)
             else:

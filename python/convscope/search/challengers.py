@@ -16,8 +16,8 @@ from convscope.search.order import is_promising
 from convscope.search.search import Search, time_of
 from convscope.values.candidates import Candidate, Candidates
 from convscope.values.floor import ceilings_of, floor
-from convscope.values.ids import DIRECT_ANY_SIZE, AlgorithmId
-from convscope.values.problem import is_depthwise
+from convscope.values.ids import DIRECT_ANY_SIZE, NATIVE, AlgorithmId
+from convscope.values.problem import Problem, flops, is_depthwise
 from convscope.values.words import Note, Status
 
 # An engine this near the lead gets other knobs tried, down to the effort's knob depth.
@@ -29,7 +29,20 @@ DIRECT_LEAD, RELAYOUT_LEAD, SHALLOW_DEPTH = 1.25, 1.1, 3
 LAYOUT_ROUTES, LAYOUT_ROUTE_ENGINES = ("relayout", "pad_channels"), 12
 # A call in this range of its floor is left alone. One far under it shows that the floor is not.
 NEAR_FLOOR = (0.9, 1.1)
+FOLDED_CHANNELS = 64  # with this many on both sides, route:fold_width refuses
 INDEX_LIMIT = 2**31
+# PyTorch's own dense kernels launch twice or more for each sample and group.
+LEAST_NATIVE_LOOP_US = 5.0
+# Plain cores do at most this many times their float32 rate, in a 16-bit type.
+MOST_HALF_SPEED_UP = 2
+
+
+def needless_routes(problem: Problem, options: Options) -> tuple[str, ...]:
+    """How their names start. route:bias is tried with the leaders, and not from a list."""
+    huge = max(map(math.prod, (problem.input, problem.output))) >= INDEX_LIMIT
+    # Splitting adds copies and launches, so it pays only where the whole does not fit.
+    splits = options.effort.splits or huge or options.max_workspace is not None
+    return ("bias",) if splits else ("bias", "split")
 
 
 @dataclass
@@ -44,6 +57,26 @@ class Challengers:
     is_sound: Callable[[Candidate], bool]
     tries_every_engine: bool = False
 
+    def _least_us(self, candidate: Candidate) -> float:
+        """What it must take, by its kind alone."""
+        problem, gpu = self.listed.problem, self.listed.environment.gpu
+        if candidate.id == NATIVE and self.listed.backend == CUDNN and not is_depthwise(problem):
+            return LEAST_NATIVE_LOOP_US * problem.input[0] * problem.groups
+        shortcuts = {Note.TENSOR_CORE, Note.FFT, Note.WINOGRAD}
+        does_less = candidate.id.route == "crop" or shortcuts & set(candidate.notes)
+        if does_less or not candidate.id.innermost.is_cudnn:
+            return 0
+        plain = ceilings_of(gpu, problem.replace(dtype="float32", allow_tf32=False))
+        return flops(problem) / (MOST_HALF_SPEED_UP * plain.tflops * 1e6) if plain else 0
+
+    def _cannot_win(self, candidate: Candidate) -> bool:
+        """Such a candidate can take seconds to show it."""
+        if self.options.effort.every_kind or self.tries_every_engine:
+            return False
+        least_us = self._least_us(candidate)
+        leaders = (c for c in self.search.ranked() if self.cost(c) < least_us)
+        return any(map(self.is_sound, leaders))
+
     def _worth_a_plan(self, candidate: Candidate, place: int) -> bool:
         effort, ranked = self.options.effort, self.search.ranked(cudnn=True)
         if Note.RUNTIME_COMPILED in candidate.notes:
@@ -57,21 +90,20 @@ class Challengers:
             place <= effort.knob_depth and time_of(kin[0]) <= NEAR_LEAD * time_of(ranked[0])
         )
 
-    def _engines(self) -> Iterator[AlgorithmId]:
-        """In PyTorch's order."""
+    def _engines(self, compiled: bool = True) -> Iterator[AlgorithmId]:
+        """In PyTorch's order. `compiled` admits those that cuDNN compiles."""
         engines = [c for c in self.listed if c.id.is_cudnn and self.permitted(c)]
         for place, candidate in enumerate(engines, 1):
-            if candidate.status == Status.LISTED and (
-                self.tries_every_engine or self._worth_a_plan(candidate, place)
+            if (
+                candidate.status == Status.LISTED
+                and (compiled or Note.RUNTIME_COMPILED not in candidate.notes)
+                and (self.tries_every_engine or self._worth_a_plan(candidate, place))
+                and not self._cannot_win(candidate)
             ):
                 yield candidate.id
 
     def _listed_routes(self) -> list[Candidate]:
         """And `native`."""
-        problem = self.listed.problem
-        huge = max(map(math.prod, (problem.input, problem.output))) >= INDEX_LIMIT
-        # Splitting adds copies and launches, so it pays only where the whole does not fit.
-        splits = self.options.effort.splits or huge or self.options.max_workspace is not None
         routes: dict[str, list[Candidate]] = {}
         for candidate in self.listed if self.options.routes else ():
             name = candidate.id.route or ""
@@ -79,8 +111,7 @@ class Challengers:
             if (
                 not candidate.id.is_cudnn
                 and candidate.id != DIRECT_ANY_SIZE  # never faster than route:direct
-                and name != "bias"
-                and (splits or not name.startswith("split"))
+                and not name.startswith(needless_routes(self.listed.problem, self.options))
                 and len(own) < (LAYOUT_ROUTE_ENGINES if name in LAYOUT_ROUTES else ROUTE_ENGINES)
                 and self.permitted(candidate)
             ):
@@ -89,18 +120,33 @@ class Challengers:
 
     def _routes(self, wanted: Callable[[Candidate], bool] = bool) -> Iterator[AlgorithmId]:
         for candidate in filter(wanted, self._listed_routes()):
-            if candidate.status == Status.LISTED and is_promising(candidate, self.search):
+            if (
+                candidate.status == Status.LISTED
+                and is_promising(candidate, self.search)
+                and not self._cannot_win(candidate)
+            ):
                 yield candidate.id
 
     def _route(self, name: str) -> Iterator[AlgorithmId]:
         return self._routes(lambda candidate: candidate.id.route == name)
 
-    def _with_our_bias(self, count: int) -> Iterator[AlgorithmId]:
+    def _with_our_bias(self, count: int, compiled: bool = True) -> Iterator[AlgorithmId]:
         """The leading engines, with our kernels for the bias in place of PyTorch's."""
         if self.options.routes and self.listed.problem.bias:
             leaders = self.search.ranked(cudnn=True) or self.search.ranked()
             for leader in [c for c in leaders if not c.id.route][:count]:
-                yield AlgorithmId(f"route:bias/{leader.id}")
+                if compiled or Note.RUNTIME_COMPILED not in leader.notes:
+                    yield AlgorithmId(f"route:bias/{leader.id}")
+
+    def _folded(self) -> Iterator[AlgorithmId]:
+        """A route within a route, which no list has. In the other passes it would spread NaN."""
+        problem = self.listed.problem
+        if (
+            (problem.pass_, problem.layout, problem.groups) == ("backward_filter", "contiguous", 1)
+            and min(problem.weight[:2]) < FOLDED_CHANNELS
+            and self._leads(("relayout",), 1)
+        ):
+            yield AlgorithmId("route:relayout/route:fold_width")
 
     def _leads(self, routes: tuple[str, ...], lead: float) -> bool:
         """Over all that has been timed in the problem's own layout."""
@@ -130,10 +176,9 @@ class Challengers:
             if is_depthwise(self.listed.problem):
                 yield from self._route("direct")
                 if self._leads(("direct",), DIRECT_LEAD):
-                    yield from islice(
-                        self._engines(), SHALLOW_DEPTH * (self.listed.backend == CUDNN)
-                    )
-                    yield from self._with_our_bias(self.listed.backend == CUDNN)
+                    if self.listed.backend == CUDNN:
+                        yield from islice(self._engines(compiled=False), SHALLOW_DEPTH)
+                        yield from self._with_our_bias(1, compiled=False)
                     yield from self._routes(lambda c: Note.FFT in c.notes and not c.id.inner)
                     return
             elif self.listed.problem.layout == "contiguous":
@@ -145,3 +190,4 @@ class Challengers:
         yield from islice(self._engines(), depth)
         yield from self._with_our_bias(2)
         yield from self._routes()
+        yield from self._folded()

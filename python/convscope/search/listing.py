@@ -61,7 +61,13 @@ def as_engines(offers: Iterable[EngineOffer]) -> list[Engine]:
     return [Engine(offer.id, offer.notes, offer.knobs, offer.refusal) for offer in offers]
 
 
-def list_on(bench: Bench, *, legacy: bool = True, route_engines: int = ROUTE_ENGINES) -> Candidates:
+def list_on(
+    bench: Bench,
+    *,
+    legacy: bool = True,
+    route_engines: int = ROUTE_ENGINES,
+    without: tuple[str, ...] = (),
+) -> Candidates:
     """Builds no plan, so engines have no workspace yet. Raises Failed."""
-    listing = bench.candidates(legacy=legacy, route_engines=route_engines)
+    listing = bench.candidates(legacy=legacy, route_engines=route_engines, without=without)
     return as_candidates(listing, bench.problem, bench.environment)

@@ -9,7 +9,7 @@ import time
 from collections.abc import Iterable
 
 from convscope.bench.protocol import LONGEST_RUN_US, Bench, Failed, OutOfTime
-from convscope.search.challengers import LAYOUT_ROUTE_ENGINES, Challengers
+from convscope.search.challengers import LAYOUT_ROUTE_ENGINES, Challengers, needless_routes
 from convscope.search.efforts import Options
 from convscope.search.listing import CUDNN, list_on
 from convscope.search.search import Search, beats, nearest_the_lead, time_of
@@ -52,7 +52,10 @@ class Tuner:
     def on(cls, bench: Bench, job: Job, options: Options) -> Tuner:
         """Raises Failed."""
         engines = LAYOUT_ROUTE_ENGINES if options.routes else 0
-        listed = list_on(bench, legacy=options.effort.legacy, route_engines=engines)
+        without = needless_routes(bench.problem, options)
+        listed = list_on(
+            bench, legacy=options.effort.legacy, route_engines=engines, without=without
+        )
         running = next((name for name, _ in job.algorithms().most_common(1)), None)
         search = Search(bench, options.max_workspace)
         return cls(search, listed, options, running=running)

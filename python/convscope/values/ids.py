@@ -17,8 +17,6 @@ LEGACY_NAMES = (
     "IMPLICIT_PRECOMP_GEMM",
     "GEMM",
     "DIRECT",
-    "DIRECT_ANY_SIZE",
-    "IMPLICIT_GEMM",
     "FFT",
     "FFT_TILING",
     "WINOGRAD",

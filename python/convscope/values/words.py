@@ -88,6 +88,8 @@ class Note(Word):
     """The notes on an algorithm that convscope acts on. cuDNN has more."""
 
     FFT = "fft"
+    WINOGRAD = "winograd"
+    TENSOR_CORE = "tensor_core"
     RUNTIME_COMPILED = "runtime_compiled"
     SPREADS = "spreads_nan_and_inf"  # further than the filter reaches
     LOSES = "loses_nan_or_inf"  # turns them into finite numbers; the result check finds this
