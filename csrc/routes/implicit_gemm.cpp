@@ -1,5 +1,5 @@
-// Our own tensor-core kernel. cuDNN's are faster, but need a plan for each size, and building one
-// takes longer than a small convolution does.
+// Our own tensor-core kernel. cuDNN's are mostly faster, but need a plan for each size, and
+// building one takes longer than a small convolution does.
 #include <numeric>
 
 #include "routes/implicit_gemm_kernels.h"

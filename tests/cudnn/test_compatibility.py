@@ -1,4 +1,8 @@
-"""The two promises. The first release, commit 4accec6, wrote the samples, and 0.2 those of `1b`."""
+"""The two promises.
+
+The first release, commit 4accec6, wrote the samples, and 0.2 those of `1b`. Those of `1c` have a
+bias and stand-ins.
+"""
 
 import json
 import re

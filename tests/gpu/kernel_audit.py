@@ -45,7 +45,10 @@ def launched_directly(pairs):
     run_all()
     groups = []
     for name in kernel_names(run_all):
-        groups.append([]) if "spin_kernel" in name else groups[-1].append(name)
+        if "spin_kernel" in name:
+            groups.append([])
+        elif not name.startswith(NOT_CUDNN):  # such as the bias
+            groups[-1].append(name)
     return benches, dict(zip(benches, groups, strict=True))
 
 

@@ -119,6 +119,12 @@ def test_pytorchs_depthwise_kernels_take_the_filter_first():
             "convolution",
             "helper",
         ),
+        (
+            "void at::native::elementwise_kernel<128, 2, at::native::CUDAFunctor_add<float> >(int)",
+            "aten::add_",
+            "bias",
+            "helper",
+        ),
     ],
 )
 def test_kinds(name, operator, kind, released):

@@ -22,7 +22,8 @@ def kernel_kind(name: str) -> KernelKind:
     kind = kind_of(name)
     if kind in (KernelKind.LAYOUT, KernelKind.PADDING):
         return KernelKind.LAYOUT
-    return kind if kind == KernelKind.CONVOLUTION and not sums_parts(name) else KernelKind.HELPER
+    adds = sums_parts(name) or "CUDAFunctor_add" in name  # partial results, or the bias
+    return kind if kind == KernelKind.CONVOLUTION and not adds else KernelKind.HELPER
 
 
 @dataclass(frozen=True)
