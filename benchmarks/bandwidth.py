@@ -9,7 +9,7 @@ import statistics
 from collections import defaultdict
 
 import torch
-from torch.autograd import DeviceType
+from torch._C._autograd import DeviceType
 
 import convscope
 from common import Work, report, seconds
