@@ -9,10 +9,10 @@ import statistics
 from collections import defaultdict
 
 import torch
-from torch._C._autograd import DeviceType
 
 import convscope
 from common import Work, report, seconds
+from convscope.bench.measures import device_events
 
 CALLS = 5
 # From 64 MiB in a 16-bit type: 1-D to 3-D, with round and odd sides and channels.
@@ -35,10 +35,7 @@ SHAPES = [
 def kernels_us(work: Work, name: str) -> list[float]:
     """The median time of each launch in a call that has this in its name."""
     work()
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profiler:
-        seconds(work, CALLS)
-    events = [e for e in profiler.events() if e.device_type == DeviceType.CUDA and name in e.name]
-    times = [e.device_time for e in sorted(events, key=lambda e: e.time_range.start)]
+    times = [us for kernel, us in device_events(lambda: seconds(work, CALLS)) if name in kernel]
     each = len(times) // CALLS
     assert each and len(times) == each * CALLS, (name, len(times))
     return [statistics.median(times[i::each]) for i in range(each)]

@@ -7,8 +7,6 @@ from typing import Any
 import torch
 from torch import nn
 
-MODELS = ("resnet50", "convnext_tiny", "mobilenet_v2", "vit_b_16", "unet3d")
-
 
 def _stage(inputs: int, outputs: int) -> nn.Module:
     return nn.Sequential(

@@ -127,6 +127,7 @@ def results_and_reach(problem, device, rng):
 @pytest.mark.parametrize("route", EVERY_ID)
 def test_a_nan_reaches_as_far_as_the_filter_or_the_route_admits_more(device, route):
     rng, spread, algorithm, passes = random.Random(0), 0, on_native(route), passes_of(route)
+    count = len(passes)
     for problem in problems_for(route, device, 6 if "direct" in route or "split" in route else 25):
         run, reach = results_and_reach(problem, device, rng)
         # cuDNN's own FFT and Winograd spread it too, which is no doing of a route's.
@@ -135,7 +136,7 @@ def test_a_nan_reaches_as_far_as_the_filter_or_the_route_admits_more(device, rou
             convscope.force(algorithm, passes=passes, check=False),
         ):
             results = run()
-        for name, result, expected in zip(passes, results, reach, strict=False):
+        for name, result, expected in zip(passes, results[:count], reach[:count], strict=True):
             seen = result.isnan().cpu()
             assert (seen >= expected).all(), (name, str(problem))
             spread += not torch.equal(seen, expected)

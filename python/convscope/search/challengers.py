@@ -104,6 +104,7 @@ class Challengers:
 
     def _listed_routes(self) -> list[Candidate]:
         """And `native`."""
+        needless = needless_routes(self.listed.problem, self.options)
         routes: dict[str, list[Candidate]] = {}
         for candidate in self.listed if self.options.routes else ():
             name = candidate.id.route or ""
@@ -111,7 +112,7 @@ class Challengers:
             if (
                 not candidate.id.is_cudnn
                 and candidate.id != DIRECT_ANY_SIZE  # never faster than route:direct
-                and not name.startswith(needless_routes(self.listed.problem, self.options))
+                and not name.startswith(needless)
                 and len(own) < (LAYOUT_ROUTE_ENGINES if name in LAYOUT_ROUTES else ROUTE_ENGINES)
                 and self.permitted(candidate)
             ):
