@@ -17,7 +17,7 @@ from typing import Any
 import convscope
 import workloads
 from common import seconds, steps_in_turn
-from forked import NETWORKS, Figures, Forked, show
+from forked import Figures, Forked, show
 
 SHORTEST_PAUSE_SECONDS = 0.1
 
@@ -57,7 +57,9 @@ def two_runs(share: float, limit: float, name: str, results: Path) -> Iterator[F
 
 def main(folder: str, share: str, limit: str, *names: str) -> None:
     part, results = partial(two_runs, float(share), float(limit)), Path(folder)
-    processes = {name: Forked(part, name, results, results / name) for name in names or NETWORKS}
+    processes = {
+        name: Forked(part, name, results, results / name) for name in names or workloads.NETWORKS
+    }
     assert all(process.gets_ready() for process in processes.values())
     for name, process in processes.items():
         show(name, process.figures())

@@ -14,7 +14,6 @@ from common import Work, interleaved, report, seconds
 from convscope.live.recorder import Recorder
 from zoo import Job
 
-NETWORKS = [name for name in workloads.ALL if name != "host_bound"]
 # Every row is sampled once in 50 calls, and rows take turns, so any run of steps pays its share.
 ROUNDS, STEPS = 3, 4
 
@@ -66,7 +65,7 @@ def loss_scaling(name: str, steps: int = 16) -> None:
 
 
 def main() -> None:
-    for name in sys.argv[1:] or NETWORKS:
+    for name in sys.argv[1:] or workloads.NETWORKS:
         step = workloads.build(name).step
         recording = verdicts(f"{name}, stock", step)
         cost(name, step)

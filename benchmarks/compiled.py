@@ -18,7 +18,7 @@ import convscope
 import workloads
 from common import Block, steps_in_turn
 from convscope.bench import client
-from forked import NETWORKS, Figures, Forked, show
+from forked import Figures, Forked, show
 
 COMPILING_SECONDS = 300
 
@@ -64,5 +64,5 @@ def ready(results: Path, names: list[str]) -> dict[str, Forked]:
 
 
 if __name__ == "__main__":
-    for network, process in ready(Path(sys.argv[1]), sys.argv[2:] or NETWORKS).items():
+    for network, process in ready(Path(sys.argv[1]), sys.argv[2:] or workloads.NETWORKS).items():
         show(network, process.figures())

@@ -17,7 +17,6 @@ import workloads
 from convscope.bench import client
 from convscope.native import build, recipe
 
-NETWORKS = [name for name in workloads.ALL if name != "host_bound"]
 Figures = dict[str, float]
 # It yields nothing once it is ready, and then its figures.
 Part = Callable[[str, Path], Iterator[Figures]]

@@ -18,7 +18,7 @@ import torch
 import convscope
 import workloads
 from common import Block, peak_mib, report, seconds, steps_in_turn
-from forked import NETWORKS, Figures, Forked, show
+from forked import Figures, Forked, show
 
 
 def loading_libraries(name: str, _: Path) -> Iterator[Figures]:
@@ -78,7 +78,7 @@ def main(folder: str, *names: str) -> None:
                 Forked(after_tuning, name, results, results / name),
                 Forked(comparing, name, results, Path(empty, name)),
             ]
-            for name in names or NETWORKS
+            for name in names or workloads.NETWORKS
         }
         assert all(process.gets_ready() for own in processes.values() for process in own)
         assert warming.gets_ready()

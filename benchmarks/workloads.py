@@ -113,6 +113,7 @@ ALL: dict[str, tuple[str, Callable[[Any], Workload]]] = {
     ),
     "host_bound": ("torchvision.models.resnet50", partial(vision, batch=8)),
 }
+NETWORKS = [name for name in ALL if name != "host_bound"]
 
 
 def class_of(name: str) -> Any:
