@@ -6,7 +6,11 @@
 #include "algorithms/route_algorithm.h"
 #include "core/compiler.h"
 #include "core/errors.h"
+#include "core/launcher.h"
+#include "routes/bias_kernels.h"
+#include "routes/implicit_gemm_kernels.h"
 #include "routes/sources.h"
+#include "routes/transpose_kernels.h"
 
 namespace convscope {
 namespace {
@@ -16,7 +20,7 @@ void compile_once(const std::string& source, int architecture) {
   static auto& begun = *new std::unordered_set<size_t>;
   {
     const std::lock_guard lock(mutex);
-    if (!begun.insert(std::hash<std::string>()(source)).second) return;
+    if (!begun.insert(std::hash<std::string>()(source) + architecture).second) return;
   }
   try {
     compile_kernels(source, architecture);
@@ -24,17 +28,52 @@ void compile_once(const std::string& source, int architecture) {
   }
 }
 
+// All that these routes may launch for this problem.
+std::vector<std::string> sources_of(const Problem& problem,
+                                    const std::vector<std::string>& routes) {
+  const auto seen = as_route_sees(problem);
+  if (!seen) return {};
+  const auto takes = [&](const char* route) {
+    return std::ranges::count(routes, route) && all_routes().at(route).applies(*seen);
+  };
+  std::vector<std::string> sources;
+  const auto add = [&](auto source, std::initializer_list<const char*> kernels) {
+    for (const char* kernel : kernels) sources.push_back(source(kernel, problem.dtype));
+  };
+  using namespace elements;
+  using namespace implicit_gemm;
+  if (problem.has_bias() && problem.result() == kWeight) {
+    add(layout_or_bias_source, {SumPlanes::kName, SumColumns::kName, FinishSums::kName});
+  } else if (problem.has_bias()) {
+    add(layout_or_bias_source, {AddBias::kName});
+  }
+  if (takes("relayout") || takes("pad_channels") || takes("implicit_gemm")) {
+    add(layout_or_bias_source, {ToContiguous::kName, ToChannelsLast::kName});
+  }
+  if (takes("implicit_gemm")) {
+    if (problem.dtype != DType::Float32) add(implicit_gemm_source, {kLargeKernel});
+    add(implicit_gemm_source, {kMediumKernel, kNarrowKernel, kSmallKernel});
+  }
+  for (const bool any_size : {false, true}) {
+    if (!takes(any_size ? "direct_any_size" : "direct")) continue;
+    sources.push_back(direct_source(*seen, *direct::program_for(*seen, any_size)));
+  }
+  return sources;
+}
+
 }  // namespace
 
 void compile_ahead(const Problem& problem, bool any_size_too, int architecture) {
-  compile_once(layout_and_bias_source(problem.dtype), architecture);
-  if (problem.dtype != DType::Float64)
-    compile_once(implicit_gemm_source(problem.dtype), architecture);
-  const auto seen = as_route_sees(problem);
-  for (int any_size = 0; seen && any_size <= any_size_too; ++any_size) {
-    if (const auto program = direct::program_for(*seen, any_size)) {
-      compile_once(direct_source(*seen, *program), architecture);
-    }
+  compile_once(core_source(), architecture);
+  std::vector<std::string> routes = {"relayout", "implicit_gemm", "direct"};
+  if (any_size_too) routes.push_back("direct_any_size");
+  for (const std::string& source : sources_of(problem, routes)) compile_once(source, architecture);
+}
+
+void compile_ahead_for(const Problem& problem, const AlgorithmId& id, int architecture,
+                       const std::stop_token& stop) {
+  for (const std::string& source : sources_of(problem, id.routes)) {
+    if (!stop.stop_requested()) compile_once(source, architecture);
   }
 }
 

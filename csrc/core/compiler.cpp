@@ -1,6 +1,13 @@
 #include "core/compiler.h"
 
 #include <nvrtc.h>
+#include <sched.h>
+
+#include <condition_variable>
+#include <list>
+#include <set>
+#include <thread>
+#include <utility>
 
 #include "core/disk_cache.h"
 #include "core/errors.h"
@@ -9,6 +16,62 @@ namespace convscope {
 namespace {
 
 constexpr size_t kMostKernelBytesOnDisk = size_t{256} << 20;
+constexpr int kMostHelpers = 15;  // each takes about 100 MiB while it compiles
+
+thread_local const Meanwhile::Work* work_meanwhile = nullptr;
+
+// Held by one thread at a time, for each key.
+class Claim {
+ public:
+  explicit Claim(std::string_view key) : key_(key) {
+    std::unique_lock lock(all().mutex);
+    all().released.wait(lock, [&] { return all().keys.insert(key).second; });
+  }
+  ~Claim() {
+    const std::lock_guard lock(all().mutex);
+    all().keys.erase(key_);
+    all().released.notify_all();
+  }
+
+ private:
+  struct Claims {
+    std::mutex mutex;
+    std::condition_variable released;
+    std::set<std::string_view> keys;
+  };
+  static Claims& all() {
+    static auto& claims = *new Claims;
+    return claims;
+  }
+
+  std::string_view key_;
+};
+
+// They only save time, so one that cannot start, or fails, is done without.
+class Helpers {
+ public:
+  explicit Helpers(int architecture) {
+    cpu_set_t cores;
+    if (!work_meanwhile || sched_getaffinity(0, sizeof cores, &cores) != 0) return;
+    const auto help = [architecture, work = work_meanwhile, stop = stop_.get_token()] {
+      try {
+        (*work)(architecture, stop);
+      } catch (const std::exception&) {
+      }
+    };
+    try {
+      for (int left = std::min(CPU_COUNT(&cores) - 1, kMostHelpers); left > 0; --left) {
+        threads_.emplace_back(help);
+      }
+    } catch (const std::system_error&) {
+    }
+  }
+  ~Helpers() { stop_.request_stop(); }
+
+ private:
+  std::stop_source stop_;
+  std::list<std::jthread> threads_;
+};
 
 int nvrtc_release() {
   int major = 0, minor = 0;
@@ -73,10 +136,18 @@ std::string compile_kernels(const std::string& source, int architecture) {
   // NVRTC's own cache, from 12.9, spares only its last stage.
   const DiskCache cache("kernels", kMostKernelBytesOnDisk);
   const std::string key = std::to_string(nvrtc_release()) + ' ' + target + '\n' + source;
+  std::optional<Helpers> helpers;  // they may wait for the claim, so it must end first
+  const Claim claim(key);
   if (auto kept = cache.find(key)) return *std::move(kept);
+  helpers.emplace(architecture);
   const std::string image = run_nvrtc(source, target);
   cache.keep(key, image);
   return image;
 }
+
+Meanwhile::Meanwhile(Work work)
+    : work_(std::move(work)), outer_(std::exchange(work_meanwhile, &work_)) {}
+
+Meanwhile::~Meanwhile() { work_meanwhile = outer_; }
 
 }  // namespace convscope

@@ -1,6 +1,8 @@
 // Turns CUDA source into something that the driver can load, with NVRTC. It needs no GPU.
 #pragma once
 
+#include <functional>
+#include <stop_token>
 #include <string>
 #include <vector>
 
@@ -10,7 +12,22 @@ namespace convscope {
 // "compute_90" for PTX, which the driver finishes. Throws Refused if the GPU is older than `known`.
 std::string nvrtc_target(int architecture, const std::vector<int>& known);
 
-// Throws Refused if it does not compile.
+// Throws Refused if it does not compile. Of threads that ask for one source at once, one compiles.
 std::string compile_kernels(const std::string& source, int architecture);
+
+// While this lives, whenever its thread has to compile, each spare core runs `work` meanwhile. That
+// should return soon after the stop, since the thread waits for it: none is left running in a job.
+class Meanwhile {
+ public:
+  using Work = std::function<void(int architecture, std::stop_token)>;
+
+  explicit Meanwhile(Work work);
+  Meanwhile(const Meanwhile&) = delete;
+  ~Meanwhile();
+
+ private:
+  Work work_;
+  const Work* outer_;
+};
 
 }  // namespace convscope

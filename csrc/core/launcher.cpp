@@ -12,10 +12,6 @@
 namespace convscope {
 namespace {
 
-constexpr const char* kKernelSource =
-#include "kernels_source.inc"  // kernels.h as a string, written by the build
-    ;
-
 // The driver is loaded on first use, so that everything else works on a machine without one.
 class DriverCall {
  public:
@@ -72,11 +68,17 @@ Kernel Module::operator[](const char* name) const {
   return {function, device_};
 }
 
+const char* core_source() {
+  return
+#include "kernels_source.inc"  // kernels.h as a string, written by the build
+      ;
+}
+
 Kernel core_kernel(const char* name) {
   static std::mutex mutex;
   static auto& modules = *new std::map<int, Module>;
   const std::lock_guard lock(mutex);
-  return modules.try_emplace(current_device(), kKernelSource).first->second[name];
+  return modules.try_emplace(current_device(), core_source()).first->second[name];
 }
 
 int device_attribute(cudaDeviceAttr attribute) {

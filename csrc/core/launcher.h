@@ -47,7 +47,8 @@ class Module {
   int device_;
 };
 
-Kernel core_kernel(const char* name);  // from kernels.h, for the current device
+const char* core_source();                                  // kernels.h
+Kernel core_kernel(const char* name);                       // from it, for the current device
 constexpr unsigned kCoreBlocks = 2048, kCoreThreads = 256;  // for those that stride over an array
 
 int device_attribute(cudaDeviceAttr attribute);  // of the current device

@@ -21,6 +21,8 @@ void PickTable::add(const std::string& device, const Problem& problem,
   } else {
     entry.for_any_layer = pick;
   }
+  if (!selector.pattern.routes.empty())
+    devices_[device].routed.emplace_back(problem, selector.pattern);
   names_layers_ |= layer.has_value();
   has_any_batch_ |= any_batch;
 }

@@ -26,6 +26,10 @@ class PickTable {
   Lenders& lenders(const std::string& device) { return devices_[device].lenders; }
   const Lenders& lenders(const std::string& device) const { return devices_.at(device).lenders; }
 
+  // The picks that may have kernels to compile, in the order that they were added.
+  using Routed = std::vector<std::pair<Problem, AlgorithmId>>;
+  const Routed& routed(const std::string& device) const { return devices_.at(device).routed; }
+
   bool covers(const std::string& device) const { return devices_.contains(device); }
   bool names_layers() const { return names_layers_; }
 
@@ -45,6 +49,7 @@ class PickTable {
   struct Device {
     std::unordered_map<Problem, Entry, ProblemHash> entries;
     Lenders lenders;
+    Routed routed;
   };
 
   std::map<std::string, Device> devices_;  // by name

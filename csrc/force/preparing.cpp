@@ -2,7 +2,10 @@
 
 #include <span>
 
+#include "algorithms/ahead.h"
 #include "algorithms/factory.h"
+#include "aten/device.h"
+#include "core/compiler.h"
 #include "force/borrowing.h"
 #include "force/vetting.h"
 
@@ -145,6 +148,16 @@ CachedPlan prepare(const Decision& decision, const Call& call, int64_t calls,
     for (const std::string& doubt : policy.doubts()) {
       if (first_time(doubt)) TORCH_WARN("convscope: ", doubt);
     }
+  }
+  // Where one pick's kernels were never compiled, nor were the others', as on a new machine.
+  std::optional<Meanwhile> others;
+  if (decision.pick) {
+    others.emplace([&routed = decision.table->routed(device_name(call.device))](
+                       int architecture, std::stop_token stop) {
+      for (const auto& [problem, id] : routed) {
+        if (!stop.stop_requested()) compile_ahead_for(problem, id, architecture, stop);
+      }
+    });
   }
   return Preparation(decision, call, calls, run).prepare();
 }

@@ -78,8 +78,9 @@ void sum_for_bias(const at::Tensor& gradient, const at::Tensor& result) {
   const bool planes = gradient.is_contiguous() && plane_of(gradient) > 1;
   const bool channels_last = gradient.stride(1) == 1;
   const at::Tensor t = planes ? gradient : laid_out(gradient, channels_last);
-  const at::Tensor partial = suits_columns(t) ? sum_columns(t) : sum_planes(t);
-  const unsigned run = suits_columns(t) ? plane_of(t) : 1;
+  const bool columns = suits_columns(t);
+  const at::Tensor partial = columns ? sum_columns(t) : sum_planes(t);
+  const unsigned run = columns ? plane_of(t) : 1;
   const unsigned channels = t.size(1), terms = partial.nbytes() / number_bytes(t) / channels;
   launch_phased(
       elements::FinishSums{partial.const_data_ptr(), result.data_ptr(), channels, terms, run},

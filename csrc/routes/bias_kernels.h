@@ -42,28 +42,27 @@ struct AddBias {
       if (at >= length) break;
       unsigned channel = (first_channel + (done + at) / span) % channels;
       unsigned place = (done + at) % span;
-      T* const values = held[i].items;
-      const auto add = [&](int k, T term) { values[k] = T(Number(values[k]) + Number(term)); };
+      Vector<T> terms;
       if (place + lanes <= span) {
         const T term = biases[channel];
-        CONVSCOPE_UNROLLED for (int k = 0; k < lanes; ++k) add(k, term);
+        CONVSCOPE_UNROLLED for (int k = 0; k < lanes; ++k) terms.items[k] = term;
       } else if (span == 1 && channels % lanes == 0) {
-        const Vector<T> terms = vector_at(biases + channel);
-        CONVSCOPE_UNROLLED for (int k = 0; k < lanes; ++k) add(k, terms.items[k]);
+        terms = vector_at(biases + channel);
       } else {
         CONVSCOPE_UNROLLED for (int k = 0; k < lanes; ++k) {
-          add(k, biases[channel]);
+          terms.items[k] = biases[channel];
           if (++place < span) continue;
           place = 0;
           channel = channel + 1 < channels ? channel + 1 : 0;
         }
       }
+      const Vector<T> sums = plus(held[i], terms);
       if (at + lanes <= length) {
-        put_run(start + at, held[i]);
+        put_run(start + at, sums);
         continue;
       }
       CONVSCOPE_UNROLLED for (int k = 0; k < lanes; ++k) {
-        if (at + k < length) start[at + k] = values[k];
+        if (at + k < length) start[at + k] = sums.items[k];
       }
     }
   }
@@ -172,22 +171,24 @@ struct SumColumns {
     if (row >= rows || column >= row_vectors) return;
     const Offset stride = Offset(parts) * rows * pitch;
     const T* const values = static_cast<const T*>(data);
-    Number sums[lanes] = {};
-    Offset at = (Offset(part) * rows + row) * pitch + Offset(column) * lanes;
-    CONVSCOPE_ROLLED while (at + lanes <= count) {
+    const Offset top = (Offset(part) * rows + row) * pitch + Offset(column) * lanes;
+    // The last vector may be cut short. The cache is likeliest to hold the tensor's end.
+    Offset at = top + (count - lanes - top + stride) / stride * stride;
+    Number sums[lanes];
+    CONVSCOPE_UNROLLED for (int k = 0; k < lanes; ++k) {
+      sums[k] = at + k < count ? Number(values[at + k]) : 0;
+    }
+    CONVSCOPE_ROLLED while (at > top) {
       Vector<T> held[kVectorsInFlight];
       CONVSCOPE_UNROLLED for (int i = 0; i < kVectorsInFlight; ++i) {
-        const bool whole = at + lanes <= count;
-        held[i] = whole ? vector_at(values + at) : Vector<T>{};
-        if (whole) at += stride;
+        at -= stride;
+        held[i] = at >= top ? vector_at(values + at) : Vector<T>{};
       }
       CONVSCOPE_UNROLLED for (int i = 0; i < kVectorsInFlight; ++i) {
         CONVSCOPE_UNROLLED for (int k = 0; k < lanes; ++k) sums[k] += Number(held[i].items[k]);
       }
     }
-    CONVSCOPE_UNROLLED for (int k = 0; k < lanes; ++k) {
-      staged[thread * lanes + k] = sums[k] + (at + k < count ? Number(values[at + k]) : 0);
-    }
+    CONVSCOPE_UNROLLED for (int k = 0; k < lanes; ++k) staged[thread * lanes + k] = sums[k];
   }
 };
 
@@ -217,10 +218,17 @@ struct FinishSums {
   }
 };
 
-#ifdef __CUDACC_RTC__
+// Each is compiled alone: see sources.h.
+#ifdef convscope_add_bias
 CONVSCOPE_PHASED_KERNEL(convscope_add_bias, AddBias, 6)
+#endif
+#ifdef convscope_sum_bias_planes
 CONVSCOPE_PHASED_KERNEL(convscope_sum_bias_planes, SumPlanes, 5)
+#endif
+#ifdef convscope_sum_bias_columns
 CONVSCOPE_PHASED_KERNEL(convscope_sum_bias_columns, SumColumns, 4)
+#endif
+#ifdef convscope_sum_bias_parts
 CONVSCOPE_PHASED_KERNEL(convscope_sum_bias_parts, FinishSums, 8)
 #endif
 

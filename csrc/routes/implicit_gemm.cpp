@@ -27,7 +27,7 @@ bool applies(const Problem& p) {
   if (p.pass == Pass::BackwardFilter || p.dtype == DType::Float64) return false;
   const auto [sources, targets] = channels_of(p);
   if (p.groups > 1 && sources * targets * p.groups != p.weight[0] * p.weight[1]) return false;
-  // The kernel's quick division, and its 32-bit positions.
+  // The kernel's positions are 32-bit.
   double taps = 1, pixels = p.input[0], phases = 1;
   for (int i = 0; i < p.rank; ++i) {
     const double span = double(p.weight[i + 2] + kStepVectors + p.stride[i]) * p.dilation[i];
@@ -37,7 +37,7 @@ bool applies(const Problem& p) {
     phases *= p.stride[i];
   }
   const double vectors = sources * size_of(p.dtype) / kWidestAccess;
-  return (taps * vectors + kStepVectors) * std::max(taps, vectors) < INT_MAX &&
+  return taps * vectors < kMostCounted &&
          (pixels / 64 + phases) * p.groups * pieces_of(targets, 32) < kMostCounted &&
          pixels < 2 * kMostCounted && p.groups * std::max(sources, targets) < kMostCounted;
 }
@@ -128,15 +128,15 @@ void launch(const char* name, Arguments a, const at::Tensor& like) {
 
 // The order of each sum is the same in every tile.
 void launch_in_best_tile(const Arguments& a, const at::Tensor& like) {
-  if (a.targets <= 32) return launch<128, 32>("convscope_implicit_gemm_128x32", a, like);
+  if (a.targets <= 32) return launch<128, 32>(kNarrowKernel, a, like);
   const bool wide = like.itemsize() == 2 && pieces_of(a.targets, 64) % 2 == 0;
   if (wide && blocks_of(a, 128, 128) >= kBlocksToFillAGpu) {
-    return launch<128, 128>("convscope_implicit_gemm_128x128", a, like);
+    return launch<128, 128>(kLargeKernel, a, like);
   }
   if (blocks_of(a, 128, 64) >= kBlocksToFillAGpu) {
-    return launch<128, 64>("convscope_implicit_gemm_128x64", a, like);
+    return launch<128, 64>(kMediumKernel, a, like);
   }
-  launch<64, 64>("convscope_implicit_gemm_64x64", a, like);
+  launch<64, 64>(kSmallKernel, a, like);
 }
 
 at::Tensor run(const Problem& p, const Tensors& t, const Algorithm*) {

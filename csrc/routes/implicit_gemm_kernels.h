@@ -20,6 +20,13 @@ constexpr int kStepVectors = 4;  // of each row's sum, in one stage
 constexpr int kRowsAtOnce = kThreads / kStepVectors;
 constexpr int kNowhere = -(1 << 30);
 
+// The kernels, by their tiles' pixels and channels. float32 results would not fit the largest's
+// shared memory.
+constexpr const char* kLargeKernel = "convscope_implicit_gemm_128x128";
+constexpr const char* kMediumKernel = "convscope_implicit_gemm_128x64";
+constexpr const char* kNarrowKernel = "convscope_implicit_gemm_128x32";
+constexpr const char* kSmallKernel = "convscope_implicit_gemm_64x64";
+
 // In backward_data, which runs `upward`, the places of one phase of the stride meet the same taps.
 // A block keeps to one phase, and so multiplies nothing by the gaps.
 struct Axis {
@@ -294,12 +301,19 @@ CONVSCOPE_INLINE void run_block(const Arguments& a) {
     run_block<pixels, channels>(a);                                                        \
   }
 
-#ifndef CONVSCOPE_FLOAT32  // its results would not fit shared memory
+// Each is compiled alone: see sources.h.
+#ifdef convscope_implicit_gemm_128x128
 CONVSCOPE_TILE(128, 128)
 #endif
+#ifdef convscope_implicit_gemm_128x64
 CONVSCOPE_TILE(128, 64)
+#endif
+#ifdef convscope_implicit_gemm_128x32
 CONVSCOPE_TILE(128, 32)
+#endif
+#ifdef convscope_implicit_gemm_64x64
 CONVSCOPE_TILE(64, 64)
+#endif
 
 #endif
 

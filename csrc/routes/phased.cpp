@@ -6,20 +6,13 @@
 namespace convscope {
 
 Kernel typed_kernel(Source source, const char* name, const at::Tensor& like) {
-  struct Loaded {
-    Module module;
-    std::map<const char*, Kernel> kernels = {};
-  };
   static std::mutex mutex;
-  static auto& known = *new std::map<std::tuple<uintptr_t, int, DType>, Loaded>;
+  static auto& known = *new std::map<std::tuple<std::string_view, int, DType>, Kernel>;
   const DType dtype = dtype_of(like).value();
-  const std::tuple<uintptr_t, int, DType> key(reinterpret_cast<uintptr_t>(source),
-                                              like.get_device(), dtype);
+  const std::tuple<std::string_view, int, DType> key(name, like.get_device(), dtype);
   const std::lock_guard lock(mutex);
-  if (!known.contains(key)) known.emplace(key, Loaded{Module(source(dtype))});
-  auto& [module, kernels] = known.at(key);
-  if (!kernels.contains(name)) kernels[name] = module[name];
-  return kernels[name];
+  if (const auto found = known.find(key); found != known.end()) return found->second;
+  return known[key] = Module(source(name, dtype))[name];
 }
 
 }  // namespace convscope

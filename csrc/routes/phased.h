@@ -11,8 +11,8 @@ namespace convscope {
 
 constexpr size_t kMostSharedBytes = 48 << 10;  // that every GPU gives a block
 
-// From a source that depends on the tensor's type alone. `name` must be a constant.
-using Source = std::string (*)(DType);
+// From a source that depends on the name and the tensor's type alone. `name` must be a constant.
+using Source = std::string (*)(const char* name, DType);
 Kernel typed_kernel(Source source, const char* name, const at::Tensor& like);
 
 // Calls work(T{}) for the tensor's type.
@@ -50,7 +50,7 @@ void launch_phased(const Arguments& kernel, int64_t blocks, size_t shared_bytes,
   TORCH_CHECK(blocks <= INT_MAX, "the tensor is too large for ", Arguments::kName);
   TORCH_INTERNAL_ASSERT(shared_bytes <= kMostSharedBytes);
   if (like.is_cuda()) {
-    typed_kernel(layout_and_bias_source, Arguments::kName, like)
+    typed_kernel(layout_or_bias_source, Arguments::kName, like)
         .with_shared(shared_bytes)(blocks, elements::kBlockThreads,
                                    c10::cuda::getCurrentCUDAStream(like.get_device()).stream(),
                                    kernel);

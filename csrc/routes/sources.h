@@ -15,15 +15,21 @@ inline std::string element_source(DType dtype) {
       ;
 }
 
-inline std::string layout_and_bias_source(DType dtype) {
-  return element_source(dtype) +
+// A source holds one kernel, so that nobody waits for the others, and many cores can share the
+// work. Its name is defined as itself, for the #ifdef around it.
+inline std::string source_head(const std::string& kernel, DType dtype) {
+  return "#define " + kernel + ' ' + kernel + '\n' + element_source(dtype);
+}
+
+inline std::string layout_or_bias_source(const char* kernel, DType dtype) {
+  return source_head(kernel, dtype) +
 #include "bias_kernels_source.inc"
 #include "transpose_kernels_source.inc"
       ;
 }
 
-inline std::string implicit_gemm_source(DType dtype) {
-  return element_source(dtype) +
+inline std::string implicit_gemm_source(const char* kernel, DType dtype) {
+  return source_head(kernel, dtype) +
 #include "implicit_gemm_kernels_source.inc"
       ;
 }

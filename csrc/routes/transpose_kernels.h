@@ -191,8 +191,11 @@ struct ToContiguous : Transpose {
   }
 };
 
-#ifdef __CUDACC_RTC__
+// Each is compiled alone: see sources.h.
+#ifdef convscope_transpose_to_channels_last
 CONVSCOPE_PHASED_KERNEL(convscope_transpose_to_channels_last, ToChannelsLast, 6)
+#endif
+#ifdef convscope_transpose_to_contiguous
 CONVSCOPE_PHASED_KERNEL(convscope_transpose_to_contiguous, ToContiguous, 6)
 #endif
 

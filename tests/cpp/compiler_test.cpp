@@ -2,12 +2,16 @@
 #include "core/compiler.h"
 
 #include <elf.h>
+#include <sched.h>
 
+#include <atomic>
 #include <filesystem>
 #include <fstream>
+#include <thread>
 
 #include "core/audit.h"
 #include "core/errors.h"
+#include "core/launcher.h"
 #include "expect.h"
 #include "routes/bias_kernels.h"
 #include "routes/implicit_gemm_kernels.h"
@@ -19,9 +23,6 @@ using namespace convscope;
 namespace {
 
 constexpr const char* kTinyKernel = "extern \"C\" __global__ void tiny(int* p) { *p = 7; }";
-constexpr const char* kCoreSource =
-#include "kernels_source.inc"
-    ;
 
 std::filesystem::path use_new_cache(const char* name) {
   setenv("CONVSCOPE_CACHE", (scratch_folder + '/' + name).c_str(), 1);
@@ -33,6 +34,11 @@ int architecture_of_machine_code(const std::string& image) {
   if (!image.starts_with(ELFMAG)) return 0;
   const auto& header = *reinterpret_cast<const Elf64_Ehdr*>(image.data());
   return (header.e_ident[EI_ABIVERSION] >= 8 ? header.e_flags >> 8 : header.e_flags) & 0xff;
+}
+
+// As machine code or as PTX. Its name alone may be there as a constant.
+bool has_kernel(const std::string& image, const std::string& name) {
+  return image.find(".text." + name) != image.npos || image.find(".entry " + name) != image.npos;
 }
 
 std::string refusal_of(const std::string& source, int architecture) {
@@ -74,7 +80,7 @@ TEST(nvrtc_compiles_for_gpus_that_it_does_not_know) {
 
 TEST(our_own_kernels_compile_with_this_nvrtc) {
   use_new_cache("own");
-  EXPECT(compile_kernels(kCoreSource, 121).find("convscope_reference") != std::string::npos);
+  EXPECT(compile_kernels(core_source(), 121).find("convscope_reference") != std::string::npos);
   for (const auto& [pass, dtype, gpu] :
        {std::tuple{"forward", "float16", 80}, {"backward_filter", "bfloat16", 990}}) {
     const Problem p = Problem::parse({{"input", "2,8,1,2001"},
@@ -105,10 +111,11 @@ TEST(the_layout_and_bias_kernels_compile_and_lay_their_arguments_out_as_the_host
                                    {DType::BFloat16, 75},
                                    {DType::Float32, 80},
                                    {DType::Float64, 990}}) {
-    const std::string image = compile_kernels(layout_and_bias_source(dtype) + sizes, gpu);
     for (const char* name : {ToChannelsLast::kName, ToContiguous::kName, AddBias::kName,
                              SumPlanes::kName, SumColumns::kName, FinishSums::kName}) {
-      EXPECT(image.find(name) != image.npos, name);
+      const std::string image = compile_kernels(layout_or_bias_source(name, dtype) + sizes, gpu);
+      EXPECT(has_kernel(image, name), name);
+      EXPECT(has_kernel(image, AddBias::kName) == (name == AddBias::kName), name);
     }
   }
 }
@@ -117,11 +124,16 @@ TEST(the_implicit_gemm_compiles_where_there_are_tensor_cores_for_it) {
   use_new_cache("implicit");
   const std::string size = "static_assert(sizeof(convscope::implicit_gemm::Arguments) == " +
                            std::to_string(sizeof(implicit_gemm::Arguments)) + ");";
-  for (const auto& [dtype, gpu] : {std::pair{DType::Float32, 80}, {DType::BFloat16, 990}}) {
-    const std::string image = compile_kernels(implicit_gemm_source(dtype) + size, gpu);
-    EXPECT(image.find("convscope_implicit_gemm_64x64") != image.npos);
+  using namespace implicit_gemm;
+  for (const auto& [name, dtype, gpu] : {std::tuple{kLargeKernel, DType::BFloat16, 990},
+                                         {kMediumKernel, DType::Float32, 80},
+                                         {kNarrowKernel, DType::Float16, 86},
+                                         {kSmallKernel, DType::Float32, 990}}) {
+    const std::string image = compile_kernels(implicit_gemm_source(name, dtype) + size, gpu);
+    EXPECT(has_kernel(image, name), name);
   }
-  EXPECT(refusal_of(implicit_gemm_source(DType::Float16), 75).find("8.0") != std::string::npos);
+  const std::string refusal = refusal_of(implicit_gemm_source(kSmallKernel, DType::Float16), 75);
+  EXPECT(refusal.find("8.0") != refusal.npos);
 }
 
 TEST(a_kernel_for_any_size_has_one_source) {
@@ -146,6 +158,29 @@ TEST(the_audits_kernels_compile_and_lay_their_arguments_out_as_the_host_does) {
   for (const char* name : {"audit_scan", "audit_survey", "audit_sample"}) {
     EXPECT(image.find(std::string("convscope_") + name) != image.npos, name);
   }
+}
+
+TEST(spare_cores_work_while_a_source_compiles_and_end_with_it) {
+  use_new_cache("meanwhile");
+  cpu_set_t cores;
+  sched_getaffinity(0, sizeof cores, &cores);
+  std::atomic<int> begun = 0, ended = 0;
+  const auto work = [&](int architecture, std::stop_token stop) {
+    begun += architecture == 90;
+    compile_kernels(kTinyKernel, architecture);  // the very one that the caller is compiling
+    while (!stop.stop_requested()) std::this_thread::yield();
+    ++ended;
+    throw std::runtime_error("a helper's failure is not the caller's");
+  };
+  {
+    const Meanwhile meanwhile(work);
+    EXPECT(architecture_of_machine_code(compile_kernels(kTinyKernel, 90)) == 90);
+    EXPECT(begun == std::min(CPU_COUNT(&cores) - 1, 15) && ended == begun);
+    ended = 0;
+    compile_kernels(kTinyKernel, 90);  // from the disk
+  }
+  compile_kernels(kTinyKernel, 80);
+  EXPECT(ended == 0);
 }
 
 TEST(kernels_are_kept_on_disk) {

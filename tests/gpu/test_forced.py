@@ -2,14 +2,16 @@
 
 import contextlib
 import itertools
+import os
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 
 import convscope
-from convscope import Picks, Problem
-from convscope.native import versions
+from convscope import Pick, Picks, Problem
+from convscope.native import extension, versions
+from convscope.values.picks import Section
 from convscope.values.problem import PASSES
 from helpers import (
     assert_close,
@@ -219,6 +221,22 @@ def test_a_direct_kernel_compiles_during_capture_and_runs_on_a_new_thread():
     assert names == ["convscope_direct_pack_filter", "convscope_direct_convolve"]
     truth = convolve(problem, x.double(), w.double()).float()
     torch.testing.assert_close([captured, threaded], [truth] * 2, atol=1e-4, rtol=1e-5)
+
+
+def test_on_a_new_machine_picks_compile_each_others_kernels(tmp_path, monkeypatch):
+    problems = [Problem((2, 12, 23, 29), (12, 1, 3, taps), groups=12) for taps in (2, 4)]
+    picks = [Pick(problem, "route:direct") for problem in problems]
+    here = Section(torch.cuda.get_device_name(), torch.backends.cudnn.version(), picks)
+    extension.load()
+    monkeypatch.setenv("CONVSCOPE_CACHE", str(tmp_path))
+    compiled = []
+    with convscope.apply(Picks([here]), strict=True):
+        for problem in problems:
+            x, w, *_ = tensors_for(problem, "cuda")
+            truth = convolve(problem, x.cpu().double(), w.cpu().double()).float()
+            torch.testing.assert_close(convolve(problem, x, w).cpu(), truth, atol=1e-4, rtol=1e-5)
+            compiled.append(len(list((tmp_path / "kernels").iterdir())))
+    assert compiled == [min(len(os.sched_getaffinity(0)), 2), 2]
 
 
 def test_the_direct_route_reaches_past_32_bit_offsets():

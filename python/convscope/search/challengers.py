@@ -29,7 +29,6 @@ DIRECT_LEAD, RELAYOUT_LEAD, SHALLOW_DEPTH = 1.25, 1.1, 3
 LAYOUT_ROUTES, LAYOUT_ROUTE_ENGINES = ("relayout", "pad_channels"), 12
 # A call in this range of its floor is left alone. One far under it shows that the floor is not.
 NEAR_FLOOR = (0.9, 1.1)
-FOLDED_CHANNELS = 64  # with this many on both sides, route:fold_width refuses
 INDEX_LIMIT = 2**31
 # PyTorch's own dense kernels launch twice or more for each sample and group.
 LEAST_NATIVE_LOOP_US = 5.0
@@ -142,11 +141,8 @@ class Challengers:
     def _folded(self) -> Iterator[AlgorithmId]:
         """A route within a route, which no list has. In the other passes it would spread NaN."""
         problem = self.listed.problem
-        if (
-            (problem.pass_, problem.layout, problem.groups) == ("backward_filter", "contiguous", 1)
-            and min(problem.weight[:2]) < FOLDED_CHANNELS
-            and self._leads(("relayout",), 1)
-        ):
+        kind = problem.pass_, problem.layout, problem.groups
+        if kind == ("backward_filter", "contiguous", 1) and self._leads(("relayout",), 1):
             yield AlgorithmId("route:relayout/route:fold_width")
 
     def _leads(self, routes: tuple[str, ...], lead: float) -> bool:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 FROZEN = "frozen"
 # Raise it when a route's kernels change, since they may now win or lose elsewhere. Older picks
 # still apply, and are tuned again. tests/unit/test_families.py notices a change.
-KERNELS_VERSION = 3
+KERNELS_VERSION = 4
 _SWITCHES = {
     "cudnn_only": "cudnn-only",
     "allow_nan_spread": "allow-nan-spread",
