@@ -16,7 +16,7 @@ namespace convscope {
 namespace {
 
 constexpr size_t kMostKernelBytesOnDisk = size_t{256} << 20;
-constexpr int kMostHelpers = 15;  // each takes about 100 MiB while it compiles
+constexpr int kMostHelpers = 15;  // each takes some 20 MiB while it compiles
 
 thread_local const Meanwhile::Work* work_meanwhile = nullptr;
 

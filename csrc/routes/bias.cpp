@@ -13,7 +13,10 @@ using elements::kBlockThreads;
 using elements::kWidestAccess;
 
 // Enough to fill a large GPU. They are constants, so that a sum has the same order on every GPU.
-constexpr int64_t kPlaneBlocks = 2048, kColumnBlocks = 512;
+constexpr int64_t kPlaneBlocks = 4096, kColumnBlocks = 512;
+// The last kernel joins a few channels in a block, where that leaves this many blocks.
+constexpr unsigned kFinishBlocks = 64, kMostFinishChannels = 4;
+static_assert(kMostFinishChannels <= elements::kMostTotals);
 // Wider blocks would leave more partial sums than the last kernel reads in a moment.
 constexpr int64_t kMostBlockVectors = 32;
 // Short planes are read faster as columns of whole samples, where a column has enough to add up.
@@ -64,6 +67,18 @@ at::Tensor sum_columns(const at::Tensor& t) {
   return partial;
 }
 
+void finish_sums(const at::Tensor& partial, int64_t run, const at::Tensor& result) {
+  using elements::FinishSums;
+  const unsigned channels = result.numel();
+  const unsigned terms = partial.nbytes() / number_bytes(result) / channels;
+  const unsigned at_once = kBlockThreads * FinishSums::kTermsInFlight / terms;
+  const unsigned joined = std::min({at_once, channels / kFinishBlocks, kMostFinishChannels});
+  const int log = std::bit_width(joined / 2);  // rounded down
+  launch_phased(FinishSums{partial.const_data_ptr(), result.data_ptr(), channels, terms,
+                           divisor_of(run), log},
+                pieces_of(channels, 1 << log), kBlockThreads * number_bytes(result), result);
+}
+
 }  // namespace
 
 void add_bias(const at::Tensor& tensor, const at::Tensor& bias) {
@@ -78,13 +93,8 @@ void sum_for_bias(const at::Tensor& gradient, const at::Tensor& result) {
   const bool planes = gradient.is_contiguous() && plane_of(gradient) > 1;
   const bool channels_last = gradient.stride(1) == 1;
   const at::Tensor t = planes ? gradient : laid_out(gradient, channels_last);
-  const bool columns = suits_columns(t);
-  const at::Tensor partial = columns ? sum_columns(t) : sum_planes(t);
-  const unsigned run = columns ? plane_of(t) : 1;
-  const unsigned channels = t.size(1), terms = partial.nbytes() / number_bytes(t) / channels;
-  launch_phased(
-      elements::FinishSums{partial.const_data_ptr(), result.data_ptr(), channels, terms, run},
-      channels, kBlockThreads * number_bytes(t), t);
+  if (suits_columns(t)) return finish_sums(sum_columns(t), plane_of(t), result);
+  finish_sums(sum_planes(t), 1, result);
 }
 
 }  // namespace convscope

@@ -68,14 +68,19 @@ struct AddBias {
   }
 };
 
-// The last two phases of a block that has left a Number for each thread in shared memory. True in
-// the thread that then has their total.
-CONVSCOPE_INLINE bool total_of_block(bool last, int thread, Number* shared, Number& total) {
-  constexpr int kSide = 16;
-  static_assert(kSide * kSide == kBlockThreads);
-  if (thread >= (last ? 1 : kSide)) return false;
+constexpr int kMostTotals = 16;
+
+// The last two phases of a block that has left a Number for each thread in shared memory. They
+// belong to `totals` sums in turn, a power of two. True in the threads that then have one.
+CONVSCOPE_INLINE bool total_of_block(bool last, int thread, int totals, Number* shared,
+                                     Number& total) {
+  static_assert(kMostTotals * kMostTotals == kBlockThreads);
+  if (thread >= (last ? totals : kMostTotals)) return false;
   total = 0;
-  CONVSCOPE_UNROLLED for (int i = 0; i < kSide; ++i) total += shared[last ? i : i * kSide + thread];
+  CONVSCOPE_UNROLLED for (int i = 0; i < kMostTotals; ++i) {
+    if (!last || i * totals < kMostTotals)
+      total += shared[i * (last ? totals : kMostTotals) + thread];
+  }
   shared[thread] = total;
   return last;
 }
@@ -133,7 +138,7 @@ struct SumPlanes {
     Number* const sums = static_cast<Number*>(shared);
     if (phase == 0) {
       sums[thread] = sum_of<T>(block % channels, block / channels * kBlockThreads + thread);
-    } else if (Number total; total_of_block(phase == 2, thread, sums, total)) {
+    } else if (Number total; total_of_block(phase == 2, thread, 1, sums, total)) {
       static_cast<Number*>(partial)[block] = total;
     }
   }
@@ -192,29 +197,43 @@ struct SumColumns {
   }
 };
 
-// A block for each channel.
+// A block shares its threads among a few adjacent channels. Its time is that of a load, so each
+// thread has all of its own in flight at once where it can.
 struct FinishSums {
-  static constexpr int kPhases = 3;
+  static constexpr int kPhases = 3, kTermsInFlight = 8;
   static constexpr const char* kName = "convscope_sum_bias_parts";
 
   const void* partial;
   void* result;
   unsigned channels, terms;
-  unsigned run;  // of one channel's terms that lie side by side
+  Divisor run;             // of one channel's terms that lie side by side
+  int log_block_channels;  // to base 2
 
   template <class T>
   CONVSCOPE_INLINE void step(int phase, unsigned block, int thread, void* shared) const {
     Number* const sums = static_cast<Number*>(shared);
+    const int totals = 1 << log_block_channels, team = kBlockThreads >> log_block_channels;
+    const unsigned channel = block * totals + (thread & (totals - 1));
     Number total = 0;
-    if (phase == 0) {
-      for (unsigned term = thread; term < terms; term += kBlockThreads) {
-        const Offset at = (Offset(term / run) * channels + block) * run + term % run;
-        total += static_cast<const Number*>(partial)[at];
+    if (phase > 0) {
+      if (total_of_block(phase == 2, thread, totals, sums, total) && channel < channels) {
+        static_cast<T*>(result)[channel] = T(total);
       }
-      sums[thread] = total;
-    } else if (total_of_block(phase == 2, thread, sums, total)) {
-      static_cast<T*>(result)[block] = T(total);
+      return;
     }
+    const Number* const own = static_cast<const Number*>(partial) + Offset(channel) * run.value;
+    const Offset pitch = Offset(channels) * run.value;
+    unsigned term = channel < channels ? thread >> log_block_channels : terms;
+    CONVSCOPE_ROLLED while (term < terms) {
+      Number held[kTermsInFlight];
+      CONVSCOPE_UNROLLED for (int i = 0; i < kTermsInFlight; ++i, term += team) {
+        unsigned row = term;
+        const int place = take(row, run);
+        held[i] = term < terms ? own[row * pitch + place] : 0;
+      }
+      CONVSCOPE_UNROLLED for (int i = 0; i < kTermsInFlight; ++i) total += held[i];
+    }
+    sums[thread] = total;
   }
 };
 
@@ -229,7 +248,7 @@ CONVSCOPE_PHASED_KERNEL(convscope_sum_bias_planes, SumPlanes, 5)
 CONVSCOPE_PHASED_KERNEL(convscope_sum_bias_columns, SumColumns, 4)
 #endif
 #ifdef convscope_sum_bias_parts
-CONVSCOPE_PHASED_KERNEL(convscope_sum_bias_parts, FinishSums, 8)
+CONVSCOPE_PHASED_KERNEL(convscope_sum_bias_parts, FinishSums, 4)
 #endif
 
 }  // namespace convscope::elements

@@ -37,7 +37,7 @@ bool applies(const Problem& p) {
     phases *= p.stride[i];
   }
   const double vectors = sources * size_of(p.dtype) / kWidestAccess;
-  return taps * vectors < kMostCounted &&
+  return 2 * taps * std::max(vectors, phases) < kMostCounted &&
          (pixels / 64 + phases) * p.groups * pieces_of(targets, 32) < kMostCounted &&
          pixels < 2 * kMostCounted && p.groups * std::max(sources, targets) < kMostCounted;
 }

@@ -70,6 +70,20 @@ def test_every_element_lands_in_its_place_with_its_bias(device, route, seed):
         assert_close(problem, results, truths)
 
 
+@pytest.mark.parametrize("layout", ["contiguous", "channels_last"])
+@pytest.mark.parametrize(
+    "shape", [(515, 261, 1, 3), (67, 136, 7, 7), (2, 259, 5, 9), (9, 3, 97, 99)]
+)
+def test_a_bias_gradient_counts_every_element_once(device, layout, shape):
+    problem = Problem((shape[0], 1, *shape[2:]), (shape[1], 1, 1, 1), layout=layout)
+    generator = torch.Generator().manual_seed(0)
+    shapes = (problem.input, problem.weight, shape[1:2], shape)
+    tensors = [small_integers(each, problem, device, generator, 0) for each in shapes]
+    with convscope.force("route:bias/route:matmul", passes=["backward_filter"], check=False):
+        total = step(problem, *tensors)[3]
+    assert torch.equal(total.double(), tensors[3].double().sum((0, 2, 3)))
+
+
 @pytest.mark.parametrize("route", ["relayout", "bias"])
 def test_a_gradient_may_have_any_strides(device, route):
     problem = Problem((3, 6, 5, 9), (10, 6, 3, 3), padding=1, allow_tf32=False)

@@ -60,6 +60,24 @@ def test_nor_is_a_loop_over_many_samples(batch, tried):
     assert ("native" in built) == tried
 
 
+@pytest.mark.parametrize(
+    ("taps", "lead", "tried"), [(11, 375, False), (11, 390, True), (1, 10, True)]
+)
+def test_nor_is_a_copy_for_each_tap(taps, lead, tried):
+    # At the H200's 4,200 GB/s, 11 copies of these 64 MiB take 352 us, and the floor is 32.
+    problem = Problem((1, 32, 2**20), (32, 32, taps), padding=taps // 2, dtype="float16")
+    _, built = tuned({"eng1": fast(lead), "native": 9000}, problem, gpu="NVIDIA H200")
+    assert ("native" in built) == tried
+
+
+@pytest.mark.parametrize(("route", "checked"), [(50, {"route:matmul"}), (100, {"eng1"})])
+def test_only_what_is_about_to_win_is_checked(route, checked):
+    bench = FakeBench({"eng1": 100, "eng2": 101, "route:matmul": route}, problem=DENSE)
+    tuner = Tuner.on(bench, Job(DENSE), Options())
+    tuner.run()
+    assert {c.id for c in tuner.search.results() if c.error is not None} == checked
+
+
 @pytest.mark.parametrize(("relayout", "engines_built"), [(700, 4), (980, 7)])
 def test_a_lead_in_the_other_layout_moves_the_search_there(relayout, engines_built):
     inner = {f"route:relayout/eng{i}": relayout - 20 * i for i in range(1, 7)}

@@ -17,7 +17,7 @@ from convscope.search.search import Search, time_of
 from convscope.values.candidates import Candidate, Candidates
 from convscope.values.floor import ceilings_of, floor
 from convscope.values.ids import DIRECT_ANY_SIZE, NATIVE, AlgorithmId
-from convscope.values.problem import Problem, flops, is_depthwise
+from convscope.values.problem import ELEMENT_BYTES, Problem, flops, is_depthwise
 from convscope.values.words import Note, Status
 
 # An engine this near the lead gets other knobs tried, down to the effort's knob depth.
@@ -44,6 +44,16 @@ def needless_routes(problem: Problem, options: Options) -> tuple[str, ...]:
     return ("bias",) if splits else ("bias", "split")
 
 
+def _unfolding_us(problem: Problem, gpu: str | None) -> float:
+    """PyTorch's own dense kernels write one side out once for each tap, and then multiply."""
+    ceilings = ceilings_of(gpu, problem)
+    if not ceilings or math.prod(problem.weight[2:]) == 1:
+        return 0
+    elements = flops(problem) / 2 / (problem.weight[0] // problem.groups)
+    written_and_read = 2 * elements * ELEMENT_BYTES[problem.dtype]
+    return written_and_read / ceilings.gbps / 1e3 + floor(problem, ceilings).time_us
+
+
 @dataclass
 class Challengers:
     """The callables are the tuner's: may it be picked, what does it cost, and is it right."""
@@ -60,7 +70,8 @@ class Challengers:
         """What it must take, by its kind alone."""
         problem, gpu = self.listed.problem, self.listed.environment.gpu
         if candidate.id == NATIVE and self.listed.backend == CUDNN and not is_depthwise(problem):
-            return LEAST_NATIVE_LOOP_US * problem.input[0] * problem.groups
+            loops_us = LEAST_NATIVE_LOOP_US * problem.input[0] * problem.groups
+            return max(loops_us, _unfolding_us(problem, gpu))
         shortcuts = {Note.TENSOR_CORE, Note.FFT, Note.WINOGRAD}
         does_less = candidate.id.route == "crop" or shortcuts & set(candidate.notes)
         if does_less or not candidate.id.innermost.is_cudnn:
@@ -72,7 +83,8 @@ class Challengers:
         """Such a candidate can take seconds to show it."""
         if self.options.effort.every_kind or self.tries_every_engine:
             return False
-        least_us = self._least_us(candidate)
+        if not (least_us := self._least_us(candidate)):
+            return False
         leaders = (c for c in self.search.ranked() if self.cost(c) < least_us)
         return any(map(self.is_sound, leaders))
 

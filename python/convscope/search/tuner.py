@@ -158,6 +158,15 @@ class Tuner:
     def _first_sound(self, candidates: Iterable[Candidate]) -> Candidate | None:
         return next(filter(self._is_sound, sorted(candidates, key=time_of)), None)
 
+    def _route_that_pays(
+        self, routes: list[Candidate], rivals: list[Candidate]
+    ) -> Candidate | None:
+        for route in sorted(routes, key=self.cost):
+            pays = (beats(route, c) and self.cost(route) <= self.cost(c) for c in rivals)
+            if all(pays) and self._is_sound(route):
+                return route
+        return None
+
     def _decide(self) -> Candidate | None:
         """The winner among all that were probed.
 
@@ -174,20 +183,21 @@ class Tuner:
             rivals.append(baseline)
         bar = ROUTE_FINALIST_FACTOR * min(map(self.cost, rivals), default=math.inf)
         routes = [c for c in search.ranked(cudnn=False) if self.cost(c) < bar]
-        field = [*engines, *routes[:MOST_ROUTE_FINALISTS], *rivals]
+        finalists = routes[:MOST_ROUTE_FINALISTS]
+        within_reach = SURE_LEAD * min(map(self.cost, finalists), default=math.inf)
+        field = [*(c for c in engines if self.cost(c) <= within_reach), *finalists, *rivals]
         if len({c.id for c in field}) > 1:
             search.retime(field, rounds=FINAL_ROUNDS, samples=FINAL_SAMPLES)
 
+        # Where a route is ahead of every engine, none of those needs a check.
+        if route := self._route_that_pays(finalists, [*engines, *rivals]):
+            return route
         winner = self._first_sound(engines) or self._first_sound(search.ranked(cudnn=True))
         if baseline and (not winner or not beats(winner, baseline)) and self._is_sound(baseline):
             winner = baseline
         bar_was_met = winner is not None and self.cost(winner) < bar
-        contenders = routes[:MOST_ROUTE_FINALISTS] if bar_was_met else search.ranked(cudnn=False)
-        for route in sorted(contenders, key=self.cost):
-            pays = not winner or (beats(route, winner) and self.cost(route) <= self.cost(winner))
-            if pays and self._is_sound(route):
-                return route
-        return winner
+        contenders = finalists if bar_was_met else search.ranked(cudnn=False)
+        return self._route_that_pays(contenders, [winner] if winner else []) or winner
 
     def _confirmed(self, winner: Candidate | None) -> Candidate | None:
         """A slim lead over PyTorch's pick must show again, on new tensors and new plans."""

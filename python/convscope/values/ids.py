@@ -84,7 +84,7 @@ class AlgorithmId(str):
     @property
     def is_cudnn(self) -> bool:
         """An engine or a legacy algorithm. These ids mean something for one pass only."""
-        return self.engine is not None or self.legacy_name is not None
+        return _is_cudnn(self)
 
     @property
     def without_inner(self) -> AlgorithmId:
@@ -95,7 +95,12 @@ class AlgorithmId(str):
         return _without_knobs(self)
 
 
-@functools.lru_cache(4096)  # the tuner asks this of every pair of candidates
+@functools.lru_cache(4096)  # the tuner asks these of every pair of candidates
+def _is_cudnn(algorithm: AlgorithmId) -> bool:
+    return algorithm.engine is not None or algorithm.legacy_name is not None
+
+
+@functools.lru_cache(4096)
 def _without_knobs(algorithm: AlgorithmId) -> AlgorithmId:
     if inner := algorithm.inner:
         return AlgorithmId(f"{algorithm.without_inner}/{inner.without_knobs}")
