@@ -5,6 +5,7 @@ import random
 import shlex
 import subprocess
 from collections import Counter
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -57,6 +58,14 @@ def test_a_real_difference_is_found_and_bounded(speedup, verdict):
     tests = [outcome(speedup, 0.02, rng) for _ in range(100)]
     assert {test.verdict for test in tests} == {verdict}
     assert sum(test.low < speedup < test.high for test in tests) >= 94
+
+
+def test_a_long_description_wraps_before_its_id_and_not_inside_it():
+    engine = "eng33_k0=1_k2=1_k5=3_k14=5"
+    found = explanation_of(recording([replace(row("conv"), algorithm=engine)]), COMMANDS)
+    for words in range(10, 20):
+        group = replace(found.layers[0], description=" ".join(["word"] * words))
+        assert f" [{engine}]\n" in screen(replace(found, layers=[group]))
 
 
 def test_two_turns_tell_nothing():

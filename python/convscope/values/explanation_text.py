@@ -16,7 +16,7 @@ from convscope.values.explanation import (
     Suggestion,
 )
 from convscope.values.problem import SHORT
-from convscope.values.table import WIDTH, paragraph, printable
+from convscope.values.table import WIDTH, printable, wrapped
 from convscope.values.units import plural, show_duration
 from convscope.values.words import Basis, KernelKind
 
@@ -34,7 +34,7 @@ _SHELL_WORD = re.compile(r"""(?:'[^']*'|"[^"]*"|[^\s'"])+""")
 
 def _lines(text: str, indent: str = "") -> list[str]:
     # Wrapping counts characters, and some take two columns.
-    lines = paragraph(text, indent).splitlines()
+    lines = wrapped(text, indent).splitlines()
     return [piece for line in lines for piece in chop_cells(line, WIDTH)]
 
 

@@ -45,11 +45,13 @@ def _wrap(text: str, width: int) -> list[str]:
     return [line.rstrip() for line in lines]
 
 
+def wrapped(text: str, indent: str = "") -> str:
+    return textwrap.fill(printable(text), WIDTH, subsequent_indent=indent, break_on_hyphens=False)
+
+
 def paragraph(text: str, indent: str = "") -> str:
     """Indented text is there to be copied, and stays on one line."""
-    if text.startswith(GAP):
-        return printable(text)
-    return textwrap.fill(printable(text), WIDTH, subsequent_indent=indent, break_on_hyphens=False)
+    return printable(text) if text.startswith(GAP) else wrapped(text, indent)
 
 
 @dataclass
