@@ -119,12 +119,14 @@ def test_a_file_system_with_no_locks_or_links_still_builds(builder):
 
 
 def test_only_old_scratch_folders_are_cleared(builder, tmp_path):
-    old, young = (tmp_path / "a cache" / f"scratch-{age}" for age in ("old", "young"))
+    old, young = (tmp_path / "a cache" / f"{build.SCRATCH}{age}" for age in ("old", "young"))
     old.mkdir(parents=True)
     young.mkdir()
-    os.utime(old, (0, time.time() - 2 * build.ABANDONED_SECONDS))
+    (users := old.with_name("scratch-datasets")).mkdir()
+    for folder in (old, users):
+        os.utime(folder, (0, time.time() - 2 * build.ABANDONED_SECONDS))
     result_of(builder())
-    assert list(young.parent.glob("scratch-*")) == [young]
+    assert set(young.parent.glob("*scratch-*")) == {young, users}
 
 
 def test_a_missing_compiler_is_named(monkeypatch, tmp_path):

@@ -10,7 +10,7 @@ from convscope.values.floor import ceilings_of, floor
 from convscope.values.ids import AlgorithmId
 from convscope.values.kernel_names import kind_of
 from convscope.values.kernels import Kernel, kernel_kind
-from convscope.values.launches import DATA, FILTER, Launch, divide
+from convscope.values.launches import DATA, FILTER, Launch, divide, pass_named_by
 from convscope.values.problem import Problem
 from convscope.values.recording import Convolution, Recording, Step
 
@@ -39,7 +39,7 @@ def test_time_is_the_count_of_busy_microseconds():
                 busy |= {(device, tick) for tick in range(start, start + length)}
             calls.append(TimedCall({"forward": rng.choice("abc")}, launches))
         times = row_times(iter(calls)).values()
-        assert sum(t.calls for t in times) == len(calls)
+        assert sum(t.calls for t in times) == sum(bool(call.launches) for call in calls)
         assert sum(t.calls * t.device_us for t in times) == pytest.approx(len(busy), abs=0.01)
         assert all(sum(k.time_us for k in t.kernels) == pytest.approx(t.device_us) for t in times)
 
@@ -232,3 +232,29 @@ def test_floors():
     single = big.replace(dtype="float32")
     assert floor(single, ceilings_of("NVIDIA H200", single)).source == "datasheet"
     assert ceilings_of("NVIDIA H200 MIG 1g.18gb", big) is ceilings_of(None, big) is None
+
+
+SM100 = "cutlass3x_sm100_tensorop_s128x128x16_conv3d_{}_weight_stationary_nq_2d_tiled_128x64x64_1sm"
+SM100_WORDS = "implicit GEMM, tensor cores, 128x64 tile"
+FALLBACK_WORDS = "cuDNN's generic fallback kernel, no tensor cores"
+
+
+@pytest.mark.parametrize(
+    ("name", "pass_", "words"),
+    [
+        (SM100.format("dgrad"), "backward_data", SM100_WORDS),
+        (SM100.format("fprop"), "backward_data", SM100_WORDS),
+        (
+            "cutlass_sm100_simt_implicit_gemm_wgrad_tilesize128x128x8_ffma2_optimized_serial_reduce",
+            "backward_filter",
+            "implicit GEMM, no tensor cores, 128x128 tile",
+        ),
+        ("void cudnn::detail::dgrad_engine<float, 512, 6>(int)", "backward_data", FALLBACK_WORDS),
+        ("void wgrad_alg0_engine_NHWC<float, 128, 5>(int)", "backward_filter", FALLBACK_WORDS),
+        ("void convolve_common_engine_float_NHWC<__half>(int)", "backward_data", FALLBACK_WORDS),
+        ("void convolveNd_wgrad_engine<float, 3>(int)", "backward_filter", FALLBACK_WORDS),
+    ],
+)
+def test_blackwells_kernels_and_the_fallbacks(name, pass_, words):
+    assert pass_named_by(name) == pass_
+    assert describe(None, "cudnn", (), [Kernel(name, kind_of(name), 1, 1.0)]) == words

@@ -3,6 +3,7 @@
 import csv
 import dataclasses
 import json
+from pathlib import Path
 
 import pytest
 
@@ -34,6 +35,8 @@ def timed(time_us, algorithm="eng1", spread_us=None, on=H200, **others):
 @pytest.fixture
 def diff(cli):
     def run(before, after, *options):
+        for name in ("before.json", "after.json"):
+            Path(name).unlink(missing_ok=True)
         before.save("before.json")
         after.save("after.json")
         return cli("diff", "before.json", "after.json", *options)

@@ -196,7 +196,7 @@ def test_the_cache_command_shows_exports_and_clears_past_a_damaged_file(
     assert cli("cache", "--export", "out.json")[0] == 1
     cache = PickCache(tmp_path, 91900)
     cache.add("GPU", [tuned(at(10)), Pick(at(20), "eng1", time_us=1, source=WEIGHED)])
-    (cache.folder / "cudnn91900-0.json").write_bytes(damage)
+    (cache.folder / "cudnn91900-0123456789abcdef.json").write_bytes(damage)
     status, table, errors = cli("cache")
     assert status == 0 and "eng2" in table and "eng1" not in table and "is damaged" in errors
     status, _, errors = cli("cache", "--export", "out.json", "--clear")

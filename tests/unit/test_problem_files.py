@@ -194,3 +194,28 @@ def test_a_name_of_symbols_is_read_as_it_was_written(tmp_path, encoding):
     name = "µs ± ü" if encoding == "cp1252" else "b→±层µs"
     (tmp_path / "p.csv").write_text(f"name,input,weight\n{name},1x2x3x3,1x2x1x1\n", encoding)
     assert [job.problem.name for job in workload(tmp_path / "p.csv").jobs] == [name]
+
+
+@pytest.mark.parametrize("label", ["Total", "GRAND TOTAL:", "Sum", "Average", "Mean (2 rows)"])
+@pytest.mark.parametrize(
+    "table",
+    [
+        DEEPBENCH + "{},19,41,57,40,6,8,2,3,3,2,\n",
+        DEEPBENCH + "{}\n",
+        "name," + DEEPBENCH.replace("\n", "\na,") + "12,19,41,57,40,6,8,2,3,3,2,\n",
+        COLUMNS + "{},,1,0,\n",
+    ],
+)
+def test_a_summary_row_is_no_problem(file, label, table):
+    text = table.replace("a,12,", "{},12,").format(label)
+    assert [job.problem for job in workload(file(text)).jobs] == PROBLEMS
+
+
+def test_a_problem_with_shapes_may_have_any_name(file):
+    [job] = workload(file("name,input,weight\nmean,1x8x9,8x8x3\n")).jobs
+    assert job.problem.name == "mean"
+
+
+def test_a_header_wider_than_a_spreadsheet_is_refused(file):
+    with pytest.raises(InputError, match="16,384 columns"):
+        workload(file("input,weight," + ",".join(map(str, range(60_000))) + ",7\n"))

@@ -110,11 +110,12 @@ def test_a_failed_write_leaves_the_old_file(tmp_path, monkeypatch):
     def full_disk(_):
         raise OSError(28, "No space left on device")
 
-    (tmp_path / "run.json").write_text("old")
+    Recording(steps=7).save(tmp_path / "run.json")
+    old = (tmp_path / "run.json").read_text()
     monkeypatch.setattr(os, "fsync", full_disk)
     with pytest.raises(InputError, match="No space"):
         Recording().save(tmp_path / "run.json")
-    assert [(p.name, p.read_text()) for p in tmp_path.iterdir()] == [("run.json", "old")]
+    assert [(p.name, p.read_text()) for p in tmp_path.iterdir()] == [("run.json", old)]
 
 
 def test_freezing_keeps_each_layers_pick_and_reports_conflicts():

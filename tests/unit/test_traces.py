@@ -354,3 +354,23 @@ def test_it_needs_no_torch():
     code = "import sys; sys.modules['torch'] = None; from convscope.cli.main import main; main()"
     done = subprocess.run([sys.executable, "-c", code, "report", AUDIO], capture_output=True)
     assert done.returncode == 0 and b"implicit GEMM" in done.stdout
+
+
+@pytest.mark.parametrize("launches_too", [True, False])
+@pytest.mark.parametrize("kept", [0.3, 0.55, 0.7, 0.9])
+def test_lost_kernels_shorten_no_time(reread, kept, launches_too):
+    data, whole = data_of(AUDIO), loaded(AUDIO)
+    on_gpu = ("kernel", "gpu_memset", "gpu_memcpy")
+    ids = sorted(e["args"]["correlation"] for e in data["traceEvents"] if e.get("cat") in on_gpu)
+    lost = (*on_gpu, "cuda_runtime", "cuda_driver") if launches_too else on_gpu
+    data["traceEvents"] = [
+        event
+        for event in data["traceEvents"]
+        if event.get("cat") not in lost or event["args"]["correlation"] < ids[int(kept * len(ids))]
+    ]
+    recording = reread(data)
+    assert any("lack kernels" in note for note in recording.notes)
+    assert [row.calls for row in recording] == [row.calls for row in whole]
+    timed = [(a.device_us, b.device_us) for a, b in zip(recording, whole, strict=True) if a.kernels]
+    assert timed and all(ours == pytest.approx(true, rel=0.1) for ours, true in timed)
+    assert recording.step is None  # the only one that can be told is not whole

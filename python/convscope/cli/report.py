@@ -56,7 +56,7 @@ def report_command(
     if output:
         from convscope.report.page import render
 
-        write_text(output, render(result))
+        write_text(output, render(result), "page")
     elif not (trials or commands):
         printing.show(result, saved=True)
     elif not isinstance(result, Recording):

@@ -54,7 +54,7 @@ def sweep_command(
         if output:
             result.save(output)
         if plot:
-            write_text(plot, render(result))
+            write_text(plot, render(result), "page")
 
     try:
         result = sweep(flags.problem(), variations, benchmark=benchmark, device=device)

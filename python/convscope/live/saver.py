@@ -5,8 +5,6 @@ from __future__ import annotations
 import _thread
 import contextlib
 import os
-import secrets
-import shutil
 import signal
 import threading
 import time
@@ -33,6 +31,11 @@ def _identity(path: Path) -> tuple[int, int, int] | None:
         return None
     status = path.stat()
     return status.st_ino, status.st_size, status.st_mtime_ns
+
+
+def _put_privately(path: Path, data: bytes) -> None:
+    """Through no descriptor that the script could close and reuse."""
+    extension.module.write_privately(path=os.fsencode(path), data=data)
 
 
 class Saver:
@@ -82,7 +85,7 @@ class Saver:
                 self._save(last=finished)
                 with contextlib.suppress(OSError):
                     if self._has_written and old != self.path and _identity(old) == ours:
-                        old.unlink()
+                        old.resolve().unlink()  # a link to it is the user's
         finally:
             self._lock.release()
 
@@ -141,23 +144,13 @@ class Saver:
             self._say(f"convscope: {text}")
         self._last_complaint = text
 
-    def _write(self, data: bytes) -> None:
-        """As files.write_text, but through no descriptor that the script could close and reuse."""
-        if self.path.exists() and not self.path.is_file():  # /dev/null or a pipe
-            extension.module.write_privately(path=os.fsencode(self.path), data=data)
-            return
+    def _guard(self) -> None:
         if _identity(self.path) not in (None, self._checked):
             with self._own_imports:
                 files.check_replaceable(self.path, "recording")
-        target = Path(os.path.realpath(self.path))
-        draft = target.with_name(f".{target.name[:100]}.{secrets.token_hex(4)}.tmp")
-        try:
-            extension.module.write_privately(path=os.fsencode(draft), data=data)
-            if target.exists():
-                shutil.copymode(target, draft)
-            os.replace(draft, target)
-        finally:
-            draft.unlink(missing_ok=True)
+
+    def _write(self, data: bytes) -> None:
+        files.write(self.path, data, "recording", guard=self._guard, put=_put_privately)
         self._checked = _identity(self.path)
 
     def _watch(self, on_fault: Callable[[], None]) -> None:

@@ -22,6 +22,7 @@ from convscope.progress import say
 
 PREBUILT = Path(__file__).resolve().parents[1] / "prebuilt"
 LOG_LINES_SHOWN = 30
+SCRATCH = "convscope-scratch-"  # no name that a user would give a folder
 ABANDONED_SECONDS = 24 * 3600  # younger scratch folders may be another node's, still in use
 
 
@@ -91,12 +92,12 @@ def _publish(finished: Path, binary: Path) -> None:
 
 @contextlib.contextmanager
 def _scratch_in(folder: Path) -> Iterator[Path]:
-    for other in folder.glob("scratch-*"):
+    for other in folder.glob(f"{SCRATCH}*"):
         with contextlib.suppress(OSError):
             if time.time() - other.stat().st_mtime > ABANDONED_SECONDS:
                 shutil.rmtree(other)
     with tempfile.TemporaryDirectory(
-        prefix="scratch-", dir=folder, ignore_cleanup_errors=True
+        prefix=SCRATCH, dir=folder, ignore_cleanup_errors=True
     ) as scratch:
         yield Path(scratch)
 

@@ -52,4 +52,4 @@ def save_properties(path: files.PathLike, device: object) -> None:
             text = RemoteBench(worker, Job(Problem((1, 1, 1), (1, 1, 1)))).gpu_properties()
         except Failed as failure:
             raise Error(f"cuDNN cannot describe this device: {failure.detail}") from None
-    files.write_text(path, files.dump_json(json.loads(text), depth=1) + "\n")
+    files.write_text(path, files.dump_json(json.loads(text), depth=1) + "\n", files.GPU_KIND)

@@ -174,7 +174,7 @@ def tune(
         try:
             work, device = _work_and_device(source, inputs, device)
             if output is not None:
-                files.check_writable(output)
+                files.check_replaceable(output, "picks")
             known = Picks() if output is None else load_if_present(output)
             if not work.jobs and group.size == 1:
                 return known

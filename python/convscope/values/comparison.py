@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from convscope.values import files, schema
+from convscope.values import files, saving, schema
 from convscope.values.candidates import Candidate
 from convscope.values.environment import Environment
 from convscope.values.ids import AlgorithmId
@@ -108,7 +108,8 @@ class Comparison(Result):
         return schema.from_document(Comparison, "comparison", files.read_json(path), path)
 
     def save(self, path: files.PathLike) -> None:
-        files.write_text(path, files.dump_json(self.to_dict()) + "\n")
+        """As a page for .html, as CSV for .csv, and otherwise as JSON, which `load` opens."""
+        saving.save(self, path, "comparison")
 
     def __iter__(self) -> Iterator[Compared]:
         return iter(self.results)

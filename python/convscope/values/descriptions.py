@@ -13,6 +13,9 @@ from convscope.values.words import KernelKind
 IMPLICIT_GEMM = "implicit GEMM"
 PRECOMPUTED = "implicit GEMM with precomputed indices"
 EXPLICIT_GEMM = "im2col and GEMM"
+FALLBACK = "cuDNN's generic fallback kernel"
+# Plain loops for any shape, such as dgrad_engine, wgrad_alg0_engine and convolve_common_engine.
+FALLBACK_NAMES = r"([dw]grad|convolve)\w*_engine|[dw]grad\w*_alg\d"
 DEPTHWISE = "PyTorch's depthwise kernel"
 
 # The first that any kernel matches names the method. Winograd, FFT and im2col come before GEMM,
@@ -26,14 +29,16 @@ METHODS = tuple(
         (r"im2col\w*kernel|col2im|vol2col|col2vol|vol2im|explicit_convolve", EXPLICIT_GEMM),
         (r"grouped_direct", "direct grouped convolution"),
         (r"c1_k1|depthwise", "direct depthwise convolution"),
-        (r"precomputed_convolve", PRECOMPUTED),
+        (r"precomputed_(convolve|common)", PRECOMPUTED),
         (r"implicit_?gemm|implicit_convolve|_[shi]\d*cudnn_", IMPLICIT_GEMM),
         (r"(fprop|dgrad|wgrad)_(optimized|analytic|fixed_channels|few_channels)", IMPLICIT_GEMM),
+        (r"cutlass\w*_conv\dd_\w*(fprop|dgrad|wgrad)", IMPLICIT_GEMM),
+        (FALLBACK_NAMES, FALLBACK),
         (r"gemm|gemv|nvjet", "matrix product"),
     )
 )
 TENSOR_CORES = re.compile(r"tensorop|tensor\d+x\d+x\d+|warpgroupsize|wmma|[shi](884|1688|16816)")
-PLAIN_CORES = re.compile(r"ffma|simt|_scudnn|convolve(Nd)?_[sd]gemm|_sgemm_")
+PLAIN_CORES = re.compile(rf"ffma|simt|_scudnn|convolve(Nd)?_[sd]gemm|_sgemm_|{FALLBACK_NAMES}")
 # CUTLASS gives the instruction's shape too, but never after an underscore.
 TILE = re.compile(r"(?:tilesize|_)(\d{2,3})x(\d{2,3})(?:x\d+)?(?=_|$)")
 TILE_IN_TEMPLATE = re.compile(r"GemmShape(?:<|ILi)(\d+)(?:, ?|ELi)(\d+)")

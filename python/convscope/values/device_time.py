@@ -71,12 +71,15 @@ def union_us(starts: ArrayLike, ends: ArrayLike) -> float:
 
 
 def row_times(calls: Iterable[TimedCall[Row]]) -> dict[Row, RowTime]:
-    """Reads `calls` once, and keeps 24 bytes for each launch."""
+    """Reads `calls` once, and keeps 24 bytes for each launch.
+
+    A call whose kernels the profiler lost is left out of the means, as is a row of such calls.
+    """
     slots: dict[tuple[Row, str, KernelKind], int] = {}
     patterns: dict[Row, Counter[tuple[int, ...]]] = {}
     starts, ends, devices, slot_of = array("d"), array("d"), array("i"), array("i")
     for call in calls:
-        if not call.rows:
+        if not call.rows or not call.launches:
             continue
         for pass_, launches in divide(call.launches, call.rows).items():
             row = call.rows[pass_]
@@ -112,8 +115,8 @@ def _row_time(
         )
 
     kernels = tuple(kernel(slot, count / calls) for slot, count in launches.items())
-    # Among equally common calls the latest wins, since tuning comes first. A call whose kernels
-    # the profiler lost says nothing.
+    # Among equally common calls the latest wins, since tuning comes first. A pass that was given
+    # no kernels says nothing.
     usual = max(reversed(patterns), key=lambda pattern: patterns[pattern] if pattern else 0)
     return RowTime(
         calls,

@@ -10,6 +10,7 @@ import re
 import secrets
 import shutil
 from collections import Counter
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -17,11 +18,16 @@ import charset_normalizer
 
 from convscope.errors import InputError
 from convscope.values import schema
+from convscope.values.problem import FIELDS, field_name
 
 PathLike = str | os.PathLike[str]
 LARGEST_FILE = 256 * 2**20
 SNIFFED_BYTES = 200
+LONGEST_HEADER = 2**16
 GPU_KIND = "GPU properties"
+JSON, PAGE, CSV = "JSON", "page", "CSV"
+FORMS = {".json": JSON, ".html": PAGE, ".htm": PAGE, ".csv": CSV}
+DRAFT = re.compile(r"\.(?P<target>.+)\.[0-9a-f]{8}\.tmp")  # a kill may leave one behind
 # What editors, spreadsheets and PowerShell write, likeliest first.
 ENCODINGS = ["utf_8", "utf_16", "cp1252"]
 
@@ -86,7 +92,7 @@ def _kind_held_by(path: PathLike) -> str | None:
     with open(path, "rb") as file:
         start = file.read(SNIFFED_BYTES)
     if re.match(rb"\W*<!doctype html", start, re.IGNORECASE):
-        return "page"
+        return PAGE
     # Ours say what they are at once. One that another program has rewritten is read whole.
     if match := re.match(rb'\{\s*"format": \d+,\s*"kind": "(\w+)"', start):
         return match[1].decode()
@@ -96,38 +102,85 @@ def _kind_held_by(path: PathLike) -> str | None:
     return None
 
 
-def check_replaceable(path: PathLike, kind: str) -> None:
-    """A result of this kind may replace an earlier one, and no other file."""
+def form_named_by(path: PathLike) -> str | None:
+    return FORMS.get(Path(path).suffix.lower())
+
+
+def _own_columns(header: str) -> set[str]:
+    """Less a problem's, which vary with the rows, and which a user's list of problems has too."""
+    return set(map(field_name, header.split(","))) - {*FIELDS, "alignments", ""}
+
+
+def _is_same_table(path: PathLike, text: str) -> bool:
+    with open(path, errors="replace") as file:
+        start = file.read(LONGEST_HEADER)
+    old, new = (_own_columns(table.partition("\n")[0]) for table in (start, text))
+    return not start.strip() or bool(new and old == new)
+
+
+def check_replaceable(path: PathLike, kind: str, text: str = "") -> None:
+    """A result of this kind may replace an earlier one, and no other file.
+
+    CSV does not say what it holds, so it is told by the header of the `text` to be written.
+    """
     check_writable(path)
+    form = kind if kind in (PAGE, CSV) else JSON
+    if form_named_by(path) not in (None, form):
+        raise InputError(
+            f"{path} is no name for a {kind} file. End it in "
+            f"{'.html' if form == PAGE else '.json'}. `convscope report FILE` turns a saved file "
+            "into a page with -o, and prints it with --csv or --json."
+        )
     try:
         if not os.path.isfile(path) or not os.path.getsize(path):
             return
-        found = _kind_held_by(path)
+        found = CSV if kind == CSV and _is_same_table(path, text) else _kind_held_by(path)
     except OSError as error:
         raise InputError(f"Cannot read {path}, which is in the way: {error.strerror}.") from None
     if found != kind:
         what = f"a {found} file" if found else "another kind of file"
+        by = "a table with other columns" if kind == CSV else f"a {kind} file"
         raise InputError(
-            f"{path} is {what}, and is not replaced by a {kind} file. "
+            f"{path} is {what}, and is not replaced by {by}. "
             "Choose another name, or delete it first."
         )
 
 
-def write_text(path: PathLike, text: str) -> None:
-    check_writable(path)
-    data = text.encode(errors="backslashreplace")
+def _put(path: Path, data: bytes) -> None:
+    with open(path, "wb") as file:
+        file.write(data)
+        file.flush()
+        if path.is_file():
+            os.fsync(file.fileno())
+
+
+def write(
+    path: PathLike,
+    data: bytes,
+    kind: str,
+    *,
+    guard: Callable[[], None],
+    put: Callable[[Path, bytes], None] = _put,
+) -> None:
+    """Every result goes to disk through here.
+
+    `guard` raises if what is there must stay. `put` writes bytes to a path.
+    """
+    if kind not in (PAGE, CSV) and len(data) > LARGEST_FILE:
+        raise InputError(
+            f"{path} is not written: this {kind} file would be larger than the limit of "
+            f"{LARGEST_FILE / 2**20:g} MiB, and could not be opened again."
+        )
     target = Path(os.path.realpath(path))
     draft = target.with_name(f".{target.name[:100]}.{secrets.token_hex(4)}.tmp")
     try:
         # /dev/null or a pipe must never be replaced.
-        if Path(path).exists() and not Path(path).is_file():
-            Path(path).write_bytes(data)
+        if Path(path).exists() and not Path(path).is_file() and not target.is_dir():
+            put(Path(path), data)
             return
+        guard()
         try:
-            with open(draft, "xb") as file:
-                file.write(data)
-                file.flush()
-                os.fsync(file.fileno())
+            put(draft, data)
             if target.exists():
                 shutil.copymode(target, draft)
             os.replace(draft, target)
@@ -135,6 +188,11 @@ def write_text(path: PathLike, text: str) -> None:
             draft.unlink(missing_ok=True)
     except OSError as error:
         raise InputError(f"Cannot write {path}: {error.strerror}.") from None
+
+
+def write_text(path: PathLike, text: str, kind: str) -> None:
+    data = text.encode(errors="backslashreplace")
+    write(path, data, kind, guard=lambda: check_replaceable(path, kind, text))
 
 
 def dump_json(value: Any, depth: int = 2, indent: str = "") -> str:

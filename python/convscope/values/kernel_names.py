@@ -18,7 +18,7 @@ _LAYOUT = re.compile(
     re.I,
 )
 _SUMS_PARTS = re.compile(
-    r"reducesplitk|splitkreduce|split_k_kernel|segment_k_reduction|reduce_kernel|_reduce\b"
+    r"reducesplitk|splitkreduce|split_k_kernel|segment_k_reduction|reduce_kernel|(?<!serial)_reduce\b"
     r"|reduce_wgrad",
     re.I,
 )

@@ -12,11 +12,11 @@ from convscope.values.words import KernelKind
 
 DATA, FILTER = "backward_data", "backward_filter"
 
-_FILTER_KERNEL = re.compile(r"wgrad|grad_weight|backward_weight|cudnn_\w*splitk", re.I)
+_FILTER_KERNEL = re.compile(r"wgrad|(?<!d)grad_weight|backward_weight|cudnn_\w*splitk", re.I)
 # A transposed layer's data gradient is a forward convolution, and some engines run any data
 # gradient as one. No filter gradient has such a name.
 _DATA_KERNEL = re.compile(
-    r"dgrad|fprop|convolve|winograd(forward|tiles)|_[shi]\d*cudnn_|conv\wd_(grouped|c1_k1)"
+    r"dgrad|fprop|deconv|convolve|winograd(forward|tiles)|_[shi]\d*cudnn_|conv\wd_(grouped|c1_k1)"
     r"|depthwise\w*backward|col2(im|vol)",
     re.I,
 )

@@ -8,8 +8,8 @@ from __future__ import annotations
 
 import contextlib
 import json
+import re
 import secrets
-import shutil
 from collections.abc import Iterable
 from pathlib import Path
 
@@ -22,6 +22,9 @@ from convscope.values.provenance import KERNELS_VERSION
 # The source of an entry that only says how long the heuristic's pick takes. It is never applied.
 WEIGHED = "weighed"
 FOLDER = "picks"
+# The user may keep files of their own in the cache's folders. These names alone are ours.
+OWN_FOLDER = re.compile(r"kernels\d+")
+OWN_FILE = re.compile(r"cudnn\d+-[0-9a-f]{16}\.(json|damaged)")
 
 Table = dict[tuple[str, int], dict[Problem, Pick]]  # by GPU and cuDNN
 
@@ -48,7 +51,7 @@ class PickCache:
     def __init__(self, root: Path, cudnn: int | None = None) -> None:
         self.folder = root / FOLDER / f"kernels{KERNELS_VERSION}"
         self._cudnn = cudnn
-        self._name = f"cudnn{cudnn}-{secrets.token_hex(8)}.json"
+        self._name = f"cudnn{cudnn or 0}-{secrets.token_hex(8)}.json"
         self._known: Table = {}
         self._own: Table = {}
         self._read: dict[str, tuple[int, int]] = {}  # each file's time and size
@@ -60,6 +63,8 @@ class PickCache:
         found = {}
         with contextlib.suppress(OSError):
             for path in self.folder.glob(f"cudnn{self._cudnn or '*'}-*.json"):
+                if not OWN_FILE.fullmatch(path.name):
+                    continue
                 with contextlib.suppress(OSError):
                     status = path.stat()
                     found[path] = status.st_mtime_ns, status.st_size
@@ -105,9 +110,19 @@ class PickCache:
         except OSError as error:
             raise InputError(f"Cannot make {self.folder}: {error.strerror}.") from None
         text = files.dump_json(Picks(_sections(self._own)).to_dict(), depth=4)
-        files.write_text(self.folder / self._name, text + "\n")
+        files.write_text(self.folder / self._name, text + "\n", "picks")
 
     def clear(self) -> None:
         """Every version's. A job that is still running writes its own picks again."""
-        with contextlib.suppress(FileNotFoundError):
-            shutil.rmtree(self.folder.parent)
+        for folder in self.folder.parent.glob("*"):
+            if not OWN_FOLDER.fullmatch(folder.name):
+                continue
+            for path in folder.glob("*"):
+                draft = files.DRAFT.fullmatch(path.name)
+                if OWN_FILE.fullmatch(draft["target"] if draft else path.name):
+                    try:
+                        path.unlink(missing_ok=True)
+                    except OSError as error:
+                        raise InputError(f"Cannot delete {path}: {error.strerror}.") from None
+            with contextlib.suppress(OSError):  # it holds something else
+                folder.rmdir()

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from convscope.errors import InputError
-from convscope.values import files, schema
+from convscope.values import files, saving, schema
 from convscope.values.environment import Environment
 from convscope.values.families import FEW_SIZES, by_family, describe_range
 from convscope.values.ids import Selector
@@ -133,16 +133,22 @@ class Picks(Result):
         return picks
 
     def save(self, path: files.PathLike) -> None:
-        """Merges into the file under a lock. Picks already there stay, unless replaced."""
+        """Merges into the file under a lock. Picks already there stay, unless replaced.
+
+        A name that ends in .csv gets a table of these picks alone.
+        """
         import filelock
 
+        if files.form_named_by(path) in (files.PAGE, files.CSV):
+            saving.save(self, path, "picks")
+            return
         files.check_writable(path)
         target = Path(os.path.realpath(path))
         try:
             with filelock.FileLock(target.with_name(f".{target.name[:100]}.lock")):
                 merged = load_if_present(path)
                 merge(merged, *self.environments)
-                files.write_text(path, files.dump_json(merged.to_dict(), depth=4) + "\n")
+                files.write_text(path, files.dump_json(merged.to_dict(), depth=4) + "\n", "picks")
         except OSError as error:
             raise InputError(f"Cannot lock {path} to write it: {error.strerror}.") from None
 

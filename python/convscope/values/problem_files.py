@@ -6,6 +6,7 @@ import csv
 import io
 import itertools
 import os
+import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
@@ -26,9 +27,15 @@ DEEPBENCH_COLUMNS = {"n", "c", "h", "w", "k", "r", "s"}
 DEEPBENCH_PAIRS = {"padding": ("pad_h", "pad_w"), "stride": ("stride_h", "stride_w")}
 DEEPBENCH_OPTIONAL = {column for pair in DEEPBENCH_PAIRS.values() for column in pair}
 PROBLEM_COLUMNS = {*FIELDS, "alignments"}
+SHAPES = ("input", "weight")
 TEXT_COLUMNS = {"name", "note"}
 IGNORED_COLUMNS = {"id", "algorithm", "comment", "comments", "description", "notes", "remarks"}
 LINES_BEFORE_HEADER = 20
+MOST_COLUMNS = 16_384  # as in a spreadsheet
+SUMMARY_LABEL = re.compile(
+    r"(.* )?(sub-?)?totals?([ :(].*)?|(sum|average|avg|(geo)?mean|median)s?[.:]?( ?\(.*| of .*)?",
+    re.I,
+)
 # Only their ratio matters here, and it is much the same on every recent GPU.
 TYPICAL_CEILINGS = Ceilings(tflops=400, gbps=3000)
 
@@ -76,6 +83,8 @@ def _find_header(text: str, path: files.PathLike) -> tuple[str, int, list[str]]:
             io.StringIO(text, newline=None), delimiter=separator, skipinitialspace=True
         )
         for count, row in zip(range(1, LINES_BEFORE_HEADER), rows, strict=False):
+            if len(row) > MOST_COLUMNS:
+                raise InputError(f"{path} has more than the limit of {MOST_COLUMNS:,} columns.")
             columns = [field_name(cell) for cell in row]
             if {"input", "weight"} <= set(columns) or set(columns) >= DEEPBENCH_COLUMNS:
                 return separator, count, columns
@@ -121,7 +130,7 @@ def _from_deepbench(cells: dict[str, str]) -> dict[str, Any]:
 def _columns_to_read(columns: list[str], deepbench: bool, path: files.PathLike) -> set[str]:
     named = [column for column in columns if column]
     if len(set(named)) < len(named):
-        repeated = max(named, key=named.count).rstrip("_")
+        repeated = Counter(named).most_common(1)[0][0].rstrip("_")
         raise InputError(f"{path} has two columns named {repeated!r}.")
     known = PROBLEM_COLUMNS
     if deepbench:
@@ -132,6 +141,13 @@ def _columns_to_read(columns: list[str], deepbench: bool, path: files.PathLike) 
         listed = ", ".join(sorted(name.rstrip("_") for name in known - {"alignments"}))
         raise InputError(f"{path} has an unknown column {unknown[0]!r}. Known are: {listed}.")
     return known
+
+
+def _is_summary(cells: list[str], row: dict[str, str]) -> bool:
+    """Such as a spreadsheet's Total. Shapes cannot be summed, so a row that has one is none."""
+    labels = (next(filter(None, cells)), *(row.get(column, "") for column in ("name", "id")))
+    has_shape = any(len(re.findall(r"\d+", row.get(name, ""))) > 2 for name in SHAPES)
+    return not has_shape and any(map(SUMMARY_LABEL.fullmatch, labels))
 
 
 def _csv_problems(text: str, path: files.PathLike) -> list[Problem]:
@@ -146,12 +162,16 @@ def _csv_problems(text: str, path: files.PathLike) -> list[Problem]:
             continue
         if cells[0].startswith("#") and not any(cells[1:]):
             continue
+        row = dict(zip(columns, cells, strict=False))
+        if _is_summary(cells, row):
+            continue
         try:
-            if any(cell and i > named[0] and i not in named for i, cell in enumerate(cells)):
+            headed = itertools.zip_longest(columns[named[0] :], cells[named[0] :])
+            if any(cell and not column for column, cell in headed):
                 raise InputError("it has a cell under no heading. Quote shapes that hold commas.")
             if len(cells) <= named[-1]:
                 raise InputError("it has fewer cells than the header; the file may be cut short.")
-            given = {k: v for k, v in zip(columns, cells, strict=False) if v and k in known}
+            given = {k: v for k, v in row.items() if v and k in known}
             problems.append(Problem.from_dict(_from_deepbench(given) if deepbench else given))
         except InputError as error:
             raise InputError(f"{path}, line {line}: {error}") from None

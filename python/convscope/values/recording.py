@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
-from convscope.values import files, schema
+from convscope.values import files, saving, schema
 from convscope.values.check import Check
 from convscope.values.descriptions import describe
 from convscope.values.environment import Environment
@@ -210,7 +210,8 @@ class Recording(Result):
         return schema.from_document(Recording, "recording", files.read_json(path), path)
 
     def save(self, path: files.PathLike) -> None:
-        files.write_text(path, files.dump_json(self.to_dict()) + "\n")
+        """As a page for .html, as CSV for .csv, and otherwise as JSON, which `load` opens."""
+        saving.save(self, path, "recording")
 
     def to_dict(self) -> dict[str, Any]:
         return schema.to_document("recording", self)

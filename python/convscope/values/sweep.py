@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Any
 
-from convscope.values import files, schema
+from convscope.values import files, saving, schema
 from convscope.values.environment import Environment
 from convscope.values.ids import AlgorithmId
 from convscope.values.problem import Problem
@@ -55,7 +55,8 @@ class Sweep(Result):
     points: list[Point] = field(default_factory=list)
 
     def save(self, path: files.PathLike) -> None:
-        files.write_text(path, files.dump_json(self.to_dict()) + "\n")
+        """As a page for .html, as CSV for .csv, and otherwise as JSON, which `load` opens."""
+        saving.save(self, path, "sweep")
 
     def to_dict(self) -> dict[str, Any]:
         return schema.to_document("sweep", self)

@@ -22,6 +22,7 @@ from convscope.values.problem import Problem
 from convscope.values.recording import Convolution, Recording, Unshaped
 from convscope.values.traces.arguments import Flags, Signature
 from convscope.values.traces.calls import Call, Site, find_calls, look_inside
+from convscope.values.traces.losses import incomplete
 from convscope.values.traces.steps import Steps, find_steps, step_times
 from convscope.values.traces.stream import batches
 from convscope.values.traces.timeline import NONE, Timeline, timeline_of
@@ -31,6 +32,7 @@ from convscope.values.words import Basis, KernelKind
 MOST_ROWS = 200_000
 GPU_BACKENDS = ("cudnn", "miopen", "cuda_")
 NO_ENGINE = "a trace does not say which of cuDNN's engines ran"
+NO_TIME = RowTime(0, 0.0, (), ())
 # Convolutions that are no ATen call: Inductor's own kernels, oneDNN's fused ones, quantized ones.
 UNLISTED = ("triton_tem_fused_conv", "mkldnn::_convolution", "quantized::conv")
 
@@ -70,8 +72,10 @@ class Rows:
         self._sites: dict[tuple[int, tuple[int, ...]], Site] = {}
         self.tallies: dict[Key, Tally] = {}
         self.troubles: Counter[str] = Counter()
+        self.untimed: list[float] = []  # when each call began that lacks kernels
 
     def timed_calls(self, calls: list[Call]) -> Iterator[TimedCall[int]]:
+        partial = incomplete(self._timeline, calls)
         for call in calls:
             backend, launches = look_inside(self._timeline, call)
             keys, flags = self._keys(call, backend, launches)
@@ -85,6 +89,10 @@ class Rows:
                 places[key.pass_] = tally.place
             if len(self.tallies) > MOST_ROWS:
                 raise InputError(f"{self._path} holds more than the limit of {MOST_ROWS:,} rows.")
+            if call.span in partial:
+                launches = []
+            if keys and keys[0].device.startswith("cuda") and not launches:
+                self.untimed.append(call.start)
             self._count_troubles(call.signature, keys, launches)
             yield TimedCall(places, launches)
 
@@ -99,7 +107,7 @@ class Rows:
             self.troubles["gave only a bias gradient, and are not listed"] += 1
         elif keys[0].device != "cpu" and not launches:
             self.troubles[
-                "have no kernels in the trace, and add no time"
+                "lack kernels in the trace, so times come from the other calls and steps"
                 if len(self._timeline.kernels.name)
                 else "ran on a GPU, but are not timed. Add ProfilerActivity.CUDA to activities"
             ] += 1
@@ -244,7 +252,9 @@ def read_trace(path: PathLike) -> Recording:
     steps = find_steps(timeline, pacing)
     rows = Rows(timeline, steps, gpus[0] if gpus else 0, path)
     times = row_times(rows.timed_calls(calls))
-    made = [_row(key, tally, times[tally.place]) for key, tally in rows.tallies.items()]
+    made = [
+        _row(key, tally, times.get(tally.place, NO_TIME)) for key, tally in rows.tallies.items()
+    ]
     if len(calls) < len(found):
         rows.troubles["were made by the compiler, and are not listed"] = len(found) - len(calls)
     notes = [f"{count:,} of the calls {what}." for what, count in rows.troubles.items()]
@@ -258,6 +268,6 @@ def read_trace(path: PathLike) -> Recording:
         len(steps.starts),
         notes,
         [row for row in made if isinstance(row, Convolution)],
-        step_times(timeline, calls, steps, gpus[0]) if gpus else None,
+        step_times(timeline, calls, steps.without(rows.untimed), gpus[0]) if gpus else None,
         [row for row in made if isinstance(row, Unshaped)],
     )

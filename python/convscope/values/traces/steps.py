@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import bisect
+import functools
 import itertools
 from collections.abc import Hashable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -23,6 +24,11 @@ class Steps:
 
     def number_at(self, time: float) -> int:
         return max(1, bisect.bisect_right(self.starts, time))
+
+    def without(self, times: Sequence[float]) -> Steps:
+        """Less the windows that hold one of these times, which are in order."""
+        before = functools.partial(bisect.bisect_left, times)
+        return replace(self, windows=[w for w in self.windows if before(w[0]) == before(w[1])])
 
 
 def _marked(timeline: Timeline, calls: Sequence[Call]) -> list[tuple[float, float]]:

@@ -106,6 +106,7 @@ class Timeline:
     arguments: list[Arguments]
     spans: Spans
     kernels: Kernels
+    lost: Floats  # the thread and time of each launch whose kernel the profiler did not keep
     graph_launches: int
     trailer: Batch
 
@@ -120,7 +121,7 @@ class _Columns:
         self.threads = Numbering[tuple[object, object]]()
         # Each holds its rows end to end. Doubles are exact for every id that the profiler gives.
         #   spans: name, thread, start, end, detail, external id
-        #   launches: correlation, thread, start
+        #   launches: correlation, thread, start, whether of a kernel
         #   kernels: name, device, start, end, correlation, external id
         self.spans, self.launches, self.kernels = array("d"), array("d"), array("d")
         self.origin: float | None = None
@@ -179,7 +180,9 @@ class _Columns:
     def _add_launches(self, events: list[Event]) -> None:
         self.graph_launches += sum("GraphLaunch" in event.name for event in events)
         correlations = [link.correlation for link in _links(events)]
-        _append(self.launches, correlations, self._threads(events), self._times(events)[0])
+        of_kernels = ["LaunchKernel" in event.name for event in events]
+        starts = self._times(events)[0]
+        _append(self.launches, correlations, self._threads(events), starts, of_kernels)
 
     def _add_kernels(self, events: list[Event]) -> None:
         links = _links(events)
@@ -236,13 +239,19 @@ def _launched_by(kernels: Floats, launches: Floats, spans: Floats) -> tuple[Floa
     return thread, when
 
 
+def _lost(kernels: Floats, launches: Floats) -> Floats:
+    own = launches[(launches[:, 3] > 0) & (launches[:, 0] != NONE)]
+    return own[~np.isin(own[:, 0], kernels[:, 4]), 1:3]
+
+
 def timeline_of(batches: Iterable[Batch]) -> Timeline:
     columns, trailer = _Columns(), Batch([])
     for trailer in batches:
         columns.add(trailer.events)
         trailer.events = []
     spans, kernels = _rows(columns.spans, 6), _rows(columns.kernels, 6)
-    thread, launched = _launched_by(kernels, _rows(columns.launches, 3), spans)
+    thread, launched = _launched_by(kernels, _rows(columns.launches, 4), spans)
+    lost = _lost(kernels, _rows(columns.launches, 4))
     del columns.launches
 
     def whole(values: Floats) -> Ints:
@@ -267,4 +276,4 @@ def timeline_of(batches: Iterable[Batch]) -> Timeline:
         detail=whole(spans[by, 4]),
     )
     names, arguments = list(columns.names), list(columns.arguments)
-    return Timeline(names, arguments, host, gpu, columns.graph_launches, trailer)
+    return Timeline(names, arguments, host, gpu, lost, columns.graph_launches, trailer)
