@@ -11,7 +11,7 @@
 namespace convscope {
 namespace {
 
-constexpr int kNewestKnownTorch = 214;
+constexpr int kNewestKnownTorch = 216;
 constexpr std::array<const char*, 3> kOperationTags = {"ConvFwd", "ConvBwdData", "ConvBwdFilter"};
 
 JsonValue read_json_file(const std::string& file) {

@@ -23,6 +23,7 @@ extern "C" cudnnStatus_t cudnnBackendCreateDescriptor(cudnnBackendDescriptorType
 TEST(a_borrowed_id_is_built_or_refused_without_fetching_a_list) {
   std::stringstream properties;
   properties << std::ifstream(samples_folder + "/../../python/convscope/gpus/h200.json").rdbuf();
+  properties.str(R"({"memoryBusWidth": 6016,)" + properties.str().substr(1));
   const auto catalog_at = [&](const char* input) {
     const Problem problem = Problem::parse(
         {{"input", input}, {"weight", "64,64,3,3"}, {"padding", "1"}, {"dtype", "float16"}});

@@ -45,8 +45,8 @@ TEST(a_files_versions_are_those_torch_was_built_with) {
 }
 
 TEST(a_torch_newer_than_the_table_is_doubted) {
-  EXPECT(Errata({214, 92400, 92400}, "").doubts().empty());
-  EXPECT(Errata({215, 92400, 92400}, "").doubts().size() == 1);
+  EXPECT(Errata({216, 92801, 92801}, "").doubts().empty());
+  EXPECT(Errata({217, 92801, 92801}, "").doubts().size() == 1);
 }
 
 TEST(the_faulty_3d_engine_is_banned_by_cudnns_version_on_every_torch) {

@@ -1,10 +1,11 @@
 """Builds the C++ tests beside this file, and runs them. They need cuDNN's headers and no torch."""
 
+import os
 import re
 import subprocess
 from pathlib import Path
 
-from convscope.native import recipe, toolchain
+from convscope.native import no_driver, recipe, toolchain
 
 HERE = Path(__file__).parent
 UNDER_TEST = (
@@ -23,7 +24,10 @@ def test_cpp(device, tmp_path):
     subprocess.run(command, cwd=tmp_path, check=True)
 
     arguments = [tmp_path / "tests", device, HERE.parent / "samples", tmp_path]
-    done = subprocess.run(arguments, capture_output=True, text=True)
+    no_driver.load_cudnn_engines()
+    stubs = " ".join(map(str, toolchain.loaded_libraries(recipe.NO_DRIVER)))
+    environment = {**os.environ, "LD_PRELOAD": stubs}
+    done = subprocess.run(arguments, capture_output=True, text=True, env=environment)
     written = re.findall(r"^TEST\((\w+)", "".join(map(Path.read_text, HERE.glob("*.cpp"))), re.M)
     assert done.stdout.splitlines() == [f"ran {name}" for name in sorted(written)], done.stderr
     assert done.returncode == 0

@@ -4,13 +4,14 @@ import json
 import random
 
 import pytest
+import torch
 
 import convscope
 from convscope import InputError, Problem
 from convscope.native import extension
 from convscope.tasks.gpu_properties import GPUS
 from convscope.values import ids
-from helpers import random_problem
+from helpers import python, random_problem
 
 PROBLEM = Problem((32, 64, 56, 56), (64, 64, 3, 3), padding=1)
 
@@ -108,6 +109,23 @@ def test_a_damaged_properties_file(tmp_path, change):
     path.write_text(json.dumps(json.loads((GPUS / "h200.json").read_text()) | change))
     with pytest.raises(InputError, match=r"gpu\.json|properties"):
         convscope.candidates(PROBLEM, gpu=path)
+
+
+def test_what_an_older_cudnn_left_out_of_a_profile_changes_no_list(tmp_path):
+    saved = json.loads((GPUS / "h200.json").read_text())  # by 9.19
+    (tmp_path / "gpu.json").write_text(json.dumps(saved | {"memoryBusWidth": 6016}))
+    assert convscope.candidates(PROBLEM, gpu=tmp_path / "gpu.json").to_dict() == listed().to_dict()
+
+
+def test_listing_with_no_driver_is_quiet_and_leaves_torch_as_it_was():
+    done = python(
+        "-c",
+        "import convscope, torch\n"
+        "problem = convscope.Problem((8, 8, 8, 8), (8, 8, 3, 3), dtype='half')\n"
+        "assert convscope.candidates(problem, gpu='h200').predicted\n"
+        "print(torch.cuda.device_count())",
+    )
+    assert (done.stdout, done.stderr) == (f"{torch.cuda.device_count()}\n", "")
 
 
 def test_list_json_has_one_result_for_each_problem_in_order(cli, tmp_path):

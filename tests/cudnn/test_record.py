@@ -193,6 +193,7 @@ def test_compiled_code_keeps_its_graph_count_and_has_no_names(device):
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
+@pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="this torch has no TorchScript")
 def test_traced_code_is_recorded():
     model, x = net_and_input("cpu")
     traced = torch.jit.trace(model, x)

@@ -10,7 +10,9 @@ from convscope.native import toolchain as tools
 
 EXTENSION = "_C.so"
 PROGRAM = "convscope-bench"
-TARGETS = (EXTENSION, PROGRAM)
+NO_DRIVER = "no-driver.so"
+TARGETS = (EXTENSION, PROGRAM, NO_DRIVER)
+DRIVER = "libcuda.so.1"
 
 # Each unit's optimisation level and source folders. There are few, since torch's headers take far
 # longer than our code. The slowest come first, so that two cores finish together.
@@ -22,6 +24,7 @@ UNITS: dict[str, dict[str, tuple[str, tuple[str, ...]]]] = {
         "core": ("-O1", ("core",)),
     },
     PROGRAM: {"core": ("-O1", ("core",)), "program": ("-O1", ("program",))},
+    NO_DRIVER: {"no_driver": ("-O1", ("no_driver",))},
 }
 
 # The legacy API, which we call on purpose, is marked deprecated.
@@ -57,6 +60,8 @@ def compile_flags(target: str) -> list[object]:
 
 
 def link_flags(target: str) -> list[object]:
+    if target == NO_DRIVER:
+        return ["-shared", f"-Wl,-soname,{DRIVER}"]
     chain = tools.toolchain()
     libraries = list(chain.libraries.values())
     # cuDNN loads cuBLAS and NVRTC by name, so all must be linked whether or not we call them.

@@ -8,7 +8,7 @@ from convscope.bench import client
 from convscope.bench.protocol import EngineOffer, Failed, Listing, decode
 from convscope.bench.remote import RemoteBench
 from convscope.errors import Error, InputError
-from convscope.native import extension
+from convscope.native import extension, no_driver
 from convscope.search.listing import CUDNN, as_candidates, as_engines, heuristic_pick
 from convscope.tasks.gpu_properties import GpuProperties, read_properties
 from convscope.values import files
@@ -53,6 +53,7 @@ def _list_with_plans(problem: Problem, engines: bool, device: object) -> Candida
 
 
 def predict(problem: Problem, gpu: GpuProperties, engines: bool = False) -> Candidates:
+    no_driver.load_cudnn_engines()
     question = extension.native_problem(problem), gpu.text, gpu.architecture
     extension.warn_of(extension.module.policy_doubts())
     try:

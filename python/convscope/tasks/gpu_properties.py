@@ -18,6 +18,9 @@ from convscope.values.problem_files import Job
 GPUS = Path(__file__).resolve().parents[1] / "gpus"
 # cuDNN divides by these without looking.
 SIZES, LARGEST_SIZE = ("deviceVer", "multiProcessorCount", "warpSize"), 2**20
+# What later versions of cuDNN insist on, and a profile saved under an earlier one lacks. In 9.28
+# the lists for convolutions are the same for a bus of 128 bits as for one of 6,016.
+LATER_KEYS = {"memoryBusWidth": 1024}
 
 
 @dataclass(frozen=True)
@@ -42,7 +45,8 @@ def read_properties(gpu: files.PathLike) -> GpuProperties:
     for key in SIZES:
         if type(data.get(key)) is not int or not 0 < data[key] < LARGEST_SIZE:
             raise InputError(f"{path} has no valid {key}.")
-    return GpuProperties(data["deviceName"], data["deviceVer"] // 10, json.dumps(data))
+    text = json.dumps(LATER_KEYS | data)
+    return GpuProperties(data["deviceName"], data["deviceVer"] // 10, text)
 
 
 def save_properties(path: files.PathLike, device: object) -> None:
