@@ -3,6 +3,7 @@
 import json
 import os
 import socket
+import subprocess
 import sys
 import textwrap
 from pathlib import Path
@@ -11,6 +12,8 @@ import pytest
 
 from convscope import Picks, Problem, Recording
 from convscope.live import ranks
+from convscope.live.launch import Target, prepare
+from convscope.live.request import ExplainRequest, Request
 from helpers import python
 
 FORCE = ("--force", "route:direct@0")
@@ -68,6 +71,51 @@ def test_torchrun_inside_run_on_one_of_slurms_tasks(launch, tmp_path):
     words = run(*FORCE, "torchrun", *TORCHRUN, "train.py")
     done = launch(body, *words, env={**slurm, "PATH": path})
     assert forced_batches(tmp_path) == BOTH and done.stdout.count("[]") == 2
+
+
+def test_ranks_behind_wrappers_keep_their_rules(launch, tmp_path):
+    (tmp_path / "rank.py").write_text(
+        PRELUDE + "step(int(os.environ['RANK'])); print(os.environ['PYTHONPATH'])"
+    )
+    (tmp_path / "bind.py").write_text("import os, sys; os.execvp('env', sys.argv)")
+    (tmp_path / "wrap").write_text(f'#!/bin/sh\nPYTHONPATH=$PYTHONPATH:mine {sys.executable} "$@"')
+    (tmp_path / "wrap").chmod(0o755)
+    (tmp_path / "start.py").write_text(
+        "import os, subprocess, sys\n"
+        "command = ['env', sys.executable, 'bind.py', './wrap', 'rank.py']\n"
+        "with subprocess.Popen(command, env={**os.environ, 'RANK': '0'}):\n"
+        "    os.system('RANK=1 ./wrap rank.py')\n"
+    )
+    done = launch("", *run(*FORCE, "start.py"))
+    assert forced_batches(tmp_path) == BOTH and not list(tmp_path.glob(".*"))
+    assert done.stdout.count(":mine") == 2 and "startup" not in done.stdout
+
+
+def test_a_script_that_only_binds_itself_keeps_its_rules(launch, tmp_path):
+    (tmp_path / "bind.py").write_text(
+        "import os, sys; os.execvp('env', ['env', sys.executable, 'train.py'])"
+    )
+    launch("step(1)", *run(*FORCE, "bind.py"), env={"RANK": "1", "WORLD_SIZE": "2"})
+    assert forced_batches(tmp_path) == {"run.rank1.json": {3}}
+
+
+@pytest.mark.parametrize(
+    ("start", "whom"),
+    [
+        ("run(['env', 'PYTHONPATH=mine', executable, '-V'], env={'RANK': '3'})", "rank 3"),
+        ("run([executable, '-I', '-c', ''], env={'LOCAL_RANK': '1'})", "rank 1"),
+        ("run(f'env -i RANK=0 {executable} -V', shell=True)", "any convolution"),
+    ],
+)
+def test_a_wrapper_that_drops_the_rules_fails_the_run(tmp_path, start, whom):
+    script = f"from subprocess import run\nfrom sys import executable\n{start}\n"
+    (tmp_path / "start.py").write_text(script + "log = open('log', 'w'); log.write('kept')")
+    output = str(tmp_path / "run.json")
+    request = Request(output=output, output_label="", explain=ExplainRequest())
+    command, environment = prepare(Target(name=str(tmp_path / "start.py")), request)
+    done = subprocess.run(command, env=environment, cwd=tmp_path, capture_output=True, text=True)
+    assert done.returncode == 1 and f"did not reach {whom}" in done.stderr
+    assert (tmp_path / "log").read_text() == "kept" and not list(tmp_path.glob(".*"))
 
 
 @pytest.mark.parametrize("method", ["spawn", "fork", "forkserver"])
@@ -180,6 +228,10 @@ def test_accelerate(launch, tmp_path):
 def test_explain_ends_a_script_before_its_ranks(launch, tmp_path):
     body = """
         def work(rank):
+            import signal, subprocess
+            signal.signal(signal.SIGTERM, lambda *_: open("untrained-model", "w"))
+            helper = subprocess.Popen(["sleep", "100"], start_new_session=True)
+            open(f"{helper.pid}.helper", "w")
             join(rank)
             while True: step(rank); dist.barrier()
         mp.start_processes(work, nprocs=2, start_method="fork")
@@ -187,6 +239,7 @@ def test_explain_ends_a_script_before_its_ranks(launch, tmp_path):
     """
     done = launch(body, "explain", "--json", "-o", "run.json", "train.py")
     assert json.loads(done.stdout) and not (tmp_path / "untrained-model").exists()
+    assert [Path("/proc", path.stem).exists() for path in tmp_path.glob("*.helper")] == [False] * 2
     for rank in (0, 1):
         assert Recording.load(tmp_path / f"run.rank{rank}.json")[0].problem.input[0] == 2 + rank
 

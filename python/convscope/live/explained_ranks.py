@@ -39,3 +39,7 @@ class Mark:
 
 def marks_in(folder: Path) -> set[str]:
     return {path.suffix for path in folder.iterdir()} & {RUNNING, OVER}
+
+
+def marked_processes(folder: Path) -> list[int]:
+    return [int(path.stem) for path in folder.iterdir() if path.suffix in (RUNNING, OVER)]

@@ -123,13 +123,17 @@ class Job:
             ranks.adopt(rank)
             self._saver.become(rank)
 
-    def save_before_exec(self) -> None:
+    def has_rows(self) -> bool:
+        return bool(self._recorder.native.row_count())
+
+    def save_before_exec(self, *, is_followed: bool) -> None:
         rows = self._recorder.native.row_count()
         self._saver.save()
         if rows > self._announced_rows:  # os.execvp tries once for each folder on PATH
             self._announced_rows = rows
             self._announce()
-            self._say("convscope: the program that exec starts is left alone.")
+            if not is_followed:
+                self._say("convscope: the program that exec starts is left alone.")
 
     def end(self) -> None:
         self._recorder.stop_timing()

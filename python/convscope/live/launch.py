@@ -112,6 +112,7 @@ def _startup_environment(request: Request, target: Target) -> dict[str, str]:
     return environment | {
         startup.REQUEST: request.to_text(),
         startup.OWN_PATH: os.pathsep.join(map(os.path.abspath, own_path)),
+        startup.OUTPUT_FOLDER: os.path.dirname(request.output),
         startup.ON_FAILURE: "stop" if must_attach else "go on",
     }
 

@@ -16,6 +16,7 @@ from pathlib import Path
 import msgspec
 
 from convscope.live import explained_ranks, rank_files
+from convscope.live.kept_script import KeptScript
 from convscope.live.launch import Target, prepare
 from convscope.live.request import TURNS_SUFFIX, ExplainRequest, Request
 from convscope.tasks.explainer import explanation_of
@@ -65,7 +66,7 @@ def explain_file(path: str, *, output: Path | None) -> Explanation:
     return explanation
 
 
-def _status_of(script: subprocess.Popen[bytes], folder: Path, seconds: float | None) -> int:
+def _status_of(script: KeptScript, folder: Path, seconds: float | None) -> int:
     """Ends a script whose ranks have all been timed. Raises TimeoutExpired."""
     deadline, last_call = time.monotonic() + (seconds or math.inf), math.inf
     while (marks := explained_ranks.marks_in(folder)) != {explained_ranks.OVER}:
@@ -85,7 +86,7 @@ def _status_of(script: subprocess.Popen[bytes], folder: Path, seconds: float | N
     return 0
 
 
-def _wait_for(script: subprocess.Popen[bytes], folder: Path, seconds: float | None) -> int | None:
+def _wait_for(script: KeptScript, folder: Path, seconds: float | None) -> int | None:
     """Its exit status, or None if its time ran out."""
     handlers = {
         # A terminal sends Ctrl-C to the script too, and what it has recorded is still of use.
@@ -124,10 +125,16 @@ def _run(launch: Launch, folder: Path) -> tuple[Recording, Turns, Path | None, i
     request = replace(launch.request, output=str(saved), quiet=True, timed=True, explain=explain)
     command, environment = prepare(launch.target, request)
     stdout = sys.__stderr__ if launch.stdout_is_ours else None
-    script = subprocess.Popen(command, env=environment, stdout=stdout, close_fds=False)
-    status = _wait_for(script, folder, launch.seconds)
-    if status == 0:
-        _wait_for_ranks(folder)
+    script = KeptScript(command, environment, stdout)
+    try:
+        status = _wait_for(script, folder, launch.seconds)
+        if status == 0:
+            _wait_for_ranks(folder)
+        if status == 0 and launch.keep_going:
+            script.release()  # a job that ran to its end may be uploading its checkpoint
+    finally:
+        # On SIGTERM, a rank may save a half-trained model over a good one.
+        script.close(outright=explained_ranks.marked_processes(folder))
     places: dict[tuple[int | None, int], Path] = {}
     places.update(rank_files.written(saved).items())
     places[None, 1] = saved

@@ -26,9 +26,13 @@ if TYPE_CHECKING:
 REQUEST = "CONVSCOPE_LAUNCH_REQUEST"
 OWN_PATH = "CONVSCOPE_LAUNCH_PATH"
 ON_FAILURE = "CONVSCOPE_LAUNCH_ON_FAILURE"
+OUTPUT_FOLDER = "CONVSCOPE_LAUNCH_FOLDER"
 ORIGINAL = "CONVSCOPE_LAUNCH_WAS_"
 # Set for a child: its rank, or empty if it has been given none.
 CHILD = "CONVSCOPE_LAUNCH_CHILD"
+# Likewise: the launchers' variables before any wrapper changed them, and see live/receipts.py.
+INHERITED = "CONVSCOPE_LAUNCH_INHERITED"
+RECEIPT = "CONVSCOPE_LAUNCH_RECEIPT"
 
 FOLDER = os.path.dirname(__file__)
 # A script may use convscope itself. These parts import torch while they are half loaded or hold a
@@ -71,12 +75,28 @@ class Watcher:
     """An import finder that finds nothing of its own, and attaches once torch has been executed."""
 
     def __init__(self) -> None:
-        self._launch = {name: os.environ.pop(name) for name in (REQUEST, OWN_PATH, ON_FAILURE)}
-        child = os.environ.pop(CHILD, None)
-        self._given_rank = int(child) if child else None
+        names = (REQUEST, OWN_PATH, ON_FAILURE, OUTPUT_FOLDER)
+        self._launch = {name: os.environ.pop(name) for name in names}
+        child, inherited = os.environ.pop(CHILD, None), os.environ.pop(INHERITED, "")
+        self._receipt = os.environ.pop(RECEIPT, "")
+        children, receipts = load_beside("children"), load_beside("receipts")
+        self._launchers_values, self._sign = children.launchers_values, receipts.sign
+        self._receipts = receipts.Receipts(self._launch[OUTPUT_FOLDER])
+        # What a member of a process group starts are its helpers, even if they form a group too.
+        self._children = children.Children(
+            self._for_child,
+            lambda: not self._in_group,
+            lambda: None if self._has_torch else self._given_rank,
+            self._receipts,
+        )
+        self._given_rank: int | None = (
+            children.given_rank(os.environ, inherited) if inherited else None
+        )
+        if child and self._given_rank is None:
+            self._given_rank = int(child)
         # The process that is to be recorded, or is: a fork or a child may be neither.
-        self._owner = os.getpid() if child != "" else None
-        self._script = os.getpid() if child is None else None
+        self._owner = os.getpid() if child is None or self._given_rank is not None else None
+        self._script = os.getpid() if child is None and self._given_rank is None else None
         self._finding: set[str] = set()
         self._has_torch = False
         self._tried_in: int | None = None
@@ -116,10 +136,11 @@ class Watcher:
         loader.exec_module = exec_module
 
     def follow_children(self) -> None:
-        # What a member of a process group starts are its helpers, even if they form a group too.
-        load_beside("children").Children(self._for_child, lambda: not self._in_group).follow()
+        self._children.follow()
 
-    def _for_child(self, environment: "dict[str, str]", rank: "int | None") -> "dict[str, str]":
+    def _for_child(
+        self, environment: "dict[str, str]", rank: "int | None", receipt: str
+    ) -> "dict[str, str]":
         if REQUEST in environment:  # the script is launching one of its own
             return environment
         was = environment.get("PYTHONPATH")
@@ -127,6 +148,8 @@ class Watcher:
             **environment,
             **self._launch,
             CHILD: "" if rank is None else str(rank),
+            INHERITED: self._launchers_values(environment),
+            RECEIPT: receipt or ("" if rank is None else self._receipt),
             "PYTHONPATH": os.pathsep.join(filter(None, (FOLDER, was))),
             ORIGINAL + "PYTHONPATH": "" if was is None else f"={was}",
         }
@@ -176,6 +199,7 @@ class Watcher:
         if self._tried_in == os.getpid():
             return
         self._owner = self._tried_in = os.getpid()
+        self._sign(self._receipt)
         try:
             self._jobs[os.getpid()] = self._start_job(child_rank)
         except Exception as error:
@@ -220,10 +244,81 @@ class Watcher:
                 "child processes are left alone, unless they are ranks."
             )
 
-    def before_exec(self) -> None:
-        """An exec may fail, and then the job goes on."""
-        if job := self._jobs.get(os.getpid()):
-            job.save_before_exec()
+    def _out_of_reach(self) -> str:
+        """Whom a wrapper has kept the launch from, in words."""
+        if missed := self._receipts.missed_ranks():
+            return f"rank {', '.join(map(str, missed))}"
+        job = self._jobs.get(os.getpid())
+        must_attach = self._launch[ON_FAILURE] == "stop" and self._script == os.getpid()
+        if not (must_attach and self._children.started_wrapper) or (job and job.has_rows()):
+            return ""
+        self._children.started_wrapper = False
+        request = __import__("json").loads(self._launch[REQUEST])
+        rank_files = load_beside("rank_files")
+        if rank_files.may_have_been_written(request["output"], request["launched_at"]):
+            return ""
+        return "any convolution in what the script started"
+
+    def check_reach(self, *, leaving_now: bool = False) -> None:
+        # A traceback says more about why ranks never ran.
+        if not (whom := self._out_of_reach()) or hasattr(sys, "last_value"):
+            return
+        say(
+            f"convscope: recording and rules did not reach {whom}. A wrapper must keep the "
+            "environment and PYTHONPATH, and start a Python without -E or -I that imports torch. "
+            "Or put `convscope run` after the wrapper."
+        )
+        if self._launch[ON_FAILURE] == "stop":
+            ctypes = __import__("ctypes")
+            libc = ctypes.CDLL(None)
+            if leaving_now:
+                libc._exit(1)
+            # Once Python has flushed the script's files.
+            libc["__cxa_atexit"](libc._exit, ctypes.c_void_p(1), None)
+
+    def before_leaving(self) -> None:
+        self.at_exit()
+        self.check_reach(leaving_now=True)
+
+    def follow_exec_and_system(self) -> None:
+        """Every os.exec* calls execv or execve. An exec may fail, and then the job goes on."""
+        execv, execve, system = os.execv, os.execve, os.system
+
+        def environment_for(path: "Any", words: "Any", given: "Any") -> "Any":
+            job, is_script = self._jobs.get(os.getpid()), self._script == os.getpid()
+            # A script that has convolved has its recording in the file that the next would write.
+            is_followed = not self._in_group and not (is_script and job and job.has_rows())
+            if job:
+                job.save_before_exec(is_followed=is_followed)
+            if not is_followed:
+                return None
+            rank = self._given_rank if self._owner == os.getpid() else None
+            ours = self._children.for_exec(path, words, given, rank)
+            if is_script and ours and ours.get(CHILD) == "":
+                del ours[CHILD]
+            return ours
+
+        def our_execv(path: "Any", argv: "Any", /) -> None:
+            if ours := environment_for(path, argv, None):
+                execve(path, argv, ours)
+            execv(path, argv)
+
+        def our_execve(path: "Any", argv: "Any", env: "Any") -> None:
+            execve(path, argv, environment_for(path, argv, env) or env)
+
+        def our_system(command: "Any") -> int:
+            return system(self._children.for_shell(command))
+
+        replace_in_os("execv", our_execv)
+        replace_in_os("execve", our_execve)
+        replace_in_os("system", our_system)
+
+
+def replace_in_os(name: str, wrapper: "Callable[..., object]") -> None:
+    if getattr(os, name) in os.supports_fd:
+        os.supports_fd.add(wrapper)
+    wrap(os, name, wrapper)
+    setattr(sys.modules["posix"], name, wrapper)
 
 
 def call_first(name: str, first: "Callable[[], None]") -> None:
@@ -237,13 +332,14 @@ def call_first(name: str, first: "Callable[[], None]") -> None:
             result = original(*arguments, **keywords)
         return result
 
-    if original in os.supports_fd:
-        os.supports_fd.add(wrapper)
-    wrap(os, name, wrapper)
-    setattr(sys.modules["posix"], name, wrapper)
+    replace_in_os(name, wrapper)
 
 
 def hide_launch() -> None:
+    # A wrapper may have added to a child's path.
+    path = [entry for entry in os.environ["PYTHONPATH"].split(os.pathsep) if entry != FOLDER]
+    if path and INHERITED in os.environ:
+        os.environ[ORIGINAL + "PYTHONPATH"] = f"={os.pathsep.join(path)}"
     for key in [key for key in os.environ if key.startswith(ORIGINAL)]:
         name, value = key.removeprefix(ORIGINAL), os.environ.pop(key)
         if value:
@@ -256,17 +352,20 @@ def hide_launch() -> None:
 
 def install() -> None:
     hide_launch()
+    is_stale = INHERITED in os.environ and not os.path.isdir(os.environ[OUTPUT_FOLDER])
     watcher = Watcher()
+    if is_stale:  # a job that a script queued under `explain`, whose folder has gone with it
+        return
     had_atexit = "atexit" in sys.modules
     # Registered first, so it runs last: after the script's threads and its own exit handlers.
-    __import__("atexit").register(watcher.at_exit)
+    for handler in (watcher.check_reach, watcher.at_exit):
+        __import__("atexit").register(handler)
     if not had_atexit:
         del sys.modules["atexit"]
-    # Now, since `from os import _exit` may come before torch. Every os.exec* calls one of the two.
-    for name in ("_exit", "abort"):
-        call_first(name, watcher.at_exit)
-    for name in ("execv", "execve"):
-        call_first(name, watcher.before_exec)
+    # Now, since `from os import _exit` may come before torch.
+    call_first("_exit", watcher.before_leaving)
+    call_first("abort", watcher.at_exit)
+    watcher.follow_exec_and_system()
     sys.meta_path.insert(0, watcher)
     if "subprocess" in sys.modules:  # by a .pth file
         watcher.follow_children()
