@@ -374,3 +374,19 @@ def test_lost_kernels_shorten_no_time(reread, kept, launches_too):
     timed = [(a.device_us, b.device_us) for a, b in zip(recording, whole, strict=True) if a.kernels]
     assert timed and all(ours == pytest.approx(true, rel=0.1) for ours, true in timed)
     assert recording.step is None  # the only one that can be told is not whole
+
+
+@pytest.mark.parametrize(("blocks", "steps"), [(1, 6), (4, 3), (3, 2)])
+def test_identical_blocks_are_not_taken_for_steps(reread, blocks, steps):
+    events = []
+    for place in range(blocks * steps):
+        start = 100 * place
+        events += [
+            event("cpu_op", "aten::_convolution", start, 10),
+            *kernel("implicit_convolve_sgemm", start + 2, start + 5, 20),
+            event("cpu_op", "aten::silu", start + 20, 5),
+        ]
+        if place % blocks == blocks - 1:
+            events.append(event("cpu_op", "aten::argmax", start + 30, 5))
+    recording = reread(events)
+    assert (recording.steps, recording.step.convolution_us) == (steps, 20 * blocks)

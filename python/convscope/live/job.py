@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from convscope.errors import Error, InputError
-from convscope.live import ranks
+from convscope.live import rank_files, ranks
 from convscope.live.request import Request, make_recorder, open_rules
 from convscope.live.saver import Saver
 from convscope.native import extension
@@ -177,6 +177,8 @@ class Job:
         if len(theirs) > 1:
             stem, suffix = os.path.splitext(self._request.output_label)
             files = f"{shlex.quote(f'{stem}.rank')}*{suffix and shlex.quote(suffix)}"
+            if len(rank_files.written(Path(self._request.output))) > len(theirs):
+                files = shlex.join(map(self._label, theirs))  # without an earlier launch's
             self._say(printable(f"convscope: `convscope report {files}` compares the ranks."))
 
     def _patterns_matched_in(self, recordings: list[Path]) -> bool:

@@ -15,6 +15,7 @@ from convscope.bench import client
 from convscope.bench.turns import turn_on
 from convscope.errors import Error, InputError
 from convscope.native import build, extension, recipe
+from convscope.progress import say
 from convscope.values.environment import same_engines
 from convscope.values.ids import NATIVE, Selector
 from convscope.values.problem import Problem, as_text_fields, runnable
@@ -63,7 +64,8 @@ def command_for(launch: Launch) -> list[str]:
     if index == client.CPU:
         raise InputError("The standalone program runs on a GPU only.")
     arguments = ["--iterations", str(launch.iterations), "--device", str(index)]
-    # The program runs cuDNN's own kernels. Those for a bias show with --kernels.
+    if launch.problem.bias:
+        say("the program runs cuDNN's part alone, without the bias; --kernels shows that too")
     for name, text in as_text_fields(runnable(launch.problem).replace(bias=None)).items():
         arguments += [f"--{name.replace('_', '-')}", text]
     if launch.algorithm is not None:

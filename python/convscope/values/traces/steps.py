@@ -54,6 +54,18 @@ def _last_kernels(timeline: Timeline, call: Call) -> tuple[int, ...]:
     return tuple(timeline.kernels.name[call.kernels.start : call.kernels.stop][-3:].tolist())
 
 
+def _blocks_in_a_step(timeline: Timeline, calls: Sequence[Call], period: int) -> int:
+    """A model of identical blocks repeats within a step. Other operators run at a step's end."""
+    spans, gaps = timeline.spans, []
+    for before, after in zip(calls[period - 1 :: period], calls[period::period], strict=False):
+        between = slice(before.span, after.span)
+        gaps.append(frozenset(spans.name[between][spans.start[between] >= before.end].tolist()))
+    ends = [place for place, gap in enumerate(gaps, 1) if gap != gaps[0]]
+    blocks = len(gaps) + 1
+    is_regular = ends and blocks % ends[0] == 0 and ends == [*range(ends[0], blocks, ends[0])]
+    return ends[0] if is_regular else 1
+
+
 def _first_calls(timeline: Timeline, calls: Sequence[Call]) -> list[int]:
     """The places of the calls that open a step, as the recorder tells them."""
     if any(call.site.in_backward for call in calls):
@@ -61,7 +73,10 @@ def _first_calls(timeline: Timeline, calls: Sequence[Call]) -> list[int]:
         return [0, *(i for i in range(1, len(calls)) if backward[i - 1] and not backward[i])]
     # The input is left out, since its size may change from step to step.
     clues = [(c.site.layer, c.signature.weight or _last_kernels(timeline, c)) for c in calls]
-    return [*range(0, len(calls), _period(clues))] if any(map(any, clues)) else []
+    if not any(map(any, clues)):
+        return []
+    period = _period(clues)
+    return [*range(0, len(calls), period * _blocks_in_a_step(timeline, calls, period))]
 
 
 def find_steps(timeline: Timeline, calls: Sequence[Call]) -> Steps:
