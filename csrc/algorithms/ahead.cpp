@@ -29,12 +29,13 @@ void compile_once(const std::string& source, int architecture) {
 }
 
 // All that these routes may launch for this problem.
-std::vector<std::string> sources_of(const Problem& problem,
-                                    const std::vector<std::string>& routes) {
+std::vector<std::string> sources_of(const Problem& problem, const std::vector<std::string>& routes,
+                                    int architecture) {
   const auto seen = as_route_sees(problem);
   if (!seen) return {};
   const auto takes = [&](const char* route) {
-    return std::ranges::count(routes, route) && all_routes().at(route).applies(*seen);
+    return std::ranges::count(routes, route) && all_routes().at(route).applies(*seen) &&
+           all_routes().at(route).first_architecture <= architecture;
   };
   std::vector<std::string> sources;
   const auto add = [&](auto source, std::initializer_list<const char*> kernels) {
@@ -67,12 +68,14 @@ void compile_ahead(const Problem& problem, bool any_size_too, int architecture) 
   compile_once(core_source(), architecture);
   std::vector<std::string> routes = {"relayout", "implicit_gemm", "direct"};
   if (any_size_too) routes.push_back("direct_any_size");
-  for (const std::string& source : sources_of(problem, routes)) compile_once(source, architecture);
+  for (const std::string& source : sources_of(problem, routes, architecture)) {
+    compile_once(source, architecture);
+  }
 }
 
 void compile_ahead_for(const Problem& problem, const AlgorithmId& id, int architecture,
                        const std::stop_token& stop) {
-  for (const std::string& source : sources_of(problem, id.routes)) {
+  for (const std::string& source : sources_of(problem, id.routes, architecture)) {
     if (!stop.stop_requested()) compile_once(source, architecture);
   }
 }

@@ -106,7 +106,8 @@ struct Bench::State {
   }
 };
 
-Bench::Bench(const Problem& problem, int device) : state_(new State{problem, device}) {}
+Bench::Bench(const Problem& problem, int device)
+    : state_(new State{problem.under_tf32_override(), device}) {}
 Bench::~Bench() = default;
 
 Json Bench::candidates(bool legacy, size_t route_engines, const std::vector<std::string>& without) {
@@ -204,7 +205,8 @@ std::string Bench::cudnn_json(const std::string& id) {
   return plan->cudnn_json();
 }
 
-Json predicted_candidates(const Problem& problem, const std::string& properties, int architecture) {
+Json predicted_candidates(const Problem& given, const std::string& properties, int architecture) {
+  const Problem problem = given.under_tf32_override();
   Catalog catalog(problem, Target::described_by(properties), architecture);
   std::vector<Candidate> found;
   std::string absence;
@@ -224,11 +226,14 @@ Json predicted_candidates(const Problem& problem, const std::string& properties,
       candidate.refusal = refusal.what();
     }
   }
-  return listing(std::move(found), catalog.policy(), predicted_backend(problem), absence);
+  return listing(std::move(found), catalog.policy(), predicted_backend(problem, architecture),
+                 absence);
 }
 
 Json predicted_engines(const Problem& problem, const std::string& properties, int architecture) {
-  return each_to_json(Catalog(problem, Target::described_by(properties), architecture).engines());
+  return each_to_json(
+      Catalog(problem.under_tf32_override(), Target::described_by(properties), architecture)
+          .engines());
 }
 
 std::vector<std::string> route_names() {

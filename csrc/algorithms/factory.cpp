@@ -6,6 +6,13 @@
 #include "aten/device.h"
 
 namespace convscope {
+namespace {
+
+bool compiles_for(const Route& route, int device) {
+  return device < 0 || route.first_architecture <= device_architecture(device);
+}
+
+}  // namespace
 
 Factory::Factory(const Problem& problem, int device, std::string veto)
     : problem_(problem),
@@ -29,6 +36,10 @@ void Factory::offer_route(const Selector& selector, const Taker& take, const Scr
   const auto seen = as_route_sees(problem_);
   if (!seen) throw Refused("routes need output padding smaller than the stride");
   if (!route.applies(*seen)) throw Refused("this route needs " + route.needs);
+  if (!compiles_for(route, device_)) {
+    throw Refused(c10::str("this route needs a GPU of sm_", route.first_architecture,
+                           " or later, and this one is sm_", device_architecture(device_)));
+  }
   const Selector inner = selector.inner();
   if (!route.inner && !inner.is_heuristic()) throw Refused("this route has no inner algorithm");
 
@@ -81,6 +92,7 @@ std::vector<Candidate> Factory::route_candidates(size_t engines,
     const Route& route = entry.second;
     const auto names_it = [&](const std::string& start) { return route.name.starts_with(start); };
     if (!seen || std::ranges::any_of(without, names_it) || !route.applies(*seen)) continue;
+    if (!compiles_for(route, device_)) continue;
     const size_t before = found.size();
     const auto add = [&](const AlgorithmId& inner, Notes notes) {
       const AlgorithmId id = inner.inside(route.name);

@@ -103,6 +103,7 @@ std::optional<Call> describe_call(const Arguments& a, const std::optional<at::Te
   p.dtype = *dtype;
   p.deterministic = settings.deterministic;
   p.allow_tf32 = settings.allow_tf32;
+  p = p.under_tf32_override();
   p.groups = a.groups.expect_int();
   p.transposed = a.transposed;
   std::ranges::copy(a.input.sizes(), p.input.begin());

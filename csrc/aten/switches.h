@@ -2,7 +2,7 @@
 // problem, since they change who runs it and not what it is. Free of ATen.
 #pragma once
 
-#include "core/problem.h"
+#include "core/policy.h"
 
 namespace convscope {
 
@@ -15,7 +15,7 @@ struct Switches {
   // Why cuDNN must not run this problem; empty if it may.
   std::string veto(const Problem& problem) const {
     if (!cudnn_enabled) return "torch.backends.cudnn.enabled is off";
-    const bool kept_native = depthwise_kernel == Depthwise::Native && problem.is_depthwise();
+    const bool kept_native = depthwise_kernel == Depthwise::Native && reads_depthwise_flag(problem);
     return kept_native ? "torch.backends.cudnn.depthwise_kernel is 'native'" : "";
   }
 };

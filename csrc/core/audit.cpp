@@ -91,7 +91,7 @@ Inquiry inquiry_for(const Subject& subject, Audit::Depth depth, bool gpu) {
   for (int i = 0; i < kernels::kTensors; ++i) q.dense[i] = has_no_gaps(kernels::tensor_of(q, i));
   q.must_sample = depth != Audit::Depth::Scan;
   q.must_survey = q.must_sample && subject.transforms;
-  q.tf32 = p.dtype == DType::Float32 && p.allow_tf32;
+  q.tf32 = p.dtype == DType::Float32 && p.allow_tf32 && !(gpu && tf32_is_overridden());
 
   const AuditBudget& budget = kAuditBudgets[static_cast<size_t>(depth)];
   const int64_t affordable = (gpu ? budget.gpu_products : budget.cpu_products) / q.c.terms;
@@ -177,7 +177,7 @@ Subject bias_gradient_of(const Subject& backward, void* result, int64_t stride) 
 }
 
 Audit::Audit(const Subject& subject, Depth depth, uint64_t seed, const Place& place)
-    : problem_(subject.problem),
+    : problem_(place.gpu ? subject.problem.under_tf32_override() : subject.problem),
       transforms_(subject.transforms),
       inquiry_(inquiry_for(subject, depth, place.gpu)) {
   if (place.gpu) audit_kernels();

@@ -22,6 +22,14 @@ bool is_faulty_depthwise(const Problem& p, const Versions& versions) {
          versions.loaded_cudnn > 91000 && versions.loaded_cudnn < 91500;
 }
 
+// No torch bans this one. With cuDNN 9.19 on sm_90, the filter gradient of a 1x1 layer on
+// 1x16x11701x11701 is off by 140%. Nothing shows that other versions or types are spared.
+bool is_wrong_past_32_bits(const Problem& p, const AlgorithmId& id) {
+  return id.kind == AlgorithmId::Kind::Engine && id.choice.engine == 70 &&
+         operation_of(p) == Operation::BackwardFilter &&
+         std::max(p.elements(kInput), p.elements(kOutput)) > INT32_MAX;
+}
+
 // torch 2.9 has no ban on the faulty 3-D engine, and does without cuDNN where it might be picked.
 bool skips_cudnn_for_volume(const Problem& p, const Versions& versions) {
   return versions.torch == 209 && versions.loaded_cudnn >= 90800 && versions.loaded_cudnn < 91500 &&
@@ -46,12 +54,9 @@ bool uses_cublas(const AlgorithmId& id, const Problem& problem) {
 bool depthwise_goes_to_cudnn(const Problem& problem) {
   const Problem p = problem.lifted();
   if (p.channels_last || exceeds_32_bit_indexing(p)) return true;
+  if (!reads_depthwise_flag(p)) return false;
   const int64_t batch = p.input[0], channels = p.input[1], height = p.input[2], width = p.input[3];
   const int64_t taps = p.weight[3], stride = p.stride[1];
-  if (p.dtype != DType::Float16 || p.rank != 2 || channels < 32 ||
-      p.dilation != Problem().dilation || (p.stride[0] != stride && height != 1)) {
-    return false;
-  }
   if (height == 1 && stride == 1) return true;
   if (p.weight[2] != taps || (taps != 1 && taps != 3 && taps != 5) || width < 7) return false;
   if (stride != 2) return stride == 1;
@@ -76,14 +81,25 @@ std::string outside_chosen_api(const AlgorithmId& id) {
   return outside ? "TORCH_CUDNN_V8_API_DISABLED rules out the graph API's engines" : "";
 }
 
-std::string predicted_backend(const Problem& problem, const Versions& versions) {
+bool reads_depthwise_flag(const Problem& problem) {
+  const Problem p = problem.lifted();
+  return p.is_depthwise() && !p.channels_last && !exceeds_32_bit_indexing(p) &&
+         p.dtype == DType::Float16 && p.rank == 2 && p.input[1] >= 32 &&
+         p.dilation == Problem().dilation && (p.stride[0] == p.stride[1] || p.input[2] == 1);
+}
+
+std::string predicted_backend(const Problem& problem, int architecture, const Versions& versions) {
   if (problem.is_depthwise()) {
     const bool avoided = versions.torch >= 209 && is_faulty_depthwise(problem, versions);
     if (!avoided && depthwise_goes_to_cudnn(problem)) return "cudnn";
     return problem.rank == 3 ? "cuda_depthwise3d" : "cuda_depthwise2d";
   }
-  if (!skips_cudnn_for_volume(problem, versions)) return "cudnn";
-  return problem.transposed ? "slow_transpose3d" : "slow_dilated3d";
+  const bool lacks_type =
+      problem.dtype == DType::BFloat16 && (architecture < 80 || in_legacy_mode());
+  if (!lacks_type && !skips_cudnn_for_volume(problem, versions)) return "cudnn";
+  if (problem.rank == 3) return problem.transposed ? "slow_transpose3d" : "slow_dilated3d";
+  if (problem.transposed) return "slow_transpose2d";
+  return problem.dilation == Problem().dilation ? "slow2d" : "slow_dilated2d";
 }
 
 Policy::Policy(const Problem& problem, int architecture, const Versions& versions)
@@ -99,6 +115,7 @@ Policy::Ban Policy::ban_on(const AlgorithmId& id) const {
   if (is_faulty_depthwise(problem_, versions_)) {
     return versions_.torch >= 209 ? Ban::WholeProblem : Ban::OfLaterTorch;
   }
+  if (is_wrong_past_32_bits(problem_, id)) return Ban::OurOwn;
   if (id.kind != AlgorithmId::Kind::Engine || !errata_.bans(problem_, architecture_, id.choice)) {
     return Ban::None;
   }
@@ -114,6 +131,8 @@ std::string Policy::prohibition(const AlgorithmId& id, Notes notes) const {
       return "PyTorch bans this cuDNN version for so large a channels-last depthwise layer";
     case Ban::OfLaterTorch:
       return "banned as faulty by later PyTorch versions, and so by convscope";
+    case Ban::OurOwn:
+      return "known to be wrong past 2^31 elements, and so banned by convscope";
     default:
       return broken_setting(problem_, notes);
   }
@@ -140,9 +159,10 @@ std::string Policy::why_not_picked(const Candidate& candidate, bool pytorch_uses
   return only_in_b && !mode_b_ ? "only list B has it" : "";
 }
 
-// This torch may still pick what only its successors ban, and a prediction must say so.
+// This torch may still pick what only its successors or we ban, and a prediction must say so.
 bool Policy::pytorch_would_try(const Candidate& candidate, bool pytorch_uses_cudnn) const {
-  if (ban_on(candidate.id) != Ban::OfLaterTorch) return candidate.reason.empty();
+  const Ban ban = ban_on(candidate.id);
+  if (ban != Ban::OfLaterTorch && ban != Ban::OurOwn) return candidate.reason.empty();
   return broken_setting(problem_, candidate.notes).empty() && !(candidate.notes & kDownConverts) &&
          why_not_picked(candidate, pytorch_uses_cudnn).empty();
 }

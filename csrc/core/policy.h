@@ -24,7 +24,7 @@ class Policy {
   const std::vector<std::string>& doubts() const { return errata_.doubts(); }
 
  private:
-  enum class Ban { None, Engine, WholeProblem, OfLaterTorch };
+  enum class Ban { None, Engine, WholeProblem, OfLaterTorch, OurOwn };
 
   Ban ban_on(const AlgorithmId& id) const;
   bool pytorch_would_try(const Candidate& candidate, bool pytorch_uses_cudnn) const;
@@ -42,8 +42,10 @@ std::string broken_setting(const Problem& problem, Notes notes);
 // Why the user has ruled this algorithm's API out; empty if they have not.
 std::string outside_chosen_api(const AlgorithmId& id);
 
+// Whether torch.backends.cudnn.depthwise_kernel has any say in who runs this problem.
+bool reads_depthwise_flag(const Problem& problem);
 // The backend that PyTorch would choose on a GPU. Where there is one, ask PyTorch instead.
-std::string predicted_backend(const Problem& problem,
+std::string predicted_backend(const Problem& problem, int architecture,
                               const Versions& versions = Versions::of_this_build());
 
 }  // namespace convscope

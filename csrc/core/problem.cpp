@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <charconv>
+#include <cstdlib>
 #include <stdexcept>
 
 namespace convscope {
@@ -179,6 +180,17 @@ std::array<Role, 2> Problem::operands() const {
 Problem Problem::with_bias(Bias other) const {
   Problem p = *this;
   p.bias = other;
+  return p;
+}
+
+bool tf32_is_overridden() {
+  const char* value = std::getenv("NVIDIA_TF32_OVERRIDE");
+  return value && std::string_view(value) == "0";
+}
+
+Problem Problem::under_tf32_override() const {
+  Problem p = *this;
+  if (dtype == DType::Float32 && tf32_is_overridden()) p.allow_tf32 = false;
   return p;
 }
 

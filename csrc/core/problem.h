@@ -66,6 +66,8 @@ struct Problem {
   bool has_bias() const { return bias != Bias::None; }
   Problem with_bias(Bias other) const;
   bool forbids_tf32() const { return dtype == DType::Float32 && !allow_tf32; }
+  // NVIDIA_TF32_OVERRIDE=0 turns TF32 off in NVIDIA's libraries, whatever torch's flags say.
+  Problem under_tf32_override() const;
 
   std::string_view bytes() const { return {reinterpret_cast<const char*>(this), sizeof *this}; }
   bool operator==(const Problem& other) const { return bytes() == other.bytes(); }
@@ -76,6 +78,8 @@ struct Problem {
 struct ProblemHash {
   size_t operator()(const Problem& p) const { return std::hash<std::string_view>()(p.bytes()); }
 };
+
+bool tf32_is_overridden();  // now: a script may set the variable long after convscope has loaded
 
 const char* name_of(Role role);
 const char* name_of(Pass pass);

@@ -174,6 +174,7 @@ const bool registered = register_route(
     {.name = "implicit_gemm",
      .needs = "forward or backward_data, not float64, and groups whose channels fill 16 bytes",
      .adds_bias = true,
+     .first_architecture = 80,
      .notes = [](const Problem&) { return kTensorCore; },
      .applies = applies,
      .inner = nullptr,

@@ -16,6 +16,7 @@ struct Route {
   std::string needs;  // completes "this route needs ..."
   // To its result, from the fourth tensor. Otherwise it is given none, and our kernels follow it.
   bool adds_bias = false;
+  int first_architecture = 0;  // for which its kernels compile; 80 is sm_80
   std::function<Notes(const Problem&)> notes = [](const Problem&) { return Notes{0}; };
   std::function<bool(const Problem&)> applies;
   // The convolution that it hands on, if any. That one's algorithm is tuned like any other.
