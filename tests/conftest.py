@@ -10,6 +10,8 @@ os.environ["PYTHONPATH"] = os.pathsep.join(
 # oneDNN's AVX-512 kernels return garbage for some tiny channels-last shapes in stock PyTorch, such
 # as 2x1x12x2 under a 3x1x5x3 filter with stride (1, 3) and padding 1. The routes would be blamed.
 os.environ["ONEDNN_MAX_CPU_ISA"] = "AVX2"
+# Tests run side by side on one GPU, and would take each other for its other users.
+os.environ["CONVSCOPE_IGNORE_BUSY_GPU"] = "1"
 
 
 def pytest_configure(config):

@@ -56,9 +56,10 @@ class FakeBench:
         return Built(name, tuple(spec.get("notes", ())), spec.get("workspace", 0))
 
     def check(self, *, algorithm):
-        fate = self._spec("check", algorithm).get("fate")
+        spec = self._spec("check", algorithm)
+        fate = spec.get("fate")
         notes = ("loses_nan_or_inf",) if fate == "loses" else ()
-        return Verdict(0.0, "off" if fate == "wrong" else None, notes)
+        return Verdict(spec.get("error", 0.0), "off" if fate == "wrong" else None, notes)
 
     def batch_variance(self, *, algorithm, batches):
         return "it varies" if self._spec("batches", algorithm).get("varies") else None

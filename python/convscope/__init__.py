@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from convscope.values.candidates import Candidate, Candidates, Engine, Knob
     from convscope.values.check import Check
     from convscope.values.comparison import Choice, Compared, Comparison, Unfinished
-    from convscope.values.environment import Environment
+    from convscope.values.environment import Environment, Hardware
     from convscope.values.ids import AlgorithmId
     from convscope.values.kernels import Kernel
     from convscope.values.picks import Pick, Picks, Section
@@ -52,6 +52,7 @@ __all__ = [
     "Environment",
     "Error",
     "Finding",
+    "Hardware",
     "InputError",
     "Kernel",
     "KernelKind",
@@ -103,7 +104,7 @@ _HOMES = {
     "values.candidates": ("Candidate", "Candidates", "Engine", "Knob"),
     "values.check": ("Check",),
     "values.comparison": ("Choice", "Compared", "Comparison", "Unfinished"),
-    "values.environment": ("Environment",),
+    "values.environment": ("Environment", "Hardware"),
     "values.ids": ("AlgorithmId",),
     "values.kernels": ("Kernel",),
     "values.picks": ("Pick", "Picks", "Section"),

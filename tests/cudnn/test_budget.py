@@ -1,23 +1,26 @@
 """How a tune spends its budget, on a made-up clock and made-up timings."""
 
+import contextlib
 import math
-import os
 import random
 from types import SimpleNamespace
 
 import pytest
 
 from convscope import Environment, Picks, Problem, Status
+from convscope.bench import neighbours
 from convscope.bench.protocol import Failed, OutOfTime
+from convscope.native import driver
 from convscope.search import tuner
 from convscope.search.efforts import MAX, NORMAL, Options
 from convscope.tasks import tune_attempt, tune_share
+from convscope.tasks.tune_account import Fate, account_of
 from convscope.values.floor import ceilings_of, floor
 from convscope.values.picks import is_finished, merge
 from convscope.values.problem_files import Job
 from fake_bench import FakeBench
 
-GPU = "NVIDIA H200"
+GPU = Environment("NVIDIA H200", 91900)
 DENSE = Problem((64, 256, 56, 56), (256, 256, 3, 3), padding=1, dtype="float16")
 DEPTHWISE = Problem((64, 96, 56, 56), (96, 1, 7, 7), padding=3, groups=96, dtype="float16")
 RESTART_SECONDS = 5
@@ -35,12 +38,27 @@ def engines(*times, seconds=0.5):
 
 @pytest.fixture
 def tune(monkeypatch):
-    clock = SimpleNamespace(now=0.0, monotonic=lambda: clock.now)
-    for module in (tuner, tune_attempt, tune_share):
+    def sleep(seconds):
+        clock.now += seconds
+
+    clock = SimpleNamespace(now=0.0, monotonic=lambda: clock.now, sleep=sleep)
+    for module in (tuner, tune_attempt, tune_share, neighbours):
         monkeypatch.setattr(module, "time", clock)
 
-    def run(algorithms, budget, known=None, calls=None, effort=NORMAL):
+    def run(
+        algorithms, budget, known=None, calls=None, effort=NORMAL, wait=0, busy=None, output=None
+    ):
+        """Each turn comes after `wait`. `busy` gives NVML's percentage at a time."""
         timed = []
+
+        @contextlib.contextmanager
+        def turn_on(device):
+            yield sleep(wait)
+
+        monkeypatch.setattr(tune_attempt, "turn_on", turn_on)
+        monkeypatch.setattr(tune_share, "watch_on", neighbours.Watch)
+        monkeypatch.setenv(neighbours.IGNORING_VARIABLE, "0" if busy else "1")
+        monkeypatch.setattr(driver, "busy_percent", lambda device: busy(clock.now))
 
         class ClockedBench(FakeBench):
             def __init__(self, worker, job, deadline):
@@ -64,9 +82,9 @@ def tune(monkeypatch):
         monkeypatch.setattr(tune_attempt, "RemoteBench", ClockedBench)
         clock.now = 0.0
         worker = SimpleNamespace(
-            environment=Environment(GPU, 91900), prepare=lambda _: None, uuid=f"fake-{os.getpid()}"
+            environment=GPU, prepare=lambda _: None, uuid="fake", is_ready=lambda: False
         )
-        share = tune_share.Share(worker, Options(effort), known or Picks(), deadline=budget)
+        share = tune_share.Share(worker, Options(effort), known or Picks(), output, budget)
         share.tune(share.tasks([Job(p, (calls or {}).get(p, 1)) for p in algorithms]))
         picks = Picks()
         merge(picks, *share.known.environments, share.section())
@@ -75,6 +93,8 @@ def tune(monkeypatch):
             of={pick.problem: pick for pick in picks},
             chosen={pick.problem: pick.algorithm for pick in picks},
             notes=" ".join(share.notes),
+            account=account_of(share.fates.values()),
+            fates=share.fates,
             timed=timed,
             seconds=clock.now,
         )
@@ -119,6 +139,7 @@ def test_a_familys_search_goes_on_too(tune):
     result = tune(algorithms, budget=40)
     assert [result.chosen[size] for size in (sizes[0], sizes[-1])] == ["eng10", "eng10"]
     assert sum(len(pick.sizes or ()) for pick in result.picks) == 10 and not result.notes
+    assert result.account == "Of 34 problems: 24 tuned, 10 covered by a tuned size."
 
 
 @pytest.mark.parametrize(
@@ -134,7 +155,7 @@ def test_a_candidate_that_outlasts_the_budget_leaves_the_best_so_far(tune, rival
     result = tune({layer(1): engines(100, rival, {"time": 1, "seconds": 99})}, budget=3)
     [pick] = result.picks
     assert (pick.algorithm, pick.time_us, pick.heuristic_us) == (kept, time_us, 100)
-    assert not is_finished(pick) and "1 searches were cut short" in result.notes
+    assert not is_finished(pick) and "Of 1 problem: 1 cut short. Tune into" in result.account
 
 
 def test_an_unlisted_engine_that_leads_is_kept_too(tune):
@@ -182,5 +203,53 @@ def test_any_budget_is_kept_and_accounts_for_every_problem(tune, seed):
         if pick := limited.of.get(problem):
             assert not offered[pick.algorithm].get("fate")
             assert pick.time_us == round(best, 3) or not is_finished(pick)
-    missing = len(algorithms) - len(limited.picks) - limited.notes.count("No pick for")
-    assert (f"{missing} of {len(algorithms)} problems untuned" in limited.notes) == bool(missing)
+    assert len(limited.fates) == len(algorithms) and "No pick" not in limited.notes
+    for problem in algorithms:
+        pick = limited.of.get(problem)
+        due = Fate.UNTUNED if not pick else Fate.TUNED if is_finished(pick) else Fate.CUT_SHORT
+        assert limited.fates[problem.replace(bias=False)] == due
+
+
+def test_a_problem_that_nothing_can_run_is_not_put_down_to_the_budget(tune):
+    result = tune({layer(1): engines(9), layer(2): engines({"time": 9, "fate": "wrong"})}, 60)
+    assert result.account == "Of 2 problems: 1 tuned, 1 with no algorithm that works."
+    assert "eng1 wrong" in result.notes
+
+
+def test_waiting_for_a_turn_is_not_charged_to_the_budget(tune):
+    algorithms = {layer(1, height): engines(100, 90, 20) for height in range(8, 20)}
+    algorithms |= {layer(i): engines(100, 90, 20) for i in range(2, 9)}
+    for budget in (5, 30):
+        alone, waiting = tune(algorithms, budget), tune(algorithms, budget, wait=64)
+        assert waiting.seconds > 64 and alone.chosen
+        assert (waiting.chosen, waiting.account) == (alone.chosen, alone.account)
+
+
+LAYERS = {layer(i): engines(100, 20, seconds=1) for i in range(1, 9)}
+
+
+@pytest.mark.parametrize(
+    ("busy", "spoilt"),
+    [
+        (lambda now: 100, range(8, 9)),
+        (lambda now: 100 * (now > 7), range(4, 7)),
+        (lambda now: 4, range(1)),  # a display
+        (lambda now: 90 * (now % 2 < 1), range(1)),  # our own kernels, still in NVML's period
+    ],
+)
+def test_times_taken_beside_other_work_are_said_and_saved_as_unsound(
+    tune, capsys, tmp_path, busy, spoilt
+):
+    result = tune(LAYERS, math.inf, busy=busy, output=tmp_path / "picks.json")
+    saved = list(Picks.load(tmp_path / "picks.json"))
+    marked = [pick for pick in saved if "busy-gpu" in pick.source]
+    assert len(marked) in spoilt and len(saved) == 8
+    assert all(is_finished(pick) != (pick in marked) for pick in saved)
+    assert capsys.readouterr().err.count("other work is running") == bool(marked)
+    assert (f"{len(marked)} timed on a busy GPU" in result.account) == bool(marked)
+
+
+def test_a_tune_on_a_busy_gpu_replaces_no_finished_pick(tune):
+    quiet = tune(LAYERS, math.inf)
+    misleading = dict.fromkeys(LAYERS, engines(40, 200))
+    assert tune(misleading, math.inf, quiet.picks, effort=MAX, busy=lambda now: 99).of == quiet.of

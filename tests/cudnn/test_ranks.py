@@ -272,7 +272,7 @@ def test_a_lone_tune_waits_for_nobody(cli, tmp_path, monkeypatch):
     problem = Problem(input=(1, 1, 9), weight=(1, 1, 3))
     (tmp_path / "p.json").write_text(json.dumps([problem.to_dict()]))
     status, _, err = cli("tune", "p.json", "--device", "cpu")
-    assert status == 0 and "tunes alone" in err and "holds 1 picks" in err
+    assert status == 0 and "tunes alone" in err and "the picks are in" in err
     assert len(Picks.load(tmp_path / "picks.json")) == 1
 
 

@@ -238,3 +238,11 @@ def test_no_gpu_is_one_clear_message(cli, monkeypatch):
     # A worker that is slow to start earns a line of progress.
     lines = [line for line in err.splitlines() if not line.startswith("convscope: Finding: ")]
     assert len(lines) == 1 and "No GPU was found" in lines[0]
+
+
+def test_a_tune_ends_with_one_account_of_what_it_was_given(tmp_path):
+    a, b, c = (Problem((2, channels, 6, 6), (4, channels, 1, 1)) for channels in (1, 2, 3))
+    options = {"device": "cpu", "routes": False, "output": tmp_path / "picks.json"}
+    convscope.tune([a, b], **options)
+    picks = convscope.tune([b, c, c], **options)
+    assert str(picks).endswith("Of 2 problems: 1 tuned, 1 tuned before.")

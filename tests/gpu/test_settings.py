@@ -3,13 +3,14 @@
 import json
 import random
 import subprocess
+import time
 
 import pytest
 import torch
 
 import convscope
 from convscope import Pick, Problem
-from convscope.bench import client
+from convscope.bench import client, neighbours
 from convscope.native import toolchain
 from convscope.values.commands import problem_flags
 from helpers import (
@@ -229,3 +230,26 @@ def test_a_saved_id_runs_exactly_and_a_written_selector_takes_its_best_knobs():
         with convscope.apply(picks_for("cuda", pick)), convscope.record() as recording:
             convolve(PROBLEM, x, w)
         assert recording[0].algorithm == expected
+
+
+def test_a_recording_holds_what_torch_knows_of_its_gpu():
+    x, w, *_ = tensors_for(PROBLEM, "cuda")
+    with convscope.record() as recording:
+        convolve(PROBLEM, x, w)
+    hardware, known = recording.environment.hardware, torch.cuda.get_device_properties(0)
+    assert hardware.architecture == 10 * known.major + known.minor
+    assert hardware.multiprocessors == known.multi_processor_count
+    assert 500 < hardware.mhz < 4000 and 100 < hardware.gbps < 20_000
+
+
+def test_other_work_on_the_gpu_is_noticed(monkeypatch):
+    monkeypatch.delenv(neighbours.IGNORING_VARIABLE)
+    monkeypatch.setattr(neighbours, "LONGEST_LOOK_SECONDS", 0.1)
+    watch = neighbours.Watch(str(torch.cuda.get_device_properties(0).uuid))
+    torch.cuda._sleep(6 * 10**9)  # clock cycles: two seconds or more
+    time.sleep(1.2)  # for NVML's period
+    is_busy = watch.is_busy()
+    torch.cuda.synchronize()
+    if not watch.is_on():
+        pytest.skip("NVML cannot tell here")
+    assert is_busy

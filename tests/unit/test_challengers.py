@@ -2,7 +2,7 @@
 
 import pytest
 
-from convscope import Problem
+from convscope import Convolution, Problem
 from convscope.search.efforts import EFFORTS, Options
 from convscope.search.tuner import Tuner
 from convscope.values.problem_files import Job
@@ -116,3 +116,57 @@ def test_few_channels_are_folded_in_the_other_layout_only_where_no_nan_spreads(p
 def test_a_stand_in_must_be_right_and_cost_little_more(ours, options, found):
     pick, _ = tuned({"eng1": 100, "route:implicit_gemm": ours}, **{"sizes_vary": True} | options)
     assert (pick.algorithm, pick.stand_in) == ("eng1", "route:implicit_gemm" if found else None)
+
+
+def erring(time, error, *notes, **others):
+    return {"time": time, "error": error, "notes": notes, **others}
+
+
+@pytest.mark.parametrize(
+    ("dtype", "pytorchs", "rivals", "wins"),
+    [
+        ("bfloat16", 1.7e-3, 2.9e-3, True),  # it rounds twice more
+        ("bfloat16", 1.7e-3, 2e-2, False),
+        ("bfloat16", 1.5e-2, 2e-2, True),
+        ("bfloat16", 0, 2e-3, True),  # PyTorch's was lucky
+        ("float16", 2.1e-4, 2e-3, False),
+        ("float32", 5e-8, 9e-7, True),  # it adds its 2,304 terms one by one
+        ("float32", 3e-7, 3e-4, False),  # TF32
+        ("float32", 3e-4, 8e-4, True),
+        ("float64", 2e-16, 1e-10, False),
+    ],
+)
+@pytest.mark.parametrize("rival", ["eng2", "route:matmul"])
+def test_no_pick_is_much_less_accurate_than_pytorchs(dtype, pytorchs, rivals, wins, rival):
+    algorithms = {"eng1": erring(100, pytorchs), rival: erring(10, rivals)}
+    pick, _ = tuned(algorithms, DENSE.replace(dtype=dtype))
+    assert pick.algorithm == (rival if wins else "eng1")
+
+
+def test_inaccurate_leaders_do_not_crowd_out_an_accurate_one():
+    rough = {f"route:{name}": erring(10, 1e-2) for name in ("matmul", "fft", "crop")}
+    assert tuned({"eng1": 100, **rough, "route:direct": 50})[0].algorithm == "route:direct"
+
+
+def test_a_stand_in_is_held_to_the_same_accuracy():
+    algorithms = {
+        "eng1": 100,
+        "route:implicit_gemm": erring(110, 1e-2),
+        "route:direct_any_size": 120,
+    }
+    assert tuned(algorithms, sizes_vary=True)[0].stand_in == "route:direct_any_size"
+
+
+def test_tf32_is_tried_only_where_the_job_already_has_it():
+    problem = DENSE.replace(dtype="float32")
+    algorithms = {"eng1": erring(100, 3e-7), "eng2": erring(10, 3e-4, "tensor_core")}
+    assert tuned(algorithms, problem)[1] == {"eng1"}
+    for chosen, winner in (("benchmark", "eng2"), ("pick", "eng1")):
+        job = Job(problem, 1, [Convolution(None, problem, "cudnn", "eng2", 1, chosen=chosen)])
+        bench = FakeBench(algorithms, problem=problem)
+        assert Tuner.on(bench, job, Options()).run().algorithm == winner
+
+
+def test_anything_right_replaces_a_wrong_pick():
+    algorithms = {"eng1": erring(10, 1.4, fate="wrong"), "eng2": erring(100, 1e-2)}
+    assert tuned(algorithms)[0].algorithm == "eng2"

@@ -6,6 +6,7 @@ import pytest
 
 from convscope.values.descriptions import describe
 from convscope.values.device_time import TimedCall, row_times, step_of, typical_step, union_us
+from convscope.values.environment import Environment
 from convscope.values.floor import ceilings_of, floor
 from convscope.values.ids import AlgorithmId
 from convscope.values.kernel_names import kind_of
@@ -222,7 +223,7 @@ def test_a_released_recording_gains_descriptions_and_no_times():
 
 
 def test_floors():
-    h200 = ceilings_of("NVIDIA H200", PROBLEM)
+    h200 = ceilings_of(Environment("NVIDIA H200"), PROBLEM)
     big = Problem((64, 512, 32, 32), (512, 512, 3, 3), padding=1, dtype="float16")
     assert floor(big, h200).time_us == pytest.approx(2 * 64 * 1024 * 512 * 512 * 9 / 790e6)
     assert (floor(big, h200).bound, floor(big, h200).source) == ("compute", "measured")
@@ -230,8 +231,8 @@ def test_floors():
     assert floor(thin, h200).time_us == pytest.approx(2 * (2 * 64 * 8 * 1024 + 64) / 4.2e6)
     assert floor(thin, h200).bound == "memory"
     single = big.replace(dtype="float32")
-    assert floor(single, ceilings_of("NVIDIA H200", single)).source == "datasheet"
-    assert ceilings_of("NVIDIA H200 MIG 1g.18gb", big) is ceilings_of(None, big) is None
+    assert floor(single, ceilings_of(Environment("NVIDIA H200"), single)).source == "derived"
+    assert ceilings_of(Environment(), big) is None
 
 
 SM100 = "cutlass3x_sm100_tensorop_s128x128x16_conv3d_{}_weight_stationary_nq_2d_tiled_128x64x64_1sm"

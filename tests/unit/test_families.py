@@ -39,7 +39,7 @@ def picks_of(*picks):
 def test_a_change_to_a_routes_kernels_raises_their_version():
     sources = b"".join(p.read_bytes() for p in sorted(source_folder().glob("routes/*kernels.h")))
     code = re.sub(rb"//.*|\s", b"", sources)
-    assert (KERNELS_VERSION, hashlib.sha256(code).hexdigest()[:12]) == (4, "53d712d11c3f")
+    assert (KERNELS_VERSION, hashlib.sha256(code).hexdigest()[:12]) == (5, "53d712d11c3f")
 
 
 @pytest.mark.parametrize("seed", range(5))

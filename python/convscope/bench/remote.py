@@ -13,8 +13,8 @@ import msgspec
 
 from convscope.bench import wire
 from convscope.bench.client import Worker
+from convscope.bench.neighbours import watched_turn
 from convscope.bench.protocol import Bench, Failed, OutOfTime, ShortOfMemory, decode, encode
-from convscope.bench.turns import turn_on
 from convscope.native.flags import Flags
 from convscope.values.defaults import HANG_SECONDS
 from convscope.values.problem import as_text_fields
@@ -63,7 +63,7 @@ class RemoteBench:
         self._worker = worker
         self._fields, self._flags = as_text_fields(job.problem), flags_for(job)
         self.patience = patience  # seconds after which a request counts as hung
-        self._deadline = deadline  # on time.monotonic; nothing runs past it
+        self.deadline = deadline  # on time.monotonic; nothing runs past it
 
     def _note(self, trouble: str) -> None:
         if trouble not in self.troubles:
@@ -71,10 +71,10 @@ class RemoteBench:
 
     def ask_once(self, request: wire.Ask, patience: float) -> bytes:
         restart = 0 if self._worker.is_ready() else self._worker.start_seconds
-        if clock.monotonic() + restart >= self._deadline:
+        if clock.monotonic() + restart >= self.deadline:
             raise OutOfTime
         self._worker.ensure_running()
-        left = self._deadline - clock.monotonic()
+        left = self.deadline - clock.monotonic()
         try:
             return self._worker.exchange(request, min(patience, left))
         except ShortOfMemory:
@@ -119,9 +119,8 @@ class RemoteBench:
 
 
 @contextlib.contextmanager
-def timing_bench(
-    worker: Worker, job: Job, patience: float = HANG_SECONDS, deadline: float = math.inf
-) -> Iterator[Bench]:
-    """A bench that has the device to itself. Raises OutOfTime if its turn does not come."""
-    with turn_on(worker.uuid, deadline):
-        yield RemoteBench(worker, job, patience, deadline)
+def timing_bench(worker: Worker, job: Job, patience: float = HANG_SECONDS) -> Iterator[Bench]:
+    """A bench whose turn it is on the device. Its troubles are complete after the block."""
+    bench = RemoteBench(worker, job, patience)
+    with watched_turn(worker.uuid, bench.troubles):
+        yield bench

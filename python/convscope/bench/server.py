@@ -7,6 +7,7 @@ context. Here none of that touches the user's process.
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import os
 import signal
 import socket
@@ -24,7 +25,7 @@ from convscope.bench import exclusive, wire
 from convscope.bench.local import LocalBench
 from convscope.bench.protocol import Bench, Failed, ShortOfMemory, decode, encode
 from convscope.errors import Error
-from convscope.native import extension
+from convscope.native import driver, extension
 from convscope.native.flags import Flags
 from convscope.values.environment import Environment
 from convscope.values.problem import Problem
@@ -52,7 +53,8 @@ class Server:
     def _greet(self) -> wire.Greeting:
         doubts = tuple(extension.module.policy_doubts())
         name, uuid = self._start_gpu() if self._device >= 0 else ("cpu", "cpu")
-        self._environment = extension.environment(name)
+        hardware = driver.hardware_of(name) if self._device >= 0 else None
+        self._environment = dataclasses.replace(extension.environment(name), hardware=hardware)
         return wire.Greeting(self._environment, uuid, doubts, exclusive.is_exclusive(self._device))
 
     def _start_gpu(self) -> tuple[str, str]:

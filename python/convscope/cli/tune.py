@@ -126,7 +126,9 @@ def tune_command(
             )
     if not ranks.torchrun_rank():
         printing.show(picks)
-        for note in picks.notes if printing.json or printing.csv else ():
-            say(note)
-        say(f"{output} holds {len(picks)} picks")
+        if printing.json or printing.csv:
+            for note in filter(None, [*picks.notes, picks.account]):
+                say(note)
+        if len(picks):
+            say(f"the picks are in {output}")
     raise Exit(0 if len(picks) else 1)

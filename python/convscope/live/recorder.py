@@ -14,7 +14,7 @@ from convscope.errors import InputError
 from convscope.live.checks import Checks
 from convscope.live.model_names import ModelNames
 from convscope.live.times import Times
-from convscope.native import extension
+from convscope.native import driver, extension
 from convscope.values import defaults, files, schema
 from convscope.values.environment import Environment
 from convscope.values.recording import Convolution, Recording
@@ -165,8 +165,10 @@ class Recorder:
             notes.append(
                 f"{untimed} of the rows launched no kernel in the traced steps, and have no time."
             )
+        gpu = " + ".join(gpus) or None
+        hardware = driver.hardware_of(gpu) if gpu else None
         return Recording(
-            environment=dataclasses.replace(self._environment, gpu=" + ".join(gpus) or None),
+            environment=dataclasses.replace(self._environment, gpu=gpu, hardware=hardware),
             basis=Basis.OBSERVED,
             steps=snapshot.steps,
             notes=notes,

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import sys
 from dataclasses import dataclass
 
@@ -42,6 +43,11 @@ class Flags:
         versions.set_matmul_precision(self.matmul_precision)
         backends.cuda.matmul.allow_fp16_reduced_precision_reduction = self.fp16_reduction
         backends.cuda.matmul.allow_bf16_reduced_precision_reduction = self.bf16_reduction
+
+
+def tf32_is_overridden() -> bool:
+    """As in csrc/core/problem.h."""
+    return os.environ.get("NVIDIA_TF32_OVERRIDE") == "0"
 
 
 def impose_precision(*, deterministic: bool, allow_tf32: bool) -> None:

@@ -18,6 +18,7 @@ from convscope.report.roofline import FLOOR_KEY, Roofline, floor_of, roofline_of
 from convscope.report.saved import Saved
 from convscope.values.commands import reproducing_command
 from convscope.values.comparison import CHOOSERS, Choice, Compared, Comparison
+from convscope.values.environment import Environment
 from convscope.values.kernels import short_name, time_by_kind
 from convscope.values.problem import describe_setting, describe_shape, flops
 from convscope.values.recording import (
@@ -135,8 +136,10 @@ def _row_cells(row: Convolution | Unshaped) -> dict[str, Cell]:
     }
 
 
-def _time_cells(row: Convolution | Unshaped, total_us: float, gpu: str | None) -> dict[str, Cell]:
-    least = floor_of(row, gpu)
+def _time_cells(
+    row: Convolution | Unshaped, total_us: float, environment: Environment
+) -> dict[str, Cell]:
+    least = floor_of(row, environment)
     ratio = row.device_us / least.time_us if least and least.time_us and row.device_us else None
     return {
         "us": [show_us(row.device_us), row.device_us],
@@ -166,7 +169,7 @@ def _layer_bars(recording: Recording) -> list[list[Any]]:
 
 
 def _recording_page(recording: Recording) -> Page:
-    rows, gpu = recording.all_rows(), recording.environment.gpu
+    rows, environment = recording.all_rows(), recording.environment
     cells = list(map(_row_cells, rows))
     if any(row.check for row in recording):
         cells = [c | {"check": check_label(row)} for c, row in zip(cells, rows, strict=True)]
@@ -179,10 +182,12 @@ def _recording_page(recording: Recording) -> Page:
         list(map(_row_detail, rows)),
     )
     if total_us := sum(row.total_us or 0 for row in rows):
-        cells = [c | _time_cells(row, total_us, gpu) for c, row in zip(cells, rows, strict=True)]
+        cells = [
+            c | _time_cells(row, total_us, environment) for c, row in zip(cells, rows, strict=True)
+        ]
         page.notes[1:1] = [TIME_KEY, FLOOR_KEY]
         page.shares_title = "Where the convolutions' time goes (measured)"
-        page.shares, page.roofline = _layer_bars(recording), roofline_of(rows, gpu)
+        page.shares, page.roofline = _layer_bars(recording), roofline_of(rows, environment)
     else:
         work: Counter[str] = Counter()
         for row in recording:

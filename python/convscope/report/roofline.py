@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import TypedDict
 
+from convscope.values.environment import Environment
 from convscope.values.floor import Ceilings, Floor, ceilings_of, floor
 from convscope.values.problem import bytes_touched, flops
 from convscope.values.recording import Convolution, Unshaped
@@ -37,14 +38,16 @@ class Roofline(TypedDict):
     caption: str
 
 
-def floor_of(row: Convolution | Unshaped, gpu: str | None) -> Floor | None:
+def floor_of(row: Convolution | Unshaped, environment: Environment) -> Floor | None:
     if isinstance(row, Unshaped) or not row.device_us:
         return None
-    ceilings = ceilings_of(gpu, row.problem)
+    ceilings = ceilings_of(environment, row.problem)
     return floor(row.problem, ceilings) if ceilings else None
 
 
-def roofline_of(rows: Sequence[Convolution | Unshaped], gpu: str | None) -> Roofline | None:
+def roofline_of(
+    rows: Sequence[Convolution | Unshaped], environment: Environment
+) -> Roofline | None:
     total_us = sum(row.total_us or 0 for row in rows)
     dots: list[Dot] = []
     dtypes: dict[Ceilings, set[str]] = {}
@@ -62,7 +65,7 @@ def roofline_of(rows: Sequence[Convolution | Unshaped], gpu: str | None) -> Roof
                 share=(row.total_us or 0) / total_us,
             )
         )
-        if ceilings := ceilings_of(gpu, row.problem):
+        if ceilings := ceilings_of(environment, row.problem):
             dtypes.setdefault(ceilings, set()).add(row.problem.dtype)
     roofs = [
         Roof(label=f"{', '.join(sorted(names))}: {top}", tflops=top.tflops, tbps=top.gbps / 1e3)

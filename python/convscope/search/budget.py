@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from convscope.values.environment import Environment
 from convscope.values.floor import ceilings_of, floor
 from convscope.values.problem import Problem
 
@@ -15,9 +16,9 @@ EVEN_PART = 0.5
 SHORTEST_SHARE_SECONDS = 2.0
 
 
-def stake_us(problem: Problem, time_us: float, gpu: str | None) -> float:
+def stake_us(problem: Problem, time_us: float, environment: Environment) -> float:
     """The most that one call can gain. Where the GPU's limits are not known, that is all of it."""
-    ceilings = ceilings_of(gpu, problem)
+    ceilings = ceilings_of(environment, problem)
     floor_us = floor(problem, ceilings).time_us if ceilings else 0
     return max(time_us - floor_us, LEAST_STAKE * time_us)
 

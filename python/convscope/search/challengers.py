@@ -15,6 +15,7 @@ from convscope.search.listing import CUDNN, ROUTE_ENGINES
 from convscope.search.order import is_promising
 from convscope.search.search import Search, time_of
 from convscope.values.candidates import Candidate, Candidates
+from convscope.values.environment import Environment
 from convscope.values.floor import ceilings_of, floor
 from convscope.values.ids import DIRECT_ANY_SIZE, NATIVE, AlgorithmId
 from convscope.values.problem import ELEMENT_BYTES, Problem, flops, is_depthwise
@@ -44,9 +45,9 @@ def needless_routes(problem: Problem, options: Options) -> tuple[str, ...]:
     return ("bias",) if splits else ("bias", "split")
 
 
-def _unfolding_us(problem: Problem, gpu: str | None) -> float:
+def _unfolding_us(problem: Problem, environment: Environment) -> float:
     """PyTorch's own dense kernels write one side out once for each tap, and then multiply."""
-    ceilings = ceilings_of(gpu, problem)
+    ceilings = ceilings_of(environment, problem)
     if not ceilings or math.prod(problem.weight[2:]) == 1:
         return 0
     elements = flops(problem) / 2 / (problem.weight[0] // problem.groups)
@@ -68,15 +69,15 @@ class Challengers:
 
     def _least_us(self, candidate: Candidate) -> float:
         """What it must take, by its kind alone."""
-        problem, gpu = self.listed.problem, self.listed.environment.gpu
+        problem, environment = self.listed.problem, self.listed.environment
         if candidate.id == NATIVE and self.listed.backend == CUDNN and not is_depthwise(problem):
             loops_us = LEAST_NATIVE_LOOP_US * problem.input[0] * problem.groups
-            return max(loops_us, _unfolding_us(problem, gpu))
+            return max(loops_us, _unfolding_us(problem, environment))
         shortcuts = {Note.TENSOR_CORE, Note.FFT, Note.WINOGRAD}
         does_less = candidate.id.route == "crop" or shortcuts & set(candidate.notes)
         if does_less or not candidate.id.innermost.is_cudnn:
             return 0
-        plain = ceilings_of(gpu, problem.replace(dtype="float32", allow_tf32=False))
+        plain = ceilings_of(environment, problem.replace(dtype="float32", allow_tf32=False))
         return flops(problem) / (MOST_HALF_SPEED_UP * plain.tflops * 1e6) if plain else 0
 
     def _cannot_win(self, candidate: Candidate) -> bool:
@@ -166,7 +167,7 @@ class Challengers:
 
     def _is_near_floor(self, baseline: Candidate) -> bool:
         problem = self.listed.problem
-        ceilings = ceilings_of(self.listed.environment.gpu, problem)
+        ceilings = ceilings_of(self.listed.environment, problem)
         ratio = time_of(baseline) / floor(problem, ceilings).time_us if ceilings else math.inf
         return NEAR_FLOOR[0] <= ratio <= NEAR_FLOOR[1] and self.is_sound(baseline)
 

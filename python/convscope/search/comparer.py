@@ -75,6 +75,5 @@ def fill_in_choices(search: Search, result: Compared, *, repeat: int, time_limit
     _ask_legacy_api(search, result)
     _choose_fastest(search, result)
     result.candidates = search.results()
-    result.notes += search.remarks()
     if search.late:
         result.notes.append(f"{len(search.late)} candidates were not run: {OutOfTime()}.")

@@ -74,7 +74,7 @@ class Options:
         may_borrow = not self.cuda_graphs and not self.batch_invariant
         return self.sizes_vary and self.routes and may_borrow and self.max_workspace is None
 
-    def provenance(self, finished: bool = True) -> Provenance:
+    def provenance(self, finished: bool = True, *, busy_gpu: bool = False) -> Provenance:
         return Provenance(
             effort=self.effort.name,
             cudnn_only=not self.routes,
@@ -82,6 +82,7 @@ class Options:
             cuda_graphs=self.cuda_graphs,
             cudnn_off=self.cudnn_off,
             batch_invariant=self.batch_invariant,
+            busy_gpu=busy_gpu,
             max_workspace=self.max_workspace,
             finished=finished,
         )

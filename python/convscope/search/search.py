@@ -6,6 +6,7 @@ import contextlib
 import statistics
 from collections.abc import Iterable, Iterator
 
+from convscope.bench.neighbours import BUSY, BUSY_NOTE
 from convscope.bench.protocol import (
     LONGEST_RUN_US,
     Bench,
@@ -213,8 +214,11 @@ class Search:
         return sorted(self.candidates.values(), key=lambda c: (order.index(c.status), time_of(c)))
 
     def remarks(self) -> list[str]:
-        """On anything that may have left the results incomplete."""
-        return [f"Some results may be missing, since {trouble}." for trouble in self.bench.troubles]
+        """On anything that may have left the results incomplete or unsound."""
+        return [
+            BUSY_NOTE if trouble == BUSY else f"Some results may be missing, since {trouble}."
+            for trouble in self.bench.troubles
+        ]
 
 
 def nearest_the_lead(ranked: list[Candidate]) -> list[Candidate]:

@@ -8,7 +8,9 @@ import math
 import time
 from collections.abc import Iterable
 
+from convscope.bench.neighbours import BUSY
 from convscope.bench.protocol import LONGEST_RUN_US, Bench, Failed, OutOfTime
+from convscope.search.accuracy import most_error, rounding_error
 from convscope.search.challengers import LAYOUT_ROUTE_ENGINES, Challengers, needless_routes
 from convscope.search.efforts import Options
 from convscope.search.listing import CUDNN, list_on
@@ -25,7 +27,7 @@ from convscope.values.ids import (
 from convscope.values.picks import Pick
 from convscope.values.problem_files import Job
 from convscope.values.provenance import KERNELS_VERSION
-from convscope.values.words import Note, Status
+from convscope.values.words import Chosen, Note, Status
 
 # A route is a finalist if it costs under this many times the best engine. That is generous, since a
 # probe's host time is noisy.
@@ -56,7 +58,10 @@ class Tuner:
         listed = list_on(
             bench, legacy=options.effort.legacy, route_engines=engines, without=without
         )
-        running = next((name for name, _ in job.algorithms().most_common(1)), None)
+        # An earlier pick of ours is no measure of what the job can bear.
+        own = [row for row in job.rows if row.chosen not in (Chosen.PICK, Chosen.NEARBY)]
+        ran = Job(job.problem, rows=own).algorithms()
+        running = next((name for name, _ in ran.most_common(1)), None)
         search = Search(bench, options.max_workspace)
         return cls(search, listed, options, running=running)
 
@@ -82,11 +87,24 @@ class Tuner:
         # The best that has passed the check, and the baseline, as they were before time ran out.
         self._held: Candidate | None = None
         self._held_baseline: Candidate | None = None
+        self._inaccurate = 0  # candidates that were dropped for it
         search.know(listed)
 
     def _permitted(self, candidate: Candidate) -> bool:
         spreads = Note.SPREADS in candidate.notes and not self.options.allow_nan_spread
-        return candidate.allowed and not spreads
+        return candidate.allowed and not spreads and not self._brings_in_tf32(candidate)
+
+    def _brings_in_tf32(self, candidate: Candidate) -> bool:
+        """Its check would show that too, but only after its plan had been built and timed."""
+        baseline = self.baseline
+        return (
+            self.listed.problem.dtype == "float32"
+            and self.listed.environment.gpu != "cpu"
+            and Note.TENSOR_CORE in candidate.notes
+            and baseline is not None
+            and Note.TENSOR_CORE not in baseline.notes
+            and not self._may_err_by(rounding_error("tf32"))
+        )
 
     def _probe(self, selector: Selector | AlgorithmId) -> Candidate | None:
         if self.search.engine_has_hung(AlgorithmId(selector)):
@@ -121,11 +139,39 @@ class Tuner:
         current = self.search.probe(self.running) if self.running else self.baseline
         return current is not None and self.search.verify(current) and Note.LOSES in current.notes
 
+    def _error_of(self, pytorchs: Candidate) -> float:
+        self.search.verify(pytorchs)
+        if pytorchs.status == Status.WRONG:
+            return math.inf  # anything right is better
+        if pytorchs.error is not None or pytorchs.id in self.search.late:
+            return pytorchs.error or 0
+        # It cannot run here, so the settings alone say what the job expects.
+        problem = self.listed.problem
+        return rounding_error("tf32") if problem.dtype == "float32" and problem.allow_tf32 else 0
+
+    def _may_err_by(self, error: float) -> bool:
+        """PyTorch's own algorithms can be slow, so each is checked only if it could matter."""
+
+        def within(own: Candidate | None) -> bool:
+            return error <= most_error(self.listed.problem, self._error_of(own) if own else 0)
+
+        if within(None) or within(self.baseline):
+            return True
+        if not self.running:
+            return False
+        running = self.search.probe(self.running)
+        return self.search.verify(running) and within(running)
+
     def _is_sound(self, candidate: Candidate) -> bool:
-        """Loss scaling depends on seeing an Inf, so a job is never moved to where they get lost."""
-        return self.search.verify(candidate) and (
-            Note.LOSES not in candidate.notes or self._job_loses_non_finite()
-        )
+        if not self.search.verify(candidate):
+            return False
+        if not self._may_err_by(candidate.error or 0):
+            reason = f"its error of {candidate.error:.2g} is far above that of PyTorch's pick"
+            self.search.mark(candidate, Failed(Status.SKIPPED, reason))
+            self._inaccurate += 1
+            return False
+        # Loss scaling depends on seeing an Inf, so a job is never moved to where they get lost.
+        return Note.LOSES not in candidate.notes or self._job_loses_non_finite()
 
     def _search_knobs(self) -> None:
         try:
@@ -176,6 +222,12 @@ class Tuner:
         kernels, so it must also cost no more with its host time counted. Only a candidate that is
         about to win has its result checked, and if it fails the next one gets its chance.
         """
+        while True:
+            dropped, winner = self._inaccurate, self._final()
+            if dropped == self._inaccurate:  # or they may have kept the true winner out of it
+                return winner
+
+    def _final(self) -> Candidate | None:
         search, baseline = self.search, self.baseline
         engines = nearest_the_lead(search.ranked(cudnn=True))
         rivals = engines[:1]
@@ -271,14 +323,15 @@ class Tuner:
     def pick_of(self, winner: Candidate) -> Pick:
         baseline = self.baseline
         self.cut_short |= bool(self.search.late)
-        finished = not self.cut_short and not self.search.bench.troubles
+        troubles = self.search.bench.troubles
+        finished = not self.cut_short and not troubles
         return Pick(
             self.listed.problem,
             winner.id,
             time_us=winner.time_us,
             heuristic=baseline.id or None if baseline else None,
             heuristic_us=baseline.time_us if baseline else None,
-            source=str(self.options.provenance(finished)),
+            source=str(self.options.provenance(finished, busy_gpu=BUSY in troubles)),
             kernels=KERNELS_VERSION,
             stand_in=self.stand_in,
         )

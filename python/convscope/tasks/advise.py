@@ -7,7 +7,7 @@ import random
 import time
 
 from convscope.bench import client
-from convscope.bench.turns import turn_on
+from convscope.bench.neighbours import BUSY_NOTE, watched_turn
 from convscope.errors import Error, InputError
 from convscope.progress import progress
 from convscope.tasks import what_if
@@ -43,13 +43,14 @@ def advise(
     jobs = random.Random(0).sample(work.jobs, len(work.jobs))
     measured: list[what_if.Measured] = []
     notes, interrupted = list(work.notes), False
+    troubles: list[str] = []
     with client.borrow(device) as worker:
         picks_hold = same_engines(work.observed_on, worker.environment)
         try:
             for job in progress(jobs, "Measuring"):
                 if measured and time.monotonic() > deadline:
                     break
-                with turn_on(worker.uuid):
+                with watched_turn(worker.uuid, troubles):
                     if result := what_if.measure(worker, job, picks_hold):
                         measured.append(result)
         except KeyboardInterrupt:
@@ -58,6 +59,8 @@ def advise(
             interrupted = True
     if not measured:
         raise Error("None of the recording's problems could be run. `convscope find` shows why.")
+    if troubles:
+        notes.append(BUSY_NOTE)
     if len(measured) < len(jobs):
         notes.append(
             f"{len(measured)} of {len(jobs)} problems were measured, "

@@ -132,6 +132,7 @@ def compare(
                     search = Search(bench, options.max_workspace, options.cold)
                     seconds = min(time_limit, max(deadline - time.monotonic(), 1))
                     fill_in_choices(search, result, repeat=repeat, time_limit=seconds)
+                result.notes += search.remarks()
                 so_far.done[place] = result
                 so_far.save(if_due=True)
                 if follow and len(work.jobs) > 1:

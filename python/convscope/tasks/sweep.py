@@ -9,6 +9,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from convscope.bench import client
+from convscope.bench.neighbours import BUSY, BUSY_NOTE
 from convscope.bench.remote import timing_bench
 from convscope.errors import InputError
 from convscope.progress import progress
@@ -151,6 +152,8 @@ def sweep(
                 if point.problem:
                     with timing_bench(worker, Job(point.problem)) as bench:
                         _measure(point, Search(bench), result.benchmark)
+                    if BUSY in bench.troubles and BUSY_NOTE not in (point.detail or ""):
+                        point.detail = " ".join(filter(None, [point.detail, BUSY_NOTE]))
                 result.points.append(point)
         except KeyboardInterrupt:
             raise Interrupted(result) from None

@@ -12,7 +12,9 @@ from typing import TYPE_CHECKING, cast
 from convscope.bench import client
 from convscope.errors import Error, InputError
 from convscope.live import ranks
+from convscope.native.flags import tf32_is_overridden
 from convscope.search.efforts import EFFORTS, Options
+from convscope.tasks.tune_account import SHORTFALLS, Fate, account_of
 from convscope.tasks.tune_share import Share, Task
 from convscope.values import defaults, files
 from convscope.values.environment import Environment, same_engines
@@ -54,7 +56,14 @@ class _Report:
     known: list[Section] = field(default_factory=list)
     new: list[Section] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
+    fates: dict[str, Fate] = field(default_factory=dict)  # by _account_key
     error: str | None = None
+
+
+def _account_key(share: Share, problem: Problem) -> str:
+    """The same on all ranks that share the problem's pick."""
+    environment = share.worker.environment
+    return f"{environment.gpu} {environment.cudnn} {problem.replace(name='').to_dict()}"
 
 
 def _my_tasks(wants: list[_Wants], rank: int, share: Share) -> list[Task]:
@@ -83,6 +92,20 @@ def _unfinished_jobs(work: Workload, share: Share) -> list[Job]:
     ]
 
 
+def _without_tf32(work: Workload) -> Workload:
+    """Under NVIDIA_TF32_OVERRIDE=0, that is what is timed here and what a job's calls match."""
+    jobs = [
+        Job(job.problem.replace(allow_tf32=False), job.calls, job.rows)
+        if job.problem.dtype == "float32"
+        else job
+        for job in work.jobs
+    ]
+    if jobs == work.jobs:
+        return work
+    note = "NVIDIA_TF32_OVERRIDE is 0, so the float32 picks are for jobs with TF32 off."
+    return dataclasses.replace(work, jobs=jobs, notes=[*work.notes, note])
+
+
 def _work_and_device(
     source: Source | Workload | nn.Module, inputs: object, device: object
 ) -> tuple[Workload, object]:
@@ -98,7 +121,7 @@ def _work_and_device(
     work = workload(source, cpu_rows=on_cpu, may_be_empty=True)
     for job in work.jobs:
         runnable(job.problem)
-    return work, device
+    return _without_tf32(work) if tf32_is_overridden() else work, device
 
 
 def _merged(reports: list[_Report]) -> Picks:
@@ -109,7 +132,7 @@ def _merged(reports: list[_Report]) -> Picks:
     return picks
 
 
-def _tune_together(share: Share, work: Workload, group: ranks.Ranks) -> Picks:
+def _tune_together(share: Share, work: Workload, group: ranks.Ranks) -> tuple[Picks, list[Fate]]:
     wants = group.exchange(_Wants(share.worker.environment, _unfinished_jobs(work, share)), _Wants)
     if failure := next((theirs.error for theirs in wants if theirs.error), None):
         raise Error(failure)
@@ -121,13 +144,17 @@ def _tune_together(share: Share, work: Workload, group: ranks.Ranks) -> Picks:
     except KeyboardInterrupt:
         raise Interrupted(_merged([dataclasses.replace(report, new=[share.section()])])) from None
     report.new = [share.section()]
+    fates = dict.fromkeys(map(share.key, work.jobs), Fate.EARLIER) | share.fates
+    report.fates = {_account_key(share, problem): fate for problem, fate in fates.items()}
     reports = group.exchange(report, _Report)
     if failure := next((theirs.error for theirs in reports if theirs.error), None):
         raise Error(failure)
     picks = _merged(reports)
     if group.size > 1 and share.output is not None:
         picks.save(share.output)  # ranks on other hosts have files of their own
-    return picks
+    # A rank reports what it left to another as tuned before, and the other knows better.
+    told = [entry for theirs in reports for entry in theirs.fates.items()]
+    return picks, list(dict(sorted(told, key=lambda entry: entry[1] != Fate.EARLIER)).values())
 
 
 def tune(
@@ -149,7 +176,8 @@ def tune(
     """Picks an algorithm for each problem of a recording, a file, a list, or a model with `inputs`.
 
     `output` is a picks file that is merged into as tuning goes, and resumed from. `budget` is in
-    seconds. `effort` is normal, high (every listed candidate) or max (knobs too). `routes=False`
+    seconds, not counting waits for another process's turn on the GPU.
+    `effort` is normal, high (every listed candidate) or max (knobs too). `routes=False`
     keeps to cuDNN; `allow_nan_spread` admits FFT and the other routes that spread a NaN;
     `cuda_graphs` leaves host time out of account. `device` defaults to a model's own.
     `batch_invariant` gives each forward the fastest algorithm under which a sample has the same
@@ -182,11 +210,12 @@ def tune(
         except Exception as error:
             group.exchange(_Wants(error=f"Rank {group.rank} cannot tune: {error}"), _Wants)
             raise
-        picks = _tune_together(Share(worker, options, known, output, deadline), work, group)
-    warn_of_notes(picks.notes)
+        picks, fates = _tune_together(Share(worker, options, known, output, deadline), work, group)
+    picks.account = account_of(fates) if fates else None
+    warn_of_notes([*picks.notes, account_of(fates)] if SHORTFALLS & set(fates) else picks.notes)
     picks.notes = work.notes + picks.notes
     here = section_for(picks, worker.environment.gpu, worker.environment.cudnn)
-    if work.steps and here and not batch_invariant:
+    if work.steps and here and not batch_invariant and Fate.BUSY not in fates:
         saving = predicted_saving(work.jobs, work.steps, here.picks)
         picks.saving = f"{saving} `convscope explain --picks` measures it on the step."
     return picks

@@ -5,9 +5,10 @@ from __future__ import annotations
 import contextlib
 import time
 from collections.abc import Iterator
+from dataclasses import dataclass
 
 from convscope.bench.client import Worker
-from convscope.bench.protocol import Failed
+from convscope.bench.protocol import Failed, OutOfTime
 from convscope.bench.remote import RemoteBench
 from convscope.bench.turns import turn_on
 from convscope.search.efforts import Options
@@ -24,23 +25,48 @@ SEARCH_FRACTION = 0.7
 PATIENCE_FRACTION, SHORTEST_PATIENCE_SECONDS = 0.2, 3.0
 
 
-class Attempt:
-    """`deadline` is the whole tune's, on time.monotonic."""
+@dataclass
+class Budget:
+    """A whole tune's. `deadline` is on time.monotonic."""
 
-    def __init__(self, worker: Worker, job: Job, options: Options, deadline: float) -> None:
+    worker: Worker
+    deadline: float
+
+    def left(self) -> float:
+        return self.deadline - time.monotonic()
+
+    @contextlib.contextmanager
+    def turn(self) -> Iterator[None]:
+        """The wait is another process's time, and moves the deadline."""
+        asked_at, was_ready = time.monotonic(), self.worker.is_ready()
+        with turn_on(self.worker.uuid):
+            if was_ready:  # and may have left, idle, during the wait
+                self.worker.ensure_running()
+            self.deadline += time.monotonic() - asked_at
+            yield
+
+
+class Attempt:
+    def __init__(self, job: Job, options: Options, budget: Budget) -> None:
         self.job = job
         self.tuner: Tuner | None = None
         self.pick: Pick | None = None
-        self._worker, self.options, self._deadline = worker, options, deadline
-        self._bench = RemoteBench(worker, job, deadline=deadline)
-        self._failure: str | None = None
+        self.options, self._budget = options, budget
+        self._bench = RemoteBench(budget.worker, job, deadline=budget.deadline)
+        self._failure: Exception | None = None
+
+    def renew_deadline(self) -> None:
+        self._bench.deadline = self._budget.deadline
 
     @contextlib.contextmanager
     def _turn(self, seconds: float) -> Iterator[Tuner]:
         patience = max(PATIENCE_FRACTION * seconds, SHORTEST_PATIENCE_SECONDS)
         self._bench.patience = min(patience, defaults.HANG_SECONDS)
         kind = InvariantTuner if self.options.batch_invariant else Tuner
-        with turn_on(self._worker.uuid, self._deadline):
+        if self._budget.left() <= 0:
+            raise OutOfTime
+        with self._budget.turn():
+            self.renew_deadline()
             stop_at = time.monotonic() + SEARCH_FRACTION * seconds
             self.tuner = self.tuner or kind.on(self._bench, self.job, self.options)
             self.tuner.stop_at = stop_at
@@ -64,17 +90,21 @@ class Attempt:
             with self._turn(seconds) as tuner:
                 self.pick = tuner.run()
         except (NoPick, Failed) as reason:
-            self._failure = str(reason)
+            self._failure = reason.with_traceback(None)
 
     def wants_more_time(self) -> bool:
         """It ran into the end of its share, and not into the deadline."""
         return self.tuner is not None and self.tuner.cut_short and not self.tuner.search.late
 
+    def ran_out_of_time(self) -> bool:
+        cut = self.tuner is not None and (self.tuner.cut_short or bool(self.tuner.search.late))
+        return cut or isinstance(self._failure, OutOfTime)
+
     def notes(self) -> list[str]:
         layers = ", ".join(self.job.layers())
         site = f"{layers or self.job.problem.name} {self.job.problem}".strip()
         if self.pick is None or self.tuner is None:
-            return [f"No pick for {site}: {self._failure}."]
+            return [] if self.ran_out_of_time() else [f"No pick for {site}: {self._failure}."]
         notes = [
             f"{candidate.id} crashed on {site}: {candidate.detail}."
             for candidate in self.tuner.search.results()

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
 import itertools
 import math
@@ -10,15 +9,15 @@ import time
 from dataclasses import dataclass, field
 
 from convscope.bench.client import Worker
-from convscope.bench.protocol import OutOfTime
+from convscope.bench.neighbours import watch_on
 from convscope.bench.remote import flags_for
-from convscope.bench.turns import turn_on
 from convscope.progress import progress
 from convscope.search.budget import SHORTEST_SHARE_SECONDS, WEIGHING_PART, share_seconds, stake_us
 from convscope.search.efforts import NORMAL, Options
 from convscope.search.family import shared_picks, standing_for
 from convscope.search.invariant import largest_batch
-from convscope.tasks.tune_attempt import Attempt
+from convscope.tasks.tune_account import Fate
+from convscope.tasks.tune_attempt import Attempt, Budget
 from convscope.values import files
 from convscope.values.families import FEW_SIZES, by_family, spanning
 from convscope.values.lending import scaled_us
@@ -45,7 +44,6 @@ class Task:
     jobs: list[Job]
     attempts: list[Attempt]
     stake_us: float  # the most that it can save of all their calls; a guess until it is weighed
-    unfinished: int = 0  # of its picks
 
 
 def _by_stake(tasks: list[Task]) -> list[Task]:
@@ -54,7 +52,7 @@ def _by_stake(tasks: list[Task]) -> list[Task]:
 
 @dataclass
 class Share:
-    """`known` are the picks from before. `deadline` is on time.monotonic."""
+    """`known` are the picks from before. `deadline` is on time.monotonic, before any waits."""
 
     worker: Worker
     options: Options
@@ -63,6 +61,7 @@ class Share:
     deadline: float = math.inf
     picks: list[Pick] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
+    fates: dict[Problem, Fate] = field(default_factory=dict)  # by `key`
 
     def __post_init__(self) -> None:
         environment = self.worker.environment
@@ -74,6 +73,11 @@ class Share:
                 if other not in self._earlier or not is_finished(self._earlier[other]):
                     self._earlier[other] = pick
         self._saved, self._saved_at = 0, time.monotonic()
+        self._budget, self._watch = Budget(self.worker, self.deadline), watch_on(self.worker.uuid)
+        # Picks count once the GPU has been seen quiet, both before and after their search.
+        self._unvouched: dict[Problem, tuple[Job, Pick]] = {}
+        self._was_busy = False
+        self._spoilt: set[Problem] = set()
 
     def _options_for(self, job: Job, sizes_vary: bool = False) -> Options:
         return dataclasses.replace(
@@ -124,10 +128,7 @@ class Share:
         return Section(environment.gpu or "", environment.cudnn or 0, self.picks[start:])
 
     def _task(self, jobs: list[Job], timed: list[Job], sizes_vary: bool) -> Task:
-        attempts = [
-            Attempt(self.worker, job, self._options_for(job, sizes_vary), self.deadline)
-            for job in timed
-        ]
+        attempts = [Attempt(job, self._options_for(job, sizes_vary), self._budget) for job in timed]
         return Task(jobs, attempts, sum(job.weight_us() for job in jobs))
 
     def tasks(self, jobs: list[Job]) -> list[Task]:
@@ -145,7 +146,7 @@ class Share:
         return _by_stake(tasks)
 
     def _left(self) -> float:
-        return self.deadline - time.monotonic()
+        return self._budget.left()
 
     def _weigh(self, tasks: list[Task]) -> None:
         """Arithmetic is a poor guide: a depthwise layer can take twenty times its floor."""
@@ -156,7 +157,7 @@ class Share:
             attempt = task.attempts[len(task.attempts) // 2]
             if time_us := attempt.weigh(max(self._left() / len(tasks), SHORTEST_SHARE_SECONDS)):
                 timed = attempt.job.problem
-                each = stake_us(timed, time_us, self.worker.environment.gpu)
+                each = stake_us(timed, time_us, self.worker.environment)
                 task.stake_us = sum(j.calls * scaled_us(each, timed, j.problem) for j in task.jobs)
 
     def _carry_out(self, task: Task, seconds: float) -> None:
@@ -164,17 +165,52 @@ class Share:
         for attempt in task.attempts:
             attempt.go_on(seconds)
             if attempt.pick and len(task.jobs) > 1:
-                self._keep(attempt.job, attempt.pick)  # in case of Ctrl-C, until the family's own
+                self._offer(attempt.job, attempt.pick)  # in case of Ctrl-C, until the family's own
         tuned = [attempt for attempt in task.attempts if attempt.pick]
         picks = [attempt.pick for attempt in tuned if attempt.pick]
         if len(task.jobs) > 1:
-            with contextlib.suppress(OutOfTime), turn_on(self.worker.uuid, self.deadline):
-                picks = shared_picks([each.tuner for each in tuned if each.tuner]) or picks
+            if self._left() > 0:
+                with self._budget.turn():
+                    for attempt in tuned:
+                        attempt.renew_deadline()
+                    picks = shared_picks([each.tuner for each in tuned if each.tuner]) or picks
             sizes = [job.problem.input for job in task.jobs]
             picks = standing_for(picks, sizes, at_any_distance=len(picks) == len(task.attempts))
-        task.unfinished = sum(
-            not self._keep(attempt.job, pick) for attempt, pick in zip(tuned, picks, strict=True)
-        )
+        for attempt, pick in zip(tuned, picks, strict=True):
+            self._offer(attempt.job, pick)
+        late = any(attempt.ran_out_of_time() for attempt in task.attempts if not attempt.pick)
+        for job in task.jobs:  # until a pick is kept for it
+            self.fates[self.key(job)] = Fate.UNTUNED if late else Fate.FAILED
+
+    def _as_unfinished(self, job: Job, pick: Pick, *, busy_gpu: bool = False) -> Pick:
+        provenance = self._options_for(job).provenance(finished=False, busy_gpu=busy_gpu)
+        return dataclasses.replace(pick, source=str(provenance))
+
+    def _offer(self, job: Job, pick: Pick) -> None:
+        self._unvouched[self.key(job)] = job, pick
+        if self._watch.is_on():
+            self._keep(job, self._as_unfinished(job, pick))  # in case we are killed first
+
+    def _vouch(self) -> None:
+        is_busy = False
+        if self._watch.is_on():
+            with self._budget.turn():
+                is_busy = self._watch.is_busy(afresh=True)
+        if is_busy or self._was_busy:
+            self._spoilt.update(self._unvouched)
+        self._was_busy = is_busy
+        for key, (job, pick) in self._unvouched.items():
+            if key in self._spoilt:
+                self._keep(job, self._as_unfinished(job, pick, busy_gpu=True))
+                fate = Fate.BUSY
+            else:
+                fate = Fate.TUNED if self._keep(job, pick) else Fate.CUT_SHORT
+            lent = Fate.NEARBY if fate == Fate.TUNED else fate
+            self.fates |= {
+                self.key(Job(other, rows=job.rows)): lent for other in pick.other_problems()
+            }
+            self.fates[key] = fate
+        self._unvouched.clear()
 
     def _save(self) -> None:
         if self.output is not None and self.picks[self._saved :]:
@@ -227,12 +263,18 @@ class Share:
             else:
                 self._close(task)
             if time.monotonic() - self._saved_at > SAVE_EVERY_SECONDS:
+                if self._watch.is_due():
+                    self._vouch()
                 self._save()
         return wanting, []
 
     def tune(self, tasks: list[Task]) -> None:
         """Under a budget, what the quick searches leave goes back to those that were cut short."""
+        if not tasks:
+            return
+        self.fates |= {self.key(job): Fate.UNTUNED for task in tasks for job in task.jobs}
         try:
+            self._vouch()
             if self.options.routes:
                 self.worker.prepare(
                     (a.job.problem, a.options.seeks_stand_in)
@@ -246,14 +288,11 @@ class Share:
                 again, passed_over = self._round(wanting)
                 wanting = again + passed_over
         finally:
-            self._save()
+            self._save()  # first, since the look may have to wait for its turn
+            if self._unvouched:
+                self._vouch()
+                self._save()
         for task in wanting:
             self._close(task)
         if untuned:
-            missed, given = (sum(len(task.jobs) for task in some) for some in (untuned, tasks))
-            self.notes.append(
-                f"The budget ran out with {missed} of {given} problems untuned, starting with "
-                f"{untuned[0].jobs[0].problem}. Tune into the same file to go on."
-            )
-        if unfinished := sum(task.unfinished for task in tasks):
-            self.notes.append(f"{unfinished} searches were cut short, and are marked unfinished.")
+            self.notes.append(f"The budget ran out before {untuned[0].jobs[0].problem}.")

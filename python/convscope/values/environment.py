@@ -6,12 +6,28 @@ from dataclasses import dataclass
 
 
 @dataclass(frozen=True)
+class Hardware:
+    """What a GPU's ceilings are derived from. For a MIG slice, its share.
+
+    architecture: 90 for sm_90.
+    multiprocessors, mhz: how many it has, and their top clock.
+    gbps: its memory's bandwidth in GB/s, from the clock and the width of the bus.
+    """
+
+    architecture: int
+    multiprocessors: int
+    mhz: int
+    gbps: int
+
+
+@dataclass(frozen=True)
 class Environment:
     """Where a result came from. A field is None where it is not known.
 
     gpu: the model's name; "cpu" for work timed on the CPU; None if no GPU took part.
     cudnn: its version as cuDNN numbers it, 91900 for 9.19.0.
     torch, cuda, convscope: versions, as text.
+    hardware: the GPU's, where it was at hand.
     """
 
     gpu: str | None = None
@@ -19,6 +35,7 @@ class Environment:
     torch: str | None = None
     cuda: str | None = None
     convscope: str | None = None
+    hardware: Hardware | None = None
 
     def __str__(self) -> str:
         parts = ["the CPU" if self.gpu in (None, "cpu") else str(self.gpu)]

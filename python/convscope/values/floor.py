@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import re
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from convscope.values.environment import Environment, Hardware
 from convscope.values.problem import Problem, bytes_touched, flops
 from convscope.values.words import Bound, CeilingSource
 
@@ -13,7 +15,7 @@ from convscope.values.words import Bound, CeilingSource
 class Ceilings:
     """A GPU's limits for one type of number.
 
-    tflops, compute_source: arithmetic in TFLOP/s, and whether that is measured or a datasheet's.
+    tflops, compute_source: arithmetic in TFLOP/s, and whether that is measured or derived.
     gbps, memory_source: memory traffic in GB/s, likewise.
     """
 
@@ -35,7 +37,7 @@ class Floor:
 
     time_us: of one call.
     bound: compute or memory, whichever takes longer.
-    source: whether that ceiling is measured or a datasheet's.
+    source: whether that ceiling is measured or derived.
     """
 
     time_us: float
@@ -43,62 +45,94 @@ class Floor:
     source: CeilingSource
 
 
-class _Datasheet(NamedTuple):
-    """TFLOP/s without sparsity and with float32 sums; None where there is no such unit."""
+class _Rates(NamedTuple):
+    """One multiprocessor's operations in a clock, without sparsity and with float32 sums."""
 
-    float16: float
-    bfloat16: float | None
-    tf32: float | None
-    float32: float
-    float64: float | None
-    gbps: float
+    float32: int  # on plain cores
+    float64: int
+    float16: int
+    tf32: int  # without such tensor cores, which came with bfloat16's: zero
 
 
-# By the name that CUDA gives, since models of one family differ by up to half.
-_DATASHEETS = {
-    "NVIDIA B200": _Datasheet(2250, 2250, 1100, 75, 37, 7700),
-    "NVIDIA H200": _Datasheet(989, 989, 495, 67, 67, 4800),
-    "NVIDIA H200 NVL": _Datasheet(835, 835, 418, 60, 60, 4800),
-    "NVIDIA H100 80GB HBM3": _Datasheet(989, 989, 495, 67, 67, 3350),
-    "NVIDIA H100 NVL": _Datasheet(835, 835, 418, 60, 60, 3900),
-    "NVIDIA H100 PCIe": _Datasheet(756, 756, 378, 51, 51, 2000),
-    "NVIDIA A100-SXM4-80GB": _Datasheet(312, 312, 156, 19.5, 19.5, 2039),
-    "NVIDIA A100-SXM4-40GB": _Datasheet(312, 312, 156, 19.5, 19.5, 1555),
-    "NVIDIA A100 80GB PCIe": _Datasheet(312, 312, 156, 19.5, 19.5, 1935),
-    "NVIDIA A100-PCIE-40GB": _Datasheet(312, 312, 156, 19.5, 19.5, 1555),
-    "NVIDIA L40S": _Datasheet(362, 362, 183, 91.6, None, 864),
-    "NVIDIA L4": _Datasheet(121, 121, 60, 30.3, None, 300),
-    "NVIDIA A40": _Datasheet(150, 150, 75, 37.4, None, 696),
-    "NVIDIA A10": _Datasheet(125, 125, 62.5, 31.2, None, 600),
-    "NVIDIA GeForce RTX 5090": _Datasheet(210, 210, 105, 105, None, 1792),
-    "NVIDIA GeForce RTX 4090": _Datasheet(165, 165, 82.6, 82.6, None, 1008),
-    "NVIDIA GeForce RTX 3090": _Datasheet(71, 71, 35.6, 35.6, None, 936),
-    "Tesla V100-SXM2-16GB": _Datasheet(125, None, None, 15.7, 7.8, 900),
-    "Tesla V100-SXM2-32GB": _Datasheet(125, None, None, 15.7, 7.8, 900),
-    "Tesla T4": _Datasheet(65, None, None, 8.1, None, 320),
+# An architecture that is not here has the rates of the one before it, in its own generation.
+_RATES = {
+    50: _Rates(256, 8, 256, 0),
+    60: _Rates(128, 64, 256, 0),
+    61: _Rates(256, 8, 256, 0),
+    70: _Rates(128, 64, 1024, 0),
+    75: _Rates(128, 4, 1024, 0),
+    80: _Rates(128, 128, 2048, 1024),
+    86: _Rates(256, 4, 1024, 512),
+    90: _Rates(256, 256, 4096, 2048),
+    100: _Rates(256, 128, 8192, 4096),
+    103: _Rates(256, 4, 8192, 4096),
+    120: _Rates(256, 4, 1024, 512),
+}
+# A ceiling that is too high only makes a floor less tight. So a new generation gets the best rates,
+# and a model that is slower than its architecture, and not named here, still gets a true floor.
+_BEST_RATES = _Rates(*map(max, *_RATES.values()))
+_TENSOR_CORE_SHARES = {
+    re.compile(r"\b(GTX 16\d\d|MX[45]50|T\d{3,4})\b"): 1 / 4,  # which have none
+    re.compile(r"\bH20\b"): 1 / 4,
+    re.compile(r"\b(GeForce|A10G|L40|L20)\b"): 1 / 2,
 }
 # A large matrix product in half precision, and a large copy.
 _MEASURED = {"NVIDIA H200": Ceilings(790, 4200)}
+# From datasheets, for files that have only a GPU's name: traces, and earlier releases' recordings.
+_BY_NAME = {
+    "NVIDIA B200": Hardware(100, 148, 1965, 7700),
+    "NVIDIA GH200 480GB": Hardware(90, 132, 1980, 4023),
+    "NVIDIA H200": Hardware(90, 132, 1980, 4800),
+    "NVIDIA H200 NVL": Hardware(90, 132, 1785, 4800),
+    "NVIDIA H100 80GB HBM3": Hardware(90, 132, 1980, 3350),
+    "NVIDIA H100 NVL": Hardware(90, 132, 1785, 3900),
+    "NVIDIA H100 PCIe": Hardware(90, 114, 1755, 2000),
+    "NVIDIA A100-SXM4-80GB": Hardware(80, 108, 1410, 2039),
+    "NVIDIA A100-SXM4-40GB": Hardware(80, 108, 1410, 1555),
+    "NVIDIA A100 80GB PCIe": Hardware(80, 108, 1410, 1935),
+    "NVIDIA A100-PCIE-40GB": Hardware(80, 108, 1410, 1555),
+    "NVIDIA L40S": Hardware(89, 142, 2520, 864),
+    "NVIDIA L4": Hardware(89, 58, 2040, 300),
+    "NVIDIA RTX A6000": Hardware(86, 84, 1800, 768),
+    "NVIDIA A40": Hardware(86, 84, 1740, 696),
+    "NVIDIA A10": Hardware(86, 72, 1695, 600),
+    "NVIDIA A10G": Hardware(86, 80, 1710, 600),
+    "NVIDIA GeForce RTX 5090": Hardware(120, 170, 2407, 1792),
+    "NVIDIA GeForce RTX 4090": Hardware(89, 128, 2520, 1008),
+    "NVIDIA GeForce RTX 3090": Hardware(86, 82, 1695, 936),
+    "Tesla V100-SXM2-16GB": Hardware(70, 80, 1530, 900),
+    "Tesla V100-SXM2-32GB": Hardware(70, 80, 1530, 900),
+    "Tesla T4": Hardware(75, 40, 1590, 320),
+}
 
 
-def ceilings_of(gpu: str | None, problem: Problem) -> Ceilings | None:
-    """For the problem's type of number. None for a GPU, or a part of one, that is not listed."""
-    if gpu not in _DATASHEETS:
+def _per_clock(gpu: str, architecture: int, problem: Problem) -> float:
+    kin = [known for known in _RATES if architecture // 10 * 10 <= known <= architecture]
+    rates = _RATES[max(kin)] if kin else _BEST_RATES
+    if problem.dtype == "float64":
+        return rates.float64
+    named = (part for model, part in _TENSOR_CORE_SHARES.items() if model.search(gpu))
+    tensor = {
+        "float16": rates.float16,
+        "bfloat16": rates.float16 if rates.tf32 else 0,
+        "float32": rates.tf32 if problem.allow_tf32 else 0,
+    }[problem.dtype]
+    return max(tensor * next(named, 1), rates.float32)
+
+
+def ceilings_of(environment: Environment, problem: Problem) -> Ceilings | None:
+    """For the problem's type of number. None if the GPU's hardware is not known."""
+    gpu = environment.gpu or ""
+    hardware, measured = environment.hardware or _BY_NAME.get(gpu), _MEASURED.get(gpu)
+    if not hardware or min(hardware.multiprocessors, hardware.mhz, hardware.gbps) <= 0:
         return None
-    sheet, measured = _DATASHEETS[gpu], _MEASURED.get(gpu)
     if measured and problem.dtype in ("float16", "bfloat16"):
         return measured
-    tflops = {
-        "float16": sheet.float16,
-        "bfloat16": sheet.bfloat16,
-        "float32": sheet.tf32 if problem.allow_tf32 and sheet.tf32 else sheet.float32,
-        "float64": sheet.float64,
-    }[problem.dtype]
-    if tflops is None:
-        return None
+    clocks = hardware.multiprocessors * hardware.mhz / 1e6
+    tflops = float(f"{clocks * _per_clock(gpu, hardware.architecture, problem):.3g}")
     if measured:
-        return Ceilings(tflops, measured.gbps, CeilingSource.DATASHEET)
-    return Ceilings(tflops, sheet.gbps, CeilingSource.DATASHEET, CeilingSource.DATASHEET)
+        return Ceilings(tflops, measured.gbps, CeilingSource.DERIVED)
+    return Ceilings(tflops, hardware.gbps, CeilingSource.DERIVED, CeilingSource.DERIVED)
 
 
 def floor(problem: Problem, ceilings: Ceilings) -> Floor:

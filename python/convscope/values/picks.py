@@ -91,6 +91,7 @@ class Picks(Result):
     environments: a Section for each GPU model and cuDNN version.
     notes: what tuning or freezing had to report. They are not saved.
     saving: for a recording's tune, a sentence that predicts the gain of a step. Nor is that.
+    account: for a tune, a sentence that counts what became of its problems. Nor that.
     """
 
     environments: list[Section] = field(default_factory=list)
@@ -98,6 +99,7 @@ class Picks(Result):
     def __post_init__(self) -> None:
         self.notes: list[str] = []
         self.saving: str | None = None
+        self.account: str | None = None
 
     @classmethod
     def load(cls, path: files.PathLike) -> Picks:
@@ -179,7 +181,10 @@ class Picks(Result):
 
     def _tables(self) -> list[Table]:
         tables = list(map(_table, self.environments)) or [Table("No picks.", [], [])]
-        tables[-1].notes = [*tables[-1].notes, *filter(None, [self.saving]), *self.notes]
+        tables[-1].notes = [
+            *tables[-1].notes,
+            *filter(None, [self.saving, *self.notes, self.account]),
+        ]
         return tables
 
 

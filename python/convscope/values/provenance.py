@@ -5,15 +5,16 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 FROZEN = "frozen"
-# Raise it when a route's kernels change, since they may now win or lose elsewhere. Older picks
-# still apply, and are tuned again. tests/unit/test_families.py notices a change.
-KERNELS_VERSION = 4
+# Raise it when a route's kernels change, or what may be picked, since others may now win. Older
+# picks still apply, and are tuned again. tests/unit/test_families.py notices a kernel's change.
+KERNELS_VERSION = 5
 _SWITCHES = {
     "cudnn_only": "cudnn-only",
     "allow_nan_spread": "allow-nan-spread",
     "cuda_graphs": "cuda-graphs",
     "cudnn_off": "cudnn-off",
     "batch_invariant": "batch-invariant",
+    "busy_gpu": "busy-gpu",
 }
 _UNFINISHED = "unfinished"
 
@@ -26,6 +27,7 @@ class Provenance:
     cuda_graphs: bool = False
     cudnn_off: bool = False  # the job had switched cuDNN off for this problem
     batch_invariant: bool = False
+    busy_gpu: bool = False  # other work ran beside the tune, so its times are unsound
     max_workspace: int | None = None
     finished: bool = True  # false if time ran out, or there was trouble
     other_words: tuple[str, ...] = ()  # a later release's

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 
 from convscope.values.floor import Floor, ceilings_of, floor
 from convscope.values.kernels import time_by_kind
+from convscope.values.problem import Problem
 from convscope.values.recording import Convolution, Recording, Unshaped
 from convscope.values.words import KernelKind
 
@@ -18,6 +19,7 @@ class Cost:
     time_us: float | None = None
     kinds: dict[KernelKind, float] = field(default_factory=dict)
     floor: Floor | None = None
+    half_floor_us: float = 0  # if it were in float16, which every GPU runs at its best rate
 
 
 def step_costs(recording: Recording) -> list[Cost]:
@@ -29,14 +31,23 @@ def step_costs(recording: Recording) -> list[Cost]:
     total = sum(row.total_us or 0 for row in timed)
     step = recording.step
     scale = step.convolution_us / total if step else 1 / max(recording.steps, 1)
+
+    def floor_of(problem: Problem, calls: float) -> Floor | None:
+        if not (ceilings := ceilings_of(recording.environment, problem)):
+            return None
+        each = floor(problem, ceilings)
+        return replace(each, time_us=calls * each.time_us)
+
     costs = []
     for row in timed:
-        calls, least = row.calls * scale, None
-        if isinstance(row, Convolution) and (
-            ceilings := ceilings_of(recording.environment.gpu, row.problem)
-        ):
-            each = floor(row.problem, ceilings)
-            least = replace(each, time_us=calls * each.time_us)
+        calls, least, half = row.calls * scale, None, None
+        if isinstance(row, Convolution):
+            least, half = (
+                floor_of(row.problem, calls),
+                floor_of(row.problem.replace(dtype="float16"), calls),
+            )
         kinds = {kind: calls * us for kind, us in time_by_kind(row.kernels).items()}
-        costs.append(Cost(row, calls * (row.device_us or 0), kinds, least))
+        costs.append(
+            Cost(row, calls * (row.device_us or 0), kinds, least, half.time_us if half else 0)
+        )
     return costs

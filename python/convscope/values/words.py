@@ -60,7 +60,7 @@ class CeilingSource(Word):
     """Where a figure for a GPU's limit comes from."""
 
     MEASURED = "measured"
-    DATASHEET = "datasheet"
+    DERIVED = "derived"
 
 
 class Status(Word):

@@ -13,6 +13,7 @@ import torch
 
 from convscope.bench import wire
 from convscope.bench.client import CPU, Worker
+from convscope.bench.neighbours import BUSY, watch_on
 from convscope.bench.protocol import Failed, OutOfTime
 from convscope.bench.remote import RemoteBench
 from convscope.bench.turns import turn_on
@@ -33,6 +34,8 @@ WORKER_BYTES, SPARE_BYTES = 2**30, 2**31
 QUIET_SECONDS, LONGEST_SETTLING_SECONDS = 0.02, 1.0
 BUSY_RETRY_SECONDS = 2.0
 MOST_LOST_WORKERS = 6
+# Looking for other work on the GPU can take a whole pause, so one in this many does.
+PAUSES_FOR_EACH_LOOK = 10
 
 
 class GivingUp(Exception):
@@ -52,6 +55,8 @@ class Gate:
         self._turn: contextlib.ExitStack | None = None  # while the job is held
         self._calls = 0
         self._lost_workers = 0
+        self._opened = 0
+        self.gpu_is_busy = False
 
     def _hold_job(self) -> None:
         waits = 0
@@ -97,6 +102,9 @@ class Gate:
             pauses.start_clock()
             if is_due and worker.is_ready():
                 turn.enter_context(turn_on(worker.uuid, deadline=0))
+                if self._opened % PAUSES_FOR_EACH_LOOK == 0:
+                    self.gpu_is_busy = watch_on(worker.uuid).is_busy()
+                self._opened += 1
                 self._turn = turn.pop_all()
                 return
         if worker.is_ready():  # another process is timing on this device
@@ -141,6 +149,8 @@ class PausedBench(RemoteBench):
 
     def ask_once(self, request: wire.Ask, patience: float) -> bytes:
         self._gate.open()
+        if self._gate.gpu_is_busy:
+            self._note(BUSY)
         try:
             return super().ask_once(request, patience)
         except Failed as failure:

@@ -10,6 +10,7 @@ import torch
 
 from convscope.live.auto.pauses import Pauses
 from convscope.live.recorder import Recorder
+from convscope.values.problem import is_depthwise
 from convscope.values.problem_files import Job, workload
 from convscope.values.recording import Convolution, Recording
 from convscope.values.words import Chosen
@@ -32,8 +33,14 @@ class Survey:
 
 def _is_ours_to_choose(row: Convolution) -> bool:
     """What wins with cuDNN switched off must not reach the other jobs that share the cache."""
+    problem = row.problem
+    heeds_flag = is_depthwise(problem) and (problem.dtype, problem.layout) == (
+        "float16",
+        "contiguous",
+    )
+    is_steered = heeds_flag and row.depthwise_kernel != "auto"
     return row.chosen not in (Chosen.FORCED, Chosen.FALLBACK) and (
-        row.device == "cpu" or (row.cudnn_enabled and row.depthwise_kernel == "auto")
+        row.device == "cpu" or (row.cudnn_enabled and not is_steered)
     )
 
 
