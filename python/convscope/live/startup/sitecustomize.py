@@ -98,9 +98,9 @@ class Watcher:
         self._owner = os.getpid() if child is None or self._given_rank is not None else None
         self._script = os.getpid() if child is None and self._given_rank is None else None
         self._finding: set[str] = set()
-        self._has_torch = False
+        self._has_torch: bool = False
         self._tried_in: int | None = None
-        self._in_group = False
+        self._in_group: bool = False
         self._own_imports: Any = None
         self._jobs: dict[int, Job] = {}  # by process; a fork must not close its parent's blocks
 
