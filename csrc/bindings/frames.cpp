@@ -219,14 +219,17 @@ void watch_python_frames(py::object classify, py::object describe, py::object se
   set_layer_finder(find_running_layer);
 }
 
-void PythonPacer::step_begins(const StepStart& start) {
-  if (!Py_IsInitialized()) return;
-  const PyGILState_STATE gil = PyGILState_Ensure();
-  if (const py::object kept = hook;
-      kept && !watcher->call_uncompiled(kept, py::cast(StepStart(start)))) {
+void call_hook(py::object hook, const py::object& argument) {
+  if (hook && !watcher->call_uncompiled(hook, argument)) {
     // The hook keeps its own errors, so this one came from a signal handler.
     Py_AddPendingCall(raise_again, new py::error_already_set());
   }
+}
+
+void PythonPacer::step_begins(const StepStart& start) {
+  if (!Py_IsInitialized()) return;
+  const PyGILState_STATE gil = PyGILState_Ensure();
+  call_hook(hook, py::cast(StepStart(start)));
   PyGILState_Release(gil);
 }
 

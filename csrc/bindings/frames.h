@@ -14,6 +14,9 @@ namespace convscope {
 void watch_python_frames(pybind11::object classify, pybind11::object describe,
                          pybind11::object set_eval_frame);
 
+// From within an operator, with the GIL held. The hook may be empty, or may empty itself.
+void call_hook(pybind11::object hook, const pybind11::object& argument);
+
 // `hook` is touched only under the GIL. The last reference to a pacer may go on any thread, so
 // closing it must empty the hook.
 struct PythonPacer final : Pacer {

@@ -10,6 +10,7 @@
 #include "bindings/sigterm.h"
 #include "core/graph.h"
 #include "core/policy.h"
+#include "record/operator_watch.h"
 #include "record/tap.h"
 #include "seam/blocks.h"
 #include "seam/seam.h"
@@ -129,6 +130,35 @@ void bind_pacer(py::module_& module) {
            })
       .def("calls", [](const PythonPacer& self) { return self.calls.load(); })
       .def("saw_capture", [](const PythonPacer& self) { return self.saw_capture.load(); });
+}
+
+void bind_operator_watch(py::module_& module) {
+  static py::object& hook = *new py::object();  // touched only under the GIL
+  module
+      .def(
+          "watch_operators",
+          [](py::object function) {
+            hook = std::move(function);
+            watch_operators([] {
+              if (!Py_IsInitialized()) return;
+              const PyGILState_STATE gil = PyGILState_Ensure();
+              call_hook(hook, py::int_(operators_begun()));
+              PyGILState_Release(gil);
+            });
+          },
+          "hook"_a)
+      .def("stop_watching_operators",
+           [] {
+             stop_watching_operators();
+             hook = py::object();
+           })
+      .def("operators_begun", operators_begun)
+      .def("operators_open", operators_open)
+      .def("interrupt_operators", [] {
+        interrupt_operators();
+        // The main thread can also be reached while it runs Python alone.
+        Py_AddPendingCall([](void*) { return answer_interrupt(), 0; }, nullptr);
+      });
 }
 
 void bind_rule(py::module_& module) {
@@ -267,6 +297,7 @@ PYBIND11_MODULE(_C, module) {
   bind_checker(module);
   bind_recorder(module);
   bind_pacer(module);
+  bind_operator_watch(module);
   bind_rule(module);
   bind_bench(module);
   bind_functions(module);

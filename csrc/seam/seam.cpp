@@ -159,9 +159,9 @@ Gradients backward_kernel(const at::Tensor& grad_output, const at::Tensor& input
   const auto blocks = open_blocks();
   const Origin origin = backward_origin(blocks->rules, weight);
   if (!blocks->pacers.empty()) pace(*blocks, origin, {.in_backward = true}, input);
+  const UnobservedCall inside;  // or its plans would count as those of a fused operator
   if (!origin.rules && blocks->recorders.empty()) return stock();
   leave_for_tag(origin);
-  const UnobservedCall inside;
   const Arguments arguments{input,    weight,     stride,         padding,
                             dilation, transposed, output_padding, groups};
   const std::vector<Call>& calls = cached_backward_calls(arguments, grad_output, mask);
