@@ -102,6 +102,16 @@ def test_a_step_is_announced_before_its_first_convolution_and_never_in_a_backwar
     assert calls_before == [0, each, 2 * each]
 
 
+def test_a_backward_that_only_the_step_hook_sees_is_no_fused_operator(device):
+    conv, pacer = nn.Conv2d(5, 7, 3).to(device), extension.module.Pacer(lambda _: None)
+    extension.attach()
+    before = extension.module.convolutions_outside_seam()
+    pacer.open()
+    conv(torch.ones(3, 5, 23, 29, device=device, requires_grad=True)).sum().backward()
+    pacer.close()
+    assert extension.module.convolutions_outside_seam() == before
+
+
 @pytest.mark.parametrize(
     ("laps", "period"), [("a", None), ("aa", 1), ("bbab", None), ("bbabba", 3), ("ababa", 2)]
 )

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import time
 
 import pytest
 import torch
@@ -163,6 +164,29 @@ def test_the_compilers_tuning_is_not_the_job(tmp_path):
         env={"TORCHINDUCTOR_CACHE_DIR": str(tmp_path)},
     )
     assert output.startswith(("0 0 ", "10 10 ")) and "made by the compiler" in output
+
+
+def test_a_job_that_stops_convolving_gives_up_the_profiler():
+    _, step = job(training=False)
+    token = torch.zeros(8, device="cuda")
+    with convscope.record(timed=True) as recording:
+        step()
+        for _ in range(100_000):
+            token.add_(1)
+        assert not torch.autograd._profiler_enabled()
+    assert all(row.device_us for row in recording) and "mid-step" in recording.notes[0]
+
+
+def test_a_trace_whose_thread_is_blocked_leaves_the_next_profiler_whole(monkeypatch):
+    monkeypatch.setattr("convscope.live.trace_window.MOST_QUIET_SECONDS", 0.2)
+    _, step = job(training=False)
+    step()
+    expected = profiled_convolution_us(step)
+    with convscope.record(timed=True) as recording:
+        step()
+        time.sleep(1)
+    assert sum(row.total_us for row in recording) == pytest.approx(expected, rel=0.2)
+    assert profiled_convolution_us(step) == pytest.approx(expected, rel=0.2)
 
 
 DISTRIBUTED = """

@@ -14,6 +14,7 @@ from convscope import Convolution, Environment, Kernel, Problem, Recording, Step
 from convscope.tasks.explainer import explanation_of, folded_name
 from convscope.tasks.suggestions import Commands
 from convscope.values.explanation_text import screen
+from convscope.values.startup import Startup
 from convscope.values.step_test import is_settled, judge
 
 TRACES = Path(__file__).parents[1] / "samples" / "traces"
@@ -119,6 +120,47 @@ def test_tuning_that_recurs_is_told_from_tuning_once():
     assert tuning([1, STEPS]) == (0, "host")
 
 
+@pytest.mark.parametrize("new_share", [0.0, 0.9])
+def test_new_sizes_are_start_up_unless_they_keep_coming(new_share):
+    rows = [row(f"c{n}", first_step=n, planning_seconds=0.5) for n in range(1, STEPS + 1)]
+    timed = recording(rows, wall_us=70_000, busy_us=60_000)
+    timed.step = replace(timed.step, startup=Startup(8, 256_000, 3e6, 65_000, new_share))
+    found = explanation_of(timed, COMMANDS, outcome(1.25, 0.001, random.Random(0)))
+    text = " ".join(screen(found).split())
+    assert "256.00 ms" in text and "70.00 ms without" in text and "of a 70.00 ms step" in text
+    assert ("--nearby" in text) == ("run --auto train.py" in text) == bool(new_share)
+    assert found.planning.each_step_us == (62_000 if new_share else 0)
+
+
+def test_a_compiled_model_is_not_told_to_compile_and_has_no_layers_to_count():
+    bias = (Kernel("add", "bias", 1, 1000.0),)
+    rows = [row(None, 8 + n, compiled=True) for n in range(9)] + [row("eager", 4, kernels=bias)]
+    text = screen(explanation_of(recording(rows, wall_us=30_000, busy_us=11_000), COMMANDS))
+    assert "The GPU waits" in text and "torch.compile" not in text
+    assert "other unnamed groups" in text and "other layers" not in text
+
+
+def test_calls_without_shapes_are_not_beyond_help(cli):
+    answer = json.loads(cli("explain", "--json", TRACES / "no-shapes.json.gz")[1])
+    assert "record_shapes" in [suggestion["topic"] for suggestion in answer["suggestions"]]
+
+
+@pytest.mark.parametrize(
+    ("names", "shown"),
+    [
+        ("head.conv.0.0 head.conv.1.0 backbone.fpn.layer_blocks.0.0", "head.conv.*.0 etc. (3)"),
+        (
+            "net.body.layer3.1.conv1 net.body.layer3.2.conv1 net.fpn.inner.1.0",
+            "layer3.*.conv1 etc.",
+        ),
+        ("up.mid.conv up.1.res.2.conv", "up.*.conv (2)"),
+        ("a_long_name." * 9 + "fpn.blocks.0.0", "  *.a_long_name.fpn.blocks.0.0"),
+    ],
+)
+def test_a_group_is_named_by_a_pattern_that_can_be_read(names, shown):
+    assert shown in screen(explanation_of(recording(list(map(row, names.split()))), COMMANDS))
+
+
 def test_a_crowded_job_fits_and_its_commands_can_be_pasted():
     script = ("my job.py", "--name", "it's $HOME; ok", *(f"--option-{n}=value" for n in range(9)))
     rows = [row("模块." * 40 + str(n), 8 + n, 20.0, 20.0) for n in range(60)]
@@ -159,6 +201,7 @@ def test_a_trace_is_explained(cli, name):
         "explain --strict job.py",
         "explain -o job.py job.py",
         "run --warmup 3 job.py",
+        "run --time --warmup 60 --steps 20 job.py",
     ],
 )
 def test_bad_input_is_one_line(cli, arguments):

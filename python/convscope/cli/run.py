@@ -67,6 +67,8 @@ def run_command(
 
     if warmup is not None and not time:
         raise InputError("--warmup needs --time.")
+    if warmup is not None and steps is not None and warmup >= steps:
+        raise InputError(f"--warmup {warmup} leaves none of --steps {steps} to time.")
     if (save_fault or fail_on_wrong) and not check:
         raise InputError("--save-fault and --fail-on-wrong need --check.")
     if auto_share is not None and not auto:

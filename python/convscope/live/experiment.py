@@ -2,19 +2,61 @@
 
 from __future__ import annotations
 
-import time
-from collections.abc import Callable, Generator, Iterator
+import random
+import statistics
+from collections import defaultdict
+from collections.abc import Callable, Generator, Hashable, Iterator
 from dataclasses import replace
 
 from convscope.live import ranks
 from convscope.live.changes import Change, ChannelsLast
 from convscope.live.recorder import Recorder
-from convscope.live.step_clock import StepClock
-from convscope.values.step_test import Turns, is_settled
+from convscope.live.step_clock import Lap, Role, StepClock
+from convscope.live.step_sizes import Sizes
+from convscope.live.step_vote import Vote
+from convscope.values.step_test import Pair, Turns, is_settled
 
 TIMED_STEPS = 2  # of each turn, after one in which the change takes hold
-BUDGET_SECONDS = 6.0
+MOST_TIMED_STEPS = 6  # where sizes vary
+BUDGET_SECONDS = 4.0  # in timed steps
+MOST_ROUNDS = 100
 LOCKSTEP_PAIRS = 10  # ranks must agree on when a job ends, so they cannot go by their own times
+
+Turn = Generator[None, None, list[Lap]]
+
+
+class _Matcher:
+    """Pairs steps of one size, but for a size's first on each side.
+
+    Where new sizes keep coming, their first steps are the job, and `by_size` is off.
+    """
+
+    def __init__(self, period: int, *, by_size: bool) -> None:
+        self._period, self._by_size = period, by_size
+        # Wall times without the change, and with it.
+        self._waiting: dict[Hashable, tuple[list[float], ...]] = defaultdict(lambda: ([], []))
+        self.seconds = 0.0
+
+    def add(self, laps: list[Lap], *, on: bool) -> None:
+        for start in range(0, len(laps), self._period):
+            step = laps[start : start + self._period]
+            if self._by_size and any(lap.is_new for lap in step):
+                continue
+            key = tuple(lap.kind for lap in step) if self._by_size else None
+            wall_us = sum(lap.wall_us for lap in step)
+            self._waiting[key][on].append(wall_us)
+            self.seconds += wall_us / 1e6
+
+    def pair(self) -> Pair | None:
+        """The means of the steps that have found a match since the last call."""
+        matched = []
+        for without, with_ in self._waiting.values():
+            while without and with_:
+                matched.append((without.pop(), with_.pop()))
+        if not matched:
+            return None
+        without_us, with_us = map(statistics.fmean, zip(*matched, strict=True))
+        return without_us, with_us
 
 
 class Experiment:
@@ -57,36 +99,46 @@ class Experiment:
             for change in self._changes:
                 change.switch(on)
 
-    def _turn(self, clock: StepClock, period: int, *, on: bool) -> Generator[None, None, float]:
+    def _turn(self, clock: StepClock, period: int, steps: int, *, on: bool) -> Turn:
         self._switch(on)
-        for _ in range((1 + TIMED_STEPS) * period):
+        for lap in range((1 + steps) * period):
+            clock.role = Role.CHANGED if on else Role.EARLY if lap >= period else Role.SETTLING
             yield
-        return sum(lap.wall_us for lap in clock.laps[-TIMED_STEPS * period :]) / TIMED_STEPS
+        return clock.laps[-steps * period :]
 
-    def _is_over(self, deadline: float) -> bool:
+    def _is_over(self, vote: Vote, rounds: int, *, out_of_time: bool) -> bool:
+        pairs = self._turns.pairs
+        if rounds >= MOST_ROUNDS:
+            return True
         if ranks.launched_rank() is not None:
-            return len(self._turns.pairs) >= LOCKSTEP_PAIRS
-        return is_settled(self._turns.pairs, out_of_time=time.monotonic() > deadline)
+            return rounds >= LOCKSTEP_PAIRS and vote.all_agree(len(pairs) >= LOCKSTEP_PAIRS)
+        return is_settled(pairs, out_of_time=out_of_time)
 
-    def run(self, clock: StepClock) -> Iterator[None]:
+    def run(self, clock: StepClock, vote: Vote) -> Iterator[None]:
         if self._channels_last and (obstacle := self._add_layout()):
             self._note(Turns(obstacle=f"channels-last cannot be tested here: {obstacle}"))
             return
-        period = clock.period() or 1
+        sizes = Sizes(clock.laps, clock.period())
+        period, vary = sizes.period, not vote.all_agree(not sizes.vary)
+        matcher = _Matcher(period, by_size=not sizes.arrival_share)
+        # Turns of one length could give each side its own half of a cycle of sizes.
+        lengths, longest = random.Random(0), MOST_TIMED_STEPS if vary else TIMED_STEPS
         self._recorder.native.close()
+        clock.is_recorded, rounds = False, 0
         try:
-            yield from self._turn(clock, period, on=True)  # in which it plans, compiles and tunes
-            deadline = time.monotonic() + BUDGET_SECONDS
-            while not self._is_over(deadline):
+            # In this one it plans, compiles and tunes.
+            yield from self._turn(clock, period, TIMED_STEPS, on=True)
+            while not self._is_over(vote, rounds, out_of_time=matcher.seconds > BUDGET_SECONDS):
                 # Each side goes first in every other pair, which cancels a steady drift.
-                first = self._turns.change_is_on
-                times = {}
+                first, rounds = self._turns.change_is_on, rounds + 1
                 for on in (first, not first):
-                    times[on] = yield from self._turn(clock, period, on=on)
-                pair = (times[False], times[True])
-                self._note(replace(self._turns, pairs=(*self._turns.pairs, pair)))
+                    steps = lengths.randint(TIMED_STEPS, longest)
+                    matcher.add((yield from self._turn(clock, period, steps, on=on)), on=on)
+                if pair := matcher.pair():
+                    self._note(replace(self._turns, pairs=(*self._turns.pairs, pair)))
         except Exception:  # such as no memory for a copy of a weight
             self._switch(False)
             raise
         self._switch(False)
         self._recorder.native.open()
+        clock.is_recorded, clock.role = True, Role.SETTLING

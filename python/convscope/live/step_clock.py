@@ -6,14 +6,17 @@ a step does. Where a model runs its first layer several times a step, a step is 
 
 from __future__ import annotations
 
+import enum
 import time
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 
 import torch
 
 # The warm-up and the trace each wait this many laps for a job to repeat itself.
 LONGEST_CYCLE = 12
+RECENT_LAPS = 128  # in which a cycle is looked for
+FAMILIAR = 0  # the kind of a lap that only puts known problems in a new order
 
 
 class Mark:
@@ -33,14 +36,29 @@ class Mark:
         return 1e3 * float(earlier._event.elapsed_time(self._event))
 
 
+class Role(enum.Enum):
+    """What convscope was doing during a lap."""
+
+    EARLY = enum.auto()  # nothing, and the profiler has not yet run
+    TRACED = enum.auto()
+    LATE = enum.auto()  # nothing, but the profiler can leave the host slower
+    CHANGED = enum.auto()  # a change under test was on
+    SETTLING = enum.auto()  # it follows a pause or a switch of ours
+
+
 @dataclass(frozen=True)
 class Lap:
-    """`layers` and `sizes` are digests of its calls, and None if the job ended within it."""
+    """`layers` is a digest of its calls. Laps of one `kind` also have the same sizes.
+
+    Both are None if the job ended within it. One that `is_new` had plans to build or to tune.
+    """
 
     start: Mark
     end: Mark
+    role: Role
     layers: int | None
-    sizes: int | None
+    kind: int | None
+    is_new: bool
 
     @property
     def is_whole(self) -> bool:
@@ -51,6 +69,10 @@ class Lap:
         """Waits for the GPU to finish it."""
         return self.end.microseconds_since(self.start)
 
+    @property
+    def host_seconds(self) -> float:
+        return self.end.host_seconds - self.start.host_seconds
+
 
 def period_of(items: Sequence[Hashable]) -> int | None:
     """The length of the shortest run that, repeated at least twice, gives them all."""
@@ -59,25 +81,43 @@ def period_of(items: Sequence[Hashable]) -> int | None:
 
 
 class StepClock:
-    """What happens between `end_lap` and `begin_lap` is convscope's work, and belongs to no lap."""
+    """What happens between `end_lap` and `begin_lap` is convscope's work, and belongs to no lap.
 
-    def __init__(self) -> None:
+    `rows` counts the recording's rows, which tells whether a lap met a new problem.
+    """
+
+    def __init__(self, rows: Callable[[], int]) -> None:
         self.laps: list[Lap] = []
         self.gpu: int | None = None
+        self.role = Role.EARLY  # of the lap that begins next
+        self.is_recorded = True
+        self._rows, self._rows_before = rows, 0
         self._start: Mark | None = None
+        self._kinds: dict[int, int] = {}  # by the digest of a lap's sizes
+        self._met: set[tuple[int, bool]] = set()  # a change has its own plans to build
 
     def begin_lap(self) -> None:
+        self._rows_before = self._rows()
         self._start = Mark(self.gpu)
 
     def end_lap(self, *, layers: int | None = None, sizes: int | None = None) -> None:
-        if self._start:
-            self.laps.append(Lap(self._start, Mark(self.gpu), layers, sizes))
-        self._start = None
+        start, self._start = self._start, None
+        if start is None:
+            return
+        end, kind, is_new = Mark(self.gpu), None, self._rows() > self._rows_before
+        if sizes is not None:
+            brings_problems = is_new if self.is_recorded else (FAMILIAR, False) not in self._met
+            kind = self._kinds.setdefault(sizes, sizes if brings_problems else FAMILIAR)
+            meeting = kind, self.role == Role.CHANGED
+            is_new |= kind != FAMILIAR and meeting not in self._met
+            self._met.add(meeting)
+        self.laps.append(Lap(start, end, self.role, layers, kind, is_new))
 
     def period(self) -> int | None:
         """How many laps make a step. The first lap is left out, since it may set things up."""
-        return period_of([lap.layers for lap in self.laps[1:] if lap.is_whole])
+        recent = self.laps[max(len(self.laps) - RECENT_LAPS, 1) :]
+        return period_of([lap.layers for lap in recent if lap.is_whole])
 
     def host_seconds(self, first_lap: int) -> float:
         """Of the laps from this one on."""
-        return sum(lap.end.host_seconds - lap.start.host_seconds for lap in self.laps[first_lap:])
+        return sum(lap.host_seconds for lap in self.laps[first_lap:])

@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
-import statistics
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 from convscope.values.device_time import DIGITS, RowTime, row_times, step_of, typical_step
 from convscope.values.recording import Convolution, Step
+from convscope.values.units import show_duration
 
 if TYPE_CHECKING:
-    from convscope.live.step_clock import Lap
+    from convscope.live.step_sizes import Key, Sizes
     from convscope.live.trace_events import TracedLap
+    from convscope.live.wall_time import WallTime
 
 # Wall and busy time come from different steps, which differ by this much with no cause to name.
 STEP_NOISE = 0.05
@@ -32,78 +34,98 @@ class Times:
         return row.with_time(self.rows[place]) if place in self.rows else row
 
 
-def _row_times(traced: Sequence[TracedLap], *, first_is_cold: bool) -> dict[int, RowTime]:
-    """A cold lap, which may check results or fill caches, serves for rows that ran in no other."""
-    groups = [traced[:1], traced[1:]] if first_is_cold else [traced]
+def _row_times(*groups: Iterable[TracedLap]) -> dict[int, RowTime]:
+    """Each group of laps serves for the rows that ran in no later one."""
     return {
         place: time
         for group in groups
-        for place, time in row_times(call for lap in group for call in lap.calls).items()
+        for place, time in row_times(c for lap in group for c in lap.calls if c.launches).items()
         if time.kernels
     }
 
 
-def _cycles(places: Sequence[int], period: int) -> list[Sequence[int]]:
-    """Any `period` laps in a row hold one whole step, wherever in it they begin."""
-    runs = [places[i : i + period] for i in range(len(places) - period + 1)]
-    return [run for run in runs if run[-1] - run[0] == period - 1]
+def wall_only(wall: WallTime) -> str:
+    """To end a note with, where there is no trace of a step."""
+    if not (step_us := wall.step_us()):
+        return ""
+    startup = wall.startup()
+    return f"; a step took {show_duration(step_us)}" + (f". {startup}"[:-1] if startup else "")
 
 
 @dataclass(frozen=True, kw_only=True)
 class Evidence:
-    """`traced` and `untraced` go by place in `laps`. The untraced ones are whole and warm."""
+    """`traced` goes by a lap's place. `cut` are laps in the middle of which the trace ended."""
 
-    laps: Sequence[Lap]
+    sizes: Sizes
+    wall: WallTime
     traced: Mapping[int, TracedLap]
-    untraced: Sequence[int]
-    period: int | None
+    cut: Sequence[TracedLap]
     gpu: int
 
-    def _wall_us(self, cycle: Sequence[int]) -> float:
-        return sum(self.laps[place].wall_us for place in cycle)
-
-    def _traced_step(self, cycle: Sequence[int]) -> Step:
-        laps = [self.traced[place] for place in cycle]
-        own = (k for lap in laps for call in lap.calls if call.rows for k in call.launches)
+    def _traced_lap(self, place: int) -> Step:
+        lap = self.traced[place]
+        own = (k for call in lap.calls if call.rows for k in call.launches)
         return step_of(
-            self._wall_us(cycle),
-            (k for lap in laps for k in lap.launches if k.device == self.gpu),
+            self.sizes.laps[place].wall_us,
+            (k for k in lap.launches if k.device == self.gpu),
             (k for k in own if k.device == self.gpu),
         )
 
-    def _best_cycles(self) -> list[Sequence[int]]:
-        """Warm ones if there are any, and among those the whole ones."""
-        cycles = _cycles(list(self.traced), self.period or 1)
-        warm = [cycle for cycle in cycles if cycle[0]] or cycles
-        return [cycle for cycle in warm if self.laps[cycle[-1]].is_whole] or warm
+    def _best_places(self) -> list[int]:
+        """For each part of a step: warm laps if there are any, and among those the whole ones."""
+        laps, period, new_is_usual = self.sizes.laps, self.sizes.period, self.sizes.arrival_share
+        best = []
+        for part in range(period):
+            places = [place for place in self.traced if place % period == part]
+            warm = [p for p in places if p and (new_is_usual or not laps[p].is_new)] or places
+            best += [place for place in warm if laps[place].is_whole] or warm
+        return best
 
     def _step(self) -> tuple[Step | None, list[str]]:
-        cycles = self._best_cycles()
-        step = typical_step(map(self._traced_step, cycles))
-        if step is None:
-            return None, ["The traced calls do not cover a whole step."]
-        notes = []
-        if walls := list(map(self._wall_us, _cycles(self.untraced, self.period or 1))):
-            step = replace(step, wall_us=round(statistics.median_low(walls), DIGITS))
-        else:
+        sizes, places = self.sizes, self._best_places()
+        alike: dict[Key, list[Step]] = defaultdict(list)
+        for place in places:
+            alike[sizes.key(place)].append(self._traced_lap(place))
+        typical = {key: step for key, some in alike.items() if (step := typical_step(some))}
+        traced_wall, busy, convolutions = (
+            sizes.mean_step({key: getattr(step, name) for key, step in typical.items()})
+            for name in ("wall_us", "busy_us", "convolution_us")
+        )
+        if traced_wall is None or busy is None or convolutions is None:
+            why = "The traced calls do not cover a whole step"
+            if self.cut:
+                why = "The job went on for long with other work, so the trace was ended in mid-step"
+            return None, [f"{why}{wall_only(self.wall)}."]
+        notes, scale = [], 1.0
+        if (wall := self.wall.step_us()) is None:
+            wall = traced_wall
             notes.append("With so few steps, wall time was taken under the profiler, and is high.")
-        if not self.laps[cycles[0][-1]].is_whole:
+        elif not sizes.arrival_share and typical.keys() <= self.wall.by_size.keys():
+            # Sizes that were not traced are taken to keep the GPU as busy as those that were.
+            theirs = sizes.mean_step({key: self.wall.by_size[key] for key in typical})
+            scale = wall / self.wall.drift / theirs if theirs and sizes.vary else 1.0
+        busy, convolutions = scale * busy, scale * convolutions
+        if not all(sizes.laps[place].is_whole for place in places):
             notes.append("The timed step runs from its first convolution to the recording's end.")
-        if step.busy_us > (1 + STEP_NOISE) * step.wall_us:
+        if busy > (1 + STEP_NOISE) * wall:
             notes.append("The traced step was busy for longer than others took. Its time is given.")
-        return replace(step, wall_us=max(step.wall_us, step.busy_us)), notes
+        wall, busy, convolutions = (
+            round(us, DIGITS) for us in (max(wall, busy), busy, convolutions)
+        )
+        return Step(wall, busy, convolutions, self.wall.startup()), notes + self.wall.remarks()
 
     def _remarks(self) -> Iterator[str]:
-        warm = [lap for lap in self.laps[1:] if lap.is_whole]
-        if self.period and self.period > 1:
+        if self.sizes.period > 1:
             yield (
-                f"The job repeats itself after every {self.period} counted steps, as when its "
-                "first layer runs several times. The typical step is one such cycle."
+                f"The job repeats itself after every {self.sizes.period} counted steps, as when "
+                "its first layer runs several times. The typical step is one such cycle."
             )
-        elif len({lap.sizes for lap in warm}) > 1:
-            yield "The steps differ in their layers or sizes, so the typical one is a rough guide."
+        if self.sizes.vary:
+            yield "The steps differ in their layers or sizes, so the step's times are means."
 
     def times(self) -> Times:
-        rows = _row_times(list(self.traced.values()), first_is_cold=0 in self.traced)
+        # A cold lap may check results or fill caches.
+        cold = [lap for place, lap in self.traced.items() if self.sizes.laps[place].is_new]
+        warm = [lap for place, lap in self.traced.items() if not self.sizes.laps[place].is_new]
         step, notes = self._step()
-        return Times(rows, step, (*notes, *self._remarks()))
+        return Times(_row_times(self.cut, cold, warm), step, (*notes, *self._remarks()))

@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
+import _thread
 import contextlib
 import functools
 import gc
+import os
+import signal
 import threading
+import time
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
@@ -14,6 +18,7 @@ from torch._C._autograd import DeviceType
 from torch.autograd import profiler
 
 from convscope.live.trace_events import STEP_MARK, Event, Place
+from convscope.native import extension
 
 if TYPE_CHECKING:
     from torch._C._autograd import _KinetoEvent
@@ -21,6 +26,28 @@ if TYPE_CHECKING:
 PROFILER_IN_USE = "another profiler was in use, and a process can have only one"
 GRAPHS = "the job uses CUDA graphs, whose replays cannot be seen"
 NO_CUPTI = "torch's profiler saw no kernels, as happens without CUPTI or under Nsight"
+
+# The profiler keeps a few kilobytes for each operator, and these bound what a trace may hold.
+MOST_OPERATORS = 150_000
+MOST_QUIET_OPERATORS = 30_000  # with no convolution among them
+MOST_QUIET_SECONDS = 3.0
+POLL_SECONDS = 0.02
+ANSWER_SECONDS = 0.2
+
+
+def _stop_in_child() -> None:
+    """A forked child, such as a DataLoader's worker, inherits the profiler and never stops it."""
+    if TraceWindow.is_open:
+        torch.autograd._enable_record_function(False)  # type: ignore[attr-defined]
+
+
+os.register_at_fork(after_in_child=_stop_in_child)
+
+
+def _collect_kernels(on: bool) -> None:
+    """Any thread may. The host's part is per thread, and naming it only keeps a warning away."""
+    activity = torch.profiler.ProfilerActivity
+    torch.autograd._toggle_collection_dynamic(on, {activity.CPU, activity.CUDA})  # type: ignore[attr-defined]
 
 
 def _unfinished_profiles() -> list[profiler.profile]:
@@ -64,11 +91,24 @@ class TraceWindow:
     """Making one starts the profiler, for this thread and the backward passes that it runs.
 
     `give_way` is called, with the reason, just before the job starts a profiler or a graph capture
-    of its own. It must close the window.
+    of its own. It must close the window. So must `cut`, which is called on this thread once the
+    trace has grown too large, or `calls` has stood still for longer than a step can explain.
     """
 
-    def __init__(self, gpu: int, give_way: Callable[[str], None]) -> None:
+    is_open = False
+
+    def __init__(
+        self,
+        gpu: int,
+        *,
+        give_way: Callable[[str], None],
+        cut: Callable[[], None],
+        calls: Callable[[], int],
+        step_seconds: float,
+    ) -> None:
         self._gpu, self._give_way = gpu, give_way
+        self._lock = threading.Lock()
+        self._closed = self.lost_kernels = False
         self._thread = threading.get_native_id()
         self._patches = contextlib.ExitStack()
         torch.cuda.synchronize(gpu)
@@ -77,6 +117,35 @@ class TraceWindow:
         self._intercept(profiler, "_prepare_profiler", PROFILER_IN_USE)
         self._intercept(profiler, "_enable_profiler", PROFILER_IN_USE)
         self._intercept(torch.cuda.CUDAGraph, "capture_begin", GRAPHS)
+        TraceWindow.is_open = True
+        extension.module.watch_operators(lambda _: cut())
+        # Not a threading.Thread, which a script that joins all its threads would wait for.
+        _thread.start_new_thread(self._watch, (calls, 2 * step_seconds))
+
+    def _watch(self, calls: Callable[[], int], usual_seconds: float) -> None:
+        signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
+        since, calls_then, operators_then = time.monotonic(), calls(), 0
+        while not self._closed:
+            now, operators = time.monotonic(), extension.module.operators_begun()
+            if calls() > calls_then and operators > operators_then:  # both, or it is another thread
+                since, calls_then, operators_then = now, calls(), operators
+            long = (
+                operators - operators_then > MOST_QUIET_OPERATORS
+                or now - since > MOST_QUIET_SECONDS
+            )
+            if operators > MOST_OPERATORS or (long and now - since > usual_seconds):
+                break
+            time.sleep(POLL_SECONDS)
+        with self._lock:
+            if self._closed:
+                return
+            extension.module.interrupt_operators()
+        time.sleep(ANSWER_SECONDS)
+        # The thread is in other code, and the profiler hears of every kernel in the process.
+        with self._lock:
+            if not self._closed:
+                self.lost_kernels = True
+                _collect_kernels(False)
 
     def _intercept(self, owner: object, name: str, reason: str) -> None:
         original = getattr(owner, name)
@@ -99,7 +168,14 @@ class TraceWindow:
             pass
 
     def close(self) -> list[Event]:
+        with self._lock:
+            self._closed, TraceWindow.is_open = True, False
+        extension.module.stop_watching_operators()
         self._patches.close()
+        if self.lost_kernels:
+            # Or the job's own profiler might find it off. The host's part must not go on twice.
+            _collect_kernels(False)
+            _collect_kernels(True)
         # The profiler waits for the current GPU, and would start a context on it if it had none.
         with torch.cuda.device(self._gpu):
             self._profile.__exit__(None, None, None)  # type: ignore[no-untyped-call]

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import itertools
+import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Sequence
+from dataclasses import replace
 
 from convscope.tasks.suggestions import Commands, suggestions_for
 from convscope.values.explanation import BUSY_SHARE, Explanation, LayerGroup, Limit, Preparation
@@ -33,6 +35,25 @@ def folded_name(names: Sequence[str]) -> str:
     return ".".join([*start, "*", *reversed(list(itertools.takewhile("*".__ne__, ends)))])
 
 
+def _group_name(costs: Sequence[Cost], *, with_model: bool) -> str:
+    """What the names share; or, if they end differently, what their heaviest family does."""
+    families: dict[str, list[Cost]] = defaultdict(list)
+    for cost in costs:
+        families[re.sub(r"\d+", "", layer_label(cost.row, with_model))].append(cost)
+
+    def folded(some: Sequence[Cost]) -> str:
+        return folded_name([layer_label(cost.row, with_model) for cost in some])
+
+    if len(families) == 1 or re.search(r"[^\d*.][\d.]*$", folded(costs)):
+        name, more = folded(costs), False
+    else:
+        costs = max(families.values(), key=lambda some: sum(map(_weight, some)))
+        name, more = folded(costs), True
+    if not name.strip("*."):  # conv1 and conv2, or a Sequential's 0 and 2
+        name, more = layer_label(max(costs, key=_weight).row, with_model), True
+    return f"{name} etc." if more else name
+
+
 def _filter_of(cost: Cost) -> Hashable:
     row = cost.row
     if not isinstance(row, Convolution):
@@ -54,11 +75,9 @@ def _group(costs: Sequence[Cost], total: float, *, with_model: bool) -> LayerGro
         if cost.floor:
             bounds[cost.floor.bound] += cost.floor.time_us
     row = max(alike.values(), key=lambda some: sum(map(_weight, some)))[0].row
-    named = [cost.row for cost in costs if cost.row.layer is not None]
-    names = tuple(dict.fromkeys(layer_label(row, with_model) for row in named))
-    name = folded_name(names) if names else layer_label(row)
-    if not name.strip("*."):
-        name = f"{layer_label(row, with_model)} and others"
+    named = [cost for cost in costs if cost.row.layer is not None]
+    names = tuple(dict.fromkeys(layer_label(cost.row, with_model) for cost in named))
+    name = _group_name(named, with_model=with_model) if named else layer_label(row)
     weight = sum(map(_weight, costs))
     has_floor = all(cost.floor for cost in costs)
     return LayerGroup(
@@ -93,14 +112,17 @@ def _kinds(costs: Sequence[Cost]) -> dict[KernelKind, float]:
 
 
 def _preparation(recording: Recording, seconds: Callable[[Convolution], float]) -> Preparation:
-    """What is still new in the second half of the recording is taken to keep coming."""
+    """Unless timing has told, what is still new in the recording's second half keeps coming."""
     half = (recording.steps + 1) // 2
     late = [row for row in recording if half < row.first_step <= recording.steps and seconds(row)]
     recurs = len({row.first_step for row in late}) >= RECURRING_STEPS
-    return Preparation(
-        total_us=1e6 * sum(map(seconds, recording)),
-        each_step_us=1e6 * sum(map(seconds, late)) / (recording.steps - half) if recurs else 0.0,
-    )
+    each_step_us = 1e6 * sum(map(seconds, late)) / (recording.steps - half) if recurs else 0.0
+    if step := recording.step:
+        if step.startup and not step.startup.new_share:
+            each_step_us = 0.0
+        # It comes from other steps than the timed ones, and cannot be more than they had room for.
+        each_step_us = min(each_step_us, max(step.wall_us - step.convolution_us, 0.0))
+    return Preparation(total_us=1e6 * sum(map(seconds, recording)), each_step_us=each_step_us)
 
 
 def explanation_of(
@@ -109,6 +131,8 @@ def explanation_of(
     costs, step, limit = step_costs(recording), recording.step, None
     if step:
         limit = Limit.GPU if step.busy_us >= BUSY_SHARE * step.wall_us else Limit.HOST
+    if step and test:  # whose turns are among the step's samples, but had their own mix of sizes
+        test = replace(test, without_us=step.wall_us, with_us=step.wall_us / test.speedup)
     explanation = Explanation(
         environment=recording.environment,
         basis=recording.basis,
@@ -123,5 +147,6 @@ def explanation_of(
         suggestions=[],
         notes=list(recording.notes),
     )
-    explanation.suggestions = suggestions_for(explanation, costs, commands)
+    is_compiled = any(row.compiled for row in recording.all_rows())
+    explanation.suggestions = suggestions_for(explanation, costs, commands, is_compiled=is_compiled)
     return explanation

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from convscope.values.explanation import Explanation, Limit, Suggestion
 from convscope.values.problem import Problem
-from convscope.values.recording import Convolution
+from convscope.values.recording import Convolution, Unshaped
 from convscope.values.step_costs import Cost
 from convscope.values.step_test import StepTest, Verdict
 from convscope.values.words import Basis, KernelKind
@@ -34,10 +34,13 @@ class Commands:
     def run_with_rules(self) -> str:
         return shlex.join(["convscope", "run", *self.tested_rules, *self.script])
 
-    def tune_and_test(self) -> tuple[str, ...]:
+    def run_with_auto(self) -> str:
+        return shlex.join(["convscope", "run", "--auto", *self.script])
+
+    def tune_and_test(self, *options: str) -> tuple[str, ...]:
         save = () if self.recording else (self.explain("-o", RECORDING),)
         tune = ["tune", self.recording or RECORDING, "--budget", str(TUNING_SECONDS), "-o", PICKS]
-        return (*save, shlex.join(["convscope", *tune]), self.explain("--picks", PICKS))
+        return (*save, shlex.join(["convscope", *tune]), self.explain("--picks", PICKS, *options))
 
 
 def _shaped(costs: Sequence[Cost]) -> list[tuple[Cost, Problem]]:
@@ -70,7 +73,30 @@ def _adoption(test: StepTest, costs: Sequence[Cost], commands: Commands) -> Sugg
     )
 
 
-def _for_the_host(explanation: Explanation, commands: Commands) -> Iterator[Suggestion]:
+def _sizes_keep_coming(explanation: Explanation) -> bool:
+    startup = explanation.step and explanation.step.startup
+    recurring = explanation.planning.each_step_us or explanation.autotuning.each_step_us
+    return bool(recurring or (startup and startup.new_share))
+
+
+def _for_new_sizes(saving_us: float, commands: Commands) -> Suggestion:
+    rules, tries = commands.tested_rules, [commands.run_with_auto()]
+    if "--picks" not in rules:
+        tries[:0] = commands.tune_and_test("--nearby")
+    elif "--nearby" not in rules:
+        tries[:0] = [commands.explain(*rules, "--nearby")]
+    return Suggestion(
+        topic="shapes",
+        summary="Each new size is planned. Pad inputs to a few sizes; or let small layers run "
+        "kernels that need no plan, with --nearby or --auto:",
+        saving_us=saving_us,
+        commands=tuple(tries),
+    )
+
+
+def _for_the_host(
+    explanation: Explanation, commands: Commands, *, is_compiled: bool
+) -> Iterator[Suggestion]:
     step, again = explanation.step, (commands.explain(),)
     if step is None:
         return
@@ -83,46 +109,48 @@ def _for_the_host(explanation: Explanation, commands: Commands) -> Iterator[Sugg
             saving_us=min(tuning, step.wall_us - step.convolution_us),
             commands=again,
         )
-    if planning:
-        yield Suggestion(
-            topic="shapes",
-            summary="Each new shape is planned. Try padding inputs to a few sizes, and compare:",
-            saving_us=min(planning, idle),
-            commands=again,
-        )
+    if step.startup and step.startup.new_share and step.startup.steady_us:
+        planning = max(planning, step.wall_us - step.startup.steady_us - tuning)
+    if planning or tuning:  # without the autotuner, what it tuned would be planned
+        yield _for_new_sizes(min(planning or tuning, idle), commands)
     if explanation.limit == Limit.HOST:
+        remedy = "CUDA graphs" if is_compiled else "torch.compile"
         yield Suggestion(
             topic="host",
             summary="The GPU waits for the host. Look at data loading and at calls that wait, such "
-            "as .item(); or try a larger batch or torch.compile. Then compare:",
+            f"as .item(); or try a larger batch or {remedy}. Then compare:",
             saving_us=idle - tuning - planning,
             commands=again,
         )
 
 
-def _for_the_kernels(costs: Sequence[Cost], commands: Commands) -> Iterator[Suggestion]:
+def _for_the_kernels(
+    costs: Sequence[Cost], commands: Commands, *, is_compiled: bool, nearby: bool
+) -> Iterator[Suggestion]:
     shaped, again = _shaped(costs), (commands.explain(),)
+    yield Suggestion(
+        topic="record_shapes",
+        summary="The trace lacks these calls' shapes, so what they could gain is unknown. "
+        "Profile with record_shapes=True, or run:",
+        saving_us=sum(cost.time_us or 0 for cost in costs if isinstance(cost.row, Unshaped)),
+        commands=again,
+    )
     if "--picks" not in commands.tested_rules:
         yield Suggestion(
             topic="tune",
             summary="Look for faster algorithms, and test them on the step:",
             saving_us=sum(_above_floor(cost) for cost, _ in shaped),
-            commands=commands.tune_and_test(),
+            commands=commands.tune_and_test(*["--nearby"] * nearby),
         )
-    eager = [
-        (cost, problem)
-        for cost, problem in shaped
-        if isinstance(cost.row, Convolution) and not cost.row.compiled
-    ]
     # In that layout, cuDNN takes over from PyTorch's own depthwise kernels.
     layout_us = sum(
         max(_above_floor(cost) - cost.kinds.get(KernelKind.BIAS, 0), 0)
         if problem.groups > 1
         else cost.kinds.get(KernelKind.LAYOUT, 0)
-        for cost, problem in eager
+        for cost, problem in shaped
         if problem.layout == "contiguous" and len(problem.input) > 3
     )
-    if not commands.tested_layout:
+    if not commands.tested_layout and not is_compiled:  # for which the test is refused
         yield Suggestion(
             topic="channels_last",
             summary="Test the other layout. It spares transposes, but can slow the other "
@@ -130,12 +158,13 @@ def _for_the_kernels(costs: Sequence[Cost], commands: Commands) -> Iterator[Sugg
             saving_us=layout_us,
             commands=(commands.explain("--channels-last"),),
         )
-    yield Suggestion(
-        topic="bias",
-        summary="Biases take kernels of their own. Try torch.compile to fuse them, and compare:",
-        saving_us=sum(cost.kinds.get(KernelKind.BIAS, 0) for cost, _ in eager),
-        commands=again,
-    )
+    if not is_compiled:
+        yield Suggestion(
+            topic="bias",
+            summary="Biases take their own kernels. Try torch.compile to fuse them, and compare:",
+            saving_us=sum(cost.kinds.get(KernelKind.BIAS, 0) for cost in costs),
+            commands=again,
+        )
     yield Suggestion(
         topic="half_precision",
         summary="If the numerics allow it, try torch.autocast in place of float32, and compare:",
@@ -150,13 +179,18 @@ def _for_the_kernels(costs: Sequence[Cost], commands: Commands) -> Iterator[Sugg
 
 
 def suggestions_for(
-    explanation: Explanation, costs: Sequence[Cost], commands: Commands
+    explanation: Explanation, costs: Sequence[Cost], commands: Commands, *, is_compiled: bool
 ) -> list[Suggestion]:
     """What was measured to pay comes first, and then the rest by the most that each could save."""
     test, step = explanation.test, explanation.step
     adopted = [_adoption(test, costs, commands)] if test and test.verdict == Verdict.FASTER else []
     if step is None:
         return adopted
-    untested = [*_for_the_host(explanation, commands), *_for_the_kernels(costs, commands)]
+    untested = [
+        *_for_the_host(explanation, commands, is_compiled=is_compiled),
+        *_for_the_kernels(
+            costs, commands, is_compiled=is_compiled, nearby=_sizes_keep_coming(explanation)
+        ),
+    ]
     worthwhile = [s for s in untested if s.saving_us > WORTH_TRYING * step.wall_us]
     return adopted + sorted(worthwhile, key=lambda suggestion: -suggestion.saving_us)

@@ -43,7 +43,14 @@ def _clipped(text: str, width: int) -> str:
     text = printable(text)
     if cell_len(text) <= width:
         return text
-    return "..." + chop_cells(text[::-1], max(width - 3, 2))[0][::-1]
+    return "..." + chop_cells(text[::-1], max(width - 3, 2))[0][::-1].lstrip(".")
+
+
+def _clipped_name(name: str, width: int) -> str:
+    """Loses whole parts from its start where it can, and so stays a pattern for those layers."""
+    name = printable(name)
+    shorter = (f"*.{name[dot.end() :]}" for dot in re.finditer(r"\.(?=[^\d*.])", name))
+    return next((n for n in (name, *shorter) if cell_len(n) <= width), _clipped(name, width))
 
 
 def _command_lines(command: str) -> list[str]:
@@ -73,7 +80,7 @@ def _headline(explanation: Explanation) -> str:
     return (
         f"{lead} take {show_duration(step.convolution_us)} of a {show_duration(step.wall_us)} "
         f"step, or {share:.0%}.\n{limit}"
-    )
+    ) + (f"\n{step.startup}" if step.startup else "")
 
 
 def _group_lines(group: LayerGroup, explanation: Explanation) -> list[str]:
@@ -86,7 +93,7 @@ def _group_lines(group: LayerGroup, explanation: Explanation) -> list[str]:
         figures = f"{show_duration(group.time_us):>9} {share:>4} {floor:>14}"
     count = f" ({len(group.layers)})" if len(group.layers) > 1 else ""
     shape = _clipped(group.shape, WIDTH // 2)
-    name = _clipped(group.name, WIDTH - len(f"{figures}  {count}  {shape}"))
+    name = _clipped_name(group.name, WIDTH - len(f"{figures}  {count}  {shape}"))
     start = f"{INDENT}{SHORT.get(group.pass_, group.pass_)}: "
     end = f" [{_clipped(group.algorithm, WIDTH // 2)}]" if group.algorithm else ""
     words = f"{start}{group.description}{end}"
@@ -97,14 +104,19 @@ def _layers(explanation: Explanation, most: int) -> Iterator[str]:
     shown, rest = explanation.layers[:most], explanation.layers[most:]
     timed = shown[0].time_us is not None
     figures = f"{'time':>9} {'step':>4} {'over its floor':>14}" if timed else "FLOPs"
-    yield f"{figures}  layers (how many), and their heaviest shape, pass and algorithm"
+    named = any(group.layers for group in explanation.layers)
+    what = "layers (how many)" if named else "groups of unnamed calls"
+    yield f"{figures}  {what}, and their heaviest shape, pass and algorithm"
     for group in shown:
         yield from _group_lines(group, explanation)
     if rest:
-        count = sum(len(group.layers) or 1 for group in rest)
+        counts = {
+            "other layer": len({name for group in rest for name in group.layers}),
+            "other unnamed group": sum(not group.layers for group in rest),
+        }
         time = show_duration(sum(group.time_us or 0 for group in rest))
         amount = f"{time:>9}" if timed else f"{sum(group.share for group in rest):>5.0%}"
-        yield f"{amount}  in {plural(count, 'other layer')}"
+        yield f"{amount}  in {' and '.join(plural(n, of) for of, n in counts.items() if n)}"
 
 
 def _preparation(name: str, preparation: Preparation) -> str:

@@ -18,6 +18,7 @@ from convscope.values.problem import (
     canonical,
     describe_shape,
 )
+from convscope.values.startup import Startup
 from convscope.values.table import Result, Table
 from convscope.values.traces.stream import is_trace
 from convscope.values.units import plural, show_duration
@@ -50,11 +51,13 @@ class Step:
     wall_us: from its start to the next one's.
     busy_us: how long the GPU ran anything. Kernels that overlap count once.
     convolution_us: how long it ran the convolutions' kernels, counted likewise.
+    startup: if sizes vary, the Startup steps that met a new one. The times above are then means.
     """
 
     wall_us: float
     busy_us: float
     convolution_us: float
+    startup: Startup | None = None
 
     def __str__(self) -> str:
         def part(time_us: float) -> str:
@@ -64,7 +67,7 @@ class Step:
         return (
             f"A typical step took {show_duration(self.wall_us)}: GPU busy {part(self.busy_us)}, "
             f"convolutions {part(self.convolution_us)}."
-        )
+        ) + (f" {self.startup}" if self.startup else "")
 
 
 @dataclass(frozen=True)
@@ -156,7 +159,7 @@ class Unshaped:
 
     passes: its pass; or both backward ones, where the kernels do not tell which of them ran.
     input, weight: their shapes, or empty.
-    layer, backend, calls, description, device, device_us, kernels: as in a Convolution.
+    layer, backend, calls, description, device, device_us, kernels, compiled: as in a Convolution.
     """
 
     layer: str | None
@@ -169,6 +172,7 @@ class Unshaped:
     kernels: tuple[Kernel, ...] = ()
     input: tuple[int, ...] = ()
     weight: tuple[int, ...] = ()
+    compiled: bool = False
 
     @property
     def pass_(self) -> str:
@@ -318,7 +322,7 @@ def by_layer(rows: list[Convolution]) -> list[Convolution]:
 
 def layer_label(row: Convolution | Unshaped, with_model: bool = False) -> str:
     if row.layer is None:
-        return "(compiled)" if isinstance(row, Convolution) and row.compiled else "-"
+        return "(compiled)" if row.compiled else "-"
     if with_model and isinstance(row, Convolution) and row.model:
         return f"{row.model}.{row.layer}".rstrip(".")
     return row.layer or "(model)"

@@ -43,7 +43,7 @@ class StepTest:
     """What a change was measured to do to the step.
 
     change: the options that made it.
-    without_us, with_us: a step's wall time, as geometric means.
+    without_us, with_us: a step's wall time.
     speedup: the first over the second. `low` and `high` bound it with 99% confidence.
     pairs: how many turns each side had.
     """

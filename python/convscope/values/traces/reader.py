@@ -187,6 +187,7 @@ def _row(key: Key, tally: Tally, time: RowTime) -> Convolution | Unshaped:
             kernels=time.kernels,
             input=key.shapes[0],
             weight=key.shapes[1],
+            compiled=key.compiled,
         )
     row = Convolution(
         key.layer,

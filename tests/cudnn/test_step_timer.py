@@ -1,0 +1,224 @@
+"""Timing real steps on the CPU, with torch's real profiler. The clock and the kernels are faked."""
+
+import contextlib
+import itertools
+import random
+import statistics
+import threading
+import time
+import types
+
+import pytest
+import torch
+from torch import nn
+
+import convscope
+from convscope.live import step_clock, step_timer, trace_window
+from convscope.live.experiment import Experiment
+from convscope.live.recorder import Recorder
+from convscope.live.step_timer import Schedule
+from convscope.values.launches import Launch
+from convscope.values.step_test import judge
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*(CUDA is not available|Profiler clears|fork)")
+EIGHT = range(8, 16)
+
+
+class Job:
+    """A step takes `cost(size)` ms, of which the GPU is busy for half, and 200 more at first."""
+
+    def __init__(self, monkeypatch):
+        self.now, self.steps, self.changed, self.busy_us = 0.0, 0, False, []
+        self.model = nn.Sequential(nn.Conv1d(2, 2, 1), nn.Conv1d(2, 3, 1))
+        job, real_laps = self, step_timer.traced_laps
+
+        class Mark(step_clock.Mark):
+            def __init__(self, gpu):
+                self.gpu, self.host_seconds = None, job.now
+
+        def traced_laps(events):
+            laps = real_laps(events)
+            for lap, us in zip(laps, job.busy_us[-len(laps) :], strict=False):
+                lap.launches.append(Launch("kernel", 0.0, us, device=0))
+            return laps
+
+        on_gpu = property(lambda _: 0, lambda *_: None)
+        monkeypatch.setattr(step_clock.StepClock, "gpu", on_gpu, raising=False)
+        monkeypatch.setattr(step_clock, "Mark", Mark)
+        monkeypatch.setattr(step_timer, "traced_laps", traced_laps)
+        monkeypatch.setattr(trace_window, "why_not_traceable", lambda: None)
+        monkeypatch.setattr(torch.cuda, "synchronize", lambda *_: None)
+        monkeypatch.setattr(torch.cuda, "device", lambda _: contextlib.nullcontext())
+
+    def run(self, sizes, cost, *, warmup=4, training=True, test=False, first_ms=200):
+        """As under `explain`: until timing is over."""
+        recorder, over, met = Recorder(), [], set()
+        change = types.SimpleNamespace(switch=lambda on: setattr(self, "changed", on))
+        report = lambda turns: setattr(self, "turns", turns)  # noqa: E731
+        experiment = Experiment(recorder, rules=change, channels_last=False, report=report)
+        experiment = experiment.run if test else None
+        recorder.open(Schedule(warmup=warmup, experiment=experiment, then=lambda: over.append(1)))
+        try:
+            for size in sizes:
+                with torch.set_grad_enabled(training):
+                    output = self.model(torch.ones(1, 2, size))
+                if training:
+                    output.sum().backward()
+                if over:
+                    break
+                ms = cost(size)
+                self.busy_us.append(500 * ms)
+                self.now += (ms + first_ms * ((size, self.changed) not in met)) / 1e3
+                met.add((size, self.changed))
+                self.steps += 1
+        finally:
+            recorder.native.close()
+            recorder.stop_timing()
+        return recorder.recording()
+
+
+@pytest.fixture
+def job(monkeypatch):
+    return Job(monkeypatch)
+
+
+def cost(size):
+    return 10.0 * size - 45
+
+
+def drawn(sizes, seed):
+    draws = random.Random(seed)
+    return (draws.choice(sizes) for _ in itertools.count())
+
+
+@pytest.mark.parametrize("training", [True, False])
+@pytest.mark.parametrize("order", ["cycle", "short script", "runs", 0, 1, 2])
+def test_start_up_is_told_from_the_steady_step(job, order, training):
+    sizes = {
+        "cycle": itertools.cycle(EIGHT),
+        "short script": [*EIGHT] * 3,
+        "runs": itertools.cycle(sorted([*EIGHT] * 2)),
+    }.get(order) or drawn(EIGHT, order)
+    step = job.run(sizes, cost, training=training).step
+    assert step.wall_us == pytest.approx(70_000, rel=0.08)
+    assert step.busy_us == pytest.approx(step.wall_us / 2)
+    assert (step.startup.steps, step.startup.new_share) == (8, 0)
+    assert step.startup.total_us == pytest.approx(8 * 270_000)
+
+
+def test_one_size_takes_seven_steps_and_has_no_start_up(job):
+    step = job.run(itertools.repeat(8), cost).step
+    assert (job.steps, step.wall_us, step.startup) == (7, 35_000, None)
+
+
+@pytest.mark.parametrize("steps", [24, 10**6])
+def test_sizes_that_keep_coming_count_in_the_step(job, steps):
+    step = job.run(range(8, 8 + steps), lambda _: 70).step
+    assert (step.wall_us, step.startup.new_share) == (pytest.approx(270_000), 1)
+    assert job.steps < 100 and "keep coming" in str(step)
+
+
+def test_a_script_that_ends_before_the_trace_still_gets_its_wall_time(job):
+    [note] = job.run([8, 9] * 3, lambda _: 70).notes
+    assert "a step took 70" in note and "2 steps met a new size" in note
+
+
+@pytest.mark.parametrize("slow_steps", [20, 55, 60])
+def test_a_warm_up_is_never_cut(job, slow_steps):
+    step = job.run(
+        itertools.repeat(8), lambda _: 250 if job.steps < slow_steps else 10, warmup=60
+    ).step
+    assert step.wall_us == pytest.approx(10_000) and job.steps >= 63
+
+
+def test_a_loaders_store_is_used_up(job):
+    batches = iter(torch.utils.data.DataLoader([8] * 1000, None, num_workers=1, prefetch_factor=8))
+    recording = job.run(batches, lambda _: 80 if job.steps > 14 and job.steps % 2 else 10)
+    assert recording.step.wall_us == pytest.approx(45_000, rel=0.1)
+    assert "batches in store" in recording.notes[0]
+
+
+@pytest.mark.parametrize("count", [1, 8, 12])
+def test_a_change_is_tested_size_by_size(job, count):
+    sizes = range(8, 8 + count)
+    recording = job.run(
+        itertools.cycle(sizes), lambda size: cost(size) / (1.1 if job.changed else 1), test=True
+    )
+    test = judge("it", job.turns.pairs)
+    assert (test.verdict, test.speedup) == ("faster", pytest.approx(1.1))
+    expected = 1e3 * statistics.fmean(map(cost, sizes))
+    assert recording.step.wall_us == pytest.approx(expected, rel=0.05)
+
+
+def by_operators(conv, x):
+    for _ in range(10**6):
+        if not torch.autograd._profiler_enabled():
+            return
+        x.add_(1)
+
+
+def by_other_layers(conv, x):
+    for _ in range(10**5):
+        if not torch.autograd._profiler_enabled():
+            return
+        torch.conv1d(x, torch.ones(1, 2, 2))
+
+
+def by_waiting(conv, x):
+    for _ in range(1000):
+        if not torch.autograd._profiler_enabled():
+            return
+        time.sleep(0.01)
+
+
+def by_blocking(conv, x):
+    time.sleep(1)
+    x.add_(1)
+
+
+@pytest.mark.parametrize(
+    ("go_on", "on_main"),
+    [
+        (by_operators, True),
+        (by_operators, False),
+        (by_other_layers, True),
+        (by_waiting, True),
+        (by_blocking, False),
+    ],
+)
+def test_a_job_that_stops_stepping_loses_the_profiler(job, monkeypatch, go_on, on_main):
+    monkeypatch.setattr(trace_window, "MOST_QUIET_OPERATORS", 500)
+    monkeypatch.setattr(trace_window, "MOST_OPERATORS", 5000)
+    if go_on in (by_waiting, by_blocking):
+        monkeypatch.setattr(trace_window, "MOST_QUIET_SECONDS", 0.1)
+    job.busy_us, found, x = [1.0], [], torch.ones(1, 2, 8)
+
+    def work():
+        with torch.no_grad(), convscope.record(timed=True) as recording:
+            job.model(x)
+            go_on(job.model, x)
+            found.append(torch.autograd._profiler_enabled())
+        with torch.profiler.profile() as theirs:
+            x.add_(1)
+        found.extend([recording, [event.name for event in theirs.events()].count("aten::add_")])
+
+    if on_main:
+        work()
+    else:
+        (thread := threading.Thread(target=work)).start()
+        thread.join()
+    still_on, recording, seen_by_theirs = found
+    assert not still_on and seen_by_theirs == 1
+    assert recording.step is None and "ended in mid-step" in recording.notes[0]
+
+
+def test_a_trace_that_a_long_first_step_cut_short_is_made_again(job, monkeypatch):
+    monkeypatch.setattr(trace_window, "MOST_QUIET_SECONDS", 0.3)
+
+    def compiles_at_first(size):
+        if not job.steps:
+            job.busy_us.append(1.0)
+            by_waiting(None, None)
+        return 10
+
+    assert job.run(itertools.repeat(8), compiles_at_first, warmup=0).step.busy_us == 5000
