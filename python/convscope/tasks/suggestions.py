@@ -168,9 +168,8 @@ def _for_the_kernels(
     yield Suggestion(
         topic="half_precision",
         summary="If the numerics allow it, try torch.autocast in place of float32, and compare:",
-        # Against TF32, half precision halves the floor.
         saving_us=sum(
-            max((cost.time_us or 0) - (cost.floor.time_us / 2 if cost.floor else 0), 0)
+            max((cost.time_us or 0) - cost.half_floor_us, 0)
             for cost, problem in shaped
             if problem.dtype == "float32"
         ),
