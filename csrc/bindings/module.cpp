@@ -231,12 +231,11 @@ void bind_rule(py::module_& module) {
              return std::vector<bool>(self.patterns_matched.begin(), self.patterns_matched.end());
            })
       .def("problem_matched", [](const Rule& self) { return self.problem_matched.load(); })
-      .def("unseen", [](const Rule& self) {
-        const std::lock_guard lock(state_mutex());
-        std::vector<Json> problems;
-        for (const Problem& p : std::get<Apply>(self.action).unseen)
-          problems.push_back(p.to_json());
-        return Json(problems);
+      .def("coverage", [](const Rule& self) {
+        std::unique_lock lock(state_mutex());
+        const Coverage coverage = std::get<Apply>(self.action).coverage;
+        lock.unlock();
+        return coverage.to_json();
       });
   bind_opening(rule);
   module.def("open_rules", [] {

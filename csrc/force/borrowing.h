@@ -6,13 +6,13 @@
 
 namespace convscope {
 
-// Counts the call. True until this thread has seen its size often enough to repay preparing for it.
-// Under the determinism flags it stays true, or the bits would change mid-run.
-bool is_new_size(const Call& call);
+// Counts the call. True from the epoch after its size has come often enough to repay preparing for
+// it. Under the determinism flags it stays false, or the bits would change mid-run.
+bool has_kept_coming(const Call& call, Epoch epoch);
 
-// Before it is built. `calls` counts those at this size that have gone without it.
-void screen_borrowed(const Decision& decision, const Call& call, int64_t calls,
-                     const AlgorithmId& id, Notes notes);
+// Before it is built.
+void screen_borrowed(const Decision& decision, const Call& call, const AlgorithmId& id,
+                     Notes notes);
 
 // After its first run, and before that result is used. This waits for the GPU.
 void check_borrowed(const Algorithm& algorithm, const Decision& decision, const Call& call,

@@ -68,51 +68,61 @@ bool has_picks_for(const Rule& rule, const PickTable& table, const Call& call) {
   return table.covers(name);
 }
 
-// What an apply block makes of a call. The last two both leave it to the heuristic.
-enum class Answer { Decided, NotForThisDevice, Unseen, Seen };
-
-Answer look_up(const Rule& rule, const Origin& origin, const Call& call, Borrowing borrowing,
-               Decision& decision) {
+// Nothing if the apply block has decided.
+std::optional<Miss> look_up(const Rule& rule, const Origin& origin, const Call& call,
+                            Borrowing borrowing, Decision& decision) {
   const Apply& apply = std::get<Apply>(rule.action);
-  const PickTable& table = *(decision.table = apply.table());
+  const PickTable& table = *(decision.table = apply.table(origin.epoch));
   const std::string device = device_name(call.device);
-  if (apply.automatic && !table.covers(device)) return Answer::Seen;
-  if (!has_picks_for(rule, table, call)) return Answer::NotForThisDevice;
+  if (apply.automatic && !table.covers(device)) return Miss::Seen;
+  if (!has_picks_for(rule, table, call)) return Miss::OtherDevice;
   const std::string* layer = name_in(rule.scope.names, origin.layer.get());
   if ((decision.pick = table.find(device, call.problem, layer))) {
     decision.selector = &decision.pick->selector;
     decision.chosen = Chosen::Pick;
-    return Answer::Decided;
+    return std::nullopt;
   }
   const Lender* lender = table.lenders(device).named_for(call.problem);
-  const Answer otherwise = lender || apply.automatic ? Answer::Seen : Answer::Unseen;
+  const Miss otherwise = lender || apply.automatic ? Miss::Seen : Miss::Unseen;
   if (borrowing == Borrowing::Nothing) return otherwise;
   decision.size_was_given = lender;
   if (!lender && apply.nearby) lender = table.lenders(device).nearest(call.problem, layer);
-  if (lender && lender->stand_in && apply.nearby && borrowing == Borrowing::StandIn) {
-    decision.has_waited = !is_new_size(call);
-    if (!decision.has_waited) lender = lender->stand_in.get();
+  if (lender && apply.nearby && borrowing == Borrowing::StandIn) {
+    const bool has_waited = has_kept_coming(call, origin.epoch);
+    decision.has_waited = has_waited && !decision.size_was_given;
+    if (!has_waited && lender->stand_in) lender = lender->stand_in.get();
   }
   if (!lender || !lender->selector) return otherwise;
   decision.lender = lender;
   decision.selector = &*lender->selector;
   decision.chosen = Chosen::Nearby;
-  return Answer::Decided;
-}
-
-void note_unseen(Rule& rule, const Origin& origin, const Call& call) {
-  {
-    const std::lock_guard lock(state_mutex());
-    auto& unseen = std::get<Apply>(rule.action).unseen;
-    if (unseen.size() < Apply::kMostUnseen) unseen.insert(call.problem);
-  }
-  TORCH_CHECK(rule.fallback, "convscope: there is no pick for ", describe_site(rule, origin, call),
-              ", and strict mode is on. Tune it, or turn strict mode off.");
+  return std::nullopt;
 }
 
 bool is_automatic(const Rule& rule) {
   const Apply* apply = std::get_if<Apply>(&rule.action);
   return apply && apply->automatic;
+}
+
+template <class Count>
+void count_call(Rule& rule, Count count) {
+  Apply* apply = std::get_if<Apply>(&rule.action);
+  if (!apply || apply->automatic) return;
+  Coverage& coverage = apply->coverage;
+  std::unique_lock lock(state_mutex());
+  count(coverage);
+  if (coverage.calls != Coverage::kCallsToJudge || !coverage.is_low()) return;
+  const int64_t served = coverage.picked + coverage.borrowed;
+  const auto commonest =
+      std::ranges::max_element(coverage.unseen, {}, [](const auto& entry) { return entry.second; });
+  const std::string example = commonest == coverage.unseen.end()
+                                  ? ""
+                                  : " There is none for " + commonest->first.describe() + ".";
+  lock.unlock();
+  if (!rule.first_time_here("few picks")) return;
+  TORCH_WARN("convscope: only ", served, " of the first ", Coverage::kCallsToJudge,
+             " calls had a pick.", example,
+             " What differed is said when the block or the job ends.");
 }
 
 bool bans_native(const Ban* ban) {
@@ -140,11 +150,12 @@ bool matches_layer(const std::string& pattern, const std::string& name) {
 // 3. If nothing names an algorithm, a ban or a missing pick takes the best that the bans leave of
 //    PyTorch's heuristic order. That keeps the autotuner out of it, which knows of no bans.
 // 4. But a call that PyTorch keeps from cuDNN stays with PyTorch, unless `native` is banned.
-std::optional<Decision> decide(const Origin& origin, const Call& call, Borrowing borrowing) {
+std::optional<Decision> decide(const Origin& origin, const Call& call, Borrowing borrowing,
+                               Misses& misses) {
+  misses.clear();
   if (!origin.rules || call.backend == Backend::Empty) return std::nullopt;
   Decision decision;
-  const Rule *innermost_ban = nullptr, *without_pick = nullptr;
-  std::vector<Rule*> unseen_by;
+  Rule *innermost_ban = nullptr, *without_pick = nullptr;
   const auto consult = [&](Rule& rule) {
     if (!in_scope(rule, origin, call)) return;
     if (const Ban* ban = std::get_if<Ban>(&rule.action)) {
@@ -156,10 +167,9 @@ std::optional<Decision> decide(const Origin& origin, const Call& call, Borrowing
     if (const Force* force = std::get_if<Force>(&rule.action)) {
       decision.selector = &force->selector;
       decision.chosen = Chosen::Forced;
-    } else if (const Answer answer = look_up(rule, origin, call, borrowing, decision);
-               answer != Answer::Decided) {
-      if (answer == Answer::Unseen) unseen_by.push_back(&rule);
-      if (answer != Answer::NotForThisDevice && !without_pick) without_pick = &rule;
+    } else if (const auto miss = look_up(rule, origin, call, borrowing, decision)) {
+      misses.emplace_back(&rule, *miss);
+      if (miss != Miss::OtherDevice && !without_pick) without_pick = &rule;
       return;
     }
     decision.rule = &rule;
@@ -171,9 +181,7 @@ std::optional<Decision> decide(const Origin& origin, const Call& call, Borrowing
     }
   }
   if (decision.lender) decision.inner_bans = decision.bans.size();
-  if (decision.rule && !is_automatic(*decision.rule)) return decision;
-
-  for (Rule* rule : unseen_by) note_unseen(*rule, origin, call);
+  if (decision.rule && !is_automatic(*decision.rule)) misses.clear();
   if (decision.rule) return decision;
   if (!call.uses_cudnn() && std::ranges::none_of(decision.bans, bans_native)) return std::nullopt;
   if (!innermost_ban && !without_pick) return std::nullopt;
@@ -184,6 +192,40 @@ std::optional<Decision> decide(const Origin& origin, const Call& call, Borrowing
   return decision;
 }
 
+std::string Decision::bans_text() const {
+  std::string text;
+  for (const Ban* ban : bans) {
+    for (const Selector& banned : ban->selectors) text.append(" ").append(banned.text);
+    text += " <" + std::to_string(ban->max_workspace.value_or(-1));
+  }
+  return text;
+}
+
+void count_miss(Rule& rule, Miss why, const Origin& origin, const Call& call) {
+  const std::string device = why == Miss::OtherDevice ? device_name(call.device) : "";
+  count_call(rule, [&](Coverage& coverage) {
+    ++(why == Miss::OtherDevice ? coverage.elsewhere[device] : coverage.calls);
+    coverage.unlent += why == Miss::Seen;
+    auto& unseen = coverage.unseen;
+    if (why == Miss::Unseen &&
+        (unseen.size() < Coverage::kMostUnseen || unseen.contains(call.problem))) {
+      ++unseen[call.problem];
+    }
+  });
+  TORCH_CHECK(rule.fallback || why != Miss::Unseen, "convscope: there is no pick for ",
+              describe_site(rule, origin, call),
+              ", and strict mode is on. Tune it, or turn strict mode off.");
+}
+
+void count_hit(Rule& rule, Chosen chosen) {
+  count_call(rule, [&](Coverage& coverage) {
+    ++coverage.calls;
+    ++(chosen == Chosen::Pick     ? coverage.picked
+       : chosen == Chosen::Nearby ? coverage.borrowed
+                                  : coverage.declined);
+  });
+}
+
 bool needs_layer(const RuleStack& rules) {
   return rules && std::ranges::any_of(*rules, [](const auto& rule) {
            // A backward cannot look for its layer later, and its errors must name it.
@@ -192,7 +234,7 @@ bool needs_layer(const RuleStack& rules) {
                                              c10::GradMode::is_enabled();
            const Apply* apply = std::get_if<Apply>(&rule->action);
            return !rule->scope.patterns.empty() || keeps_to_model(*rule) ||
-                  (apply && apply->table()->names_layers()) || may_fail_in_backward;
+                  (apply && apply->table(newest_epoch)->names_layers()) || may_fail_in_backward;
          });
 }
 

@@ -8,14 +8,14 @@
 namespace convscope {
 
 struct Decision {
-  const Rule* rule = nullptr;  // the one that decided
+  Rule* rule = nullptr;  // the one that decided
   Chosen chosen = Chosen::Unknown;
   const Selector* selector = nullptr;      // never null once decided
   const Pick* pick = nullptr;              // if that is where the selector comes from
   const Lender* lender = nullptr;          // or that
   std::shared_ptr<const PickTable> table;  // keeps them alive
   bool size_was_given = false;   // to the lender's tune, so the user expects a pick for it
-  bool has_waited = false;       // a stand-in has run this size's first calls
+  bool has_waited = false;       // this size has kept coming, and so repays a compile
   std::vector<const Ban*> bans;  // innermost first
   size_t inner_bans = 0;  // how many of them lie inside the deciding rule, and so bind it too
 
@@ -23,13 +23,26 @@ struct Decision {
     const Force* force = std::get_if<Force>(&rule->action);
     return force && force->check;
   }
+  std::string bans_text() const;
 };
 
 // What may be borrowed. Each is what is left once the one before it has been declined.
 enum class Borrowing { StandIn, Pick, Nothing };
 
-// Nothing if PyTorch is left to choose. Throws for a rule that cannot be kept.
-std::optional<Decision> decide(const Origin& origin, const Call& call, Borrowing borrowing);
+// Why an apply block has nothing for a call. `Seen` is for a size that its tune was given, and for
+// auto(), which expects any.
+enum class Miss { OtherDevice, Unseen, Seen };
+using Misses = c10::SmallVector<std::pair<Rule*, Miss>, 2>;
+
+// Nothing if PyTorch is left to choose. Throws for a rule that cannot be kept. `misses` gets the
+// apply blocks that had nothing, unless another of the user's blocks stepped in.
+std::optional<Decision> decide(const Origin& origin, const Call& call, Borrowing borrowing,
+                               Misses& misses);
+
+// These count a call for an apply block, and do nothing for other rules. A strict one throws for a
+// miss.
+void count_miss(Rule& rule, Miss why, const Origin& origin, const Call& call);
+void count_hit(Rule& rule, Chosen chosen);
 
 bool needs_layer(const RuleStack& rules);
 

@@ -67,38 +67,40 @@ OutcomePtr give_up(const Decision& decision, const Origin& origin, const Call& c
 }
 
 // Runs the cached plan, or finds one. `vet` follows a plan's first run. Throws Refused.
-CachedPlan run_plan(const Decision& decision, const Call& call,
+CachedPlan run_plan(const Decision& decision, const Call& call, Epoch epoch,
                     c10::function_ref<void(const Algorithm&)> run,
                     c10::function_ref<void(const Algorithm&)> vet) {
   const std::string key = request_key(decision, call);
   CachedPlan* const cached = find_plan(key);
-  if (cached && cached->algorithm) {
+  if (cached && !cached->algorithm) throw Refused(cached->outcome->reason);
+  // A block that may not fall back has raised, and its caller may well try again at once.
+  const bool falls_back = decision.rule->fallback || decision.lender;
+  if (falls_back && (!cached || epoch < cached->since)) {
+    if (const auto reason = setback_in(key, epoch)) throw Refused(*reason);
+  }
+  if (cached) {
     CachedPlan plan = *cached;
     cached->last_rule = decision.rule->serial;
     run(*plan.algorithm);
     return plan;
   }
-  // A block that may not fall back has raised, and its caller may well try again at once.
-  const bool has_raised = !decision.rule->fallback && !decision.lender;
-  if (cached && !(cached->may_pass && (has_raised || cached->due_for_retry()))) {
-    throw Refused(cached->outcome->reason);
-  }
-  const int64_t calls = cached ? cached->calls : 0;
   CachedPlan plan;
   try {
     refusing_on_failure([&] {
-      plan = prepare(decision, call, calls, [&](const Algorithm& algorithm) {
+      plan = prepare(decision, call, [&](const Algorithm& algorithm) {
         run(algorithm);
         vet(algorithm);
       });
     });
   } catch (const Refused& refusal) {
-    store_plan(key, {.algorithm = nullptr,
-                     .outcome = left_to_pytorch(Chosen::Fallback, "", refusal.what()),
-                     .may_pass = !refusal.is_lasting(),
-                     .calls = calls});
+    if (refusal.is_lasting()) {
+      store_plan(key, {nullptr, left_to_pytorch(Chosen::Fallback, "", refusal.what())});
+    } else if (falls_back) {
+      note_setback(key, epoch, refusal.what());
+    }
     throw;
   }
+  plan.since = epoch;
   store_plan(key, plan);
   return plan;
 }
@@ -146,7 +148,7 @@ OutcomePtr carry_out(const Decision& decision, const Origin& origin, const Call&
     if (decision.lender) check_borrowed(algorithm, decision, call, tensors, result);
   };
   try {
-    plan = run_plan(decision, call, run, vet);
+    plan = run_plan(decision, call, origin.epoch, run, vet);
   } catch (const Refused& refusal) {
     return give_up(decision, origin, call, refusal);
   }

@@ -9,7 +9,8 @@
 // - Any node of a non-reentrant checkpoint, which reruns the whole forward for its saved tensors.
 //   The timeline serves here too, less the blocks that the rerun is about to open again.
 //
-// `nest_rules` then sets what was carried among what is open now.
+// `nest_rules` then sets what was carried among what is open now. The forward's epoch is carried in
+// the same ways.
 #include "force/origin.h"
 
 #include <ATen/SavedTensorHooks.h>
@@ -25,8 +26,9 @@ namespace {
 
 using torch::autograd::Node;
 
-// Each entry keeps its rules alive, picks and all.
-constexpr size_t kTimelineLength = 512;
+// Each entry keeps its rules alive, picks and all. So the timeline is long only while a forward is
+// still to be recomputed, and not for a job that opens one table of picks after another.
+constexpr size_t kTimelineLength = 512, kLongTimelineLength = 32'768;
 constexpr size_t kMostTimelineThreads = 4096;
 // Autocast and views put a few nodes between a convolution and its parameter.
 constexpr int kStepsToParameter = 4;
@@ -60,10 +62,29 @@ struct Timeline {
   struct Entry {
     uint64_t thread, sequence;  // autograd's numbers; they count separately on each thread
     RuleStack rules;
+    Epoch epoch;
+    // A reentrant checkpoint has its number before its calls run, and others may come in between.
+    uint64_t first_checkpoint;
   };
   std::deque<Entry> entries;
   std::unordered_map<uint64_t, uint64_t> forgotten_from;  // by thread
+
+  void shorten_to(size_t length) {
+    for (; entries.size() > length; entries.pop_front()) {
+      if (forgotten_from.size() >= kMostTimelineThreads) forgotten_from.clear();
+      forgotten_from.emplace(entries.front().thread, entries.front().sequence);
+    }
+  }
 };
+
+// Since the last backward, a forward has run that may be recomputed.
+std::atomic<bool> recomputation_is_due = false;
+
+bool holds_new_picks(const RuleStack& rules) {
+  static Serial newest = 0;  // guarded by state_mutex()
+  if (!rules || !std::holds_alternative<Apply>(rules->back()->action)) return false;
+  return std::exchange(newest, std::max(newest, rules->back()->serial)) < rules->back()->serial;
+}
 
 Timeline& timeline() {
   static Timeline* const instance = new Timeline;
@@ -71,20 +92,29 @@ Timeline& timeline() {
 }
 
 thread_local RuleStack rules_last_noted;
+thread_local Epoch epoch_last_noted = 0;
+thread_local uint64_t sequence_at_last_forward = 0;
 
-void note_rules(const RuleStack& rules, uint64_t sequence) {
+bool is_reentrant_checkpoint(const Node& node) {
+  return node.name().find("CheckpointFunction") != std::string::npos;
+}
+
+void note_rules(const RuleStack& rules, uint64_t sequence, Epoch epoch) {
   rules_last_noted = rules;
+  uint64_t first_checkpoint = sequence;
+  if (std::exchange(epoch_last_noted, epoch) != epoch) {
+    first_checkpoint = std::min(sequence, sequence_at_last_forward);
+  }
   const uint64_t thread = at::RecordFunction::currentThreadId();
   const std::lock_guard lock(state_mutex());
-  auto& [entries, forgotten_from] = timeline();
+  auto& entries = timeline().entries;
   if (!entries.empty() && entries.back().thread == thread && entries.back().sequence == sequence) {
+    first_checkpoint = std::min(first_checkpoint, entries.back().first_checkpoint);
     entries.pop_back();  // no node was made under it
   }
-  entries.push_back({thread, sequence, rules});
-  if (entries.size() <= kTimelineLength) return;
-  if (forgotten_from.size() >= kMostTimelineThreads) forgotten_from.clear();
-  forgotten_from.emplace(entries.front().thread, entries.front().sequence);
-  entries.pop_front();
+  entries.push_back({thread, sequence, rules, epoch, first_checkpoint});
+  const bool is_long = !holds_new_picks(rules) && recomputation_is_due;
+  timeline().shorten_to(is_long ? kLongTimelineLength : kTimelineLength);
 }
 
 RuleStack rules_when_made(const Node& node) {
@@ -106,11 +136,28 @@ RuleStack rules_when_made(const Node& node) {
   return nullptr;
 }
 
+Epoch epoch_when_made(const Node& node) {
+  if (!rule_was_opened) return newest_epoch;
+  const auto start = is_reentrant_checkpoint(node) ? &Timeline::Entry::first_checkpoint
+                                                   : &Timeline::Entry::sequence;
+  const std::lock_guard lock(state_mutex());
+  const auto& entries = timeline().entries;
+  for (auto entry = entries.rbegin(); entry != entries.rend(); ++entry) {
+    if (entry->thread == node.thread_id() && (*entry).*start <= node.sequence_nr()) {
+      return entry->epoch;
+    }
+  }
+  return newest_epoch;
+}
+
+// This call's node, or that of the custom function around it, already has its number.
+uint64_t own_sequence() { return std::max<uint64_t>(at::sequence_number::peek(), 1) - 1; }
+
 // A checkpoint is recomputed by whichever of its nodes runs first. That node may lie in a block
 // that the checkpointed function opens itself, and will open again at the right place.
 RuleStack rules_for_recomputation(const Node& node) {
   const RuleStack rules = rules_when_made(node);
-  if (!rules || node.name().starts_with("CheckpointFunction")) return rules;
+  if (!rules || is_reentrant_checkpoint(node)) return rules;
   auto outside = *rules;
   std::erase_if(outside,
                 [](const auto& rule) { return rule->hook_depth && !rule->encloses_hooks; });
@@ -177,10 +224,7 @@ size_t saved_tensor_hook_depth() {
 Origin forward_origin(const RuleStack& open, bool wants_layer) {
   const auto node = torch::autograd::get_current_node();
   if (!node) {
-    // This call's node, or that of the custom function around it, already has its number.
-    if (open != rules_last_noted) {
-      note_rules(open, std::max<uint64_t>(at::sequence_number::peek(), 1) - 1);
-    }
+    if (open != rules_last_noted) note_rules(open, own_sequence(), thread_epoch());
     if (open) {
       for (const auto& rule : *open) {
         if (rule->hook_depth && saved_tensor_hook_depth() > rule->hook_depth)
@@ -196,14 +240,44 @@ Origin forward_origin(const RuleStack& open, bool wants_layer) {
   return {find_layer(), nest_rules(open, rules_for_recomputation(*node))};
 }
 
+void place_in_step(Origin& origin, const StepClue& clue, int device) {
+  if (const auto node = torch::autograd::get_current_node()) {
+    note_backward_of(node->thread_id());
+    const Origin* tag = origin.second_order ? tag_of(*node) : nullptr;
+    origin.epoch = tag ? tag->epoch : epoch_when_made(*node);
+    // A checkpoint within a reentrant one makes its nodes only now, perhaps on another thread.
+    if (origin.rules && is_reentrant_checkpoint(*node) && may_be_recomputed() &&
+        (!rules_last_noted || *rules_last_noted != *origin.rules ||
+         epoch_last_noted != origin.epoch)) {
+      note_rules(origin.rules, own_sequence(), origin.epoch);
+    }
+  } else {
+    if (follow_steps(clue, origin.rules ? origin.rules->front()->serial : 0, device) &&
+        recomputation_is_due.exchange(false)) {
+      const std::lock_guard lock(state_mutex());
+      timeline().shorten_to(kTimelineLength);
+    }
+    if (!recomputation_is_due && may_be_recomputed()) recomputation_is_due = true;
+    origin.epoch = thread_epoch();
+    if (origin.rules && epoch_last_noted != origin.epoch) {
+      const bool has_node = clue.builds_graph || in_custom_function();
+      note_rules(origin.rules, has_node ? own_sequence() : at::sequence_number::peek(),
+                 origin.epoch);
+    }
+  }
+  sequence_at_last_forward = at::sequence_number::peek();
+}
+
 Origin backward_origin(const RuleStack& open, const at::Tensor& weight) {
   const auto node = torch::autograd::get_current_node();
+  if (node) note_backward_of(node->thread_id());
   if (const Origin* tag = node ? tag_of(*node) : nullptr) {
     return {tag->layer ? tag->layer : layer_owning(weight, node.get()),
-            nest_rules(open, tag->rules), tag->second_order};
+            nest_rules(open, tag->rules), tag->second_order, tag->epoch};
   }
   const RuleStack rules = nest_rules(open, node ? rules_when_made(*node) : nullptr);
-  return {rules || block_is_open ? layer_owning(weight, node.get()) : nullptr, rules};
+  return {rules || block_is_open ? layer_owning(weight, node.get()) : nullptr, rules, false,
+          node && rules ? epoch_when_made(*node) : newest_epoch.load()};
 }
 
 void tag_node_of(const at::Tensor& result, const Origin& origin) {
@@ -212,7 +286,9 @@ void tag_node_of(const at::Tensor& result, const Origin& origin) {
   }
 }
 
-void note_block_boundary(const RuleStack& open) { note_rules(open, at::sequence_number::peek()); }
+void note_block_boundary(const RuleStack& open) {
+  note_rules(open, at::sequence_number::peek(), thread_epoch());
+}
 
 bool timeline_shows_rules() { return rules_last_noted != nullptr; }
 

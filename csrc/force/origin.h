@@ -14,6 +14,7 @@ struct Origin {
   RuleStack rules;
   // A double backward arrives as forward calls, on problems that the user never wrote.
   bool second_order = false;
+  Epoch epoch = newest_epoch;
 };
 
 void set_layer_finder(LayerFinder finder);
@@ -23,6 +24,8 @@ size_t saved_tensor_hook_depth();
 
 // `open` is the stack of rules whose blocks are open now.
 Origin forward_origin(const RuleStack& open, bool wants_layer);
+// Gives a forward its epoch, just before it runs.
+void place_in_step(Origin& origin, const StepClue& clue, int device);
 Origin backward_origin(const RuleStack& open, const at::Tensor& weight);
 
 void tag_node_of(const at::Tensor& result, const Origin& origin);

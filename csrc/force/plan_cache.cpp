@@ -1,9 +1,11 @@
 #include "force/plan_cache.h"
 
+#include <bit>
 #include <list>
 #include <set>
 
 #include "aten/process.h"
+#include "force/recent.h"
 
 namespace convscope {
 namespace {
@@ -46,7 +48,40 @@ PlanCache& thread_cache() {
   return *lease.cache;
 }
 
+struct Setback {
+  static constexpr Epoch kOpenEnded = UINT64_MAX;
+
+  void count_call() {
+    if (until == kOpenEnded && std::has_single_bit(++calls)) until = begin_epoch();
+  }
+
+  Epoch from = kOpenEnded, until = kOpenEnded;
+  uint64_t calls = 0;
+  std::string reason;
+};
+
+// Guarded by state_mutex().
+Recent<Setback, kPlansPerThread>& setbacks() {
+  static auto& known = *new Recent<Setback, kPlansPerThread>;
+  return known;
+}
+
 }  // namespace
+
+void note_setback(const std::string& key, Epoch epoch, const std::string& reason) {
+  const std::lock_guard lock(state_mutex());
+  Setback& setback = setbacks()[std::hash<std::string>()(key)];
+  setback = {std::min(setback.from, epoch), Setback::kOpenEnded, setback.calls, reason};
+  setback.count_call();
+}
+
+std::optional<std::string> setback_in(const std::string& key, Epoch epoch) {
+  const std::lock_guard lock(state_mutex());
+  Setback* setback = setbacks().find(std::hash<std::string>()(key));
+  if (!setback || epoch < setback->from || epoch >= setback->until) return std::nullopt;
+  setback->count_call();
+  return setback->reason;
+}
 
 CachedPlan* find_plan(const std::string& key) {
   auto& [entries, index] = thread_cache();

@@ -20,9 +20,9 @@ Factory factory_for(const Call& call) {
 
 class Preparation {
  public:
-  Preparation(const Decision& decision, const Call& call, int64_t calls,
+  Preparation(const Decision& decision, const Call& call,
               c10::function_ref<void(const Algorithm&)> run)
-      : decision_(decision), call_(call), calls_(calls), factory_(factory_for(call)), run_(run) {}
+      : decision_(decision), call_(call), factory_(factory_for(call)), run_(run) {}
 
   CachedPlan prepare() {
     const std::span<const Ban* const> bans = decision_.bans;
@@ -49,7 +49,7 @@ class Preparation {
         throw Refused(id.text() + " is banned" + nothing_else());
       }
     }
-    if (decision_.lender) screen_borrowed(decision_, call_, calls_, id, notes);
+    if (decision_.lender) screen_borrowed(decision_, call_, id, notes);
   }
 
   void keep_to_caps(const Algorithm& algorithm, std::span<const Ban* const> bans) {
@@ -110,7 +110,6 @@ class Preparation {
 
   const Decision& decision_;
   const Call& call_;
-  int64_t calls_;
   Factory factory_;
   c10::function_ref<void(const Algorithm&)> run_;
   bool met_ban_ = false;
@@ -134,14 +133,10 @@ std::string request_key(const Decision& decision, const Call& call) {
     key += {lender->may_spread_nan, decision.size_was_given, decision.has_waited};
     key += std::to_string(lender->max_workspace.value_or(-1));
   }
-  for (const Ban* ban : decision.bans) {
-    for (const Selector& selector : ban->selectors) key.append(" ").append(selector.text);
-    key += " <" + std::to_string(ban->max_workspace.value_or(-1));
-  }
-  return key;
+  return key + decision.bans_text();
 }
 
-CachedPlan prepare(const Decision& decision, const Call& call, int64_t calls,
+CachedPlan prepare(const Decision& decision, const Call& call,
                    c10::function_ref<void(const Algorithm&)> run) {
   if (call.device >= 0) {
     const Policy policy(call.problem, 0);
@@ -159,7 +154,7 @@ CachedPlan prepare(const Decision& decision, const Call& call, int64_t calls,
       }
     });
   }
-  return Preparation(decision, call, calls, run).prepare();
+  return Preparation(decision, call, run).prepare();
 }
 
 std::string alternatives(const Call& call) {

@@ -10,8 +10,7 @@ namespace convscope {
 std::string request_key(const Decision& decision, const Call& call);
 
 // `run` carries the call out, and throws Refused if it cannot. This throws Refused if nothing ran.
-// `calls` counts those that this request has been refused for.
-CachedPlan prepare(const Decision& decision, const Call& call, int64_t calls,
+CachedPlan prepare(const Decision& decision, const Call& call,
                    c10::function_ref<void(const Algorithm&)> run);
 
 // A few ids that would do, for an error message.

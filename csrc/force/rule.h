@@ -2,11 +2,14 @@
 #pragma once
 
 #include <atomic>
+#include <deque>
 #include <unordered_set>
 #include <variant>
 
 #include "aten/layer.h"
 #include "aten/process.h"
+#include "force/coverage.h"
+#include "force/epoch.h"
 #include "force/pick_table.h"
 
 namespace convscope {
@@ -32,19 +35,30 @@ struct Ban {
 
 class Apply {
  public:
-  // A job with ever new shapes must not grow for ever.
-  static constexpr size_t kMostUnseen = 10'000;
+  std::shared_ptr<const PickTable> table(Epoch epoch) const {
+    const std::lock_guard lock(state_mutex());
+    if (tables_.empty()) return std::make_shared<PickTable>();
+    auto entry = tables_.rbegin();
+    while (entry->first > epoch && entry + 1 != tables_.rend()) ++entry;
+    return entry->second;
+  }
 
-  // Another table may take its place while convolutions run. Each call sees one of them, whole.
-  std::shared_ptr<const PickTable> table() const { return std::atomic_load(&table_); }
-  void use(std::shared_ptr<const PickTable> table) { std::atomic_store(&table_, std::move(table)); }
+  // The first holds at once, and a later one from each thread's next step.
+  void use(std::shared_ptr<const PickTable> table) {
+    const std::lock_guard lock(state_mutex());
+    tables_.emplace_back(tables_.empty() ? 0 : begin_epoch(), std::move(table));
+    if (tables_.size() > kMostTables) tables_.pop_front();
+  }
 
   bool nearby = false;     // sizes that were never tuned may borrow
   bool automatic = false;  // auto(): every other rule comes first, and no device is a surprise
-  std::unordered_set<Problem, ProblemHash> unseen;  // guarded by state_mutex()
+  Coverage coverage;
 
  private:
-  std::shared_ptr<const PickTable> table_ = std::make_shared<PickTable>();
+  // Earlier ones serve the forwards that have yet to be recomputed.
+  static constexpr size_t kMostTables = 16;
+
+  std::deque<std::pair<Epoch, std::shared_ptr<const PickTable>>> tables_;
 };
 
 struct Rule {
@@ -57,6 +71,8 @@ struct Rule {
   bool first_time_here(const std::string& text) const {
     return first_time(std::to_string(serial) + ' ' + text);
   }
+
+  bool is_strict() const { return !fallback && std::holds_alternative<Apply>(action); }
 
   const Scope scope;
   Action action;

@@ -29,7 +29,7 @@ Audit::Depth Checker::next_depth(size_t place) {
 void Checker::check(const Tallied& where, const CheckedCall& call) {
   collect();  // which frees their mailboxes
   std::unique_lock lock(state_mutex());
-  const Audit::Depth depth = next_depth(where.row);
+  const Audit::Depth depth = where.list ? Audit::Depth::Light : next_depth(where.row);
   const int64_t order = ++order_;
   const bool waits = evidence_bytes_ && !evidence_;
   lock.unlock();
@@ -38,7 +38,7 @@ void Checker::check(const Tallied& where, const CheckedCall& call) {
     Pending pending{where, order, in_bias, Audit(subject, depth, order, call.place)};
     if (waits && !in_bias) {
       call.place.synchronize();
-      if (pending.audit.conclude().kind == Finding::Kind::Wrong) keep_evidence(where.row, call);
+      if (pending.audit.conclude().kind == Finding::Kind::Wrong) keep_evidence(pending.where, call);
     }
     const std::lock_guard relock(state_mutex());
     pending_.push_back(std::move(pending));
@@ -47,22 +47,33 @@ void Checker::check(const Tallied& where, const CheckedCall& call) {
   if (call.bias_gradient && depth != Audit::Depth::Scan) start(*call.bias_gradient, true);
 }
 
-void Checker::keep_evidence(size_t row, const CheckedCall& call) {
-  auto found = std::make_shared<Evidence>(Evidence{row, call.copy_operands(*evidence_bytes_)});
-  const std::lock_guard lock(state_mutex());
-  if (!evidence_) evidence_ = std::move(found);
+bool Checker::find_row(Tallied& where, Finding::Kind kind) {
+  if (!where.list) return true;
+  if (kind != Finding::Kind::Wrong && kind != Finding::Kind::Overflow) return false;
+  const auto row = where.list(kind == Finding::Kind::Wrong);
+  if (row) where = {*row, where.step};
+  return row.has_value();
 }
 
-void Checker::excuse(size_t place, const std::string& reason) {
+void Checker::keep_evidence(Tallied& where, const CheckedCall& call) {
+  auto tensors = call.copy_operands(*evidence_bytes_);
   const std::lock_guard lock(state_mutex());
-  Row& row = row_at(place);
+  if (evidence_ || !find_row(where, Finding::Kind::Wrong)) return;
+  evidence_ = std::make_shared<Evidence>(Evidence{where.row, std::move(tensors)});
+}
+
+void Checker::excuse(const Tallied& where, const std::string& reason) {
+  if (where.list) return;
+  const std::lock_guard lock(state_mutex());
+  Row& row = row_at(where.row);
   row.excuse = reason;
   row.wants_full_check |= row.sampled == 0;
 }
 
-void Checker::take_in(const Pending& pending) {
+void Checker::take_in(Pending& pending) {
   const Finding finding = pending.audit.conclude();
   if (pending.in_bias && finding.kind == Finding::Kind::Ok) return;
+  if (!find_row(pending.where, finding.kind)) return;
   Row& row = row_at(pending.where.row);
   Tally& tally = row.tallies[static_cast<size_t>(finding.kind)];
   if (std::exchange(tally.last_order, pending.order) == pending.order) return;

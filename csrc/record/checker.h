@@ -12,6 +12,9 @@ namespace convscope {
 struct Tallied {
   size_t row;
   int64_t step;
+  // In place of `row`, for a call that a full recording has left out. It makes the row after all,
+  // for a call at fault, unless even that room is used up. It needs state_mutex() to be held.
+  std::function<std::optional<size_t>(bool is_wrong)> list = nullptr;
 };
 
 // The operands of the first call that was wrong.
@@ -35,7 +38,7 @@ class Checker {
   explicit Checker(std::optional<int64_t> evidence_bytes) : evidence_bytes_(evidence_bytes) {}
 
   void check(const Tallied& where, const CheckedCall& call);
-  void excuse(size_t row, const std::string& reason);
+  void excuse(const Tallied& where, const std::string& reason);
 
   // Takes in the verdicts that have come, and returns how many are still to come.
   size_t collect();
@@ -68,8 +71,9 @@ class Checker {
 
   Row& row_at(size_t place);
   Audit::Depth next_depth(size_t place);
-  void take_in(const Pending& pending);
-  void keep_evidence(size_t row, const CheckedCall& call);
+  void take_in(Pending& pending);
+  static bool find_row(Tallied& where, Finding::Kind kind);
+  void keep_evidence(Tallied& where, const CheckedCall& call);
   static Json check_json(const Row& row, size_t kind, std::vector<Json> milder);
 
   const std::optional<int64_t> evidence_bytes_;

@@ -8,4 +8,14 @@ namespace convscope {
 // import.
 bool redirect_import(const char* library, const char* symbol, void* hook, void** original);
 
+// What to call on to, for each hooked function.
+template <auto Function>
+decltype(Function) original = Function;
+
+template <auto Function>
+bool hook(const char* symbol, decltype(Function) replacement) {
+  return redirect_import("/libtorch_cuda.so", symbol, reinterpret_cast<void*>(replacement),
+                         reinterpret_cast<void**>(&original<Function>));
+}
+
 }  // namespace convscope

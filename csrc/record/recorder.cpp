@@ -3,6 +3,7 @@
 #include <fcntl.h>
 #include <unistd.h>
 
+#include <bit>
 #include <cstdio>
 
 #include "aten/call.h"
@@ -11,6 +12,13 @@
 
 namespace convscope {
 namespace {
+
+// A job of changing sizes would add rows for ever. As they fill up, a new row must be ever more
+// telling: any, one of another algorithm or order of size, a layer's first, a wrong result.
+constexpr size_t kRoomForAny = 20'000, kRoomForUnlike = 30'000, kRoomForLayers = 50'000,
+                 kRoomForWrong = 51'000;
+// A row weighs one, and one more for each such run of text, so that the file stays readable too.
+constexpr size_t kBytesOfRow = 1000, kBytesOfTrial = 120;
 
 std::string printable(std::string text) {
   for (char& c : text) {
@@ -22,6 +30,14 @@ std::string printable(std::string text) {
 // A plan that PyTorch picks and then takes from its cache is one pick, and so one row.
 char way_of_choosing(const Outcome& outcome) {
   return static_cast<char>(std::max(outcome.chosen, Chosen::Cached));
+}
+
+// The layer's name, or null, and its model's class unless the model was given.
+std::pair<const std::string*, std::string_view> site_of(const ModelNames& names,
+                                                        const Layer* layer) {
+  const std::string* name = name_in(names, layer);
+  if (!layer || (name && !names.empty())) return {name, {}};
+  return {name_in({}, layer), layer->model};
 }
 
 std::vector<std::string> role_names(const std::array<bool, 3>& included) {
@@ -50,17 +66,26 @@ double Recorder::elapsed_seconds() const {
   return std::chrono::duration<double>(std::chrono::steady_clock::now() - start_).count();
 }
 
-size_t Recorder::look_up_row(const Call& call, const Outcome& outcome, const Occasion& occasion) {
-  const Layer* layer = occasion.layer;
-  const std::string* name = name_in(options.names, layer);
-  const bool in_given_model = name && !options.names.empty();
-  if (!name) name = name_in({}, layer);
-  const std::string_view model = layer && !in_given_model ? layer->model : std::string_view();
-  const bool compiled = layer && layer->compiled;
+Recorder::Row Recorder::new_row(const Call& call, const Outcome& outcome,
+                                const Occasion& occasion) const {
+  const auto [name, model] = site_of(options.names, occasion.layer);
+  return {.layer = name ? std::optional(*name) : std::nullopt,
+          .model = std::string(model),
+          .compiled = occasion.layer && occasion.layer->compiled,
+          .problem = call.problem,
+          .device = call.device,
+          .switches = call.switches,
+          .outcome = outcome,
+          .copied = call.copied,
+          .first_step = steps_};
+}
 
+const std::string& Recorder::key_for(const Call& call, const Outcome& outcome,
+                                     const Occasion& occasion) {
+  const auto [name, model] = site_of(options.names, occasion.layer);
   std::string& key = key_.assign(call.problem.bytes());
   key += {static_cast<char>(call.device),
-          compiled,
+          occasion.layer && occasion.layer->compiled,
           name != nullptr,
           way_of_choosing(outcome),
           call.switches.cudnn_enabled,
@@ -70,42 +95,63 @@ size_t Recorder::look_up_row(const Call& call, const Outcome& outcome, const Occ
     key.append(part).push_back('\0');
   }
   for (int64_t size : outcome.borrowed_from) key.append(std::to_string(size)).push_back(' ');
-  const auto [slot, is_new] = index_.try_emplace(key, rows_.size());
-  if (is_new) {
-    rows_.push_back({.layer = name ? std::optional(*name) : std::nullopt,
-                     .model = std::string(model),
-                     .compiled = compiled,
-                     .problem = call.problem,
-                     .device = call.device,
-                     .switches = call.switches,
-                     .outcome = outcome,
-                     .copied = call.copied,
-                     .first_step = steps_});
-  }
-  return slot->second;
+  return key;
 }
 
-Recorder::Row& Recorder::row_for(const Call& call, const Outcome& outcome,
-                                 const Occasion& occasion) {
+size_t Recorder::add_row(const std::string& key, Row row) {
+  const size_t text = key.size() + row.outcome.reason.size() + row.outcome.cudnn_json.size();
+  weight_ += 1 + (text + kBytesOfTrial * row.outcome.trials.size()) / kBytesOfRow;
+  rows_.push_back(std::move(row));
+  return index_[key] = rows_.size() - 1;
+}
+
+std::optional<size_t> Recorder::look_up_row(const Call& call, const Outcome& outcome,
+                                            const Occasion& occasion) {
+  const std::string& key = key_for(call, outcome, occasion);
+  if (const auto found = index_.find(key); found != index_.end()) return found->second;
+
+  const auto [name, model] = site_of(options.names, occasion.layer);
+  Problem family = call.problem;
+  family.input = {};
+  if (name) family.weight = {}, family.groups = 0;  // which some layers derive from their input
+  std::string kind = name ? *name : "";
+  kind.append(model).append(family.bytes());
+  const size_t layer = std::hash<std::string>()(kind);
+  kind += std::bit_width(static_cast<uint64_t>(call.problem.elements(kInput)));
+  kind += way_of_choosing(outcome) + outcome.backend + outcome.algorithm;
+  const size_t alike = std::hash<std::string>()(kind);
+  const size_t room = !kinds_.contains(layer)   ? kRoomForLayers
+                      : !kinds_.contains(alike) ? kRoomForUnlike
+                                                : kRoomForAny;
+  if (weight_ >= room) return std::nullopt;
+  kinds_.insert({layer, alike});
+  return add_row(key, new_row(call, outcome, occasion));
+}
+
+std::optional<size_t> Recorder::row_for(const Call& call, const Outcome& outcome,
+                                        const Occasion& occasion) {
   const std::array<Serial, 3> key = {call.serial, occasion.layer ? occasion.layer->serial : 0,
                                      outcome.plan};
-  if (!call.serial || !outcome.plan) return rows_[look_up_row(call, outcome, occasion)];
+  if (!call.serial || !outcome.plan) return look_up_row(call, outcome, occasion);
   uint64_t hash = 0;
   for (Serial part : key) hash = (hash + part) * 0x9E3779B97F4A7C15;
   Shortcut& shortcut = shortcuts_[hash >> (64 - kShortcutBits)];
-  if (shortcut.key != key) shortcut = {key, look_up_row(call, outcome, occasion)};
-  return rows_[shortcut.row];
+  if (shortcut.key == key) return shortcut.row;
+  const auto row = look_up_row(call, outcome, occasion);
+  if (row) shortcut = {key, *row};
+  return row;
 }
 
-const Recorder::Row* Recorder::tally(const Call& call, const Outcome& outcome,
-                                     const Occasion& occasion) {
-  if (out_of_steps_ || (options.seconds && elapsed_seconds() > *options.seconds)) return nullptr;
-  const int64_t step = step_counter_.observe(occasion.clue);
+bool Recorder::is_running(const StepClue& clue) {
+  if (out_of_steps_ || (options.seconds && elapsed_seconds() > *options.seconds)) return false;
+  const int64_t step = step_counter_.observe(clue);
   out_of_steps_ = options.steps && step > *options.steps;
-  if (out_of_steps_) return nullptr;
+  if (out_of_steps_) return false;
   if (std::exchange(steps_, step) == 0) start_ = std::chrono::steady_clock::now();
+  return true;
+}
 
-  Row& row = row_for(call, outcome, occasion);
+void Recorder::tally(Row& row, const Outcome& outcome, const Occasion& occasion) {
   const bool is_new = row.calls == 0;
   if (!is_new && !outcome.trials.empty()) {
     // Each thread has its own plan cache, and so tunes again.
@@ -118,7 +164,27 @@ const Recorder::Row* Recorder::tally(const Call& call, const Outcome& outcome,
   ++row.calls;
   row.benchmark_calls += occasion.benchmark;
   row.captured_calls += occasion.captured;
-  return &row;
+}
+
+Tallied Recorder::leave_out(Row row, std::string key) {
+  ++unlisted_calls_;
+  // A call may get two verdicts, the second for its bias gradient.
+  const auto list = [recorder = weak_from_this(), row = std::move(row), key = std::move(key),
+                     is_counted =
+                         std::make_shared<bool>()](bool is_wrong) -> std::optional<size_t> {
+    const auto self = recorder.lock();
+    if (!self) return std::nullopt;
+    const auto found = self->index_.find(key);
+    const bool is_new = found == self->index_.end();
+    if (is_new && self->weight_ >= (is_wrong ? kRoomForWrong : kRoomForUnlike)) return std::nullopt;
+    const size_t place = is_new ? self->add_row(key, row) : found->second;
+    if (!std::exchange(*is_counted, true)) {
+      --self->unlisted_calls_;
+      self->rows_[place].calls += !is_new;
+    }
+    return place;
+  };
+  return {0, steps_, list};
 }
 
 std::string Recorder::line_to_follow(const Row& row, const Outcome& outcome) const {
@@ -133,10 +199,18 @@ std::string Recorder::line_to_follow(const Row& row, const Outcome& outcome) con
 std::optional<Tallied> Recorder::add(const Call& call, const Outcome& outcome,
                                      const Occasion& occasion) {
   std::unique_lock lock(state_mutex());
-  const Row* row = tally(call, outcome, occasion);
-  if (!row) return std::nullopt;
-  const Tallied place{static_cast<size_t>(row - rows_.data()), steps_};
-  const std::string line = line_to_follow(*row, outcome);
+  if (!is_running(occasion.clue)) return std::nullopt;
+  Tallied place{0, steps_};
+  std::string line;
+  if (const auto listed = row_for(call, outcome, occasion)) {
+    tally(rows_[place.row = *listed], outcome, occasion);
+    line = line_to_follow(rows_[place.row], outcome);
+  } else {
+    Row row = new_row(call, outcome, occasion);
+    line = line_to_follow(row, outcome);  // for `follow_calls` alone, since it has no call yet
+    tally(row, outcome, occasion);
+    place = leave_out(std::move(row), key_for(call, outcome, occasion));
+  }
   lock.unlock();
   // If the job has closed stderr, a file that Python has since opened in its place is
   // close-on-exec.
@@ -200,7 +274,10 @@ Json Recorder::to_json() const {
   }
   for (const auto& [reason, count] : copy.skipped_)
     skipped.push_back(std::vector<Json>{reason, count});
-  return Json::object({{"convolutions", rows}, {"skipped", skipped}, {"steps", copy.steps_}});
+  return Json::object({{"convolutions", rows},
+                       {"skipped", skipped},
+                       {"steps", copy.steps_},
+                       {"unlisted_calls", copy.unlisted_calls_}});
 }
 
 }  // namespace convscope

@@ -1,9 +1,10 @@
-// Counts calls by layer, problem and algorithm. Its size follows the distinct rows, not the calls.
+// Counts calls by layer, problem and algorithm. Its size follows the distinct rows, up to a limit.
 #pragma once
 
 #include <atomic>
 #include <chrono>
 #include <unordered_map>
+#include <unordered_set>
 
 #include "aten/layer.h"
 #include "aten/switches.h"
@@ -34,7 +35,7 @@ struct Occasion {
 };
 
 // Safe to use from any thread.
-class Recorder {
+class Recorder : public std::enable_shared_from_this<Recorder> {
  public:
   explicit Recorder(RecorderOptions settings) : options(std::move(settings)) {}
 
@@ -73,15 +74,24 @@ class Recorder {
 
   double elapsed_seconds() const;
 
-  size_t look_up_row(const Call& call, const Outcome& outcome,
-                     const Occasion& occasion);  // adds it if it is new
-  Row& row_for(const Call& call, const Outcome& outcome, const Occasion& occasion);
-  const Row* tally(const Call& call, const Outcome& outcome, const Occasion& occasion);
+  Row new_row(const Call& call, const Outcome& outcome, const Occasion& occasion) const;
+  const std::string& key_for(const Call& call, const Outcome& outcome, const Occasion& occasion);
+  size_t add_row(const std::string& key, Row row);
+  // These add it if it is new, and give nothing if there is no room for it.
+  std::optional<size_t> look_up_row(const Call& call, const Outcome& outcome,
+                                    const Occasion& occasion);
+  std::optional<size_t> row_for(const Call& call, const Outcome& outcome, const Occasion& occasion);
+  bool is_running(const StepClue& clue);
+  static void tally(Row& row, const Outcome& outcome, const Occasion& occasion);
+  Tallied leave_out(Row row, std::string key);
   std::string line_to_follow(const Row& row, const Outcome& outcome) const;
 
   std::vector<Row> rows_;
   std::unordered_map<std::string, size_t> index_;
   std::vector<Shortcut> shortcuts_ = std::vector<Shortcut>(1 << kShortcutBits);
+  std::unordered_set<size_t> kinds_;  // of the rows; see look_up_row
+  size_t weight_ = 0;                 // of the rows; see add_row
+  int64_t unlisted_calls_ = 0;
   std::unordered_map<std::string, int64_t> skipped_;
   std::chrono::steady_clock::time_point start_;
   int64_t steps_ = 0;

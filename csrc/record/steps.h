@@ -4,8 +4,11 @@
 // convolution that opened the last one comes round again.
 #pragma once
 
+#include <algorithm>
 #include <array>
 #include <cstdint>
+#include <utility>
+#include <vector>
 
 namespace convscope {
 
@@ -47,6 +50,39 @@ class StepCounter {
   std::array<int64_t, 6> opener_ = {};
   int64_t steps_ = 0, repeats_ = 0;
   bool after_backward_ = false, expects_backward_ = false;
+};
+
+// For the forward calls of a job whose very first convolution may never come again. After many
+// calls with no new step, steps begin at the earliest layer that has come again.
+class LastingStepCounter {
+ public:
+  bool begins_step(const StepClue& clue) {
+    const size_t place = std::ranges::find(layers_, clue.identity) - layers_.begin();
+    if (place < layers_.size()) {
+      recurring_ = std::min(recurring_, place);
+    } else if (place < kMostLayers) {
+      layers_.push_back(clue.identity);
+    }
+    if (++calls_ > kLongestStep && place < kMostLayers && place == recurring_) {
+      counter_ = {};
+      step_ = 0;
+    }
+    const int64_t step = counter_.observe(clue);
+    if (std::exchange(step_, step) == step) return false;
+    layers_.clear();
+    recurring_ = kMostLayers;
+    calls_ = 0;
+    return true;
+  }
+
+ private:
+  static constexpr int64_t kLongestStep = 1024;
+  static constexpr size_t kMostLayers = 128;
+
+  StepCounter counter_;
+  std::vector<std::array<int64_t, 6>> layers_;  // of this step, in the order first seen
+  size_t recurring_ = kMostLayers;
+  int64_t step_ = 0, calls_ = 0;
 };
 
 }  // namespace convscope

@@ -11,10 +11,6 @@ namespace {
 
 constexpr size_t kMostKnownPlans = 20'000;  // twice PyTorch's plan cache
 
-// What to call on to, for each hooked function.
-template <auto Function>
-decltype(Function) original = Function;
-
 std::atomic<int64_t> outside_seam = 0;
 thread_local int unobserved_depth = 0;
 
@@ -131,12 +127,6 @@ struct LegacyHook<Function, operation, cudnnStatus_t (*)(Arguments...)> {
     return status;
   }
 };
-
-template <auto Function>
-bool hook(const char* symbol, decltype(Function) replacement) {
-  return redirect_import("/libtorch_cuda.so", symbol, reinterpret_cast<void*>(replacement),
-                         reinterpret_cast<void**>(&original<Function>));
-}
 
 template <Operation operation, auto Run, auto Get, auto Find>
 void hook_legacy(const std::string& name) {

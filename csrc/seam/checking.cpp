@@ -105,7 +105,7 @@ void DueCheck::carry_out(const CallTensors& tensors) const {
     checker_->check(where_, describe(tensors));
   } catch (const std::exception& error) {
     const std::string reason = error.what();
-    checker_->excuse(where_.row, reason.substr(0, reason.find('\n')));
+    checker_->excuse(where_, reason.substr(0, reason.find('\n')));
   }
 }
 

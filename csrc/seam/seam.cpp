@@ -15,6 +15,7 @@
 #include "record/tap.h"
 #include "routes/layouts.h"
 #include "seam/displaced.h"
+#include "seam/graphs.h"
 #include "seam/visit.h"
 
 namespace convscope {
@@ -42,7 +43,7 @@ void warn_if_bypassed(const DisplacedKernel& kernel, const char* name) {
 }
 
 bool seam_is_idle() {
-  if (block_is_open) return UnobservedCall::running();
+  if (block_is_open || capture_is_running) return UnobservedCall::running();
   return !rule_was_opened || UnobservedCall::running() ||
          !(in_backward() || timeline_shows_rules());
 }
@@ -84,7 +85,8 @@ at::Tensor forward_kernel(const at::Tensor& input, const at::Tensor& weight,
   if (seam_is_idle()) return stock();
   auto blocks = open_blocks();
   const auto find_origin = [&] {
-    return forward_origin(blocks->rules, blocks->is_watched() || needs_layer(blocks->rules));
+    return forward_origin(blocks->rules,
+                          blocks->is_watched() || capture_is_running || needs_layer(blocks->rules));
   };
   Origin origin = find_origin();
   if (!blocks->pacers.empty() &&
@@ -92,6 +94,9 @@ at::Tensor forward_kernel(const at::Tensor& input, const at::Tensor& weight,
     blocks = open_blocks();
     origin = find_origin();
   }
+  const StepClue clue = forward_clue(origin, input, weight);
+  // Without the layer, which is looked for only under some blocks.
+  place_in_step(origin, forward_clue({}, input, weight), cuda ? input.get_device() : -1);
   leave_for_tag(origin);
   const UnobservedCall inside;
   const Settings settings{
@@ -99,7 +104,8 @@ at::Tensor forward_kernel(const at::Tensor& input, const at::Tensor& weight,
   const std::vector<Call>& calls = cached_forward_calls(
       {input, weight, stride, padding, dilation, transposed, output_padding, groups}, bias,
       settings);
-  Visit visit(*blocks, origin, benchmark, forward_clue(origin, input, weight));
+  note_if_captured(origin, calls);
+  Visit visit(*blocks, origin, benchmark, clue);
   at::Tensor output;
   if (calls.empty()) {
     output = stock();
@@ -160,11 +166,12 @@ Gradients backward_kernel(const at::Tensor& grad_output, const at::Tensor& input
   const Origin origin = backward_origin(blocks->rules, weight);
   if (!blocks->pacers.empty()) pace(*blocks, origin, {.in_backward = true}, input);
   const UnobservedCall inside;  // or its plans would count as those of a fused operator
-  if (!origin.rules && blocks->recorders.empty()) return stock();
+  if (!origin.rules && blocks->recorders.empty() && !capture_is_running) return stock();
   leave_for_tag(origin);
   const Arguments arguments{input,    weight,     stride,         padding,
                             dilation, transposed, output_padding, groups};
   const std::vector<Call>& calls = cached_backward_calls(arguments, grad_output, mask);
+  note_if_captured(origin, calls);
   Visit visit(*blocks, origin, at::globalContext().benchmarkCuDNN(), {.in_backward = true});
 
   Tensors forced;
@@ -269,6 +276,7 @@ void install_seam() {
     state_mutex();  // sets up the fork handlers
     attach_tap();
     register_kernels();
+    listen_to_graphs();
   });
 }
 

@@ -25,6 +25,13 @@ std::shared_ptr<const Outcome> with_reason(Outcome outcome, const std::string& r
   return std::make_shared<Outcome>(std::move(outcome));
 }
 
+// For a call that has no pick, and that PyTorch keeps from cuDNN.
+std::shared_ptr<const Outcome> unseen_outcome() {
+  const auto outcome = std::make_shared<Outcome>();
+  outcome->chosen = Chosen::Unseen;
+  return outcome;
+}
+
 bool made_by_compiler(const Origin& origin) { return origin.layer && origin.layer->compiling; }
 
 }  // namespace
@@ -63,16 +70,35 @@ Visit::Visit(const OpenBlocks& blocks, const Origin& origin, bool benchmark, con
 }
 
 at::Tensor Visit::try_forced(const Call& call, const Tensors& operands) {
+  if (!origin_.rules) return {};
+  Origin origin = origin_;
+  origin.epoch = epoch_for(call, origin.epoch);
   at::Tensor result;
   Borrowing borrowing = Borrowing::StandIn;
+  const bool counts = !made_by_compiler(origin);
   const auto attempt = [&]() -> std::shared_ptr<const Outcome> {
-    const auto decision = decide(origin_, call, borrowing);
-    const bool stands_in = decision && decision->lender && decision->lender->was_checked;
-    borrowing = stands_in ? Borrowing::Pick : Borrowing::Nothing;
-    if (!decision) return nullptr;
+    Misses misses;
+    const auto decision = decide(origin, call, borrowing, misses);
+    const bool borrows = decision && decision->lender;
+    borrowing = borrows && decision->lender->was_checked ? Borrowing::Pick : Borrowing::Nothing;
+    const auto count_misses = [&] {
+      for (const auto& [rule, why] : misses) {
+        if (counts) count_miss(*rule, why, origin, call);
+      }
+    };
+    // A strict block raises before anything runs, but a borrowed pick may yet be declined.
+    if (!borrows) count_misses();
+    if (!decision) {
+      static const auto& unseen = *new std::shared_ptr<const Outcome>(unseen_outcome());
+      const auto is_here = [](const auto& miss) { return miss.second != Miss::OtherDevice; };
+      return std::ranges::any_of(misses, is_here) ? unseen : nullptr;
+    }
     Tensors tensors = operands;
-    auto outcome = carry_out(*decision, origin_, call, tensors, label_);
+    auto outcome = carry_out(*decision, origin, call, tensors, label_);
     result = std::move(tensors[call.problem.result()]);
+    if (outcome->chosen == Chosen::Unknown) return outcome;
+    if (borrows) count_misses();
+    if (counts && (decision->pick || borrows)) count_hit(*decision->rule, outcome->chosen);
     return outcome;
   };
   auto outcome = attempt();
@@ -152,7 +178,7 @@ void Visit::record(const Call& call, const Outcome& outcome) {
     if (place && recorder->options.checker) {
       checks_.emplace_back(*recorder->options.checker, *place, call, outcome);
     }
-    if (!call_mark_ || !place || recorder.get() != traced_recorder) continue;
+    if (!call_mark_ || !place || place->list || recorder.get() != traced_recorder) continue;
     const TraceMark row(c10::str("convscope::row ", place->row, " ", name_of(call.problem.pass),
                                  outcome.trials.empty() ? "" : " tuned"));
   }

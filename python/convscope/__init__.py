@@ -7,9 +7,10 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from convscope.errors import Error, InputError
+    from convscope.live.applied import Applied
     from convscope.live.auto.block import auto
     from convscope.live.recorder import record
-    from convscope.live.rules import Applied, apply, ban, force
+    from convscope.live.rules import apply, ban, force
     from convscope.report.diff import Change, Diff, Side, diff
     from convscope.report.saved import load
     from convscope.tasks.advise import advise
@@ -89,9 +90,10 @@ __all__ = [
 # Imported on first use, so that the command line starts quickly.
 _HOMES = {
     "errors": ("Error", "InputError"),
+    "live.applied": ("Applied",),
     "live.auto.block": ("auto",),
     "live.recorder": ("record",),
-    "live.rules": ("Applied", "apply", "ban", "force"),
+    "live.rules": ("apply", "ban", "force"),
     "report.diff": ("Change", "Diff", "Side", "diff"),
     "report.saved": ("load",),
     "tasks.advise": ("advise",),

@@ -33,3 +33,14 @@ TEST(an_inference_step_begins_when_its_first_layer_comes_round) {
 }
 
 TEST(inference_without_no_grad_is_found_out) { EXPECT(steps_of("AAAAAAAAAA") == "1111111190"); }
+
+TEST(steps_are_found_again_when_the_first_call_never_comes_back) {
+  LastingStepCounter counter;
+  std::string openers;
+  std::string calls = "x";
+  for (int step = 0; step < 260; ++step) calls += "abcb";
+  for (const char call : calls) {
+    if (counter.begins_step({.identity = {call}})) openers += call;
+  }
+  EXPECT(openers == "xaaaa", openers);
+}

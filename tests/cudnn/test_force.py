@@ -7,7 +7,7 @@ from torch.utils.checkpoint import checkpoint
 
 import convscope
 from convscope import InputError, Problem
-from helpers import Net, flags, forced, net_and_input, ran, run_code
+from helpers import Net, flags, forced, net_and_input, picks_for, ran, run_code
 
 A, B = "route:split_batch_2", "route:split_space_2"
 PASSES = ("forward", "backward_data", "backward_filter")
@@ -106,13 +106,29 @@ def test_recomputation_gets_the_forwards_choice(device, reentrant):
     assert forced(recording) == {}
 
 
-def test_a_lost_choice_is_announced():
+@pytest.mark.parametrize("reentrant", [True, False])
+def test_a_choice_outlasts_many_blocks(reentrant):
     model, x = Checkpointed(), torch.randn(2, 3, 8, 8)
-    with convscope.force(A):
+    model.reentrant = reentrant
+    with convscope.force(A, layers="block.2"):
         loss = model(x).sum()
     for _ in range(600):
         with convscope.force("native"):
             model.stem(x)
+    with convscope.record(model) as recording:
+        loss.backward()
+    assert forced(recording) == sites("block.2", A)
+
+
+def test_a_lost_choice_is_announced():
+    model, x = Checkpointed(), torch.randn(2, 3, 8, 8)
+    with convscope.force(A):
+        loss = model(x).sum()
+    picks = picks_for("cpu", convscope.Pick(convscope.Problem(x.shape, (1, 3, 1, 1)), "native"))
+    weight = torch.ones(1, 3, 1, 1, requires_grad=True)
+    for _ in range(600):
+        with convscope.apply(picks):
+            torch.conv2d(x, weight)
     with pytest.warns(UserWarning, match="is lost"):
         loss.backward()
 

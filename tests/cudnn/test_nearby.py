@@ -98,8 +98,10 @@ def test_every_pass_is_right_at_borrowed_sizes(device, rank):
 def test_a_refusal_moves_on_and_is_told_in_the_recording(device, recwarn):
     with convscope.apply(picks_for(device, tuned(at(10, batch=2))), nearby=True) as applied:
         row = row_at(at(10, batch=1), device)
+    assert row.chosen == "unseen" and applied.share == 0
     assert row.calls == 2 and not row.borrowed_from and f"{BATCH} was not borrowed" in row.reason
-    assert applied.unseen == [at(10, batch=1)] and not recwarn
+    assert applied.unseen == [at(10, batch=1)]
+    assert ["0 of 2 calls had a pick" in str(w.message) for w in recwarn] == [True]
 
 
 @pytest.mark.parametrize("ban_is_outside", [False, True])
@@ -144,18 +146,19 @@ def test_a_pick_that_is_wrong_at_the_new_size_never_reaches_the_job(device, scal
 @pytest.mark.gpu
 def test_a_kernel_is_compiled_only_for_a_size_that_keeps_coming():
     picks = picks_for("cuda", tuned(at(10), "route:direct"))
-    x, weight, *_ = tensors_for(at(11), "cuda")
+    new = at(11, width=13)
+    x, weight, *_ = tensors_for(new, "cuda")
     with convscope.apply(picks, nearby=True):
         assert origin(at(10, batch=3), "cuda") == (10,)
         with convscope.record() as recording:
             for _ in range(300):
-                convolve(at(11), x, weight)
+                convolve(new, x, weight)
     assert {row.chosen: row.calls for row in recording} == {"unseen": 256, "nearby": 44}
 
 
 @pytest.mark.parametrize("stand_in", ["route:implicit_gemm", "route:direct_any_size"])
 def test_a_stand_in_runs_a_new_size_until_it_has_kept_coming(device, stand_in):
-    # A thread counts a size's calls for good, so each case has a size of its own.
+    # A size's calls are counted for good, so each case has a size of its own.
     new = at(17, width=9 + ("direct" in stand_in))
     picks = picks_for(device, tuned(at(10), stand_in=stand_in))
     x, weight, *_ = tensors_for(new, device)

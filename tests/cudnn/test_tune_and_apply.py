@@ -48,9 +48,8 @@ def test_picks_by_layer_on_another_thread_and_unseen_shapes(device):
         "block.2", "forward"
     ].startswith(B)
     assert [problem.weight for problem in applied.unseen] == [(8, 3, 3, 3), (8, 4, 2, 2)]
-    # PyTorch's autotuner would have taken these, and on the CPU there is nothing to take.
     unseen = {ran(recording, "chosen")[layer, "forward"] for layer in ("stem", "up")}
-    assert unseen == {"unseen" if device == "cuda" else None}
+    assert unseen == {"unseen"}
     with (
         pytest.raises(RuntimeError, match="no pick for layer 'stem'"),
         convscope.apply(picks, strict=True),

@@ -57,7 +57,7 @@ class Job:
         self._blocks = contextlib.ExitStack()
         self._recorder = make_recorder(request)
         with self._warnings_said():
-            open_rules(request, self._blocks)
+            self._applied = open_rules(request, self._blocks)
         self._auto = contextlib.ExitStack()
         if request.auto_share is not None:
             from convscope.live.auto.block import start
@@ -197,6 +197,10 @@ class Job:
 
     def _close_blocks(self, theirs: list[Path]) -> None:
         """`theirs` are the recordings of the ranks that this process may have started."""
+        applied = self._applied
+        # A low share is a warning, which every rank gives as its block closes.
+        if applied and applied.share and not applied._is_low() and not ranks.launched_rank():
+            self._say(printable(f"convscope: {applied}"))
         try:
             with self._warnings_said(unless=bool(theirs) and not self._recorder.native.row_count()):
                 self._blocks.close()

@@ -6,11 +6,13 @@ import contextlib
 import dataclasses
 import threading
 from collections.abc import Iterator
+from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any
 
 import msgspec
 
 from convscope.errors import InputError
+from convscope.live.block import block
 from convscope.live.checks import Checks
 from convscope.live.model_names import ModelNames
 from convscope.live.times import Times
@@ -36,6 +38,7 @@ class Snapshot(msgspec.Struct, frozen=True):
     convolutions: list[msgspec.Raw]
     skipped: list[tuple[str, int]]  # why, and how many calls
     steps: int
+    unlisted_calls: int  # for which there was no room
 
 
 def parse_row(source: msgspec.Raw) -> dict[str, Any]:
@@ -83,7 +86,7 @@ class Recorder:
         steps, seconds = checked_limits(steps=steps, seconds=seconds)
         extension.attach()
         self._environment = extension.environment(None)
-        self._outside_before = extension.module.convolutions_outside_seam()
+        self._outside_before = 0
         self.checks = Checks(save_fault) if check else None
         self.native = extension.module.Recorder(
             names=self._names.by_address(),
@@ -98,6 +101,7 @@ class Recorder:
         self.timer: StepTimer | None = None
 
     def open(self, timing: Schedule | None = None) -> None:
+        self._outside_before = extension.module.convolutions_outside_seam()
         self.native.open()
         if timing:
             from convscope.live.step_timer import StepTimer  # which imports torch
@@ -146,6 +150,12 @@ class Recorder:
             notes.append(
                 f"{outside} convolutions reached cuDNN through fused or direct operators, such as "
                 f"cudnn_convolution_relu, and are not {fate}."
+            )
+        if snapshot.unlisted_calls:
+            checked = " They were checked, and those at fault got rows." if self.checks else ""
+            notes.append(
+                f"The recording is full, so {snapshot.unlisted_calls:,} calls of further rows, "
+                f"mostly new sizes, are not listed or counted.{checked}"
             )
         if rejections:
             notes.append(
@@ -241,6 +251,18 @@ def _block_schedule(steps: int | None) -> Schedule:
 
 
 @contextlib.contextmanager
+def _recording(recorder: Recorder, *, timed: bool, steps: int | None) -> Iterator[Recording]:
+    recording = LiveRecording(recorder)
+    recorder.open(_block_schedule(steps) if timed else None)
+    try:
+        yield recording
+    finally:
+        recorder.native.close()
+        recorder.stop_timing()
+        recording.settle()
+
+
+@block
 def record(
     model: nn.Module | None = None,
     *,
@@ -251,7 +273,7 @@ def record(
     timed: bool = False,
     check: bool = False,
     save_fault: files.PathLike | None = None,
-) -> Iterator[Recording]:
+) -> AbstractContextManager[Recording]:
     """Records every convolution in the process, on any thread, while the block is open.
 
     Layers are named within `model`, or else within the outermost module that is running.
@@ -271,11 +293,4 @@ def record(
         check=check,
         save_fault=save_fault,
     )
-    recording = LiveRecording(recorder)
-    recorder.open(_block_schedule(steps) if timed else None)
-    try:
-        yield recording
-    finally:
-        recorder.native.close()
-        recorder.stop_timing()
-        recording.settle()
+    return _recording(recorder, timed=timed, steps=steps)

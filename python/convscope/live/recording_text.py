@@ -23,6 +23,7 @@ NUMBERS = (
     "workspace",
     "planning_seconds",
 )
+MOST_PATTERNS = 4096
 NO_ROWS = '"convolutions": []'
 
 
@@ -57,6 +58,8 @@ class RecordingText:
             | {"problem": data["problem"] | {"input": len(sizes)}}
         )
         if key not in self._patterns:
+            if len(self._patterns) >= MOST_PATTERNS:
+                self._patterns.clear()
             row = read_row(data)
             self._patterns[key] = row.problem, schema.to_data(row)
         problem, pattern = self._patterns[key]

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 import msgspec
 
 from convscope.live import rules
+from convscope.live.applied import Applied
 from convscope.live.recorder import Recorder
 from convscope.values import defaults
 
@@ -78,10 +79,11 @@ class Request:
         return msgspec.convert(json.loads(text), Request)
 
 
-def open_rules(request: Request, blocks: contextlib.ExitStack) -> None:
+def open_rules(request: Request, blocks: contextlib.ExitStack) -> Applied | None:
     """Outermost first. Runs twice: as a check before the launch, and after torch's import."""
+    applied = None
     if request.picks:
-        blocks.enter_context(
+        applied = blocks.enter_context(
             rules.apply(request.picks, strict=request.strict, nearby=request.nearby)
         )
     for ban in request.bans:
@@ -105,6 +107,7 @@ def open_rules(request: Request, blocks: contextlib.ExitStack) -> None:
                 fallback=force.fallback,
             )
         )
+    return applied
 
 
 def make_recorder(request: Request) -> Recorder:

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import contextlib
-import json
 import os
-import warnings
 from collections.abc import Iterator
+from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING
 
 from convscope.errors import Error, InputError
+from convscope.live.applied import Applied
+from convscope.live.block import block, warn
 from convscope.live.pick_table import pick_table
 from convscope.live.scope import Names, Scope, Where, as_list
 from convscope.native import extension
@@ -18,7 +19,7 @@ from convscope.values import files
 from convscope.values.environment import Environment, cudnn_version_text
 from convscope.values.ids import Selector
 from convscope.values.picks import Picks
-from convscope.values.problem import PASSES, Problem
+from convscope.values.problem import PASSES
 from convscope.values.problem_files import Source
 from convscope.values.units import parse_bytes
 
@@ -29,14 +30,15 @@ if TYPE_CHECKING:
 
 
 @contextlib.contextmanager
-def _opened(rule: _C.Rule, scope: Scope) -> Iterator[None]:
+def _opened(*rules: tuple[_C.Rule, Scope]) -> Iterator[None]:
     extension.attach()
-    rule.open()
-    try:
+    with contextlib.ExitStack() as closing:
+        for rule, _ in rules:
+            rule.open()
+            closing.callback(rule.close)
         yield
-    finally:
-        rule.close()
-    scope.check_used(rule)
+    for rule, scope in rules:
+        scope.check_used(rule)
 
 
 def _selector(algorithm: object) -> Selector:
@@ -51,7 +53,7 @@ def _default_passes(selector: Selector) -> tuple[str, ...]:
     return PASSES[:1] if selector.pattern.innermost.is_cudnn else PASSES
 
 
-@contextlib.contextmanager
+@block
 def force(
     algorithm: str,
     *,
@@ -61,7 +63,7 @@ def force(
     problems: Source | None = None,
     fallback: bool = False,
     check: bool = True,
-) -> Iterator[None]:
+) -> AbstractContextManager[None]:
     """Runs `algorithm` for the convolutions in scope, on every thread. Inner blocks win.
 
     With `model`, only its layers are in scope. `layers` is a glob on layer names. `passes` defaults
@@ -75,11 +77,10 @@ def force(
     rule = extension.module.Rule.force(
         scope.native(), native, check=bool(check), fallback=bool(fallback)
     )
-    with _opened(rule, scope):
-        yield
+    return _opened((rule, scope))
 
 
-@contextlib.contextmanager
+@block
 def ban(
     algorithms: Names | None = None,
     *,
@@ -89,7 +90,7 @@ def ban(
     passes: Names | None = None,
     problems: Source | None = None,
     fallback: bool = False,
-) -> Iterator[None]:
+) -> AbstractContextManager[None]:
     """Runs the best-ranked algorithm that is not banned and fits `max_workspace`.
 
     Bans add up as blocks nest. The scope is as for `force`.
@@ -104,29 +105,17 @@ def ban(
     groups: dict[tuple[str, ...], list[Selector]] = {} if limit is None else {PASSES: []}
     for selector in selectors:
         groups.setdefault(_default_passes(selector), []).append(selector)
-    with contextlib.ExitStack() as stack:
-        for default_passes, group in groups.items():
-            scope = Scope(Where(model, layers, passes, problems), default_passes)
-            rule = extension.module.Rule.ban(
-                scope.native(),
-                [extension.module.Selector(selector) for selector in group],
-                max_workspace=limit if default_passes == PASSES else None,
-                fallback=bool(fallback),
-            )
-            stack.enter_context(_opened(rule, scope))
-        yield
-
-
-class Applied:
-    """What an `apply` block has met. `unseen` lists the first 10,000 problems with no pick."""
-
-    def __init__(self, rule: _C.Rule) -> None:
-        self._rule = rule
-
-    @property
-    def unseen(self) -> list[Problem]:
-        """`tune` takes this list."""
-        return sorted(map(Problem.from_dict, json.loads(self._rule.unseen())), key=str)
+    rules = []
+    for default_passes, group in groups.items():
+        scope = Scope(Where(model, layers, passes, problems), default_passes)
+        rule = extension.module.Rule.ban(
+            scope.native(),
+            [extension.module.Selector(selector) for selector in group],
+            max_workspace=limit if default_passes == PASSES else None,
+            fallback=bool(fallback),
+        )
+        rules.append((rule, scope))
+    return _opened(*rules)
 
 
 def _why_unusable(picks: Picks, cudnn: int) -> str | None:
@@ -142,20 +131,31 @@ def _why_unusable(picks: Picks, cudnn: int) -> str | None:
 
 
 @contextlib.contextmanager
+def _applying(
+    rule: _C.Rule, scope: Scope, applied: Applied, *, has_warned: bool
+) -> Iterator[Applied]:
+    with _opened((rule, scope)):
+        yield applied
+    if not has_warned and applied._is_low():
+        warn(f"only {applied} Tune a recording of the job as it runs now.")
+
+
+@block
 def apply(
     picks: Picks | files.PathLike,
     *,
     model: nn.Module | None = None,
     strict: bool = False,
     nearby: bool = False,
-) -> Iterator[Applied]:
+) -> AbstractContextManager[Applied]:
     """Runs saved picks, on every thread and with no autotuning.
 
     A problem with no pick takes cuDNN's first heuristic choice. Picks for another GPU or cuDNN
     version are not used, and a pick that cannot run is left to PyTorch; both warn. With `strict`,
     all three raise. `model` gives the names for picks that are tied to a layer.
     With `nearby`, a size that has no pick borrows that of the nearest tuned size, if its lead makes
-    that safe and its first result there is right.
+    that safe and its first result there is right. A block in which under half of the calls had a
+    pick warns, and names what differed.
     """
     if isinstance(picks, str | os.PathLike):
         picks = Picks.load(picks)
@@ -166,11 +166,10 @@ def apply(
     if complaint := _why_unusable(picks, cudnn):
         if strict:
             raise Error(complaint)
-        warnings.warn(f"convscope: {complaint}", stacklevel=3)
+        warn(complaint)
     rule = extension.module.Rule.apply(
         scope.native(), fallback=not strict, nearby=bool(nearby), automatic=False
     )
     # The GPU is matched at its first convolution, since asking now would start CUDA.
     rule.use_picks(pick_table([s for s in picks.environments if s.cudnn == cudnn]))
-    with _opened(rule, scope):
-        yield Applied(rule)
+    return _applying(rule, scope, Applied(rule, picks, cudnn), has_warned=bool(complaint))

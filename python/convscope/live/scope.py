@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import difflib
-import warnings
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from convscope.errors import InputError
+from convscope.live.block import warn
 from convscope.live.model_names import ModelNames
 from convscope.native import extension
 from convscope.native.text import text_for_cpp
@@ -112,8 +112,8 @@ class Scope:
                 raise InputError(f"{message} A recording shows the layers' names.")
             # The layer exists, and may not have had a turn.
             if not matched and rule.met_convolution():
-                warnings.warn(f"convscope: {message}", stacklevel=4)
+                warn(message)
         if self.problems and not rule.problem_matched():
             others = " or the other problems given" if self.problems[1:] else ""
             message = f"no convolution in the block matched {self.problems[0]}{others}"
-            warnings.warn(f"convscope: {message}", stacklevel=4)
+            warn(message)

@@ -6,7 +6,6 @@ import enum
 import sys
 import threading
 import time
-from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from convscope.native import extension
@@ -52,14 +51,12 @@ class Pauses:
         self._state = _State.RUNNING
         self._stopped = False
         self._held_since: float | None = None
-        self._errand: Callable[[], None] | None = None
         self._pacer: _C.Pacer | None = None
-        self._is_needed = self._knows_the_steps = False
+        self._knows_the_steps = False
 
     def watch(self) -> None:
         """Following the steps costs the job a little, so it is done only while there is work."""
         with self._changed:
-            self._is_needed = True
             if self._pacer is None and not self._stopped:
                 self._knows_the_steps = False
                 self._pacer = extension.module.Pacer(self._step_begins)
@@ -75,8 +72,7 @@ class Pauses:
 
     def rest(self) -> None:
         with self._changed:
-            self._is_needed = False
-            if self._pacer and (self._stopped or not self._errand):
+            if self._pacer:
                 self._pacer.close()
                 self._pacer = None
 
@@ -94,21 +90,10 @@ class Pauses:
                 if self._state == _State.HELD:
                     self._held_since = self._held_since or arrived_at
                     self.end()
-            if errand := self._errand:
-                self._errand = None
-                errand()
-            if not self._is_needed:
-                self.rest()
 
     def _set(self, state: _State) -> None:
         self._state = state
         self._changed.notify_all()
-
-    def between_steps(self, errand: Callable[[], None]) -> None:
-        """It runs once, on the job's thread, unless a later one takes its place first."""
-        with self._changed:
-            self.watch()
-            self._errand = errand
 
     def sleep(self, seconds: float) -> None:
         """Raises Stopped."""
@@ -164,6 +149,6 @@ class Pauses:
 
     def stop(self) -> None:
         with self._changed:
-            self._stopped, self._errand = True, None
+            self._stopped = True
             self.end()
             self.rest()

@@ -74,8 +74,7 @@ class Tuning:
 
     def _swap(self) -> None:
         if self._edition != self._cache.edition:
-            table = self._table()
-            self._pauses.between_steps(lambda: self._rule.use_picks(table))
+            self._rule.use_picks(self._table())  # each thread takes it up at its next step
             self._swapped_at = time.monotonic()
 
     def _gate_to(self, survey: Survey) -> Gate:
