@@ -114,7 +114,7 @@ def test_an_interrupted_tune_resumes(tmp_path, monkeypatch):
 
 
 def test_a_spent_budget_says_what_is_left():
-    with pytest.warns(UserWarning, match="6 of 6 problems untuned"):
+    with pytest.warns(UserWarning, match="Of 6 problems: 6 not reached"):
         assert len(convscope.tune(SMALL, device="cpu", budget=1e-6)) == 0
 
 
