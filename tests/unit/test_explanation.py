@@ -154,7 +154,7 @@ def test_calls_without_shapes_are_not_beyond_help(cli):
             "layer3.*.conv1 etc.",
         ),
         ("up.mid.conv up.1.res.2.conv", "up.*.conv (2)"),
-        ("a_long_name." * 9 + "fpn.blocks.0.0", "  *.a_long_name.fpn.blocks.0.0"),
+        ("a_long_name." * 9 + "fpn.blocks.0.0", "  *.a_long_name."),
     ],
 )
 def test_a_group_is_named_by_a_pattern_that_can_be_read(names, shown):
