@@ -26,6 +26,7 @@ JOB = str(Path(__file__).resolve().with_name("workloads.py"))
 EXPLAIN = ("-m", "convscope", "explain")
 NO_CHANGE = ("--ban", "eng999")  # there is no such engine
 ONE_DIMENSIONAL = ("hifigan", "wav2vec2")
+CHANNELS_LAST = ("resnet50", "convnext")
 JOBS_AT_ONCE, STARTS_AT_ONCE = 14, 4
 
 
@@ -90,6 +91,8 @@ def itself(name: str) -> str:
 def layout(name: str) -> str:
     if name in ONE_DIMENSIONAL:
         return "its filters have no such layout"
+    if name in CHANNELS_LAST:
+        return "it has that layout already"
     change = ("--channels-last",)
     return tested(name, change, lambda: plain(name, *change, "--measure", "wall"))
 

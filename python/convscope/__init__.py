@@ -29,6 +29,7 @@ if TYPE_CHECKING:
     from convscope.values.picks import Pick, Picks, Section
     from convscope.values.problem import Problem
     from convscope.values.recording import Convolution, Recording, Step, Trial, Unshaped
+    from convscope.values.startup import Startup
     from convscope.values.sweep import Point, Sweep
     from convscope.values.words import Basis, Chosen, KernelKind, Status, Verdict
 
@@ -65,6 +66,7 @@ __all__ = [
     "Recording",
     "Section",
     "Side",
+    "Startup",
     "Status",
     "Step",
     "Sweep",
@@ -112,6 +114,7 @@ _HOMES = {
     "values.picks": ("Pick", "Picks", "Section"),
     "values.problem": ("Problem",),
     "values.recording": ("Convolution", "Recording", "Step", "Trial", "Unshaped"),
+    "values.startup": ("Startup",),
     "values.sweep": ("Point", "Sweep"),
     "values.words": ("Basis", "Chosen", "KernelKind", "Status", "Verdict"),
 }

@@ -11,7 +11,7 @@ import convscope
 from convscope.live.changes import ChannelsLast
 from convscope.live.step_clock import period_of
 from convscope.native import extension
-from helpers import net_and_input, python
+from helpers import net_and_input, picks_for, python
 
 JOB = """
 import sys, time, torch
@@ -68,6 +68,15 @@ def test_a_script_that_ends_early_gets_what_can_be_said(tmp_path, device):
     status, answer = explain(tmp_path, "--channels-last", device=device, steps=2)
     assert (status, answer["steps"], len(answer["layers"])) == (1, 2, 2)
     assert "not tested" in answer["notes"][0] and "Nothing was timed" in answer["notes"][1]
+
+
+def test_picks_that_match_nothing_get_no_verdict_and_the_cause_is_named(tmp_path, device):
+    problem = convscope.Problem((5, 3, 16, 16), (8, 3, 3, 3))
+    picks_for(device, convscope.Pick(problem, "native")).save(tmp_path / "picks.json")
+    status, answer = explain(tmp_path, "--picks", "picks.json", device=device)
+    assert (status, answer["test"], answer["coverage"]["picked"]) == (1, None, 0)
+    assert "batch (2 here, 5 in the picks)" in dict(answer["coverage"]["causes"])
+    assert "it changed no convolution" in answer["notes"][0]
 
 
 def test_a_module_that_never_convolves(tmp_path):

@@ -244,6 +244,18 @@ def test_explain_ends_a_script_before_its_ranks(launch, tmp_path):
         assert Recording.load(tmp_path / f"run.rank{rank}.json")[0].problem.input[0] == 2 + rank
 
 
+def test_ranks_whose_sizes_differ_are_timed_for_equally_many_steps(launch, tmp_path):
+    body = """
+        def work(rank):
+            join(rank)
+            for n in range(10**6): step(rank * (n % 8)); dist.barrier()
+        mp.start_processes(work, nprocs=2, start_method="fork")
+    """
+    launch(body, "explain", "-o", "run.json", "train.py")
+    steady, varied = (Recording.load(tmp_path / f"run.rank{rank}.json") for rank in (0, 1))
+    assert steady.steps == varied.steps > 16 and "met a new size" in varied.notes[0]
+
+
 @pytest.mark.parametrize(
     ("variables", "rank"),
     [

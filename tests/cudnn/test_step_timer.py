@@ -14,9 +14,11 @@ from torch import nn
 
 import convscope
 from convscope.live import step_clock, step_timer, trace_window
+from convscope.live.changes import Rules
 from convscope.live.experiment import Experiment
 from convscope.live.recorder import Recorder
 from convscope.live.step_timer import Schedule
+from convscope.native import extension
 from convscope.values.launches import Launch
 from convscope.values.step_test import judge
 
@@ -50,10 +52,17 @@ class Job:
         monkeypatch.setattr(torch.cuda, "synchronize", lambda *_: None)
         monkeypatch.setattr(torch.cuda, "device", lambda _: contextlib.nullcontext())
 
-    def run(self, sizes, cost, *, warmup=4, training=True, test=False, first_ms=200):
-        """As under `explain`: until timing is over."""
+    def run(self, sizes, cost, *, warmup=4, training=True):
+        """As under `explain`: until timing is over. Rules that are open are the change to test."""
         recorder, over, met = Recorder(), [], set()
-        change = types.SimpleNamespace(switch=lambda on: setattr(self, "changed", on))
+        test = bool(extension.module.open_rules())
+        rules = Rules(extension.module.open_rules())
+
+        def switch(on):
+            self.changed = on
+            rules.switch(on)
+
+        change = types.SimpleNamespace(switch=switch)
         report = lambda turns: setattr(self, "turns", turns)  # noqa: E731
         experiment = Experiment(recorder, rules=change, channels_last=False, report=report)
         experiment = experiment.run if test else None
@@ -68,7 +77,7 @@ class Job:
                     break
                 ms = cost(size)
                 self.busy_us.append(500 * ms)
-                self.now += (ms + first_ms * ((size, self.changed) not in met)) / 1e3
+                self.now += (ms + 200 * ((size, self.changed) not in met)) / 1e3
                 met.add((size, self.changed))
                 self.steps += 1
         finally:
@@ -141,13 +150,23 @@ def test_a_loaders_store_is_used_up(job):
 @pytest.mark.parametrize("count", [1, 8, 12])
 def test_a_change_is_tested_size_by_size(job, count):
     sizes = range(8, 8 + count)
-    recording = job.run(
-        itertools.cycle(sizes), lambda size: cost(size) / (1.1 if job.changed else 1), test=True
-    )
+    with convscope.force("route:matmul", check=False):
+        recording = job.run(
+            itertools.cycle(sizes), lambda size: cost(size) / (1.1 if job.changed else 1)
+        )
+    assert job.turns.took_effect
     test = judge("it", job.turns.pairs)
     assert (test.verdict, test.speedup) == ("faster", pytest.approx(1.1))
     expected = 1e3 * statistics.fmean(map(cost, sizes))
     assert recording.step.wall_us == pytest.approx(expected, rel=0.05)
+
+
+@pytest.mark.filterwarnings("ignore:convscope")
+@pytest.mark.parametrize("options", [{"passes": "backward"}, {"fallback": True}])
+def test_a_rule_that_never_runs_is_not_tested(job, options):
+    with convscope.force("route:crop", **options):
+        job.run(itertools.repeat(8), cost, training=False)
+    assert (job.turns.took_effect, job.turns.pairs) == (False, ())
 
 
 def by_operators(conv, x):

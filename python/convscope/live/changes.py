@@ -60,6 +60,10 @@ class ChannelsLast:
         self._weights = [(weight, weight.stride()) for weight in weights]
         self.dimensions = {weight.dim() for weight in weights}
 
+    @property
+    def changes_nothing(self) -> bool:
+        return all(w.is_contiguous(memory_format=LAYOUTS[w.dim()]) for w, _ in self._weights)
+
     def switch(self, on: bool) -> None:
         for weight, own_strides in self._weights:
             layout = LAYOUTS[weight.dim()]

@@ -9,18 +9,21 @@ from collections.abc import Callable, Generator, Hashable, Iterator
 from dataclasses import replace
 
 from convscope.live import ranks
+from convscope.live.applied import Applied
 from convscope.live.changes import Change, ChannelsLast
-from convscope.live.recorder import Recorder
+from convscope.live.recorder import Recorder, parse_row
 from convscope.live.step_clock import Lap, Role, StepClock
 from convscope.live.step_sizes import Sizes
 from convscope.live.step_vote import Vote
 from convscope.values.step_test import Pair, Turns, is_settled
+from convscope.values.words import Chosen
 
 TIMED_STEPS = 2  # of each turn, after one in which the change takes hold
 MOST_TIMED_STEPS = 6  # where sizes vary
 BUDGET_SECONDS = 4.0  # in timed steps
 MOST_ROUNDS = 100
 LOCKSTEP_PAIRS = 10  # ranks must agree on when a job ends, so they cannot go by their own times
+BY_A_RULE = (Chosen.FORCED, Chosen.BAN, Chosen.PICK, Chosen.NEARBY)
 
 Turn = Generator[None, None, list[Lap]]
 
@@ -71,15 +74,17 @@ class Experiment:
         *,
         rules: Change,
         channels_last: bool,
+        applied: Applied | None = None,
         report: Callable[[Turns], None],
     ) -> None:
         self._recorder, self._channels_last, self._report = recorder, channels_last, report
-        self._changes = [rules]
+        self._changes, self._applied = [rules], applied
+        self._layout_differs = False
         self._turns = Turns()
 
     @property
     def has_run(self) -> bool:
-        return bool(self._turns.pairs)
+        return self._turns.took_effect is not None
 
     def _note(self, turns: Turns) -> None:
         self._turns = turns
@@ -91,6 +96,7 @@ class Experiment:
             return "compiled code holds on to its layouts, which the compiler chooses itself"
         layout = ChannelsLast()
         self._changes.append(layout)
+        self._layout_differs = not layout.changes_nothing
         return None if layout.dimensions else "it is for 2-D and 3-D filters, and there are none"
 
     def _switch(self, on: bool) -> None:
@@ -106,12 +112,28 @@ class Experiment:
             yield
         return clock.laps[-steps * period :]
 
-    def _is_over(self, vote: Vote, rounds: int, *, out_of_time: bool) -> bool:
+    def _look_for_effect(self, witness: Recorder) -> None:
+        """`witness` records the turns until a rule is seen to have chosen an algorithm."""
+        if self._turns.took_effect:
+            return
+        rows = map(parse_row, witness.snapshot().convolutions)
+        took_effect = self._layout_differs or any(row["chosen"] in BY_A_RULE for row in rows)
+        if took_effect:
+            witness.native.close()
+        self._note(replace(self._turns, took_effect=took_effect))
+
+    def _note_coverage(self) -> None:
+        if self._applied:
+            self._note(replace(self._turns, coverage=self._applied._coverage()))
+
+    def _is_over(self, vote: Vote, rounds: int, *, vary: bool, out_of_time: bool) -> bool:
         pairs = self._turns.pairs
         if rounds >= MOST_ROUNDS:
             return True
         if ranks.launched_rank() is not None:
             return rounds >= LOCKSTEP_PAIRS and vote.all_agree(len(pairs) >= LOCKSTEP_PAIRS)
+        if not (self._turns.took_effect or vary):  # later steps would be no different
+            return True
         return is_settled(pairs, out_of_time=out_of_time)
 
     def run(self, clock: StepClock, vote: Vote) -> Iterator[None]:
@@ -124,21 +146,30 @@ class Experiment:
         # Turns of one length could give each side its own half of a cycle of sizes.
         lengths, longest = random.Random(0), MOST_TIMED_STEPS if vary else TIMED_STEPS
         self._recorder.native.close()
-        clock.is_recorded, rounds = False, 0
+        clock.is_recorded, rounds, witness = False, 0, Recorder()
+        witness.native.open()
         try:
             # In this one it plans, compiles and tunes.
             yield from self._turn(clock, period, TIMED_STEPS, on=True)
-            while not self._is_over(vote, rounds, out_of_time=matcher.seconds > BUDGET_SECONDS):
+            self._look_for_effect(witness)
+            self._note_coverage()
+            while not self._is_over(
+                vote, rounds, vary=vary, out_of_time=matcher.seconds > BUDGET_SECONDS
+            ):
                 # Each side goes first in every other pair, which cancels a steady drift.
                 first, rounds = self._turns.change_is_on, rounds + 1
                 for on in (first, not first):
                     steps = lengths.randint(TIMED_STEPS, longest)
                     matcher.add((yield from self._turn(clock, period, steps, on=on)), on=on)
+                self._look_for_effect(witness)
                 if pair := matcher.pair():
                     self._note(replace(self._turns, pairs=(*self._turns.pairs, pair)))
         except Exception:  # such as no memory for a copy of a weight
             self._switch(False)
             raise
+        finally:
+            witness.native.close()
         self._switch(False)
+        self._note_coverage()
         self._recorder.native.open()
         clock.is_recorded, clock.role = True, Role.SETTLING

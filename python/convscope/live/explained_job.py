@@ -53,6 +53,7 @@ class ExplainedJob(Job):
                 self._recorder,
                 rules=Rules(extension.module.open_rules()),
                 channels_last=explain.channels_last,
+                applied=self._applied,
                 report=self._report,
             )
         if not explain.keep_going:

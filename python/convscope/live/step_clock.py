@@ -16,6 +16,7 @@ import torch
 # The warm-up and the trace each wait this many laps for a job to repeat itself.
 LONGEST_CYCLE = 12
 RECENT_LAPS = 128  # in which a cycle is looked for
+MANY_ROWS = 2000  # a recording may be full, and then a new problem makes no row
 FAMILIAR = 0  # the kind of a lap that only puts known problems in a new order
 
 
@@ -107,6 +108,7 @@ class StepClock:
         end, kind, is_new = Mark(self.gpu), None, self._rows() > self._rows_before
         if sizes is not None:
             brings_problems = is_new if self.is_recorded else (FAMILIAR, False) not in self._met
+            brings_problems |= self._rows_before > MANY_ROWS
             kind = self._kinds.setdefault(sizes, sizes if brings_problems else FAMILIAR)
             meeting = kind, self.role == Role.CHANGED
             is_new |= kind != FAMILIAR and meeting not in self._met

@@ -243,7 +243,8 @@ class StepTimer:
                 return False
             if not sizes.vary or self._has_waited_enough(sizes):
                 return True
-            is_precise = sizes.mix_error <= MIX_ERROR or seconds > MIX_SECONDS
+            has_samples = done >= WALL_LAPS_AFTER_TRACE
+            is_precise = (has_samples and sizes.mix_error <= MIX_ERROR) or seconds > MIX_SECONDS
             return sizes.unmet_share <= RARE_SIZES and not sizes.arrival_share and is_precise
 
         yield from self._run_until(is_enough)
@@ -348,6 +349,7 @@ class StepTimer:
             return
         self._over = True
         self._pacer.close()
+        self._plan = iter(())  # which ends a stage that is under way
         self._guarded(self._close_window)
         self._guarded(self._conclude)
         if self._obstacle:

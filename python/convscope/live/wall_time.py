@@ -14,6 +14,7 @@ from convscope.values.units import show_duration
 
 # Later steps are believed over early ones beyond these ratios. The profiler leaves them slower.
 FASTER, SLOWER = 0.8, 1.33
+HARMLESS = 1.05
 FEWEST_SAMPLES = 3
 
 
@@ -28,21 +29,27 @@ class WallTime:
         self._sizes, self._laps, self._prefetches = sizes, sizes.laps, prefetches
         self.by_size = self._medians(Role.LATE) | self._medians(Role.EARLY)
         self.drift = self._drift()
+        if sizes.vary and self.drift == 1 and self._trace_was_harmless():
+            self.by_size = self._medians(Role.EARLY, Role.LATE)  # early ones are few for each size
 
-    def _warm(self, role: Role) -> list[int]:
+    def _warm(self, *roles: Role) -> list[int]:
         laps = enumerate(self._laps)
         return [
-            place for place, lap in laps if lap.role == role and lap.is_whole and not lap.is_new
+            place for place, lap in laps if lap.role in roles and lap.is_whole and not lap.is_new
         ]
 
-    def _medians(self, role: Role) -> dict[Key, float]:
+    def _medians(self, *roles: Role) -> dict[Key, float]:
         places: dict[Key, list[int]] = defaultdict(list)
-        for place in self._warm(role):
+        for place in self._warm(*roles):
             places[self._sizes.key(place)].append(place)
         return {
             key: statistics.median_low(self._laps[place].wall_us for place in _later_half(some))
             for key, some in places.items()
         }
+
+    def _trace_was_harmless(self) -> bool:
+        late = self._medians(Role.LATE)
+        return sum(late.values()) <= HARMLESS * sum(self.by_size[key] for key in late)
 
     def _drift(self) -> float:
         """How much longer the latest steps took than the early ones; 1 unless that is plain."""

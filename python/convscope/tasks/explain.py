@@ -168,7 +168,7 @@ def explain_script(launch: Launch) -> tuple[Explanation, int]:
         tested_rules=launch.rule_words,
         tested_layout=launch.channels_last,
     )
-    test = None if status else judge(launch.change, turns.pairs)
+    test = judge(launch.change, turns.pairs) if turns.took_effect and not status else None
     notes = []
     if status is None:
         notes.append(f"The script was ended after {launch.seconds:g} seconds.")
@@ -178,7 +178,9 @@ def explain_script(launch: Launch) -> tuple[Explanation, int]:
     untested = bool(launch.change) and not test
     if untested and not status:
         why = turns.obstacle or "the script ran too few steps that could be timed"
+        if turns.took_effect is False:
+            why = "it changed no convolution that ran"
         notes.append(f"{launch.change} was not tested: {why}.")
-    explanation = explanation_of(recording, commands, test)
+    explanation = explanation_of(recording, commands, test, turns.coverage)
     explanation.notes[:0] = notes
     return explanation, status or int(untested)

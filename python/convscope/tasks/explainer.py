@@ -9,6 +9,7 @@ from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
 
 from convscope.tasks.suggestions import Commands, suggestions_for
+from convscope.values.coverage import Coverage
 from convscope.values.explanation import BUSY_SHARE, Explanation, LayerGroup, Limit, Preparation
 from convscope.values.problem import flops
 from convscope.values.recording import Convolution, Recording, layer_label, shape_label
@@ -126,7 +127,10 @@ def _preparation(recording: Recording, seconds: Callable[[Convolution], float]) 
 
 
 def explanation_of(
-    recording: Recording, commands: Commands, test: StepTest | None = None
+    recording: Recording,
+    commands: Commands,
+    test: StepTest | None = None,
+    coverage: Coverage | None = None,
 ) -> Explanation:
     costs, step, limit = step_costs(recording), recording.step, None
     if step:
@@ -140,6 +144,7 @@ def explanation_of(
         step=step,
         limit=limit,
         test=test,
+        coverage=coverage,
         layers=_groups(recording, costs),
         kinds=_kinds(costs),
         autotuning=_preparation(recording, lambda row: row.tuning_seconds),

@@ -125,7 +125,7 @@ def _for_the_host(
 
 
 def _for_the_kernels(
-    costs: Sequence[Cost], commands: Commands, *, is_compiled: bool, nearby: bool
+    costs: Sequence[Cost], commands: Commands, *, is_compiled: bool, nearby: bool, has_picks: bool
 ) -> Iterator[Suggestion]:
     shaped, again = _shaped(costs), (commands.explain(),)
     yield Suggestion(
@@ -135,7 +135,7 @@ def _for_the_kernels(
         saving_us=sum(cost.time_us or 0 for cost in costs if isinstance(cost.row, Unshaped)),
         commands=again,
     )
-    if "--picks" not in commands.tested_rules:
+    if not has_picks:
         yield Suggestion(
             topic="tune",
             summary="Look for faster algorithms, and test them on the step:",
@@ -185,10 +185,16 @@ def suggestions_for(
     adopted = [_adoption(test, costs, commands)] if test and test.verdict == Verdict.FASTER else []
     if step is None:
         return adopted
+    is_low = explanation.coverage is not None and explanation.coverage.is_low
+    has_picks = "--picks" in commands.tested_rules and not is_low
     untested = [
         *_for_the_host(explanation, commands, is_compiled=is_compiled),
         *_for_the_kernels(
-            costs, commands, is_compiled=is_compiled, nearby=_sizes_keep_coming(explanation)
+            costs,
+            commands,
+            is_compiled=is_compiled,
+            nearby=_sizes_keep_coming(explanation),
+            has_picks=has_picks,
         ),
     ]
     worthwhile = [s for s in untested if s.saving_us > WORTH_TRYING * step.wall_us]

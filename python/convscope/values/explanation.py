@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from convscope.values import schema
+from convscope.values.coverage import Coverage
 from convscope.values.environment import Environment
 from convscope.values.recording import Step
 from convscope.values.step_test import StepTest
@@ -84,6 +85,7 @@ class Explanation:
     step: Step | None
     limit: Limit | None
     test: StepTest | None
+    coverage: Coverage | None
     layers: list[LayerGroup]
     kinds: dict[KernelKind, float]
     autotuning: Preparation

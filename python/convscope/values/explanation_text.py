@@ -150,7 +150,8 @@ def _suggestion_lines(number: int, suggestion: Suggestion) -> Iterator[str]:
 
 def _sections(explanation: Explanation, groups: int, suggestions: int) -> list[list[str]]:
     opening = [line for text in _headline(explanation).split("\n") for line in _lines(text)]
-    sections = [_lines(str(explanation.test)) if explanation.test else [], opening]
+    tested = filter(None, (explanation.test, explanation.coverage))
+    sections = [[line for part in tested for line in _lines(str(part))], opening]
     if explanation.layers:
         how = "Measured on" if explanation.step else "Observed on"
         how = "Predicted, not observed, for" if explanation.basis == Basis.PREDICTED else how

@@ -7,6 +7,7 @@ import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from convscope.values.coverage import Coverage
 from convscope.values.units import show_duration
 from convscope.values.words import Word
 
@@ -31,11 +32,16 @@ class Verdict(Word):
 
 @dataclass(frozen=True)
 class Turns:
-    """How far a test has come, as the job reports it. `obstacle` says why it cannot be made."""
+    """How far a test has come, as the job reports it. `obstacle` says why it cannot be made.
+
+    `took_effect` is None before the change's first turn, and then says whether any call felt it.
+    """
 
     pairs: tuple[Pair, ...] = ()
     change_is_on: bool = False
     obstacle: str | None = None
+    took_effect: bool | None = None
+    coverage: Coverage | None = None
 
 
 @dataclass(frozen=True)
