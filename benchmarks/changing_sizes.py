@@ -32,7 +32,8 @@ SCRIPT = str(Path(__file__).resolve())
 def sizes_in(order: str) -> Iterator[tuple[int, int]]:
     draws = random.Random(1)
     if order == "endless":
-        grid = list(itertools.product(range(320, 992, 32), repeat=2))
+        sides = range(320, 992, 32)
+        grid = [(height, width) for height in sides for width in sides]
         return iter(draws.sample(grid, len(grid)))
     if order == "cycle":
         return itertools.cycle(SIZES)
@@ -59,9 +60,9 @@ def job(case: str, steps: int, log: str) -> None:
         model.transform.min_size, model.transform.max_size = (min(height, width),), 4096
         images = [torch.rand(3, height, width, device=device) for _ in targets]
         if mode == "train":
-            loss = sum(model(images, targets).values())
+            loss = torch.stack([*model(images, targets).values()]).sum()
             optimizer.zero_grad()
-            loss.backward()
+            loss.backward()  # type: ignore[no-untyped-call]
             optimizer.step()
             loss.item()
         else:

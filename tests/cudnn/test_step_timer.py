@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import os
 import random
 import statistics
 import threading
@@ -177,7 +178,7 @@ def by_operators(conv, x):
 
 
 def by_other_layers(conv, x):
-    for _ in range(10**5):
+    for _ in range(10**4):
         if not torch.autograd._profiler_enabled():
             return
         torch.conv1d(x, torch.ones(1, 2, 2))
@@ -207,7 +208,7 @@ def by_blocking(conv, x):
 )
 def test_a_job_that_stops_stepping_loses_the_profiler(job, monkeypatch, go_on, on_main):
     monkeypatch.setattr(trace_window, "MOST_QUIET_OPERATORS", 500)
-    monkeypatch.setattr(trace_window, "MOST_OPERATORS", 5000)
+    monkeypatch.setattr(trace_window, "MOST_IN_A_STEP", 5000)
     if go_on in (by_waiting, by_blocking):
         monkeypatch.setattr(trace_window, "MOST_QUIET_SECONDS", 0.1)
     job.busy_us, found, x = [1.0], [], torch.ones(1, 2, 8)
@@ -241,3 +242,14 @@ def test_a_trace_that_a_long_first_step_cut_short_is_made_again(job, monkeypatch
         return 10
 
     assert job.run(itertools.repeat(8), compiles_at_first, warmup=0).step.busy_us == 5000
+
+
+def test_a_child_forked_during_the_trace_records_nothing(job):
+    x = torch.ones(1, 2, 8)
+    with convscope.record(timed=True):
+        job.model(x)
+        if not (child := os.fork()):
+            before = extension.module.operators_begun()
+            x.add_(1)
+            os._exit(extension.module.operators_begun() - before)
+    assert os.waitpid(child, 0)[1] == 0

@@ -53,6 +53,11 @@ def test_new_shapes_at_every_step_never_do():
     assert verdict.saving_us == pytest.approx(50_000 - 20)
 
 
+def test_a_last_short_batch_is_paid_for_once():
+    some = [measured(row={"first_step": step}, benchmark=80) for step in (1, STEPS)]
+    assert findings(*some)["benchmark"].figures["new_problems_per_step"] == 0
+
+
 def test_a_flag_that_is_on_is_not_advised_and_one_set_too_late_is_noticed():
     assert (
         findings(measured(row={"chosen": "cached", "benchmark_calls": STEPS}, benchmark=80))[

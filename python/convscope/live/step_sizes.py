@@ -8,11 +8,9 @@ from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 
 from convscope.live.step_clock import Lap, Role, period_of
+from convscope.values.startup import arrival_share
 
 Key = tuple[int, int | None]  # a lap's place within a step, and its kind
-
-# One or two late arrivals are a last, short batch or a rare size. More are a pattern.
-FEWEST_ARRIVALS, LEAST_ARRIVAL_SHARE = 3, 0.1
 
 
 class Sizes:
@@ -46,12 +44,9 @@ class Sizes:
     @property
     def arrival_share(self) -> float:
         """Of the latest steps, how many had a new size. 0 unless such sizes keep coming."""
-        own = [lap for lap in self.laps[1:] if lap.role != Role.CHANGED and lap.is_whole]
-        late = own[-max(len(own) // 3, FEWEST_ARRIVALS * self.period) :]
-        steps = [late[end - self.period : end] for end in range(len(late), 0, -self.period)]
-        new = sum(any(lap.is_new for lap in step) for step in steps)
-        recurs = self.vary and new >= max(FEWEST_ARRIVALS, LEAST_ARRIVAL_SHARE * len(steps))
-        return new / len(steps) if recurs else 0.0
+        own = [lap for lap in self.laps if lap.role != Role.CHANGED and lap.is_whole]
+        firsts = (1 + place // self.period for place, lap in enumerate(own) if lap.is_new)
+        return arrival_share(firsts, len(own) // self.period) if self.vary else 0.0
 
     @property
     def mix_error(self) -> float:

@@ -29,7 +29,8 @@ NO_CUPTI = "torch's profiler saw no kernels, as happens without CUPTI or under N
 
 # The profiler keeps a few kilobytes for each operator, and these bound what a trace may hold.
 MOST_OPERATORS = 150_000
-MOST_QUIET_OPERATORS = 30_000  # with no convolution among them
+MOST_IN_A_STEP = 50_000
+MOST_QUIET_OPERATORS = 20_000  # with no convolution among them
 MOST_QUIET_SECONDS = 3.0
 POLL_SECONDS = 0.02
 ANSWER_SECONDS = 0.2
@@ -108,6 +109,7 @@ class TraceWindow:
     ) -> None:
         self._gpu, self._give_way = gpu, give_way
         self._lock = threading.Lock()
+        self._step_began = time.monotonic(), 0
         self._closed = self.lost_kernels = False
         self._thread = threading.get_native_id()
         self._patches = contextlib.ExitStack()
@@ -129,11 +131,13 @@ class TraceWindow:
             now, operators = time.monotonic(), extension.module.operators_begun()
             if calls() > calls_then and operators > operators_then:  # both, or it is another thread
                 since, calls_then, operators_then = now, calls(), operators
-            long = (
+            quiet = now - since > usual_seconds and (
                 operators - operators_then > MOST_QUIET_OPERATORS
                 or now - since > MOST_QUIET_SECONDS
             )
-            if operators > MOST_OPERATORS or (long and now - since > usual_seconds):
+            began, operators_before = self._step_began
+            endless = now - began > usual_seconds and operators - operators_before > MOST_IN_A_STEP
+            if quiet or endless or operators > MOST_OPERATORS:
                 break
             time.sleep(POLL_SECONDS)
         with self._lock:
@@ -164,6 +168,7 @@ class TraceWindow:
         return threading.get_native_id() == self._thread
 
     def mark_step(self) -> None:
+        self._step_began = time.monotonic(), extension.module.operators_begun()
         with torch._C._profiler._RecordFunctionFast(STEP_MARK):
             pass
 

@@ -43,7 +43,7 @@ class WallTime:
         for place in self._warm(*roles):
             places[self._sizes.key(place)].append(place)
         return {
-            key: statistics.median_low(self._laps[place].wall_us for place in _later_half(some))
+            key: statistics.median(self._laps[place].wall_us for place in _later_half(some))
             for key, some in places.items()
         }
 

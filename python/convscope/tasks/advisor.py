@@ -11,6 +11,7 @@ from convscope.values.advice import Finding
 from convscope.values.problem import Problem, flops
 from convscope.values.problem_files import Job
 from convscope.values.recording import Convolution, layer_label
+from convscope.values.startup import arrival_share
 from convscope.values.units import show_bytes, show_duration
 from convscope.values.words import Chosen
 
@@ -75,9 +76,9 @@ class Advisor:
     def benchmark(self) -> Finding:
         saving = self._per_step(lambda m: m.heuristic - m.benchmark)
         each_tuning = sum(m.tuning_us for m in self.measured) / len(self.measured)
-        # What is still new in the second half of the recording is taken to keep coming.
         half = (self.steps + 1) // 2
-        late = sum(min(row.first_step for row in job.rows) > half for job in self.jobs)
+        firsts = [min(row.first_step for row in job.rows) for job in self.jobs]
+        late = sum(first > half for first in firsts) if arrival_share(firsts, self.steps) else 0
         arrivals = late / (self.steps - half) if late else 0.0
         upfront, net = each_tuning * (len(self.jobs) - late), saving - arrivals * each_tuning
         figures = {

@@ -13,12 +13,10 @@ from convscope.values.coverage import Coverage
 from convscope.values.explanation import BUSY_SHARE, Explanation, LayerGroup, Limit, Preparation
 from convscope.values.problem import flops
 from convscope.values.recording import Convolution, Recording, layer_label, shape_label
+from convscope.values.startup import arrival_share
 from convscope.values.step_costs import Cost, step_costs
 from convscope.values.step_test import StepTest
 from convscope.values.words import Bound, KernelKind
-
-# A shape that arrives in one late step may be a last, short batch. In two, it is a pattern.
-RECURRING_STEPS = 2
 
 
 def folded_name(names: Sequence[str]) -> str:
@@ -113,14 +111,14 @@ def _kinds(costs: Sequence[Cost]) -> dict[KernelKind, float]:
 
 
 def _preparation(recording: Recording, seconds: Callable[[Convolution], float]) -> Preparation:
-    """Unless timing has told, what is still new in the recording's second half keeps coming."""
-    half = (recording.steps + 1) // 2
-    late = [row for row in recording if half < row.first_step <= recording.steps and seconds(row)]
-    recurs = len({row.first_step for row in late}) >= RECURRING_STEPS
-    each_step_us = 1e6 * sum(map(seconds, late)) / (recording.steps - half) if recurs else 0.0
-    if step := recording.step:
-        if step.startup and not step.startup.new_share:
-            each_step_us = 0.0
+    step, half = recording.step, (recording.steps + 1) // 2
+    if step and step.startup:
+        recurs = step.startup.new_share
+    else:
+        recurs = arrival_share((r.first_step for r in recording if seconds(r)), recording.steps)
+    late = [row for row in recording if half < row.first_step <= recording.steps and recurs]
+    each_step_us = 1e6 * sum(map(seconds, late)) / (recording.steps - half) if late else 0.0
+    if step:
         # It comes from other steps than the timed ones, and cannot be more than they had room for.
         each_step_us = min(each_step_us, max(step.wall_us - step.convolution_us, 0.0))
     return Preparation(total_us=1e6 * sum(map(seconds, recording)), each_step_us=each_step_us)

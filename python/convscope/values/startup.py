@@ -2,9 +2,23 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from convscope.values.units import plural, show_duration
+
+# One or two late arrivals are a last, short batch or a rare size. More are a pattern.
+FEWEST_ARRIVALS, LEAST_ARRIVAL_SHARE = 3, 0.1
+
+
+def arrival_share(first_steps: Iterable[int], steps: int) -> float:
+    """Of the last third of the steps, the part that met a new size; 0 unless they keep coming.
+
+    `first_steps` are those that met one, counted from 1. The first step always does.
+    """
+    late = min(max(steps // 3, FEWEST_ARRIVALS), steps - 1)
+    new = len({step for step in first_steps if steps - late < step <= steps})
+    return new / late if new >= max(FEWEST_ARRIVALS, LEAST_ARRIVAL_SHARE * late) else 0.0
 
 
 @dataclass(frozen=True)
