@@ -54,7 +54,7 @@ bool follow_steps(const StepClue& clue, uint64_t outermost_rule, int device) {
 
 Epoch epoch_for(const Call& call, Epoch own) {
   if (call.device < 0) return own;
-  thread_local Recent<Epoch, 32768> last_run;
+  thread_local Recent<Epoch> last_run;
   const size_t key = hash_on_device(ProblemHash()(call.problem), call.device);
   if (!is_capturing(call.device)) return last_run[key] = own;
   const Epoch* warmed = last_run.find(key);

@@ -133,7 +133,7 @@ def test_under_determinism_new_picks_wait_for_the_next_run(cache):
         print(*set(chosen()))
     """
     output, [said] = job(code, "deterministic=1")
-    assert output == "None\nNone\n" and "wait for the next run" in said
+    assert output == "unseen\nunseen\n" and "wait for the next run" in said
     assert job("auto(); print(*chosen())", "deterministic=1")[0] == ALL_PICKED
 
 
@@ -175,7 +175,7 @@ def test_killing_a_job_and_a_worker_loses_no_pick_and_stops_no_other_job(cache):
 
 def test_a_worker_that_dies_between_pauses_is_told_of_once():
     code = """
-        killed = []
+        killed, pauses.PAUSE_SECONDS = [], 0.01  # or one pause may tune everything
         def close_and_kill(self, real=gate.Gate.close):
             real(self)
             if self.worker.is_ready() and len(killed) < 2:

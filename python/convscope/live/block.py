@@ -48,8 +48,9 @@ class Block(Generic[T]):
             f"convscope: {name}(...) had no effect, because its block was never entered. "
             f"Write `with convscope.{name}(...):`."
         )
+        _, file, line = _users_frame()
         self._warning = weakref.finalize(
-            self, warnings.warn_explicit, text, UserWarning, *_users_frame()[1:]
+            self, lambda: warnings.warn_explicit(text, UserWarning, file, line)
         )
 
     def _take(self) -> AbstractContextManager[T]:

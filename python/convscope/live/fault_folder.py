@@ -16,7 +16,7 @@ from convscope.values.check_text import Event
 from convscope.values.cures import errata
 from convscope.values.environment import Environment
 from convscope.values.fault import OPERANDS, TENSORS_FILE, fault_bytes
-from convscope.values.recording import Convolution, may_use_mkldnn
+from convscope.values.recording import Convolution, chosen_by_convscope, may_use_mkldnn
 from convscope.values.table import paragraph
 
 REPRODUCER = Path(__file__).with_name("reproducer.py").read_text()
@@ -51,7 +51,7 @@ def _script(row: Convolution, environment: Environment) -> str:
         "limit": ERROR_LIMITS[problem.dtype],
     }
     story = f"Seen on {environment}, in {Event(row, row.check)}"
-    if row.chosen and row.chosen.by_convscope:
+    if chosen_by_convscope(row):
         story += " That algorithm was not PyTorch's own choice, so this script may run another."
     comment = "".join(f"# {line}\n" for line in paragraph(story).splitlines())
     literal = pprint.pformat(call, sort_dicts=False)

@@ -8,6 +8,7 @@ from convscope.search.search import Search
 from convscope.values.comparison import Choice
 from convscope.values.ids import NATIVE
 from convscope.values.problem_files import Job
+from convscope.values.recording import chosen_by_convscope
 from convscope.values.words import Chosen, Status
 
 DEFAULT_BENCHMARK_LIMIT = 10
@@ -38,7 +39,7 @@ def recorded_choice(job: Job) -> Choice | None:
     if not calls:
         return None
     [(algorithm, _)] = calls.most_common(1)
-    if any(r.algorithm == algorithm and r.chosen and r.chosen.by_convscope for r in job.rows):
+    if any(r.algorithm == algorithm and chosen_by_convscope(r) for r in job.rows):
         return Choice(algorithm, detail="convscope chose it, not PyTorch")
     several = f"the commonest of {len(calls)} algorithms that ran" if len(calls) > 1 else None
     return Choice(algorithm, detail=several)

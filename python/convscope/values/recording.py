@@ -334,6 +334,12 @@ def shape_label(row: Convolution | Unshaped) -> str:
     return ", weight ".join("x".join(map(str, s)) for s in (row.input, row.weight) if s) or "-"
 
 
+def chosen_by_convscope(row: Convolution) -> bool:
+    if row.chosen == Chosen.UNSEEN:  # what skips cuDNN is left to PyTorch
+        return row.backend.startswith("cudnn")
+    return row.chosen in (Chosen.FORCED, Chosen.BAN, Chosen.PICK, Chosen.NEARBY)
+
+
 def may_use_mkldnn(row: Convolution) -> bool:
     """False where the job ran one of PyTorch's own CPU kernels, as it does with oneDNN off."""
     return row.device != "cpu" or not row.backend.startswith("slow")

@@ -109,7 +109,3 @@ class Chosen(Word):
     FALLBACK = "fallback"  # by PyTorch, since a rule could not be kept
     PREDICTED = "predicted"
     UNRELIABLE = "unreliable"  # predicted, for a kind of problem where that is often wrong
-
-    @property
-    def by_convscope(self) -> bool:
-        return self in (Chosen.FORCED, Chosen.BAN, Chosen.PICK, Chosen.NEARBY, Chosen.UNSEEN)
