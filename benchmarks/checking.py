@@ -11,7 +11,7 @@ from torch.amp.grad_scaler import GradScaler
 import convscope
 import workloads
 from common import Work, interleaved, report, seconds
-from convscope.live.recorder import Recorder
+from convscope.blocks.recorder import Recorder
 from zoo import Job
 
 # Every row is sampled once in 50 calls, and rows take turns, so any run of steps pays its share.

@@ -17,7 +17,7 @@ import convscope
 from common import FreshProcesses, Work, interleaved, paired_ratio, report
 from convscope.native import build, recipe, versions
 from convscope.native.toolchain import toolchain
-from convscope.values.pick_cache import PickCache
+from convscope.picks.cache import PickCache
 
 SIDE, BATCHES = 100, 10
 EARLY_BATCHES = 2  # by then every cache is full

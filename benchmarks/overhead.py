@@ -9,7 +9,7 @@ import torch
 
 import convscope
 from common import Work, interleaved, paired_ratio, real_call, report, seconds
-from convscope.live.recorder import Recorder
+from convscope.blocks.recorder import Recorder
 from zoo import Job
 
 SMALL = convscope.Problem((1, 8, 8, 8), (8, 8, 3, 3), layout="channels_last")

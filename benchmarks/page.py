@@ -17,13 +17,14 @@ import tempfile
 import time
 from pathlib import Path
 
-from convscope.values.candidates import Candidate
-from convscope.values.comparison import Choice, Compared, Comparison
+from convscope.results.candidates import Candidate
+from convscope.results.comparison import Choice, Compared, Comparison
+from convscope.results.recording import Recording
+from convscope.rows.kernels import Kernel
+from convscope.rows.row import Convolution, Trial
 from convscope.values.environment import Environment
 from convscope.values.ids import AlgorithmId
-from convscope.values.kernels import Kernel
 from convscope.values.problem import PASSES, Problem
-from convscope.values.recording import Convolution, Recording, Trial
 from convscope.values.words import Chosen, KernelKind, Status
 
 ROWS = 5000

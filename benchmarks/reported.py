@@ -17,8 +17,8 @@ import convscope
 from common import FreshProcesses, device_us, much_slower, real_call, report
 from convscope import Picks, Problem
 from convscope.bench import client
+from convscope.results.problem_files import workload
 from convscope.values.problem import canonical
-from convscope.values.problem_files import workload
 
 REPORTED = os.path.join(os.path.dirname(__file__), "problems", "reported.json")
 

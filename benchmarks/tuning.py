@@ -18,12 +18,12 @@ from common import FreshProcesses, much_slower, real_call, report, seconds
 from convscope import AlgorithmId, Problem
 from convscope.bench import client
 from convscope.bench.remote import RemoteBench
+from convscope.results.comparison import Choice
+from convscope.results.problem_files import Job, workload
 from convscope.search.listing import list_on
 from convscope.search.observing import fill_in_times, observe
 from convscope.search.search import Search
-from convscope.values.comparison import Choice
 from convscope.values.problem import PASSES
-from convscope.values.problem_files import Job, workload
 
 
 def autotuned(problems: list[Any]) -> list[Any]:

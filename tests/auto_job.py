@@ -9,8 +9,8 @@ import torch
 
 import convscope
 from convscope.bench import client
-from convscope.live.auto import gate, pauses
-from convscope.values.pick_cache import PickCache
+from convscope.picks.cache import PickCache
+from convscope.tuning.auto import gate, pauses
 
 given = {"device": "cpu", "share": "0.6", "seconds": "200"} | dict(
     a.split("=") for a in sys.argv[1:]

@@ -5,13 +5,13 @@
 #include <ATen/ops/empty.h>
 
 #include "algorithms/factory.h"
-#include "algorithms/rig.h"
+#include "algorithms/test_tensors.h"
 #include "aten/call.h"
 #include "aten/device.h"
 #include "aten/versions.h"
-#include "core/legacy.h"
-#include "core/plan.h"
-#include "routes/route.h"
+#include "cudnn/legacy.h"
+#include "cudnn/plan.h"
+#include "kernels/common/route.h"
 
 namespace convscope {
 namespace {

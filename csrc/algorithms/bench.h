@@ -8,7 +8,7 @@
 #include <memory>
 
 #include "core/problem.h"
-#include "core/timer.h"
+#include "gpu/timer.h"
 
 namespace convscope {
 

@@ -1,7 +1,7 @@
 #include "algorithms/cudnn_algorithm.h"
 
 #include "aten/device.h"
-#include "routes/layouts.h"
+#include "kernels/common/layouts.h"
 
 namespace convscope {
 namespace {

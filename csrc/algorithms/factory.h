@@ -2,7 +2,7 @@
 #pragma once
 
 #include "aten/algorithm.h"
-#include "core/catalog.h"
+#include "cudnn/catalog.h"
 
 namespace convscope {
 

@@ -1,6 +1,6 @@
 #include "algorithms/route_algorithm.h"
 
-#include "routes/bias.h"
+#include "kernels/common/bias.h"
 
 namespace convscope {
 namespace {

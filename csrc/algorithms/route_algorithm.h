@@ -1,7 +1,7 @@
 // A route, fitted to one problem.
 #pragma once
 
-#include "routes/route.h"
+#include "kernels/common/route.h"
 
 namespace convscope {
 

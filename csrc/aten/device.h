@@ -3,8 +3,8 @@
 
 #include <string>
 
-#include "core/graph.h"
-#include "core/memory.h"
+#include "cudnn/graph.h"
+#include "gpu/memory.h"
 
 namespace convscope {
 

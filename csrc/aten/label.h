@@ -2,7 +2,7 @@
 
 #include <ATen/record_function.h>
 
-#include "core/nvtx.h"
+#include "gpu/nvtx.h"
 #include "core/problem.h"
 
 namespace convscope {
@@ -23,7 +23,7 @@ class ProfilerLabel {
 };
 
 // A stretch that torch.profiler shows as an operator, and so links its kernels to.
-// python/convscope/live/trace_events.py reads the names.
+// python/convscope/traces/live.py reads the names.
 class TraceMark {
  public:
   explicit TraceMark(std::string name) : name_(std::move(name)) {

@@ -11,7 +11,7 @@ namespace convscope {
 // A forked child finds it unlocked.
 std::mutex& state_mutex();
 
-// seam/blocks.cpp sets these, so that the folders beneath it need not know of blocks.
+// dispatch/blocks.cpp sets these, so that the folders beneath it need not know of blocks.
 inline std::atomic<bool> block_is_open = false;
 // From then on, an autograd graph may carry rules whose block has closed.
 inline std::atomic<bool> rule_was_opened = false;

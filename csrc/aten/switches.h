@@ -2,7 +2,7 @@
 // problem, since they change who runs it and not what it is. Free of ATen.
 #pragma once
 
-#include "core/policy.h"
+#include "cudnn/policy.h"
 
 namespace convscope {
 

@@ -3,7 +3,7 @@
 
 #include <ATen/core/Tensor.h>
 
-#include "core/memory.h"
+#include "gpu/memory.h"
 #include "core/problem.h"
 
 namespace convscope {

@@ -5,7 +5,7 @@
 
 #include "aten/process.h"
 #include "bindings/stack.h"
-#include "force/origin.h"
+#include "force/call_context.h"
 
 namespace convscope {
 namespace {

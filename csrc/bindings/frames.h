@@ -3,7 +3,7 @@
 
 #include <pybind11/pybind11.h>
 
-#include "record/pacer.h"
+#include "record/step_hook.h"
 
 namespace convscope {
 

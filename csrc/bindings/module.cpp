@@ -8,12 +8,12 @@
 #include "bindings/frames.h"
 #include "bindings/private_write.h"
 #include "bindings/sigterm.h"
-#include "core/graph.h"
-#include "core/policy.h"
+#include "cudnn/graph.h"
+#include "cudnn/policy.h"
 #include "record/operator_watch.h"
-#include "record/tap.h"
-#include "seam/blocks.h"
-#include "seam/seam.h"
+#include "record/listener.h"
+#include "dispatch/blocks.h"
+#include "dispatch/hook.h"
 
 namespace pybind11::detail {
 

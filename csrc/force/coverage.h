@@ -11,7 +11,7 @@ namespace convscope {
 struct Coverage {
   // A job with ever new shapes must not grow for ever.
   static constexpr size_t kMostUnseen = 10'000;
-  // python/convscope/values/coverage.py has the same share, for the end of a block.
+  // python/convscope/results/coverage.py has the same share, for the end of a block.
   static constexpr double kLowShare = 0.5;
   // A block may never end, so it is also judged after this many calls.
   static constexpr int64_t kCallsToJudge = 20'000;

@@ -4,7 +4,7 @@
 #include <fnmatch.h>
 
 #include "aten/device.h"
-#include "force/borrowing.h"
+#include "force/nearby.h"
 
 namespace convscope {
 namespace {

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "aten/call.h"
-#include "force/origin.h"
+#include "force/call_context.h"
 #include "record/outcome.h"
 
 namespace convscope {

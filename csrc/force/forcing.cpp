@@ -6,9 +6,9 @@
 #include "aten/device.h"
 #include "aten/label.h"
 #include "core/errors.h"
-#include "force/borrowing.h"
+#include "force/nearby.h"
 #include "force/preparing.h"
-#include "force/vetting.h"
+#include "force/first_use.h"
 
 namespace convscope {
 namespace {

@@ -5,9 +5,9 @@
 #include "algorithms/ahead.h"
 #include "algorithms/factory.h"
 #include "aten/device.h"
-#include "core/compiler.h"
-#include "force/borrowing.h"
-#include "force/vetting.h"
+#include "gpu/compiler.h"
+#include "force/nearby.h"
+#include "force/first_use.h"
 
 namespace convscope {
 namespace {

@@ -10,7 +10,7 @@
 #include "aten/process.h"
 #include "force/coverage.h"
 #include "force/epoch.h"
-#include "force/pick_table.h"
+#include "picks/table.h"
 
 namespace convscope {
 

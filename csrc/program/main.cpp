@@ -3,12 +3,12 @@
 #include <cstdlib>
 #include <stdexcept>
 
-#include "core/catalog.h"
-#include "core/harness.h"
-#include "core/launcher.h"
-#include "core/nvtx.h"
-#include "core/policy.h"
-#include "core/timer.h"
+#include "cudnn/catalog.h"
+#include "check/test_data.h"
+#include "gpu/launcher.h"
+#include "gpu/nvtx.h"
+#include "cudnn/policy.h"
+#include "gpu/timer.h"
 
 // From cuda_profiler_api.h, which NVIDIA's runtime wheel leaves out.
 extern "C" cudaError_t cudaProfilerStart();

@@ -4,7 +4,7 @@
 
 #include <deque>
 
-#include "core/audit.h"
+#include "check/live_check.h"
 
 namespace convscope {
 

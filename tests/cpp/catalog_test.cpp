@@ -1,4 +1,4 @@
-#include "core/catalog.h"
+#include "cudnn/catalog.h"
 
 #include <dlfcn.h>
 

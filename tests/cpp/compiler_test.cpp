@@ -1,5 +1,5 @@
 // With the real NVRTC, which needs no GPU.
-#include "core/compiler.h"
+#include "gpu/compiler.h"
 
 #include <elf.h>
 #include <sched.h>
@@ -9,14 +9,14 @@
 #include <fstream>
 #include <thread>
 
-#include "core/audit.h"
+#include "check/live_check.h"
 #include "core/errors.h"
-#include "core/launcher.h"
+#include "gpu/launcher.h"
 #include "expect.h"
-#include "routes/bias_kernels.h"
-#include "routes/implicit_gemm_kernels.h"
-#include "routes/sources.h"
-#include "routes/transpose_kernels.h"
+#include "kernels/common/bias_kernels.h"
+#include "kernels/implicit_gemm/implicit_gemm_kernels.h"
+#include "kernels/common/sources.h"
+#include "kernels/common/transpose_kernels.h"
 
 using namespace convscope;
 

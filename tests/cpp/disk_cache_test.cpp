@@ -1,4 +1,4 @@
-#include "core/disk_cache.h"
+#include "gpu/disk_cache.h"
 
 #include <filesystem>
 #include <fstream>

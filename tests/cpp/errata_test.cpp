@@ -1,4 +1,4 @@
-#include "core/errata.h"
+#include "cudnn/errata.h"
 
 #include <fstream>
 

@@ -1,4 +1,4 @@
-#include "core/policy.h"
+#include "cudnn/policy.h"
 
 #include "aten/switches.h"
 #include "expect.h"

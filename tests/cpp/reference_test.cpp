@@ -1,11 +1,11 @@
 // The real check, fed results that are really wrong. The convolution here shares no code with it.
-#include "core/reference.h"
+#include "check/reference.h"
 
 #include <cmath>
 #include <cstdlib>
 
 #include "core/errors.h"
-#include "core/harness.h"
+#include "check/test_data.h"
 #include "expect.h"
 
 using namespace convscope;

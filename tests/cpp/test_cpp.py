@@ -8,16 +8,16 @@ from pathlib import Path
 from convscope.native import no_driver, recipe, toolchain
 
 HERE = Path(__file__).parent
-UNDER_TEST = (
-    "audit candidate catalog compiler descriptor disk_cache engines errata errors graph harness "
-    "ids json json_reader launcher legacy mailbox memory notes plan policy problem reference"
-)
 
 
 def test_cpp(device, tmp_path):
     recipe.write_build(recipe.PROGRAM, tmp_path)  # for the kernels' source
-    sources = [f"core/{name}.cpp" for name in UNDER_TEST.split()]
-    sources += ["record/observer.cpp", *sorted(HERE.glob("*.cpp"))]
+    sources = [
+        file
+        for folder in recipe.WITHOUT_TORCH
+        for file in sorted((recipe.source_folder() / folder).glob("*.cpp"))
+    ]
+    sources += ["record/call_listener.cpp", *sorted(HERE.glob("*.cpp"))]
     (tmp_path / "all.cpp").write_text("".join(f'#include "{source}"\n' for source in sources))
     flags = [*recipe.compile_flags(recipe.PROGRAM), "-Werror", *recipe.link_flags(recipe.PROGRAM)]
     command = [*toolchain.compiler(), "all.cpp", *map(str, flags), "-o", "tests"]

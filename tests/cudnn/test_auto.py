@@ -17,11 +17,11 @@ import torch
 
 import convscope
 from convscope import Pick, Problem
-from convscope.live.auto import pauses
 from convscope.native import build, recipe
 from convscope.native.toolchain import toolchain
-from convscope.values.pick_cache import PickCache
-from convscope.values.provenance import KERNELS_VERSION
+from convscope.picks.cache import PickCache
+from convscope.picks.provenance import KERNELS_VERSION
+from convscope.tuning.auto import pauses
 from helpers import net_and_input, picks_for, python, ran
 
 TESTS = Path(__file__).parents[1]
@@ -90,7 +90,7 @@ def test_sizes_that_keep_changing_are_tuned_a_few_at_a_time_and_then_left(cache)
 
 def test_a_family_that_never_gets_a_pick_is_not_tuned_for_ever():
     code = """
-        from convscope.live.auto import tuning
+        from convscope.tuning.auto import thread
         attempts = []
         def fail(self, *arguments):
             attempts.append(1)
@@ -215,7 +215,7 @@ def test_crashing_candidates_and_a_cache_that_cannot_be_written_cost_only_the_tu
 def test_nothing_is_saved_from_a_pause_in_which_another_thread_convolved(cache):
     code = """
         import threading
-        from convscope.live.auto import tuning
+        from convscope.tuning.auto import thread
         def convolve_in_each_pause(bench, *arguments, real=gate.RemoteBench.ask_once):
             reply = real(bench, *arguments)
             y = model[1](torch.ones(1, width, 2, 2))  # stands for a thread that no pause holds

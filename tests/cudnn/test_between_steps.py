@@ -9,7 +9,7 @@ from torch.utils.checkpoint import checkpoint
 
 import convscope
 from convscope import Pick, Problem
-from convscope.live.pick_table import pick_table
+from convscope.blocks.pick_table import pick_table
 from convscope.native import extension
 from helpers import flags, picks_for
 

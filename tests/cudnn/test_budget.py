@@ -11,13 +11,14 @@ from convscope import Environment, Picks, Problem, Status
 from convscope.bench import neighbours
 from convscope.bench.protocol import Failed, OutOfTime
 from convscope.native import driver
+from convscope.picks.file import is_finished, merge
+from convscope.results.problem_files import Job
 from convscope.search import tuner
 from convscope.search.efforts import MAX, NORMAL, Options
-from convscope.tasks import tune_attempt, tune_share
-from convscope.tasks.tune_account import Fate, account_of
+from convscope.tuning import attempt as tune_attempt
+from convscope.tuning import share as tune_share
+from convscope.tuning.account import Fate, account_of
 from convscope.values.floor import ceilings_of, floor
-from convscope.values.picks import is_finished, merge
-from convscope.values.problem_files import Job
 from fake_bench import FakeBench
 
 GPU = Environment("NVIDIA H200", 91900)

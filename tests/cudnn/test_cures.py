@@ -7,8 +7,8 @@ import pytest
 import convscope
 from convscope import Check, Convolution, Problem, Recording
 from convscope.cli.rule_options import RuleOptions
-from convscope.live.request import Request
-from convscope.values.cures import errata
+from convscope.launch.request import Request
+from convscope.rows.workarounds import errata
 
 PROBLEM = Problem((32, 64, 56, 56), (64, 64, 3, 3), padding=1, dtype="float16")
 VOLUMES = [

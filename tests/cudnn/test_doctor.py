@@ -1,4 +1,4 @@
-"""doctor's proofs on the CPU: they pass, and each fails when what it proves is broken."""
+"""doctor's self_tests on the CPU: they pass, and each fails when what it proves is broken."""
 
 import contextlib
 import dataclasses
@@ -10,8 +10,9 @@ import torch
 
 import convscope
 from convscope.native import build
-from convscope.tasks import doctor, proofs
-from convscope.values.diagnosis import PROOFS
+from convscope.results.diagnosis import PROOFS
+from convscope.tasks import doctor
+from convscope.tasks import self_tests
 from convscope.values.ids import AlgorithmId
 
 CPU = -1
@@ -36,7 +37,7 @@ def test_doctor_proves_the_set_up_and_names_no_user_or_host(cli, monkeypatch, tm
 
 
 def failure_of(name):
-    check = proofs.prove(name, CPU)
+    check = self_tests.prove(name, CPU)
     assert check.status == "problem" and check.remedy, check
     return check.finding
 
@@ -53,12 +54,12 @@ def test_a_recording_of_the_wrong_pick_is_caught(monkeypatch, reported, finding)
             yield rows
         rows += [dataclasses.replace(row, backend="cudnn", algorithm=reported) for row in recording]
 
-    monkeypatch.setattr(proofs, "record", misreporting)
+    monkeypatch.setattr(self_tests, "record", misreporting)
     assert finding in failure_of("recording")
 
 
 def test_forcing_that_has_no_effect_is_caught(monkeypatch):
-    monkeypatch.setattr(proofs, "force", lambda *_, **__: contextlib.nullcontext())
+    monkeypatch.setattr(self_tests, "force", lambda *_, **__: contextlib.nullcontext())
     assert "PyTorch's call launched" in failure_of("forcing")
     assert "was asked for" in failure_of("own kernels")
 
@@ -75,14 +76,14 @@ def test_wrong_results_are_caught(monkeypatch, factor):
 
 
 def test_kernels_that_are_refused_are_caught(monkeypatch):
-    monkeypatch.setattr(proofs, "DEPTHWISE", proofs.PLAIN)
+    monkeypatch.setattr(self_tests, "DEPTHWISE", self_tests.PLAIN)
     assert "route:direct" in failure_of("own kernels")
 
 
 def test_a_blind_profiler_proves_nothing(monkeypatch):
-    monkeypatch.setattr(proofs, "_profiled", lambda *_: [])
+    monkeypatch.setattr(self_tests, "_profiled", lambda *_: [])
     for name in ("recording", "forcing"):
-        check = proofs.prove(name, CPU)
+        check = self_tests.prove(name, CPU)
         assert (check.status, check.finding[:10]) == ("warning", "not proved")
 
 

@@ -8,9 +8,9 @@ import torch.utils.checkpoint
 from torch import nn
 
 import convscope
-from convscope.live.changes import ChannelsLast
-from convscope.live.step_clock import period_of
+from convscope.launch.changes import ChannelsLast
 from convscope.native import extension
+from convscope.steps.clock import period_of
 from helpers import net_and_input, picks_for, python
 
 JOB = """

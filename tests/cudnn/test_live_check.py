@@ -335,7 +335,7 @@ def test_a_real_fault_is_saved_replayed_and_reproduced(tmp_path, cli):
 
 
 def test_the_script_passes_where_pytorch_is_right_and_needs_no_tensors(tmp_path, monkeypatch):
-    monkeypatch.setattr("convscope.live.checks.MOST_TENSOR_BYTES", 1000)
+    monkeypatch.setattr("convscope.blocks.checks.MOST_TENSOR_BYTES", 1000)
     problem = PROBLEM.replace(layout="channels_last")
     with (
         spoilt("cpu", forward=lambda y: y.neg_()),

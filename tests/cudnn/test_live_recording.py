@@ -4,8 +4,8 @@ import pytest
 import torch
 
 import convscope
-from convscope.live import recording_text
-from convscope.live.recorder import Recorder
+from convscope.blocks.recorder import Recorder
+from convscope.launch import recording_text
 from helpers import net_and_input
 
 

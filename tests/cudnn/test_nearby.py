@@ -8,7 +8,7 @@ import torch
 
 import convscope
 from convscope import Pick, Picks, Problem
-from convscope.tasks.tune_attempt import Attempt
+from convscope.tuning.attempt import Attempt
 from convscope.values.problem import PASSES
 from faulty_kernels import spoilt
 from helpers import (

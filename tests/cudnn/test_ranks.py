@@ -11,9 +11,9 @@ from pathlib import Path
 import pytest
 
 from convscope import Picks, Problem, Recording
-from convscope.live import ranks
-from convscope.live.launch import Target, prepare
-from convscope.live.request import ExplainRequest, Request
+from convscope.launch.request import ExplainRequest, Request
+from convscope.launch.script import Target, prepare
+from convscope.native import ranks
 from helpers import python
 
 FORCE = ("--force", "route:direct@0")

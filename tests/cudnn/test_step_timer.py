@@ -14,14 +14,16 @@ import torch
 from torch import nn
 
 import convscope
-from convscope.live import step_clock, step_timer, trace_window
-from convscope.live.changes import Rules
-from convscope.live.experiment import Experiment
-from convscope.live.recorder import Recorder
-from convscope.live.step_timer import Schedule
+from convscope.blocks.recorder import Recorder
+from convscope.launch.changes import Rules
+from convscope.launch.experiment import Experiment
 from convscope.native import extension
-from convscope.values.launches import Launch
-from convscope.values.step_test import judge
+from convscope.results.step_test import judge
+from convscope.rows.launches import Launch
+from convscope.steps import clock as step_clock
+from convscope.steps import timer as step_timer
+from convscope.steps import trace_window
+from convscope.steps.timer import Schedule
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(CUDA is not available|Profiler clears|fork)")
 EIGHT = range(8, 16)

@@ -8,9 +8,9 @@ from torch import nn
 from torch.profiler import profile
 from torch.utils.checkpoint import checkpoint
 
+from convscope.results.recording import Recording
+from convscope.traces.arguments import suggests_channels_last
 from convscope.values.problem import PASSES, Problem
-from convscope.values.recording import Recording
-from convscope.values.traces.arguments import suggests_channels_last
 
 
 @pytest.fixture

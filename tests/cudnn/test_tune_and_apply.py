@@ -11,9 +11,9 @@ import torch
 
 import convscope
 from convscope import Picks, Problem
+from convscope.picks.file import Pick
 from convscope.search.tuner import Tuner
-from convscope.tasks.tune_attempt import Attempt
-from convscope.values.picks import Pick
+from convscope.tuning.attempt import Attempt
 from helpers import flags, net_and_input, picks_for, python, ran, run_code
 
 A, B = "route:split_batch_2", "route:split_space_2"
@@ -135,7 +135,7 @@ def test_a_killed_tune_keeps_what_it_saved(tmp_path):
 
 DDP_SCRIPT = """
 import json, sys, torch, torch.distributed as dist, convscope
-from convscope.tasks.tune_attempt import Attempt
+from convscope.tuning.attempt import Attempt
 from helpers import net_and_input
 
 dist.init_process_group("gloo")

@@ -8,7 +8,7 @@ import sys
 
 import torch
 
-from convscope.live.recorder import Recorder
+from convscope.blocks.recorder import Recorder
 from helpers import kernel_names, native_bench
 from zoo import Job
 

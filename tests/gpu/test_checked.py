@@ -58,7 +58,7 @@ def test_the_lost_inf_of_engine_47_is_caught(clean_calls):
 
 def test_the_errata_file_keeps_stock_pytorch_from_the_engine(tmp_path):
     """Whichever engine PyTorch takes stands in for a faulty one."""
-    from convscope.values.cures import errata
+    from convscope.rows.workarounds import errata
 
     problem = PROBLEM.replace(transposed=True)
     code = f"""if True:

@@ -3,7 +3,7 @@ import re
 
 import torch
 
-from convscope.values.diagnosis import PROOFS
+from convscope.results.diagnosis import PROOFS
 from helpers import python
 
 

@@ -11,7 +11,7 @@ import torch
 import convscope
 from convscope import Pick, Picks, Problem
 from convscope.native import extension, versions
-from convscope.values.picks import Section
+from convscope.picks.file import Section
 from convscope.values.problem import PASSES
 from helpers import (
     assert_close,

@@ -8,7 +8,7 @@ import torch
 
 import convscope
 from convscope import Problem
-from convscope.live.recorder import Recorder
+from convscope.blocks.recorder import Recorder
 from helpers import (
     convolve,
     flags,

@@ -10,8 +10,8 @@ import torch
 
 import convscope
 from convscope import Problem
+from convscope.rows.commands import problem_flags, reproducing_command
 from convscope.tasks.kernels import kernels
-from convscope.values.commands import problem_flags, reproducing_command
 from helpers import convolve, kernel_names, native_bench, python, tensors_for
 from zoo import Job
 

@@ -12,7 +12,7 @@ import convscope
 from convscope import Pick, Problem
 from convscope.bench import client, neighbours
 from convscope.native import toolchain
-from convscope.values.commands import problem_flags
+from convscope.rows.commands import problem_flags
 from helpers import (
     convolve,
     eligible_engines,

@@ -178,7 +178,7 @@ def test_a_job_that_stops_convolving_gives_up_the_profiler():
 
 
 def test_a_trace_whose_thread_is_blocked_leaves_the_next_profiler_whole(monkeypatch):
-    monkeypatch.setattr("convscope.live.trace_window.MOST_QUIET_SECONDS", 0.2)
+    monkeypatch.setattr("convscope.steps.trace_window.MOST_QUIET_SECONDS", 0.2)
     _, step = job(training=False)
     step()
     expected = profiled_convolution_us(step)

@@ -4,16 +4,17 @@ from pathlib import Path
 
 import pytest
 
-from convscope.values.descriptions import describe
-from convscope.values.device_time import TimedCall, row_times, step_of, typical_step, union_us
+from convscope.results.recording import Recording
+from convscope.rows.descriptions import describe
+from convscope.rows.device_time import TimedCall, row_times, step_of, typical_step, union_us
+from convscope.rows.kernel_names import kind_of
+from convscope.rows.kernels import Kernel, kernel_kind
+from convscope.rows.launches import DATA, FILTER, Launch, divide, pass_named_by
+from convscope.rows.row import Convolution, Step
 from convscope.values.environment import Environment
 from convscope.values.floor import ceilings_of, floor
 from convscope.values.ids import AlgorithmId
-from convscope.values.kernel_names import kind_of
-from convscope.values.kernels import Kernel, kernel_kind
-from convscope.values.launches import DATA, FILTER, Launch, divide, pass_named_by
 from convscope.values.problem import Problem
-from convscope.values.recording import Convolution, Recording, Step
 
 SAMPLES = Path(__file__).parents[1] / "samples"
 PROBLEM = Problem((8, 64, 56, 56), (64, 64, 3, 3), padding=1, dtype="float16")

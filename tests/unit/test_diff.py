@@ -7,10 +7,11 @@ from pathlib import Path
 
 import pytest
 
-from convscope.values.comparison import Choice, Compared, Comparison
+from convscope.results.comparison import Choice, Compared, Comparison
+from convscope.results.recording import Recording
+from convscope.rows.row import Convolution
 from convscope.values.environment import Environment
 from convscope.values.problem import Problem
-from convscope.values.recording import Convolution, Recording
 
 H200 = Environment("NVIDIA H200", 91900, "2.11.0")
 NEWER_TORCH = Environment("NVIDIA H200", 91900, "2.14.1")

@@ -9,9 +9,9 @@ import pytest
 from convscope import Convolution, Environment, Problem, Recording
 from convscope.bench import neighbours
 from convscope.native import driver
+from convscope.results.step_costs import step_costs
 from convscope.values.environment import Hardware
 from convscope.values.floor import ceilings_of
-from convscope.values.step_costs import step_costs
 
 PROBLEM = Problem((8, 64, 56, 56), (64, 64, 3, 3))
 IDENTITY = uuid.UUID(int=7)

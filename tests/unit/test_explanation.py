@@ -11,11 +11,11 @@ from pathlib import Path
 import pytest
 
 from convscope import Convolution, Environment, Kernel, Problem, Recording, Step
-from convscope.tasks.explainer import explanation_of, folded_name
-from convscope.tasks.suggestions import Commands
-from convscope.values.explanation_text import screen
-from convscope.values.startup import Startup
-from convscope.values.step_test import is_settled, judge
+from convscope.advice.explainer import explanation_of, folded_name
+from convscope.advice.suggestions import Commands
+from convscope.results.explanation_text import screen
+from convscope.rows.startup import Startup
+from convscope.results.step_test import is_settled, judge
 
 TRACES = Path(__file__).parents[1] / "samples" / "traces"
 STEPS = 8

@@ -9,17 +9,17 @@ import pytest
 
 from convscope import Convolution, InputError, Pick, Picks, Problem, Recording, Section
 from convscope.native.recipe import source_folder
+from convscope.picks.cache import WEIGHED, PickCache
+from convscope.picks.file import merge
+from convscope.picks.nearby import Lenders, predicted_saving
+from convscope.picks.provenance import KERNELS_VERSION
+from convscope.results.problem_files import Job
+from convscope.rows.check import Check
 from convscope.search.efforts import Options
 from convscope.search.family import shared_picks, standing_for
-from convscope.search.needs import Scales, combined, needs_of
 from convscope.search.tuner import Tuner
-from convscope.values.check import Check
+from convscope.tuning.untuned import Scales, combined, needs_of
 from convscope.values.families import FEW_SIZES, REACH, distance, spanning
-from convscope.values.lending import Lenders, predicted_saving
-from convscope.values.pick_cache import WEIGHED, PickCache
-from convscope.values.picks import merge
-from convscope.values.problem_files import Job
-from convscope.values.provenance import KERNELS_VERSION
 from fake_bench import FakeBench
 
 

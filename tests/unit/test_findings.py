@@ -3,15 +3,15 @@
 import pytest
 
 from convscope import AlgorithmId, InputError, Problem
-from convscope.tasks.advisor import Advisor
+from convscope.advice.advisor import Advisor
+from convscope.advice.what_if import Measured
+from convscope.results.advice import Advice
+from convscope.results.problem_files import Job
+from convscope.results.sweep import Point
+from convscope.rows.kernels import kernel_kind, short_name
+from convscope.rows.row import Convolution
 from convscope.tasks.sweep import _variation, mark_changes, vary
-from convscope.tasks.what_if import Measured
-from convscope.values.advice import Advice
 from convscope.values.environment import Environment
-from convscope.values.kernels import kernel_kind, short_name
-from convscope.values.problem_files import Job
-from convscope.values.recording import Convolution
-from convscope.values.sweep import Point
 
 PROBLEM = Problem((8, 3, 32, 32), (64, 3, 4, 4), stride=4)
 STEPS = 10

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from convscope.live.kept_script import KeptScript
+from convscope.launch.kept_script import KeptScript
 
 # A child, a grandchild, an orphan in a session of its own, and one that is stopped.
 FAMILY = """
@@ -52,7 +52,7 @@ def test_all_that_the_script_started_ends(tmp_path, end, status):
 def test_a_signal_to_the_whole_group_leaves_nothing(tmp_path, number):
     stubborn = "(trap '' TERM INT; exec sleep 100) & echo $! >> pids; wait"
     command = ["/bin/sh", "-c", FAMILY + stubborn, str(tmp_path)]
-    code = "import os; from convscope.live.kept_script import KeptScript\n"
+    code = "import os; from convscope.launch.kept_script import KeptScript\n"
     code += f"KeptScript({command}, dict(os.environ)).wait()"
     with subprocess.Popen([sys.executable, "-c", code], start_new_session=True) as explain:
         family = family_in(tmp_path, 5)

@@ -10,14 +10,15 @@ from pathlib import Path
 
 import pytest
 
-from convscope.values.candidates import Candidate
-from convscope.values.comparison import Choice, Compared, Comparison
+from convscope.picks.file import Picks
+from convscope.results.candidates import Candidate
+from convscope.results.comparison import Choice, Compared, Comparison
+from convscope.results.recording import Recording
+from convscope.results.sweep import Point, Sweep
+from convscope.rows.kernels import Kernel
+from convscope.rows.row import Convolution, Trial
 from convscope.values.environment import Environment
-from convscope.values.kernels import Kernel
-from convscope.values.picks import Picks
 from convscope.values.problem import Problem
-from convscope.values.recording import Convolution, Recording, Trial
-from convscope.values.sweep import Point, Sweep
 
 H200 = Environment("NVIDIA H200", 91900, "2.11.0")
 PROBLEM = Problem((8, 64, 56, 56), (64, 64, 3, 3), padding=1)

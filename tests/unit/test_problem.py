@@ -6,9 +6,9 @@ import torch
 
 from convscope import InputError, Problem
 from convscope.cli.problem_flags import ProblemFlags
+from convscope.rows.commands import problem_flags, reproducing_command
+from convscope.rows.row import Convolution
 from convscope.values import ids
-from convscope.values.commands import problem_flags, reproducing_command
-from convscope.values.recording import Convolution
 from convscope.values.units import parse_bytes
 from helpers import convolve, random_problem
 

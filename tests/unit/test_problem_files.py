@@ -5,12 +5,13 @@ import json
 import pytest
 
 from convscope.errors import InputError
+from convscope.picks.file import Picks
 from convscope.report import saved
+from convscope.results.problem_files import workload
+from convscope.results.recording import Recording
+from convscope.rows.row import Convolution
 from convscope.values.environment import Environment
-from convscope.values.picks import Picks
 from convscope.values.problem import Problem
-from convscope.values.problem_files import workload
-from convscope.values.recording import Convolution, Recording
 
 PROBLEMS = [
     Problem((8, 3, 32, 48), (16, 3, 5, 7), stride=(2, 1), padding=(2, 3), dtype="float16"),

@@ -12,9 +12,9 @@ import time
 import pytest
 
 from convscope import InputError, Picks, Problem, Recording
+from convscope.picks.file import Pick, Section, merge
+from convscope.rows.row import Convolution
 from convscope.values.environment import Environment
-from convscope.values.picks import Pick, Section, merge
-from convscope.values.recording import Convolution
 from helpers import SAMPLES, run_code
 
 PROBLEM = Problem((2, 4, 8, 8), (4, 4, 3, 3))

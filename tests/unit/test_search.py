@@ -6,13 +6,13 @@ import math
 import pytest
 
 from convscope import AlgorithmId, Problem
+from convscope.picks.provenance import Provenance
 from convscope.search.efforts import EFFORTS, NORMAL, Options
 from convscope.search.invariant import InvariantTuner, batches_to_try
 from convscope.search.listing import list_on
 from convscope.search.order import measure_listed
 from convscope.search.search import Search
 from convscope.search.tuner import NoPick, Tuner
-from convscope.values.provenance import Provenance
 from fake_bench import FakeBench
 
 

@@ -10,9 +10,9 @@ from pathlib import Path
 
 import pytest
 
-from convscope.live.trace_events import Event, Place, traced_laps
-from convscope.values.device_time import row_times
-from convscope.values.kernels import time_by_kind
+from convscope.rows.device_time import row_times
+from convscope.rows.kernels import time_by_kind
+from convscope.traces.live import Event, Place, traced_laps
 
 SAMPLE = Path(__file__).parents[1] / "samples" / "profiler-events.json.gz"
 FIRST_FORWARD, LAST_DATA, LAST_FILTER, DEPTHWISE_DATA, DEPTHWISE_FILTER = 0, 3, 4, 5, 6

@@ -16,10 +16,11 @@ import pytest
 from convscope.errors import InputError
 from convscope.report.diff import diff
 from convscope.report.saved import load
+from convscope.results.problem_files import workload
+from convscope.results.recording import Recording
+from convscope.rows.row import Step
+from convscope.traces import stream
 from convscope.values.problem import Problem
-from convscope.values.problem_files import workload
-from convscope.values.recording import Recording, Step
-from convscope.values.traces import stream
 
 TRACES = Path(__file__).parents[1] / "samples" / "traces"
 EXPECTED = json.loads((TRACES / "expected.json").read_text())

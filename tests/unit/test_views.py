@@ -8,10 +8,11 @@ import pytest
 
 from convscope.cli.printing import Printing
 from convscope.errors import InputError
-from convscope.values.comparison import Choice, Compared, Comparison
+from convscope.results.comparison import Choice, Compared, Comparison
+from convscope.results.recording import Recording
+from convscope.rows.row import Convolution
 from convscope.values.environment import Environment
 from convscope.values.problem import Problem
-from convscope.values.recording import Convolution, Recording
 
 PROBLEM = Problem((8, 64, 56, 56), (64, 64, 3, 3), padding=1)
 # Time rises with the number, and scratch memory falls.

@@ -6,10 +6,10 @@ import pytest
 
 from convscope import Comparison, Pick, Picks, Problem, Recording, Section, Sweep, load
 from convscope.errors import InputError
+from convscope.picks.cache import PickCache
+from convscope.rows.row import Convolution
 from convscope.values import files
 from convscope.values.environment import Environment
-from convscope.values.pick_cache import PickCache
-from convscope.values.recording import Convolution
 
 PROBLEM = Problem((1, 8, 9), (8, 8, 3))
 RECORDING = Recording(convolutions=[Convolution("stem", PROBLEM, "cudnn", "eng1", 3)])

@@ -29,8 +29,8 @@ from convscope.bench.protocol import (
 )
 from convscope.native import extension
 from convscope.native.flags import Flags, impose_precision
+from convscope.rows.fault import Fault
 from convscope.values.environment import Environment
-from convscope.values.fault import Fault
 from convscope.values.ids import AlgorithmId, Selector
 from convscope.values.problem import Problem
 from convscope.values.words import Status

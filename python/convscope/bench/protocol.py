@@ -6,8 +6,8 @@ from typing import Protocol, TypeVar
 
 import msgspec
 
+from convscope.results.candidates import Knob
 from convscope.values import schema
-from convscope.values.candidates import Knob
 from convscope.values.environment import Environment
 from convscope.values.ids import AlgorithmId, Selector
 from convscope.values.problem import Problem
@@ -47,7 +47,7 @@ class Frozen(msgspec.Struct, frozen=True):
 
 
 class Offer(Frozen, frozen=True):
-    """A listed algorithm, with the conclusions of csrc/core/policy.h."""
+    """A listed algorithm, with the conclusions of csrc/cudnn/policy.h."""
 
     id: AlgorithmId
     notes: tuple[str, ...] = ()
@@ -86,7 +86,7 @@ class Verdict(Frozen, frozen=True):
 
 
 class Sampling(Frozen, frozen=True):
-    """See TimerOptions in csrc/core/timer.h."""
+    """See TimerOptions in csrc/gpu/timer.h."""
 
     samples: int
     budget_us: float

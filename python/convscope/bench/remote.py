@@ -16,10 +16,10 @@ from convscope.bench.client import Worker
 from convscope.bench.neighbours import watched_turn
 from convscope.bench.protocol import Bench, Failed, OutOfTime, ShortOfMemory, decode, encode
 from convscope.native.flags import Flags
+from convscope.results.problem_files import Job
+from convscope.rows.row import may_use_mkldnn
 from convscope.values.defaults import HANG_SECONDS
 from convscope.values.problem import as_text_fields
-from convscope.values.problem_files import Job
-from convscope.values.recording import may_use_mkldnn
 from convscope.values.words import Status
 
 P = ParamSpec("P")

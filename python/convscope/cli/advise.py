@@ -23,6 +23,6 @@ def advise_command(
     device: Device = None,
 ) -> None:
     """Measure what each change to a program would save."""
-    from convscope.tasks.advise import advise
+    from convscope.advice.advise import advise
 
     printing.show(advise(recording, budget=budget, device=device))

@@ -22,7 +22,7 @@ def cache_command(
 ) -> None:
     """Show, export or clear the picks that --auto has cached."""
     from convscope.native.build import cache_folder
-    from convscope.values.pick_cache import PickCache
+    from convscope.picks.cache import PickCache
     from convscope.values.table import printable
     from convscope.values.units import plural
 

@@ -14,13 +14,13 @@ from convscope.errors import InputError
 from convscope.values import defaults
 
 if TYPE_CHECKING:
-    from convscope.values.explanation import Explanation
+    from convscope.results.explanation import Explanation
 
 SAVED_SUFFIXES = (".json", ".gz")
 
 
 def _show(explanation: Explanation, *, json: bool) -> None:
-    from convscope.values.explanation_text import screen
+    from convscope.results.explanation_text import screen
     from convscope.values.files import dump_json
 
     print(dump_json(explanation.to_dict()) if json else screen(explanation))
@@ -28,7 +28,7 @@ def _show(explanation: Explanation, *, json: bool) -> None:
 
 def _is_saved(name: str) -> bool:
     """A recording or a trace, and so no script."""
-    from convscope.values.traces.stream import is_trace
+    from convscope.traces.stream import is_trace
 
     path = Path(name)
     return path.suffix in SAVED_SUFFIXES or (
@@ -66,10 +66,11 @@ def explain_command(
 
     With --channels-last, --picks, --force or --ban, also time the step with and without that.
     """
-    from convscope.live import rank_files, ranks
-    from convscope.live.launch import Target
-    from convscope.live.request import Request
-    from convscope.tasks.explain import Launch, explain_file, explain_script
+    from convscope.advice.explain import Launch, explain_file, explain_script
+    from convscope.launch import rank_files
+    from convscope.launch.request import Request
+    from convscope.launch.script import Target
+    from convscope.native import ranks
 
     own_output = output and rank_files.path_for(output, ranks.launched_rank())
     check_output(own_output, "recording", Path(script), rules.picks, rules.problems)

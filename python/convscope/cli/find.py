@@ -43,8 +43,8 @@ def find_command(
     device: Device = None,
 ) -> None:
     """Run, check and time the algorithms for a problem, or for a saved call."""
+    from convscope.rows.fault import is_fault
     from convscope.tasks.find import find
-    from convscope.values.fault import is_fault
 
     path = one_file(file, problems)
     if path and is_fault(path) and flags.given():

@@ -11,7 +11,6 @@ from typing import Annotated, Any
 
 import typer
 
-import convscope
 from convscope.cli.advise import advise_command
 from convscope.cli.build import build_command
 from convscope.cli.cache import cache_command
@@ -29,6 +28,7 @@ from convscope.cli.run import run_command
 from convscope.cli.sweep import sweep_command
 from convscope.cli.tune import tune_command
 from convscope.errors import Error, InputError
+from convscope.version import __version__
 
 COMMANDS: dict[str, Callable[..., Any]] = {
     "explain": explain_command,
@@ -56,7 +56,7 @@ RUN_SETTINGS = {"allow_extra_args": True, "allow_interspersed_args": False}
 
 def _print_version(asked: bool) -> None:
     if asked:
-        print(f"convscope {convscope.__version__}")
+        print(f"convscope {__version__}")
         raise typer.Exit
 
 

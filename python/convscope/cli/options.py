@@ -12,7 +12,7 @@ from typer import Argument, Option
 from convscope.errors import InputError
 
 if TYPE_CHECKING:
-    from convscope.values.candidates import CandidateLists, Candidates
+    from convscope.results.candidates import CandidateLists, Candidates
 
 T = TypeVar("T")
 Device = Annotated[str | None, Option(help="A GPU's number, or cpu.")]
@@ -41,7 +41,7 @@ def each_until_interrupted(
     work: Iterable[T], answer: Callable[[T], Candidates], description: str
 ) -> CandidateLists:
     from convscope.progress import progress
-    from convscope.values.candidates import CandidateLists
+    from convscope.results.candidates import CandidateLists
     from convscope.values.interrupted import Interrupted
 
     lists = CandidateLists([])

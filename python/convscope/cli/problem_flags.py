@@ -12,8 +12,8 @@ from typer import Option
 from convscope.errors import InputError
 
 if TYPE_CHECKING:
+    from convscope.results.problem_files import Workload
     from convscope.values.problem import Problem
-    from convscope.values.problem_files import Workload
 
 
 @dataclass
@@ -64,8 +64,8 @@ class ProblemFlags:
     ) -> Workload:
         """From the flags, or from a file, in whose problems the flags then replace their fields."""
         from convscope.bench.client import CPU, device_index
-        from convscope.live.scope import parse_passes
-        from convscope.values.problem_files import Job, Workload, workload
+        from convscope.blocks.scope import parse_passes
+        from convscope.results.problem_files import Job, Workload, workload
 
         changes = self.given()
         passes = parse_passes(changes.pop("pass_")) if self.pass_ else ()

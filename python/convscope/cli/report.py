@@ -33,10 +33,11 @@ def report_command(
     Several recordings are taken for a job's ranks, and compared.
     """
     from convscope.report import saved
-    from convscope.values.commands import reproducing_command
+    from convscope.results.recording import Recording
+    from convscope.results.recording_table import trial_tables
+    from convscope.rows.commands import reproducing_command
+    from convscope.rows.row import by_layer, layer_label
     from convscope.values.files import write_text
-    from convscope.values.recording import Recording, by_layer, layer_label
-    from convscope.values.recording_table import trial_tables
     from convscope.values.table import printable
 
     if bool(output) + trials + commands + printing.json + printing.csv > 1:

@@ -12,7 +12,7 @@ from convscope.cli.options import MaxWorkspace
 from convscope.errors import InputError
 
 if TYPE_CHECKING:
-    from convscope.live.request import Request, RuleRequest
+    from convscope.launch.request import Request, RuleRequest
 
 
 def _rule(text: str, scope: RuleRequest) -> RuleRequest:
@@ -72,7 +72,7 @@ class RuleOptions:
         return words
 
     def added_to(self, request: Request) -> Request:
-        from convscope.live.request import RuleRequest
+        from convscope.launch.request import RuleRequest
 
         scope = RuleRequest(
             layers=tuple(self.layers) if self.layers else None,

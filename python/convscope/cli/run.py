@@ -59,10 +59,11 @@ def run_command(
     quiet: Annotated[bool, Option("--quiet", "-q", help="Print no table at the end.")] = False,
 ) -> None:
     """Run a script unchanged, and record its convolutions."""
-    from convscope.live import rank_files, ranks
-    from convscope.live.fault_folder import checked_folder
-    from convscope.live.launch import Target, launch
-    from convscope.live.request import Request
+    from convscope.blocks.fault_folder import checked_folder
+    from convscope.launch import rank_files
+    from convscope.launch.request import Request
+    from convscope.launch.script import Target, launch
+    from convscope.native import ranks
     from convscope.values.units import checked_share
 
     if warmup is not None and not time:

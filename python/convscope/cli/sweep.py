@@ -37,10 +37,10 @@ def sweep_command(
 ) -> None:
     """Show how PyTorch's pick and its time change with a problem's fields."""
     from convscope.report.page import render
+    from convscope.results.sweep import Sweep
     from convscope.tasks.sweep import sweep
     from convscope.values.files import write_text
     from convscope.values.interrupted import Interrupted
-    from convscope.values.sweep import Sweep
 
     check_output(output, "sweep")
     check_output(plot, "page")

@@ -25,7 +25,7 @@ from convscope.progress import say
 from convscope.values import defaults
 
 if TYPE_CHECKING:
-    from convscope.values.recording import Recording
+    from convscope.results.recording import Recording
 
 
 def _model_problems(spec: str, flags: ProblemFlags, device: str | None) -> Recording:
@@ -88,10 +88,10 @@ def tune_command(
     device: Device = None,
 ) -> None:
     """Find the fastest algorithm for each problem, and save the picks."""
-    from convscope.live import ranks
+    from convscope.native import ranks
+    from convscope.picks.file import Picks, PicksWarning
+    from convscope.results.recording import Recording
     from convscope.tasks.tune import tune
-    from convscope.values.picks import Picks, PicksWarning
-    from convscope.values.recording import Recording
 
     file = one_file(Path(source) if source else None, problems)
     check_output(output, "picks", file)

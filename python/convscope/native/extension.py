@@ -13,12 +13,12 @@ from collections.abc import Iterable
 from types import ModuleType
 from typing import TYPE_CHECKING
 
-import convscope
 from convscope.errors import Error
 from convscope.native import build, recipe
 from convscope.native.toolchain import toolchain
 from convscope.values.environment import Environment
 from convscope.values.problem import Problem, as_text_fields
+from convscope.version import __version__
 
 if TYPE_CHECKING:
     from convscope.native import _C
@@ -85,5 +85,5 @@ def environment(gpu: str | None) -> Environment:
 
     chain = toolchain()
     return Environment(
-        gpu, chain.cudnn_version, chain.torch_version, torch.version.cuda, convscope.__version__
+        gpu, chain.cudnn_version, chain.torch_version, torch.version.cuda, __version__
     )

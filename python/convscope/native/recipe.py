@@ -14,16 +14,18 @@ NO_DRIVER = "no-driver.so"
 TARGETS = (EXTENSION, PROGRAM, NO_DRIVER)
 DRIVER = "libcuda.so.1"
 
+WITHOUT_TORCH = ("core", "gpu", "cudnn", "check")
+
 # Each unit's optimisation level and source folders. There are few, since torch's headers take far
 # longer than our code. The slowest come first, so that two cores finish together.
 UNITS: dict[str, dict[str, tuple[str, tuple[str, ...]]]] = {
     EXTENSION: {
-        "seam": ("-O2", ("aten", "record", "force", "seam")),
-        "algorithms": ("-O1", ("routes", "algorithms")),
+        "dispatch": ("-O2", ("picks", "aten", "record", "force", "dispatch")),
+        "algorithms": ("-O1", ("kernels", "rewrites", "algorithms")),
         "bindings": ("-O1", ("bindings",)),
-        "core": ("-O1", ("core",)),
+        "core": ("-O1", WITHOUT_TORCH),
     },
-    PROGRAM: {"core": ("-O1", ("core",)), "program": ("-O1", ("program",))},
+    PROGRAM: {"core": ("-O1", WITHOUT_TORCH), "program": ("-O1", ("program",))},
     NO_DRIVER: {"no_driver": ("-O1", ("no_driver",))},
 }
 
@@ -78,7 +80,7 @@ def link_flags(target: str) -> list[object]:
 def write_build(target: str, folder: Path) -> None:
     """Writes build.ninja and what it needs into `folder`."""
     sources = source_folder()
-    for kernels in sources.glob("*/*kernels.h"):  # NVRTC compiles these from strings
+    for kernels in sources.rglob("*kernels.h"):  # NVRTC compiles these from strings
         text = f'R"source({kernels.read_text()})source"\n'
         (folder / f"{kernels.stem}_source.inc").write_text(text)
     units = UNITS[target]
@@ -92,7 +94,7 @@ def write_build(target: str, folder: Path) -> None:
         "  description = $out",
     ]
     for unit, (level, folders) in units.items():
-        files = [file for name in folders for file in sorted((sources / name).glob("*.cpp"))]
+        files = [file for name in folders for file in sorted((sources / name).rglob("*.cpp"))]
         includes = "".join(f'#include "{file.relative_to(sources)}"\n' for file in files)
         (folder / f"{unit}.cpp").write_text(includes)
         lines += [f"build {unit}.o: compile {unit}.cpp", f"  level = {level}"]

@@ -8,17 +8,18 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from convscope.errors import InputError
+from convscope.picks.file import in_any_batch
 from convscope.report.saved import Saved, load
+from convscope.results.comparison import Choice, Comparison
+from convscope.results.recording import Recording
+from convscope.rows.kernel_names import short_name
+from convscope.rows.row import Convolution
 from convscope.values import schema
-from convscope.values.comparison import Choice, Comparison
 from convscope.values.environment import Environment
 from convscope.values.files import PathLike
 from convscope.values.ids import AlgorithmId
-from convscope.values.kernel_names import short_name
 from convscope.values.layer_names import plain_name
-from convscope.values.picks import in_any_batch
 from convscope.values.problem import SHORT, Problem, describe_setting, describe_shape, site_problem
-from convscope.values.recording import Convolution, Recording
 from convscope.values.table import Result, Table
 from convscope.values.units import show_us
 from convscope.values.words import Basis, KernelKind

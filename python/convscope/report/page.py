@@ -16,22 +16,22 @@ import jinja2
 from convscope.errors import InputError
 from convscope.report.roofline import FLOOR_KEY, Roofline, floor_of, roofline_of
 from convscope.report.saved import Saved
-from convscope.values.commands import reproducing_command
-from convscope.values.comparison import CHOOSERS, Choice, Compared, Comparison
-from convscope.values.environment import Environment
-from convscope.values.kernels import short_name, time_by_kind
-from convscope.values.problem import describe_setting, describe_shape, flops
-from convscope.values.recording import (
+from convscope.results.comparison import CHOOSERS, Choice, Compared, Comparison
+from convscope.results.recording import Recording
+from convscope.results.recording_table import SHAPE_KEY, TIME_KEY
+from convscope.results.sweep import Sweep
+from convscope.rows.commands import reproducing_command
+from convscope.rows.kernels import short_name, time_by_kind
+from convscope.rows.row import (
     Convolution,
-    Recording,
     Unshaped,
     check_label,
     described_algorithm,
     layer_label,
     shape_label,
 )
-from convscope.values.recording_table import SHAPE_KEY, TIME_KEY
-from convscope.values.sweep import Sweep
+from convscope.values.environment import Environment
+from convscope.values.problem import describe_setting, describe_shape, flops
 from convscope.values.units import show_bytes, show_duration, show_ratio, show_share, show_us
 from convscope.values.words import KernelKind, Status
 

@@ -12,11 +12,12 @@ from typing import Any
 from convscope.errors import InputError
 from convscope.report.diff import NOISE_PERCENT
 from convscope.report.saved import load
+from convscope.results.recording import Recording
+from convscope.rows.row import Convolution, Step, algorithm_label
 from convscope.values import schema
 from convscope.values.environment import Environment
 from convscope.values.layer_names import plain_name
 from convscope.values.problem import SHORT, Problem, describe_shape, site_problem
-from convscope.values.recording import Convolution, Recording, Step, algorithm_label
 from convscope.values.table import Result, Table
 from convscope.values.units import plural, show_duration, show_us
 from convscope.values.words import Basis

@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import TypedDict
 
+from convscope.rows.row import Convolution, Unshaped
 from convscope.values.environment import Environment
 from convscope.values.floor import Ceilings, Floor, ceilings_of, floor
 from convscope.values.problem import bytes_touched, flops
-from convscope.values.recording import Convolution, Unshaped
 
 MOST_DOTS = 500  # more would hide one another, and slow the page
 FLOOR_KEY = (

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from convscope.errors import InputError
+from convscope.picks.file import Picks, picks_from_document
+from convscope.results.comparison import Comparison
+from convscope.results.recording import Recording
+from convscope.results.sweep import Sweep
+from convscope.traces.stream import is_trace
 from convscope.values import files, schema
-from convscope.values.comparison import Comparison
-from convscope.values.picks import Picks, picks_from_document
-from convscope.values.recording import Recording
-from convscope.values.sweep import Sweep
-from convscope.values.traces.stream import is_trace
 
 Saved = Recording | Comparison | Sweep | Picks
 KINDS: dict[str, type[Saved]] = {

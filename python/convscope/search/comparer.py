@@ -6,11 +6,11 @@ import time
 from collections import Counter
 
 from convscope.bench.protocol import Failed, OutOfTime
+from convscope.results.comparison import Choice, Compared
 from convscope.search.listing import CUDNN, list_on
 from convscope.search.observing import fill_in_times, observe
 from convscope.search.order import legacy_find, measure_listed
 from convscope.search.search import Search, beats, time_of
-from convscope.values.comparison import Choice, Compared
 from convscope.values.words import Status
 
 FINAL_ROUNDS, FINAL_SAMPLES = 2, 5

@@ -6,7 +6,7 @@ import dataclasses
 import math
 from dataclasses import dataclass
 
-from convscope.values.provenance import Provenance
+from convscope.picks.provenance import Provenance
 
 
 @dataclass(frozen=True)

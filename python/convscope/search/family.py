@@ -5,11 +5,11 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Sequence
 
+from convscope.picks.file import Pick
+from convscope.results.candidates import Candidate
 from convscope.search.tuner import Tuner
-from convscope.values.candidates import Candidate
 from convscope.values.families import REACH, Size, distance
 from convscope.values.ids import AlgorithmId
-from convscope.values.picks import Pick
 from convscope.values.words import Note
 
 # One algorithm for every size may cost this much more than each size's own winner, since it has

@@ -8,11 +8,11 @@ from collections import Counter
 from typing import Any
 
 from convscope.bench.protocol import Failed
+from convscope.picks.file import Pick
+from convscope.results.candidates import Candidate
 from convscope.search.search import time_of
 from convscope.search.tuner import FINAL_ROUNDS, FINAL_SAMPLES, Tuner
-from convscope.values.candidates import Candidate
 from convscope.values.ids import AlgorithmId
-from convscope.values.picks import Pick
 from convscope.values.problem import Problem
 from convscope.values.words import Note
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 
 from convscope.bench.protocol import Bench, EngineOffer, Listing, Offer
-from convscope.values.candidates import Candidate, Candidates, Engine
+from convscope.results.candidates import Candidate, Candidates, Engine
 from convscope.values.environment import Environment
 from convscope.values.ids import NATIVE, AlgorithmId
 from convscope.values.problem import Problem

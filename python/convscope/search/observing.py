@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from convscope.bench.protocol import Failed
+from convscope.results.comparison import Choice
+from convscope.results.problem_files import Job
+from convscope.rows.row import chosen_by_convscope
 from convscope.search.listing import CUDNN
 from convscope.search.search import Search
-from convscope.values.comparison import Choice
 from convscope.values.ids import NATIVE
-from convscope.values.problem_files import Job
-from convscope.values.recording import chosen_by_convscope
 from convscope.values.words import Chosen, Status
 
 DEFAULT_BENCHMARK_LIMIT = 10

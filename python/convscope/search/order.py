@@ -6,8 +6,8 @@ import time
 
 from convscope.bench.protocol import Failed, OutOfTime
 from convscope.progress import progress
+from convscope.results.candidates import Candidate, Candidates
 from convscope.search.search import Search, time_of
-from convscope.values.candidates import Candidate, Candidates
 from convscope.values.ids import NATIVE
 from convscope.values.words import Note, Status
 

@@ -16,7 +16,7 @@ from convscope.bench.protocol import (
     Timing,
     Verdict,
 )
-from convscope.values.candidates import Candidate
+from convscope.results.candidates import Candidate
 from convscope.values.ids import AlgorithmId, Selector
 from convscope.values.units import show_bytes
 from convscope.values.words import Status

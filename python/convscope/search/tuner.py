@@ -10,12 +10,15 @@ from collections.abc import Iterable
 
 from convscope.bench.neighbours import BUSY
 from convscope.bench.protocol import LONGEST_RUN_US, Bench, Failed, OutOfTime
+from convscope.picks.file import Pick
+from convscope.picks.provenance import KERNELS_VERSION
+from convscope.results.candidates import Candidate, Candidates
+from convscope.results.problem_files import Job
 from convscope.search.accuracy import most_error, rounding_error
-from convscope.search.challengers import LAYOUT_ROUTE_ENGINES, Challengers, needless_routes
+from convscope.search.candidate_order import LAYOUT_ROUTE_ENGINES, Challengers, needless_routes
 from convscope.search.efforts import Options
 from convscope.search.listing import CUDNN, list_on
 from convscope.search.search import Search, beats, nearest_the_lead, time_of
-from convscope.values.candidates import Candidate, Candidates
 from convscope.values.ids import (
     DIRECT_ANY_SIZE,
     HEURISTIC,
@@ -24,9 +27,6 @@ from convscope.values.ids import (
     AlgorithmId,
     Selector,
 )
-from convscope.values.picks import Pick
-from convscope.values.problem_files import Job
-from convscope.values.provenance import KERNELS_VERSION
 from convscope.values.words import Chosen, Note, Status
 
 # A route is a finalist if it costs under this many times the best engine. That is generous, since a

@@ -9,13 +9,13 @@ from convscope.bench.protocol import EngineOffer, Failed, Listing, decode
 from convscope.bench.remote import RemoteBench
 from convscope.errors import Error, InputError
 from convscope.native import extension, no_driver
+from convscope.results.candidates import Candidates
+from convscope.results.problem_files import Job
 from convscope.search.listing import CUDNN, as_candidates, as_engines, heuristic_pick
 from convscope.tasks.gpu_properties import GpuProperties, read_properties
 from convscope.values import files
-from convscope.values.candidates import Candidates
 from convscope.values.ids import Selector
 from convscope.values.problem import Problem, runnable
-from convscope.values.problem_files import Job
 from convscope.values.words import Basis, Status
 
 LISTING_SECONDS = 60.0

@@ -10,16 +10,16 @@ import time
 from convscope.bench import client
 from convscope.bench.remote import timing_bench
 from convscope.progress import progress, say
+from convscope.results.comparison import Compared, Comparison, Unfinished
+from convscope.results.problem_files import Job, Source, Workload, workload
 from convscope.search.comparer import fill_in_choices
 from convscope.search.observing import recorded_choice
 from convscope.search.search import Search
 from convscope.tasks.find import COLD_NOTE
 from convscope.values import defaults, files
-from convscope.values.comparison import Compared, Comparison, Unfinished
 from convscope.values.environment import same_engines
 from convscope.values.interrupted import Interrupted
 from convscope.values.problem import runnable
-from convscope.values.problem_files import Job, Source, Workload, workload
 from convscope.values.table import printable
 from convscope.values.units import counted, parse_bytes, positive, show_us
 

@@ -17,18 +17,18 @@ from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
-import convscope
 from convscope.bench import client, own_python
 from convscope.bench.protocol import Failed
 from convscope.bench.remote import RemoteBench
 from convscope.errors import Error
 from convscope.native import build, extension, recipe, toolchain, versions
-from convscope.values.diagnosis import PROOFS, REPORT_IT, Check, Diagnosis, Health
+from convscope.results.diagnosis import PROOFS, REPORT_IT, Check, Diagnosis, Health
+from convscope.results.problem_files import Job
 from convscope.values.environment import cudnn_version_text
 from convscope.values.problem import Problem
-from convscope.values.problem_files import Job
+from convscope.version import __version__
 
-PROVER = own_python.command("convscope.tasks.proofs")
+PROVER = own_python.command("convscope.tasks.self_tests")
 PROOF_SECONDS = 300.0  # they take seconds, but importing torch from a cold network drive is slow
 TOOL_SECONDS = 20.0
 
@@ -111,7 +111,7 @@ def _system() -> Iterator[Check]:
     yield Check(
         "convscope",
         Health.INFO,
-        f"{convscope.__version__} on Python {platform.python_version()}, {system}",
+        f"{__version__} on Python {platform.python_version()}, {system}",
     )
     compiler = None
     with contextlib.suppress(Error):

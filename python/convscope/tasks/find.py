@@ -11,16 +11,16 @@ from convscope.bench.protocol import Failed, OutOfTime
 from convscope.bench.remote import timing_bench
 from convscope.errors import InputError
 from convscope.progress import progress
+from convscope.results.candidates import Candidate, Candidates
+from convscope.results.problem_files import Job
+from convscope.rows.fault import Fault, is_fault
+from convscope.rows.row import algorithm_label
 from convscope.search.listing import list_on
 from convscope.search.order import legacy_find, measure_listed
 from convscope.search.search import Search
 from convscope.values import defaults, files
-from convscope.values.candidates import Candidate, Candidates
-from convscope.values.fault import Fault, is_fault
 from convscope.values.ids import Selector
 from convscope.values.problem import Problem, runnable
-from convscope.values.problem_files import Job
-from convscope.values.recording import algorithm_label
 from convscope.values.units import parse_bytes, positive
 from convscope.values.words import Basis
 

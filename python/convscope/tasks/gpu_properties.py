@@ -11,9 +11,9 @@ from convscope.bench import client
 from convscope.bench.protocol import Failed
 from convscope.bench.remote import RemoteBench
 from convscope.errors import Error, InputError
+from convscope.results.problem_files import Job
 from convscope.values import files
 from convscope.values.problem import Problem
-from convscope.values.problem_files import Job
 
 GPUS = Path(__file__).resolve().parents[1] / "gpus"
 # cuDNN divides by these without looking.

@@ -6,13 +6,13 @@ from convscope.bench import client
 from convscope.bench.protocol import Failed
 from convscope.bench.remote import timing_bench
 from convscope.errors import Error, InputError
+from convscope.results.problem_files import Job
+from convscope.rows.kernels import Kernel, KernelProfile, KernelProfiles, kernel_kind
 from convscope.search.observing import observe
 from convscope.search.search import Search
 from convscope.tasks.find import find
 from convscope.values.ids import Selector
-from convscope.values.kernels import Kernel, KernelProfile, KernelProfiles, kernel_kind
 from convscope.values.problem import Problem, runnable
-from convscope.values.problem_files import Job
 
 PATIENCE = 120.0
 

@@ -17,8 +17,8 @@ import msgspec
 
 from convscope.bench import exclusive, own_python
 from convscope.errors import Error, InputError
+from convscope.results.recording import Recording
 from convscope.tasks.models import Setup, impose_flags, observe_model
-from convscope.values.recording import Recording
 
 BAD_INPUT = 2
 STDERR = 2

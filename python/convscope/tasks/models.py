@@ -13,17 +13,18 @@ from dataclasses import dataclass
 
 import torch
 
+from convscope.blocks.recorder import record
+from convscope.blocks.rules import ban
 from convscope.errors import Error, InputError
-from convscope.live.recorder import record
-from convscope.live.rules import ban
 from convscope.native import extension
 from convscope.native.flags import impose_precision
 from convscope.progress import progress
+from convscope.results.recording import Recording
+from convscope.rows.row import Convolution
 from convscope.search.listing import CUDNN
 from convscope.tasks.candidates import predict
 from convscope.tasks.gpu_properties import read_properties
 from convscope.values import files
-from convscope.values.recording import Convolution, Recording
 from convscope.values.words import Basis, Chosen
 
 SPEC_HELP = "Name a model as torchvision:resnet50, timm:NAME or package.module:factory."

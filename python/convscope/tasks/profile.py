@@ -16,10 +16,10 @@ from convscope.bench.turns import turn_on
 from convscope.errors import Error, InputError
 from convscope.native import build, extension, recipe
 from convscope.progress import say
+from convscope.results.problem_files import Job, Workload
 from convscope.values.environment import same_engines
 from convscope.values.ids import NATIVE, Selector
 from convscope.values.problem import Problem, as_text_fields, runnable
-from convscope.values.problem_files import Job, Workload
 from convscope.values.table import to_csv
 
 TOOL_OPTIONS = {

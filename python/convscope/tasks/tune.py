@@ -11,16 +11,9 @@ from typing import TYPE_CHECKING, cast
 
 from convscope.bench import client
 from convscope.errors import Error, InputError
-from convscope.live import ranks
+from convscope.native import ranks
 from convscope.native.flags import tf32_is_overridden
-from convscope.search.efforts import EFFORTS, Options
-from convscope.tasks.tune_account import SHORTFALLS, Fate, account_of
-from convscope.tasks.tune_share import Share, Task
-from convscope.values import defaults, files
-from convscope.values.environment import Environment, same_engines
-from convscope.values.interrupted import Interrupted
-from convscope.values.lending import predicted_saving
-from convscope.values.picks import (
+from convscope.picks.file import (
     Picks,
     Section,
     load_if_present,
@@ -28,8 +21,15 @@ from convscope.values.picks import (
     section_for,
     warn_of_notes,
 )
+from convscope.picks.nearby import predicted_saving
+from convscope.results.problem_files import Job, Source, Workload, workload
+from convscope.search.efforts import EFFORTS, Options
+from convscope.tuning.account import SHORTFALLS, Fate, account_of
+from convscope.tuning.share import Share, Task
+from convscope.values import defaults, files
+from convscope.values.environment import Environment, same_engines
+from convscope.values.interrupted import Interrupted
 from convscope.values.problem import Problem, choice, runnable
-from convscope.values.problem_files import Job, Source, Workload, workload
 from convscope.values.units import counted, parse_bytes, positive
 
 if TYPE_CHECKING:

@@ -1,1 +1,1 @@
-"""Plain values and their files. Nothing here needs torch, a GPU or the extension."""
+"""Problems, ids, units, files and tables. No torch."""

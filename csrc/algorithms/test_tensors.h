@@ -1,0 +1,33 @@
+// The harness, for algorithms that work on ATen tensors. The device must be current.
+#pragma once
+
+#include "aten/algorithm.h"
+#include "check/live_check.h"
+#include "check/test_data.h"
+
+namespace convscope {
+
+class Rig {
+ public:
+  Rig(const Problem& problem, int device);
+
+  Harness& harness() { return harness_; }
+  const Tensors& tensors() const { return tensors_; }
+
+  // These throw Refused if it does not run.
+  Verdict check(const Algorithm& algorithm);
+  bool loses_non_finite(const Algorithm& algorithm);
+  Finding replay(const Algorithm& algorithm, const std::array<std::string_view, 2>& operands);
+  // Runs it once on the made-up tensors. With no bias, cuDNN algorithms allocate nothing.
+  std::function<void()> launcher(const Algorithm& algorithm);
+
+ private:
+  const Runner* whole_runner(const Algorithm& algorithm) const;  // if nothing else has to run
+  Harness::Run watched(const Algorithm& algorithm);
+
+  Problem problem_;  // lifted
+  Harness harness_;
+  Tensors tensors_;
+};
+
+}  // namespace convscope

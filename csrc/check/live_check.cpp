@@ -1,0 +1,334 @@
+#include "check/live_check.h"
+
+#include <algorithm>
+#include <bit>
+#include <cfloat>
+#include <cmath>
+#include <map>
+#include <mutex>
+
+#include "core/errors.h"
+#include "gpu/launcher.h"
+#include "core/operation.h"
+
+namespace convscope {
+namespace {
+
+using kernels::Index;
+using kernels::Inquiry;
+using kernels::kAuditThreads;
+
+// By Depth. A full check takes about a millisecond on a GPU, and a light one a tenth of that.
+struct AuditBudget {
+  int64_t gpu_products, cpu_products;
+  int64_t fewest_samples, most_blocks;
+};
+constexpr AuditBudget kAuditBudgets[] = {{1 << 22, 1 << 18, 8, 128},
+                                         {1 << 22, 1 << 18, 8, 256},
+                                         {1 << 25, 1 << 20, 32, kernels::kMostParts}};
+// An operand this small adds nothing that counts to the scan of every call.
+constexpr int64_t kSmallOperandBytes = 4 << 20, kSmallOperandShare = 8;
+constexpr unsigned kSurveyBlocks = 512;
+
+// Winograd's transforms enlarge their operands by up to about this.
+constexpr double kTransformGain = 100;
+// Of the largest term that the operands allow, a transform may leave this many tolerances anywhere.
+constexpr double kTransformLeak = 0.1;
+// A sum that is split is rounded to the result's type once for each piece.
+constexpr double kMostRoundings = 16;
+// The bound on a sum's rounding would excuse anything at 10^7 terms, which no kernel adds in a row.
+constexpr double kMostLongSumError = 0.2;
+// The wide limit of bfloat16 is for gradients, whose pieces engines add up in that type.
+constexpr double kBFloat16ForwardTolerance = 0.03;
+
+struct AuditKernels {
+  Kernel scan, survey, sample;
+};
+
+const AuditKernels& audit_kernels() {
+  static std::mutex mutex;
+  static auto& loaded = *new std::map<int, AuditKernels>;
+  static auto& refusals = *new std::map<int, Refused>;  // or each call would compile again
+  int device = 0;
+  check(cudaGetDevice(&device), "finding the device");
+  const std::lock_guard lock(mutex);
+  if (refusals.contains(device)) throw refusals.at(device);
+  if (!loaded.contains(device)) {
+    try {
+      const Module module(audit_source());
+      loaded[device] = {module["convscope_audit_scan"], module["convscope_audit_survey"],
+                        module["convscope_audit_sample"]};
+    } catch (const std::runtime_error& error) {
+      throw refusals.try_emplace(device, error.what()).first->second;
+    }
+  }
+  return loaded.at(device);
+}
+
+bool has_no_gaps(const kernels::Tensor& t) {
+  std::vector<std::pair<Index, Index>> axes;
+  for (int d = 0; d < 5; ++d) {
+    if (t.size[d] > 1) axes.emplace_back(t.stride[d], t.size[d]);
+  }
+  std::ranges::sort(axes);
+  Index expected = 1;
+  for (const auto& [stride, size] : axes) {
+    if (stride != expected) return false;
+    expected *= size;
+  }
+  return true;
+}
+
+Inquiry inquiry_for(const Subject& subject, Audit::Depth depth, bool gpu) {
+  const Problem& p = subject.problem;
+  Inquiry q{};
+  q.c = convolution_of(p, subject.data, subject.layout);
+  if (!q.c.x.array.data) q.c.x.array.count = 0;
+  const Index channels = subject.bias ? p.shape(kOutput)[1] : 0;
+  q.bias = {{const_cast<void*>(subject.bias), channels, static_cast<int>(p.dtype)},
+            {1, channels, 1, 1, 1},
+            {0, subject.bias_stride, 0, 0, 0}};
+  for (int i = 0; i < kernels::kTensors; ++i) q.dense[i] = has_no_gaps(kernels::tensor_of(q, i));
+  q.must_sample = depth != Audit::Depth::Scan;
+  q.must_survey = q.must_sample && subject.transforms;
+  q.tf32 = p.dtype == DType::Float32 && p.allow_tf32 && !(gpu && tf32_is_overridden());
+
+  const AuditBudget& budget = kAuditBudgets[static_cast<size_t>(depth)];
+  const int64_t affordable = (gpu ? budget.gpu_products : budget.cpu_products) / q.c.terms;
+  q.samples = std::min<int64_t>(kernels::result_of(q.c).array.count,
+                                std::clamp(affordable, budget.fewest_samples, budget.most_blocks));
+  q.parts = std::min<int64_t>(budget.most_blocks / q.samples, (q.c.terms - 1) / kAuditThreads + 1);
+  return q;
+}
+
+// What the scan cannot read in chunks is left to the survey.
+kernels::Scan scan_for(Inquiry& q) {
+  const auto bytes = [](const kernels::Array& a) { return a.count * kernels::bytes_of(a.dtype); };
+  const Index small = std::max<Index>(kSmallOperandBytes,
+                                      bytes(kernels::result_of(q.c).array) / kSmallOperandShare);
+  constexpr Index kBlockBytes = sizeof(kernels::Chunk) * kernels::kChunksForAThread * kAuditThreads;
+  kernels::Scan scan{{}, {}, q.ticket, q.marks};
+  Index blocks = 0;
+  for (int i = 0; i < kernels::kTensors; ++i) {
+    const kernels::Array& a = scan.arrays[i] = kernels::tensor_of(q, i).array;
+    const bool needed = a.count && (q.must_sample || i == kernels::result_place(q.c));
+    if (!q.dense[i] || alignment_of(a.data) < static_cast<int64_t>(sizeof(kernels::Chunk))) {
+      q.must_survey |= needed;
+    } else if (needed || bytes(a) <= small) {
+      blocks += (bytes(a) + kBlockBytes - 1) / kBlockBytes;
+    }
+    scan.end[i] = blocks;
+  }
+  return scan;
+}
+
+// How far from the truth an element may be for reasons that do not shrink with the truth itself.
+double explained_miss(const Problem& p, const Precision& precision, const kernels::Part& sample) {
+  const double terms = terms_per_element(p), truth = sample.sums[kernels::kTruth];
+  const double unit =
+      std::array{0x1p-23, 0x1p-10, 0x1p-7, 0x1p-52}[static_cast<size_t>(p.dtype)];  // at 1
+  const bool wide = p.dtype == DType::Float64;
+  const double size = std::max(std::abs(truth), std::sqrt(sample.sums[kernels::kSquares]));
+  const double rounding = (wide ? 0x1p-53 : 0x1p-24) * std::sqrt(terms);
+  const double long_sum =
+      std::min(rounding * sample.sums[kernels::kMagnitudes], kMostLongSumError * size) +
+      rounding * std::abs(sample.bias);
+  // Equal operands round alike, so on flat data TF32's errors add up and do not average out.
+  const double as_read = 2 * std::max(std::abs(sample.sums[kernels::kIfRounded] - truth),
+                                      std::abs(sample.sums[kernels::kIfTruncated] - truth));
+  const double underflow = precision.smallest * std::min(std::sqrt(terms) / 4, kMostRoundings) +
+                           (wide ? DBL_MIN : FLT_MIN) * terms;
+  return long_sum + as_read + underflow + 2 * unit * std::abs(sample.bias);
+}
+
+std::string operand_name(const Problem& p, int which) {
+  if (which == kernels::kBias) return "bias";
+  const Role role = which == kernels::kX ? x_role(p) : which == kernels::kY ? y_role(p) : kWeight;
+  return role == kOutput ? "grad_output" : name_of(role);
+}
+
+}  // namespace
+
+std::string audit_source() {
+  const std::string core =
+#include "kernels_source.inc"
+      ;
+  return core +
+#include "live_check_kernels_source.inc"
+      ;
+}
+
+const char* name_of(Finding::Kind kind) {
+  return std::array{"ok", "inherited", "overflow", "wrong"}[static_cast<size_t>(kind)];
+}
+
+Subject bias_gradient_of(const Subject& backward, void* result, int64_t stride) {
+  const Shape output = backward.problem.shape(kOutput);
+  Problem p;
+  p.rank = backward.problem.rank;
+  p.dtype = backward.problem.dtype;
+  p.allow_tf32 = backward.problem.allow_tf32;
+  p.pass = Pass::BackwardFilter;
+  std::ranges::copy(output, p.input.begin());
+  p.weight[0] = std::exchange(p.input[1], 1);
+  return {p,
+          {nullptr, result, backward.data[kOutput]},
+          {{Shape(), Shape{stride}, backward.layout.strides[kOutput]}}};
+}
+
+Audit::Audit(const Subject& subject, Depth depth, uint64_t seed, const Place& place)
+    : problem_(place.gpu ? subject.problem.under_tf32_override() : subject.problem),
+      transforms_(subject.transforms),
+      inquiry_(inquiry_for(subject, depth, place.gpu)) {
+  if (place.gpu) audit_kernels();
+  mailbox_ = Mailbox::borrow(place);
+  inquiry_.seed = seed;
+  inquiry_.ticket = mailbox_->ticket;
+  inquiry_.marks = mailbox_->marks;
+  inquiry_.report = mailbox_->report;
+  const kernels::Scan scan = scan_for(inquiry_);
+  place.gpu ? run_on_gpu(scan, place.stream) : run_on_host(scan);
+}
+
+Audit::~Audit() {
+  if (mailbox_ && !is_ready()) new std::shared_ptr(mailbox_);  // kernels may still write there
+}
+
+void Audit::run_on_gpu(const kernels::Scan& scan, cudaStream_t stream) const {
+  const AuditKernels& launch = audit_kernels();
+  if (const Index blocks = scan.end[kernels::kTensors - 1]) {
+    launch.scan(blocks, kAuditThreads, stream, scan);
+  }
+  launch.survey(kSurveyBlocks, kAuditThreads, stream, inquiry_);
+  launch.sample(inquiry_.samples * inquiry_.parts, kAuditThreads, stream, inquiry_);
+}
+
+void Audit::run_on_host(const kernels::Scan& scan) const {
+  const Inquiry& q = inquiry_;
+  for (Index block = 0; block < scan.end[kernels::kTensors - 1]; ++block) {
+    for (int thread = 0; thread < kAuditThreads; ++thread) kernels::scan(scan, block, thread);
+  }
+  kernels::survey(q, 0, 1);
+  if (!kernels::has_to_sample(q)) {
+    q.report->quiet = q.ticket;
+    return;
+  }
+  for (int thread = 0; thread < kAuditThreads; ++thread) {
+    if (kernels::finds_a_loss(q, thread)) q.report->lost = q.ticket;
+  }
+  for (int block = 0; block < q.samples * q.parts; ++block) {
+    Index at[5];
+    double sums[kernels::kSums] = {};
+    kernels::choose_sample(q, block / q.parts, at);
+    kernels::add_share(q, at, block % q.parts, q.parts, sums);
+    kernels::fill_part(q, block, at, sums);
+    q.report->parts[block].ticket = q.ticket;
+  }
+}
+
+bool Audit::is_ready() const {
+  const auto has_come = [&](const kernels::Bits& word) {
+    return __atomic_load_n(&word, __ATOMIC_ACQUIRE) == inquiry_.ticket;
+  };
+  const kernels::Report& report = *inquiry_.report;
+  return has_come(report.quiet) ||
+         std::all_of(report.parts, report.parts + inquiry_.samples * inquiry_.parts,
+                     [&](const kernels::Part& part) { return has_come(part.ticket); });
+}
+
+kernels::Part Audit::whole_sample(int sample) const {
+  const kernels::Part* parts = inquiry_.report->parts + sample * inquiry_.parts;
+  kernels::Part whole = parts[0];
+  for (int part = 1; part < inquiry_.parts; ++part) {
+    for (int i = 0; i < kernels::kSums; ++i) whole.sums[i] += parts[part].sums[i];
+  }
+  return whole;
+}
+
+kernels::Bits Audit::mark(const kernels::Bits* words, int which) const {
+  return kernels::read_mark(words[which], inquiry_.ticket);
+}
+
+Finding Audit::conclude() const {
+  const kernels::Report& report = *inquiry_.report;
+  Finding finding;
+  if (report.quiet == inquiry_.ticket) return finding;
+
+  double largest_operand = 0, largest_term = 1;
+  for (int i = 0; i < kernels::kTensors; ++i) {
+    if (i == kernels::result_place(inquiry_.c)) continue;
+    if (mark(report.marks.suspect, i)) finding.non_finite.push_back(operand_name(problem_, i));
+    if (i == kernels::kBias) continue;
+    const double peak = transforms_ ? std::bit_cast<double>(mark(report.marks.peak, i) << 32) : 0;
+    largest_operand = std::max(largest_operand, peak);
+    largest_term *= peak;
+  }
+  Precision precision = precision_of(problem_);
+  if (problem_.dtype == DType::BFloat16 && operation_of(problem_) == Operation::Forward &&
+      !transforms_) {
+    precision.tolerance = kBFloat16ForwardTolerance;
+  }
+  const double leak =
+      kTransformLeak * precision.tolerance * largest_term +
+      kMostRoundings * precision.smallest * std::sqrt(inquiry_.c.terms) * largest_operand;
+  const double brim = (1 - precision.tolerance) * precision.largest;
+
+  std::vector<Reading> readings;
+  bool overflowed = false, overflowed_on_the_way = false;
+  finding.vacuous = true;
+  for (int i = 0; i < inquiry_.samples; ++i) {
+    const kernels::Part sample = whole_sample(i);
+    const double sum = sample.sums[kernels::kTruth], truth = sum + sample.bias;
+    const double magnitudes = sample.sums[kernels::kMagnitudes];
+    finding.vacuous &= magnitudes == 0;
+    if (!std::isfinite(sample.value)) {
+      // Padding's zeros times Inf, or a transform, carry a NaN further than the filter reaches.
+      if (!finding.non_finite.empty()) continue;
+      const bool fits = std::abs(truth) < brim;
+      if (!fits || std::max(magnitudes, kTransformGain * largest_operand) >= brim) {
+        (fits ? overflowed_on_the_way : overflowed) = true;
+        continue;
+      }
+    }
+    // Beside a large bias a wrong sum would look small, so the bias is taken out again.
+    const double bias = std::max(std::abs(truth), std::abs(sum)) < brim ? sample.bias : 0;
+    const double explained = explained_miss(problem_, precision, sample) + leak;
+    readings.push_back(
+        {sample.value - bias, truth - bias,
+         std::max(std::sqrt(sample.sums[kernels::kSquares]), explained / precision.tolerance)});
+  }
+
+  const Verdict verdict = weigh(precision, readings);
+  const auto conclusion = [&](Finding::Kind kind, std::string detail) {
+    finding.kind = kind;
+    finding.detail = std::move(detail);
+    return finding;
+  };
+  const std::string type = name_of(problem_.dtype);
+  if (!readings.empty()) finding.error = verdict.error;
+  if (report.lost == inquiry_.ticket || verdict.kind == Verdict::Kind::LostNonFinite) {
+    finding.error.reset();
+    return conclusion(Finding::Kind::Wrong,
+                      "it gave finite numbers where the true result is NaN, Inf or beyond " + type);
+  }
+  if (verdict.kind == Verdict::Kind::MadeNonFinite) {
+    finding.error.reset();
+    return conclusion(Finding::Kind::Wrong, "it gave NaN or Inf where the true result is finite");
+  }
+  if (verdict.kind != Verdict::Kind::Right) return conclusion(Finding::Kind::Wrong, verdict.fault);
+  if (!finding.non_finite.empty()) {
+    std::string names;
+    for (const std::string& name : finding.non_finite)
+      names += (names.empty() ? "" : " and ") + name;
+    return conclusion(Finding::Kind::Inherited, "its " + names + " already held NaN or Inf");
+  }
+  if (overflowed) {
+    return conclusion(Finding::Kind::Overflow, "the true result does not fit " + type);
+  }
+  if (overflowed_on_the_way) {
+    return conclusion(Finding::Kind::Overflow, "a part of its sum does not fit " + type);
+  }
+  return finding;
+}
+
+}  // namespace convscope

@@ -1,0 +1,65 @@
+// Holds one real result to float64, on the tensors that it was made from, without waiting.
+#pragma once
+
+#include "check/result_buffer.h"
+#include "check/reference.h"
+
+namespace convscope {
+
+// One pass that has been queued. Its tensors may have any strides.
+struct Subject {
+  Problem problem;
+  Pointers data;
+  Layout layout;
+  const void* bias = nullptr;  // that the result includes
+  int64_t bias_stride = 1;
+  // FFT or Winograd, whose errors follow the operands' largest values, and not an element's terms.
+  bool transforms = false;
+};
+
+// The sum of the output's gradient over all but the channels, as a convolution.
+Subject bias_gradient_of(const Subject& backward, void* result, int64_t stride);
+
+struct Finding {
+  enum class Kind { Ok, Inherited, Overflow, Wrong };  // mildest first
+
+  Kind kind = Kind::Ok;
+  std::optional<double> error;  // unless the call was only scanned
+  std::string detail;
+  std::vector<std::string> non_finite;  // the operands that held NaN or Inf
+  bool vacuous = false;                 // every sampled term was zero, which proves little
+};
+const char* name_of(Finding::Kind kind);
+
+std::string audit_source();  // what NVRTC is given
+
+class Audit {
+ public:
+  enum class Depth {
+    Scan,   // the result and any small operand, for NaN and Inf; sampled only if there is one
+    Light,  // every tensor is scanned, and the result sampled
+    Full,   // likewise, with more samples
+  };
+
+  // Queues its work on the place's stream. Each seed gives other samples.
+  Audit(const Subject& subject, Depth depth, uint64_t seed, const Place& place);
+  Audit(Audit&&) = default;
+  ~Audit();
+
+  // These make no CUDA call, and suit any thread.
+  bool is_ready() const;
+  Finding conclude() const;  // once it is ready
+
+ private:
+  void run_on_gpu(const kernels::Scan& scan, cudaStream_t stream) const;
+  void run_on_host(const kernels::Scan& scan) const;
+  kernels::Part whole_sample(int sample) const;
+  kernels::Bits mark(const kernels::Bits* words, int which) const;
+
+  Problem problem_;
+  bool transforms_;
+  std::shared_ptr<Mailbox> mailbox_;
+  kernels::Inquiry inquiry_;
+};
+
+}  // namespace convscope

@@ -1,0 +1,187 @@
+#include "dispatch/hooked_call.h"
+
+#include "aten/device.h"
+#include "aten/silence.h"
+#include "record/call_listener.h"
+#include "record/listener.h"
+
+namespace convscope {
+namespace {
+
+// For a pass that the tap did not hear.
+Outcome unheard_outcome(const Call& call) {
+  Outcome outcome;
+  outcome.backend = name_of(call.backend);
+  if (call.uses_cudnn()) {
+    outcome.reason = attach_tap().empty() ? "no call to cuDNN was seen" : attach_tap();
+  } else if (call.device >= 0 && call.backend != Backend::Empty) {
+    outcome.algorithm = AlgorithmId::native().text();
+  }
+  return outcome;
+}
+
+std::shared_ptr<const Outcome> with_reason(Outcome outcome, const std::string& reason) {
+  if (outcome.reason.empty()) outcome.reason = reason;
+  return std::make_shared<Outcome>(std::move(outcome));
+}
+
+// For a call that has no pick, and that PyTorch keeps from cuDNN.
+std::shared_ptr<const Outcome> unseen_outcome() {
+  const auto outcome = std::make_shared<Outcome>();
+  outcome->chosen = Chosen::Unseen;
+  return outcome;
+}
+
+bool made_by_compiler(const Origin& origin) { return origin.layer && origin.layer->compiling; }
+
+}  // namespace
+
+bool pace(const OpenBlocks& blocks, const Origin& origin, const StepClue& clue,
+          const at::Tensor& input) {
+  if (made_by_compiler(origin)) return false;
+  const int device = input.is_cuda() ? input.get_device() : -1;
+  const bool captured = is_capturing(device);
+  const c10::DimVector sizes(input.sizes());
+  bool told = false;
+  for (const auto& pacer : blocks.pacers) {
+    const auto start = pacer->observe(clue, {sizes.data(), sizes.size()}, device);
+    if (captured) pacer->saw_capture = true;
+    if (!start || captured) continue;
+    // A profiler that is stopped here warns of the operators around this call, which are still
+    // open.
+    SilentWarnings silent;
+    pacer->step_begins(*start);
+    told = true;
+  }
+  return told;
+}
+
+Visit::Visit(const OpenBlocks& blocks, const Origin& origin, bool benchmark, const StepClue& clue)
+    : blocks_(blocks), origin_(origin), occasion_{origin.layer.get(), benchmark, false, clue} {
+  for (const auto& recorder : blocks.recorders) {
+    if (recorder.get() == traced_recorder) {
+      call_mark_ = std::make_unique<TraceMark>("convscope::call");
+      if (!label_) label_ = "";  // the labels tell a call's passes and trials apart
+    }
+    if (!recorder->options.nvtx) continue;
+    const std::string* name = name_in(recorder->options.names, origin.layer.get());
+    label_ = name ? *name : "";
+  }
+}
+
+at::Tensor Visit::try_forced(const Call& call, const Tensors& operands) {
+  if (!origin_.rules) return {};
+  Origin origin = origin_;
+  origin.epoch = epoch_for(call, origin.epoch);
+  at::Tensor result;
+  Borrowing borrowing = Borrowing::StandIn;
+  const bool counts = !made_by_compiler(origin);
+  const auto attempt = [&]() -> std::shared_ptr<const Outcome> {
+    Misses misses;
+    const auto decision = decide(origin, call, borrowing, misses);
+    const bool borrows = decision && decision->lender;
+    borrowing = borrows && decision->lender->was_checked ? Borrowing::Pick : Borrowing::Nothing;
+    const auto count_misses = [&] {
+      for (const auto& [rule, why] : misses) {
+        if (counts) count_miss(*rule, why, origin, call);
+      }
+    };
+    // A strict block raises before anything runs, but a borrowed pick may yet be declined.
+    if (!borrows) count_misses();
+    if (!decision) {
+      static const auto& unseen = *new std::shared_ptr<const Outcome>(unseen_outcome());
+      const auto is_here = [](const auto& miss) { return miss.second != Miss::OtherDevice; };
+      return std::ranges::any_of(misses, is_here) ? unseen : nullptr;
+    }
+    Tensors tensors = operands;
+    auto outcome = carry_out(*decision, origin, call, tensors, label_);
+    result = std::move(tensors[call.problem.result()]);
+    if (outcome->chosen == Chosen::Unknown) return outcome;
+    if (borrows) count_misses();
+    if (counts && (decision->pick || borrows)) count_hit(*decision->rule, outcome->chosen);
+    return outcome;
+  };
+  auto outcome = attempt();
+  if (!outcome) return {};
+  while (outcome->chosen == Chosen::Unknown) {  // what was borrowed has been declined
+    const auto instead = attempt();
+    if (!instead) break;
+    outcome = with_reason(*instead, outcome->reason);
+  }
+  if (result.defined()) {
+    record(call, *outcome);
+  } else {
+    left_to_pytorch_[static_cast<size_t>(call.problem.pass)] = std::move(outcome);
+  }
+  return result;
+}
+
+void Visit::run_stock(const std::vector<Call>& calls, c10::function_ref<void()> stock) {
+  if (blocks_.recorders.empty() || calls.empty()) return stock();
+  Observer observer(calls[0].problem, calls.size() > 1 ? &calls[1].problem : nullptr);
+  observer.label = label_;
+  for (const auto& recorder : blocks_.recorders) {
+    observer.wants_cudnn_json |= recorder->options.keep_cudnn_json;
+  }
+  {
+    std::optional<ProfilerLabel> range;
+    if (label_ && !calls.front().uses_cudnn()) {
+      // One native call makes both gradients, so its label names the second too.
+      range.emplace(*label_, calls.front().problem,
+                    calls.size() > 1 ? "backward_filter native" : "native");
+    }
+    stock();
+  }
+  for (size_t i = 0; i < calls.size(); ++i) {
+    const Outcome& heard = observer.conclude(i);
+    const auto& left = left_to_pytorch_[static_cast<size_t>(calls[i].problem.pass)];
+    if (!heard.backend.empty() && !left) {
+      record(calls[i], heard);
+      continue;
+    }
+    Outcome outcome = heard.backend.empty() ? unheard_outcome(calls[i]) : heard;
+    if (left) {
+      outcome.plan = 0;
+      outcome.chosen = left->chosen;
+      outcome.reason = left->reason;
+      outcome.borrowed_from = left->borrowed_from;
+      if (!left->algorithm.empty()) outcome.algorithm = left->algorithm;
+    }
+    record(calls[i], outcome);
+  }
+}
+
+void Visit::check(const CallTensors& tensors) {
+  call_mark_.reset();  // or a timed recording would count the check's kernels as the call's
+  for (const DueCheck& check : checks_) check.carry_out(tensors);
+}
+
+void Visit::count_unrecordable(const at::Tensor& input) {
+  for (const auto& recorder : blocks_.recorders) {
+    recorder->count_skipped(at::isFloatingType(input.scalar_type())
+                                ? "had a zero-sized filter or image"
+                                : std::string("had type ") + toString(input.scalar_type()));
+  }
+}
+
+void Visit::record(const Call& call, const Outcome& outcome) {
+  if (blocks_.recorders.empty()) return;
+  if (made_by_compiler(origin_)) {
+    for (const auto& recorder : blocks_.recorders) {
+      recorder->count_skipped("were made by the compiler, to trace or to tune");
+    }
+    return;
+  }
+  occasion_.captured = is_capturing(call.device);
+  for (const auto& recorder : blocks_.recorders) {
+    const auto place = recorder->add(call, outcome, occasion_);
+    if (place && recorder->options.checker) {
+      checks_.emplace_back(*recorder->options.checker, *place, call, outcome);
+    }
+    if (!call_mark_ || !place || place->list || recorder.get() != traced_recorder) continue;
+    const TraceMark row(c10::str("convscope::row ", place->row, " ", name_of(call.problem.pass),
+                                 outcome.trials.empty() ? "" : " tuned"));
+  }
+}
+
+}  // namespace convscope

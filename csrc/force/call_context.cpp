@@ -1,0 +1,295 @@
+// A backward runs later than its forward, often on another thread and after the block has closed.
+// So the rules that are open then say little, and the forward's must be carried over. There are
+// three cases, by the autograd node that is running:
+//
+// - The convolution's own node. The seam put an OriginTag on it, as a pre-hook that does nothing.
+// - A node that hides convolutions: a compiled graph, a custom function, a reentrant checkpoint.
+//   It was made out of our sight, but autograd numbers each thread's nodes in order. The timeline
+//   notes that number whenever the open rules change, and so tells which were open at any node.
+// - Any node of a non-reentrant checkpoint, which reruns the whole forward for its saved tensors.
+//   The timeline serves here too, less the blocks that the rerun is about to open again.
+//
+// `nest_rules` then sets what was carried among what is open now. The forward's epoch is carried in
+// the same ways.
+#include "force/call_context.h"
+
+#include <ATen/SavedTensorHooks.h>
+#include <ATen/SequenceNumber.h>
+#include <ATen/record_function.h>
+#include <torch/csrc/autograd/function.h>
+#include <torch/csrc/autograd/functions/accumulate_grad.h>
+
+#include <deque>
+
+namespace convscope {
+namespace {
+
+using torch::autograd::Node;
+
+// Each entry keeps its rules alive, picks and all. So the timeline is long only while a forward is
+// still to be recomputed, and not for a job that opens one table of picks after another.
+constexpr size_t kTimelineLength = 512, kLongTimelineLength = 32'768;
+constexpr size_t kMostTimelineThreads = 4096;
+// Autocast and views put a few nodes between a convolution and its parameter.
+constexpr int kStepsToParameter = 4;
+
+std::atomic<LayerFinder> layer_finder = nullptr;
+
+struct OriginTag final : torch::autograd::FunctionPreHook {
+  explicit OriginTag(Origin tagged) : origin(std::move(tagged)) {}
+  torch::autograd::variable_list operator()(const torch::autograd::variable_list& grads) override {
+    return grads;
+  }
+  void compiled_args(torch::dynamo::autograd::CompiledNodeArgs&) const override {
+    if (origin.rules) {
+      TORCH_WARN_ONCE(
+          "convscope: compiled autograd does not carry a forward's algorithms to its backward. "
+          "Only blocks that are open around backward() apply to it.");
+    }
+  }
+
+  Origin origin;
+};
+
+const Origin* tag_of(Node& node) {
+  for (const auto& hook : node.pre_hooks()) {
+    if (const auto* tag = dynamic_cast<const OriginTag*>(hook.get())) return &tag->origin;
+  }
+  return nullptr;
+}
+
+struct Timeline {
+  struct Entry {
+    uint64_t thread, sequence;  // autograd's numbers; they count separately on each thread
+    RuleStack rules;
+    Epoch epoch;
+    // A reentrant checkpoint has its number before its calls run, and others may come in between.
+    uint64_t first_checkpoint;
+  };
+  std::deque<Entry> entries;
+  std::unordered_map<uint64_t, uint64_t> forgotten_from;  // by thread
+
+  void shorten_to(size_t length) {
+    for (; entries.size() > length; entries.pop_front()) {
+      if (forgotten_from.size() >= kMostTimelineThreads) forgotten_from.clear();
+      forgotten_from.emplace(entries.front().thread, entries.front().sequence);
+    }
+  }
+};
+
+// Since the last backward, a forward has run that may be recomputed.
+std::atomic<bool> recomputation_is_due = false;
+
+bool holds_new_picks(const RuleStack& rules) {
+  static Serial newest = 0;  // guarded by state_mutex()
+  if (!rules || !std::holds_alternative<Apply>(rules->back()->action)) return false;
+  return std::exchange(newest, std::max(newest, rules->back()->serial)) < rules->back()->serial;
+}
+
+Timeline& timeline() {
+  static Timeline* const instance = new Timeline;
+  return *instance;
+}
+
+thread_local RuleStack rules_last_noted;
+thread_local Epoch epoch_last_noted = 0;
+thread_local uint64_t sequence_at_last_forward = 0;
+
+bool is_reentrant_checkpoint(const Node& node) {
+  return node.name().find("CheckpointFunction") != std::string::npos;
+}
+
+void note_rules(const RuleStack& rules, uint64_t sequence, Epoch epoch) {
+  rules_last_noted = rules;
+  uint64_t first_checkpoint = sequence;
+  if (std::exchange(epoch_last_noted, epoch) != epoch) {
+    first_checkpoint = std::min(sequence, sequence_at_last_forward);
+  }
+  const uint64_t thread = at::RecordFunction::currentThreadId();
+  const std::lock_guard lock(state_mutex());
+  auto& entries = timeline().entries;
+  if (!entries.empty() && entries.back().thread == thread && entries.back().sequence == sequence) {
+    first_checkpoint = std::min(first_checkpoint, entries.back().first_checkpoint);
+    entries.pop_back();  // no node was made under it
+  }
+  entries.push_back({thread, sequence, rules, epoch, first_checkpoint});
+  const bool is_long = !holds_new_picks(rules) && recomputation_is_due;
+  timeline().shorten_to(is_long ? kLongTimelineLength : kTimelineLength);
+}
+
+RuleStack rules_when_made(const Node& node) {
+  if (!rule_was_opened) return nullptr;
+  {
+    const std::lock_guard lock(state_mutex());
+    const auto& [entries, forgotten_from] = timeline();
+    for (auto entry = entries.rbegin(); entry != entries.rend(); ++entry) {
+      if (entry->thread == node.thread_id() && entry->sequence <= node.sequence_nr()) {
+        return entry->rules;
+      }
+    }
+    const auto forgotten = forgotten_from.find(node.thread_id());
+    if (forgotten == forgotten_from.end() || forgotten->second > node.sequence_nr()) return nullptr;
+  }
+  TORCH_WARN(
+      "convscope: so many blocks have opened since this graph was made that any algorithm forced "
+      "for its recomputed or compiled convolutions is lost. Run backward() inside the block.");
+  return nullptr;
+}
+
+Epoch epoch_when_made(const Node& node) {
+  if (!rule_was_opened) return newest_epoch;
+  const auto start = is_reentrant_checkpoint(node) ? &Timeline::Entry::first_checkpoint
+                                                   : &Timeline::Entry::sequence;
+  const std::lock_guard lock(state_mutex());
+  const auto& entries = timeline().entries;
+  for (auto entry = entries.rbegin(); entry != entries.rend(); ++entry) {
+    if (entry->thread == node.thread_id() && (*entry).*start <= node.sequence_nr()) {
+      return entry->epoch;
+    }
+  }
+  return newest_epoch;
+}
+
+// This call's node, or that of the custom function around it, already has its number.
+uint64_t own_sequence() { return std::max<uint64_t>(at::sequence_number::peek(), 1) - 1; }
+
+// A checkpoint is recomputed by whichever of its nodes runs first. That node may lie in a block
+// that the checkpointed function opens itself, and will open again at the right place.
+RuleStack rules_for_recomputation(const Node& node) {
+  const RuleStack rules = rules_when_made(node);
+  if (!rules || is_reentrant_checkpoint(node)) return rules;
+  auto outside = *rules;
+  std::erase_if(outside,
+                [](const auto& rule) { return rule->hook_depth && !rule->encloses_hooks; });
+  return outside.empty() ? nullptr : std::make_shared<RuleStack::element_type>(std::move(outside));
+}
+
+// The forward's rules beat those around backward(), but not those that a recomputation opens.
+RuleStack nest_rules(const RuleStack& open, const RuleStack& carried) {
+  if (!carried || open == carried) return open;
+  if (!open) return carried;
+  std::vector<std::shared_ptr<Rule>> rules;
+  const auto add_open = [&](bool opened_in_backward) {
+    for (const auto& rule : *open) {
+      if (rule->opened_in_backward == opened_in_backward &&
+          std::find(carried->begin(), carried->end(), rule) == carried->end()) {
+        rules.push_back(rule);
+      }
+    }
+  };
+  add_open(false);
+  rules.insert(rules.end(), carried->begin(), carried->end());
+  add_open(true);
+  return std::make_shared<RuleStack::element_type>(std::move(rules));
+}
+
+LayerPtr layer_owning(const at::Tensor& weight, Node* node) {
+  static const LayerPtr& compiled = *new LayerPtr(new Layer{{}, std::nullopt, "", true});
+  const std::string name = node ? node->name() : "";
+  if (name.starts_with("CompiledFunction") || name.ends_with("DifferentiableGraphBackward")) {
+    // A backward graph is compiled, and tuned, within its node's first run.
+    const LayerPtr running = find_layer();
+    return running && running->compiling ? running : compiled;
+  }
+  if (!name.starts_with("ConvolutionBackward")) return find_layer();
+
+  // The forward ran outside every block. A block that has the model can still name the weight.
+  auto layer = std::make_shared<Layer>();
+  layer->owners.push_back(reinterpret_cast<uintptr_t>(weight.unsafeGetTensorImpl()));
+  node = node->next_edge(1).function.get();
+  for (int step = 0; node && step < kStepsToParameter; ++step) {
+    if (const auto* leaf = dynamic_cast<torch::autograd::AccumulateGrad*>(node)) {
+      layer->owners.push_back(reinterpret_cast<uintptr_t>(leaf->variable.unsafeGetTensorImpl()));
+    }
+    node = node->num_outputs() == 1 ? node->next_edge(0).function.get() : nullptr;
+  }
+  return layer;
+}
+
+}  // namespace
+
+void set_layer_finder(LayerFinder finder) { layer_finder = finder; }
+
+LayerPtr find_layer() {
+  const LayerFinder finder = layer_finder;
+  return finder ? finder() : nullptr;
+}
+
+bool in_backward() { return torch::autograd::get_current_node() != nullptr; }
+
+size_t saved_tensor_hook_depth() {
+  return at::SavedTensorDefaultHooks::get_tls_state().stack.size();
+}
+
+Origin forward_origin(const RuleStack& open, bool wants_layer) {
+  const auto node = torch::autograd::get_current_node();
+  if (!node) {
+    if (open != rules_last_noted) note_rules(open, own_sequence(), thread_epoch());
+    if (open) {
+      for (const auto& rule : *open) {
+        if (rule->hook_depth && saved_tensor_hook_depth() > rule->hook_depth)
+          rule->encloses_hooks = true;
+      }
+    }
+    return {wants_layer ? find_layer() : nullptr, open};
+  }
+  if (node->name().starts_with("ConvolutionBackwardBackward")) {
+    const Origin* tag = tag_of(*node);
+    return {tag ? tag->layer : nullptr, nest_rules(open, tag ? tag->rules : nullptr), true};
+  }
+  return {find_layer(), nest_rules(open, rules_for_recomputation(*node))};
+}
+
+void place_in_step(Origin& origin, const StepClue& clue, int device) {
+  if (const auto node = torch::autograd::get_current_node()) {
+    note_backward_of(node->thread_id());
+    const Origin* tag = origin.second_order ? tag_of(*node) : nullptr;
+    origin.epoch = tag ? tag->epoch : epoch_when_made(*node);
+    // A checkpoint within a reentrant one makes its nodes only now, perhaps on another thread.
+    if (origin.rules && is_reentrant_checkpoint(*node) && may_be_recomputed() &&
+        (!rules_last_noted || *rules_last_noted != *origin.rules ||
+         epoch_last_noted != origin.epoch)) {
+      note_rules(origin.rules, own_sequence(), origin.epoch);
+    }
+  } else {
+    if (follow_steps(clue, origin.rules ? origin.rules->front()->serial : 0, device) &&
+        recomputation_is_due.exchange(false)) {
+      const std::lock_guard lock(state_mutex());
+      timeline().shorten_to(kTimelineLength);
+    }
+    if (!recomputation_is_due && may_be_recomputed()) recomputation_is_due = true;
+    origin.epoch = thread_epoch();
+    if (origin.rules && epoch_last_noted != origin.epoch) {
+      const bool has_node = clue.builds_graph || in_custom_function();
+      note_rules(origin.rules, has_node ? own_sequence() : at::sequence_number::peek(),
+                 origin.epoch);
+    }
+  }
+  sequence_at_last_forward = at::sequence_number::peek();
+}
+
+Origin backward_origin(const RuleStack& open, const at::Tensor& weight) {
+  const auto node = torch::autograd::get_current_node();
+  if (node) note_backward_of(node->thread_id());
+  if (const Origin* tag = node ? tag_of(*node) : nullptr) {
+    return {tag->layer ? tag->layer : layer_owning(weight, node.get()),
+            nest_rules(open, tag->rules), tag->second_order, tag->epoch};
+  }
+  const RuleStack rules = nest_rules(open, node ? rules_when_made(*node) : nullptr);
+  return {rules || block_is_open ? layer_owning(weight, node.get()) : nullptr, rules, false,
+          node && rules ? epoch_when_made(*node) : newest_epoch.load()};
+}
+
+void tag_node_of(const at::Tensor& result, const Origin& origin) {
+  if (result.defined() && result.grad_fn()) {
+    result.grad_fn()->add_pre_hook(std::make_unique<OriginTag>(origin));
+  }
+}
+
+void note_block_boundary(const RuleStack& open) {
+  note_rules(open, at::sequence_number::peek(), thread_epoch());
+}
+
+bool timeline_shows_rules() { return rules_last_noted != nullptr; }
+
+}  // namespace convscope

@@ -1,0 +1,51 @@
+// The text that NVRTC is given for the routes' kernels. Free of ATen.
+#pragma once
+
+#include <bit>
+#include <string>
+
+#include "kernels/direct/direct_plan.h"
+
+namespace convscope {
+
+inline std::string element_source(DType dtype) {
+  constexpr const char* types[] = {"FLOAT32", "FLOAT16", "BFLOAT16", "FLOAT64"};
+  return std::string("#define CONVSCOPE_") + types[static_cast<size_t>(dtype)] + '\n' +
+#include "element_kernels_source.inc"
+      ;
+}
+
+// A source holds one kernel, so that nobody waits for the others, and many cores can share the
+// work. Its name is defined as itself, for the #ifdef around it.
+inline std::string source_head(const std::string& kernel, DType dtype) {
+  return "#define " + kernel + ' ' + kernel + '\n' + element_source(dtype);
+}
+
+inline std::string layout_or_bias_source(const char* kernel, DType dtype) {
+  return source_head(kernel, dtype) +
+#include "bias_kernels_source.inc"
+#include "transpose_kernels_source.inc"
+      ;
+}
+
+inline std::string implicit_gemm_source(const char* kernel, DType dtype) {
+  return source_head(kernel, dtype) +
+#include "implicit_gemm_kernels_source.inc"
+      ;
+}
+
+inline std::string direct_source(const Problem& p, const direct::Program& program) {
+  const direct::Plan& plan = program.plan;
+  std::string head = "#define CONVSCOPE_PLAN {";
+  for (int number : std::bit_cast<std::array<int, sizeof plan / sizeof(int)>>(plan)) {
+    head += std::to_string(number) + ',';
+  }
+  head += "}\n#define CONVSCOPE_BLOCKS " + std::to_string(direct::resident_blocks(p, plan)) + '\n';
+  head += "#define CONVSCOPE_FREE_AXES " + std::to_string(program.free_axes) + '\n';
+  if (p.pass == Pass::BackwardFilter) head += "#define CONVSCOPE_BACKWARD_FILTER\n";
+  return head + element_source(p.dtype) +
+#include "direct_kernels_source.inc"
+      ;
+}
+
+}  // namespace convscope

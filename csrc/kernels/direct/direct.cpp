@@ -1,0 +1,167 @@
+// Multiplies and adds, tap by tap, in a kernel compiled for the shape. With few channels in a group
+// there is no matrix product worth the name, and cuDNN and PyTorch run far above the memory floor.
+#include <c10/cuda/CUDAStream.h>
+
+#include <mutex>
+
+#include "core/errors.h"
+#include "gpu/launcher.h"
+#include "kernels/common/route.h"
+#include "kernels/common/sources.h"
+
+namespace convscope::direct {
+
+// A CUDA graph may still hold a kernel, so none is ever unloaded.
+constexpr size_t kMostModules = 4096;
+constexpr int kWaveOnCpu = 16;
+
+struct Kernels {
+  Kernel main, helper;
+  int wave = kWaveOnCpu;  // the blocks that run at once
+};
+
+Kernels compile(const Problem& p, const Program& program) {
+  const bool filter = p.pass == Pass::BackwardFilter;
+  const Module module(direct_source(p, program));
+  if (!filter) return {module["convscope_direct_convolve"], module["convscope_direct_pack_filter"]};
+  const Kernel main = module["convscope_direct_correlate"];
+  return {main, module["convscope_direct_reduce"], main.blocks_at_once(kThreads)};
+}
+
+Kernels kernels_for(const Problem& p, const Program& program, int device) {
+  static std::mutex mutex;
+  static auto& known = *new std::unordered_map<std::string, Kernels>;
+  std::string key(reinterpret_cast<const char*>(&program), sizeof program);
+  key += {static_cast<char>(device), static_cast<char>(p.dtype), p.pass == Pass::BackwardFilter};
+  const std::lock_guard lock(mutex);
+  if (const auto found = known.find(key); found != known.end()) return found->second;
+  if (known.size() >= kMostModules) {
+    throw Refused("this process has compiled its limit of " + std::to_string(kMostModules) +
+                  " direct kernels");
+  }
+  return known[key] = compile(p, program);
+}
+
+// One call: the tensors in the kernels' terms, and how many blocks each kernel takes.
+struct Launch {
+  Plan plan;  // with the call's lengths
+  Lengths lengths;
+  Kernels kernels;
+  int batch;
+  bool filter;  // the pass is backward_filter
+  Element *source, *weight, *bias, *target;
+
+  int blocks_in_part() const { return plan.all_bands() * (plan.channel_tiles() / plan.lanes); }
+  // backward_filter fills the GPU once. The order of its sums is fixed for a GPU model.
+  int parts() const {
+    const Offset enough = (batch * plan.tiles_in_sample() * plan.lanes - 1) / kThreads + 1;
+    return std::clamp<Offset>(kernels.wave / blocks_in_part(), 1, enough);
+  }
+  Offset scratch_size() const {
+    return filter ? Offset{parts()} * plan.weights() : plan.in_place() ? 0 : plan.weights();
+  }
+  unsigned main_blocks() const {
+    if (filter) return parts() * blocks_in_part();
+    return (batch * plan.tiles_in_sample() * plan.channel_tiles() - 1) / kThreads + 1;
+  }
+  unsigned helper_blocks() const {
+    return ceil_div(plan.weights(), filter ? kFinishLanes : kThreads);
+  }
+  const void* weights(const void* scratch) const { return plan.in_place() ? weight : scratch; }
+
+  void on_gpu(cudaStream_t stream, void* scratch) const {
+    if (filter) {
+      kernels.main(main_blocks(), kThreads, stream, lengths, batch, parts(), source, target,
+                   scratch);
+      kernels.helper(helper_blocks(), kThreads, stream, parts(), scratch, weight);
+    } else {
+      if (!plan.in_place()) kernels.helper(helper_blocks(), kThreads, stream, weight, scratch);
+      kernels.main(main_blocks(), kThreads, stream, lengths, batch, source, weights(scratch), bias,
+                   target);
+    }
+  }
+
+  void on_cpu(Number* scratch) const {
+    std::vector<Number> shared(
+        std::max(kLargestBand * kWarp, kThreads / kWarp * plan.warp_stage()));
+    const unsigned main = main_blocks() * kThreads, helper = helper_blocks() * kThreads;
+    if (filter) {
+      for (unsigned i = 0; i < main; ++i) {
+        correlate(plan, i / kThreads, i % kThreads, batch, parts(), source, target, scratch,
+                  shared.data());
+      }
+      for (unsigned i = 0; i < helper; ++i) {
+        finish(plan, i / kThreads, i % kThreads, parts(), scratch, weight, shared.data());
+      }
+    } else {
+      for (unsigned i = 0; i < helper && !plan.in_place(); ++i)
+        pack_filter(plan, i, weight, scratch);
+      for (unsigned i = 0; i < main; ++i)
+        convolve(plan, i, batch, source, weights(scratch), bias, target, shared.data());
+    }
+  }
+};
+
+template <bool kAnySize>
+at::Tensor run(const Problem& p, const Tensors& given, const Algorithm*) {
+  const at::TensorOptions asked = options_of(p, given);
+  const bool gpu = asked.device().is_cuda();
+  const at::TensorOptions options = gpu ? asked : asked.dtype(at::kDouble);
+  Tensors t;
+  t[p.result()] = empty_for(p, p.result(), options);
+  for (Role role : p.operands()) {
+    t[role] = aligned(gpu ? given[role] : given[role].to(at::kDouble),
+                      memory_format(p.rank + 2, p.channels_last), elements::kWidestAccess);
+  }
+  if (given[kBias].defined())
+    t[kBias] = (gpu ? given[kBias] : given[kBias].to(at::kDouble)).contiguous();
+  const auto data = [&](Role role) {
+    return static_cast<Element*>(t[role].defined() ? const_cast<void*>(t[role].const_data_ptr())
+                                                   : nullptr);
+  };
+  const bool upward = p.pass == Pass::BackwardData;
+  const int device = options.device().index();
+  const Program program = *program_for(p, kAnySize);
+  const Lengths lengths = lengths_of(p);
+  const Launch launch{.plan = with_lengths(program.plan, lengths, program.free_axes),
+                      .lengths = lengths,
+                      .kernels = gpu ? kernels_for(p, program, device) : Kernels(),
+                      .batch = static_cast<int>(p.input[0]),
+                      .filter = p.result() == kWeight,
+                      .source = data(upward ? kOutput : kInput),
+                      .weight = data(kWeight),
+                      .bias = data(kBias),
+                      .target = data(upward ? kInput : kOutput)};
+  const size_t number_bytes = std::max(options.dtype().itemsize(), sizeof(float));
+  const at::Tensor scratch = scratch_bytes(launch.scratch_size() * number_bytes, options.device());
+  if (!gpu) {
+    launch.on_cpu(static_cast<Number*>(scratch.data_ptr()));
+    return t[p.result()].to(asked.dtype());
+  }
+  launch.on_gpu(c10::cuda::getCurrentCUDAStream(device).stream(), scratch.data_ptr());
+  return t[p.result()];
+}
+
+constexpr const char* kNeeds =
+    "few channels in a group (in times out at most 128, or 1,024 with 4 or fewer on one side), and "
+    "strides of 8 or less with no wide dilation";
+
+const bool registered =
+    register_route({.name = "direct",
+                    .needs = kNeeds,
+                    .adds_bias = true,
+                    .notes = [](const Problem&) { return kRuntimeCompiled; },
+                    .applies = [](const Problem& p) { return program_for(p, false).has_value(); },
+                    .inner = nullptr,
+                    .run = run<false>});
+
+// Compiled once for a layer, whatever its batch and sides.
+const bool registered_any_size =
+    register_route({.name = "direct_any_size",
+                    .needs = kNeeds,
+                    .adds_bias = true,
+                    .applies = [](const Problem& p) { return program_for(p, true).has_value(); },
+                    .inner = nullptr,
+                    .run = run<true>});
+
+}  // namespace convscope::direct

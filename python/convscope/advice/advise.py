@@ -1,0 +1,77 @@
+"""Advise: measures a recording's problems under each change that a user could make."""
+
+from __future__ import annotations
+
+import os
+import random
+import time
+
+from convscope.advice import what_if
+from convscope.advice.advisor import Advisor
+from convscope.bench import client
+from convscope.bench.neighbours import BUSY_NOTE, watched_turn
+from convscope.errors import Error, InputError
+from convscope.progress import progress
+from convscope.results.advice import Advice
+from convscope.results.problem_files import workload
+from convscope.results.recording import Recording
+from convscope.values import defaults, files
+from convscope.values.environment import same_engines
+from convscope.values.interrupted import Interrupted
+from convscope.values.units import positive
+
+
+def advise(
+    recording: Recording | files.PathLike,
+    *,
+    budget: float = defaults.ADVISE_SECONDS,
+    device: object = None,
+) -> Advice:
+    """Measures what each change to a recorded program would save of its convolutions' time.
+
+    Past `budget` seconds, or after Ctrl-C, the problems measured so far stand for the rest.
+    """
+    deadline = time.monotonic() + positive("budget", budget)
+    if isinstance(recording, str | os.PathLike):
+        recording = Recording.load(recording)
+    if not isinstance(recording, Recording):
+        raise InputError(f"advise takes a recording or its file, not {type(recording).__name__}.")
+    work = workload(recording, cpu_rows=client.device_index(device) == client.CPU)
+    if work.observed_on is None:
+        raise InputError("Advice needs an observed recording, and this one is a prediction.")
+    # Shuffled, so that any first part is a fair sample.
+    jobs = random.Random(0).sample(work.jobs, len(work.jobs))
+    measured: list[what_if.Measured] = []
+    notes, interrupted = list(work.notes), False
+    troubles: list[str] = []
+    with client.borrow(device) as worker:
+        picks_hold = same_engines(work.observed_on, worker.environment)
+        try:
+            for job in progress(jobs, "Measuring"):
+                if measured and time.monotonic() > deadline:
+                    break
+                with watched_turn(worker.uuid, troubles):
+                    if result := what_if.measure(worker, job, picks_hold):
+                        measured.append(result)
+        except KeyboardInterrupt:
+            if not measured:
+                raise
+            interrupted = True
+    if not measured:
+        raise Error("None of the recording's problems could be run. `convscope find` shows why.")
+    if troubles:
+        notes.append(BUSY_NOTE)
+    if len(measured) < len(jobs):
+        notes.append(
+            f"{len(measured)} of {len(jobs)} problems were measured, "
+            "and the figures scaled up by work."
+        )
+    if not picks_hold and worker.device != client.CPU:
+        notes.append(
+            f"The recording was made on {work.observed_on}; the advice is for this machine."
+        )
+    advisor = Advisor(jobs, measured, max(recording.steps, 1))
+    advice = Advice(worker.environment, advisor.step_us, advisor.findings(), notes)
+    if interrupted:
+        raise Interrupted(advice)
+    return advice

@@ -1,0 +1,186 @@
+"""Explain: runs a script for a few steps, or reads a file, and says where a step's time goes."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import shlex
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import msgspec
+
+from convscope.advice.explainer import explanation_of
+from convscope.advice.suggestions import Commands
+from convscope.launch import explained_ranks, rank_files
+from convscope.launch.kept_script import KeptScript
+from convscope.launch.request import TURNS_SUFFIX, ExplainRequest, Request
+from convscope.launch.script import Target, prepare
+from convscope.results.explanation import Explanation
+from convscope.results.recording import Recording
+from convscope.results.step_test import Turns, judge
+from convscope.traces.stream import is_trace
+from convscope.values import defaults
+from convscope.values.files import check_replaceable
+from convscope.values.units import positive
+
+GRACE_SECONDS = 10.0  # for a script that handles SIGTERM itself
+LEAVING_SECONDS = 0.5
+# A rank that counts its steps differently waits for ever on those that have stopped.
+STRAGGLER_SECONDS = 30.0
+SIGNALLED = 128  # a shell adds the signal's number to this
+
+
+@dataclass(frozen=True, kw_only=True)
+class Launch:
+    """`request` has the rules to test, and `rule_words` says them as they were typed."""
+
+    target: Target
+    request: Request
+    rule_words: tuple[str, ...] = ()
+    channels_last: bool = False
+    keep_going: bool = False
+    seconds: float | None = None
+    output: Path | None = None
+    stdout_is_ours: bool = False
+
+    @property
+    def change(self) -> str:
+        return shlex.join([*self.rule_words, *(["--channels-last"] if self.channels_last else [])])
+
+
+def explain_file(path: str, *, output: Path | None) -> Explanation:
+    recording = Recording.load(path)
+    if output:
+        recording.save(output)
+    explanation = explanation_of(recording, Commands(recording=path))
+    if recording.step and is_trace(path):
+        explanation.notes.append("The profiler slows the host, so a trace overstates its part.")
+    if not any(row.device_us for row in recording.all_rows()):
+        explanation.notes.append("`convscope explain SCRIPT` times a job on a GPU.")
+    return explanation
+
+
+def _status_of(script: KeptScript, folder: Path, seconds: float | None) -> int:
+    """Ends a script whose ranks have all been timed. Raises TimeoutExpired."""
+    deadline, last_call = time.monotonic() + (seconds or math.inf), math.inf
+    while (marks := explained_ranks.marks_in(folder)) != {explained_ranks.OVER}:
+        if explained_ranks.OVER in marks:
+            last_call = min(last_call, time.monotonic() + STRAGGLER_SECONDS)
+        if time.monotonic() > last_call:
+            break
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            return script.wait(explained_ranks.POLL_SECONDS)
+        if time.monotonic() > deadline:
+            raise subprocess.TimeoutExpired(script.args, seconds or 0)
+    # One that is itself a rank has ended, or soon will.
+    with contextlib.suppress(subprocess.TimeoutExpired):
+        return script.wait(LEAVING_SECONDS)
+    script.kill()
+    script.wait()
+    return 0
+
+
+def _wait_for(script: KeptScript, folder: Path, seconds: float | None) -> int | None:
+    """Its exit status, or None if its time ran out."""
+    handlers = {
+        # A terminal sends Ctrl-C to the script too, and what it has recorded is still of use.
+        signal.SIGINT: signal.signal(signal.SIGINT, lambda *_: None),
+        signal.SIGTERM: signal.signal(signal.SIGTERM, lambda *_: script.terminate()),
+    }
+    try:
+        status = _status_of(script, folder, seconds)
+        return status if status >= 0 else SIGNALLED - status
+    except subprocess.TimeoutExpired:
+        script.terminate()
+        try:
+            script.wait(GRACE_SECONDS)
+        except subprocess.TimeoutExpired:
+            script.kill()
+            script.wait()
+        return None
+    finally:
+        for number, handler in handlers.items():
+            signal.signal(number, handler)
+
+
+def _wait_for_ranks(folder: Path) -> None:
+    """A script that is itself a rank may end a moment before those that it started."""
+    deadline = time.monotonic() + GRACE_SECONDS
+    while explained_ranks.RUNNING in explained_ranks.marks_in(folder):
+        if time.monotonic() > deadline:
+            return
+        time.sleep(explained_ranks.POLL_SECONDS)
+
+
+def _run(launch: Launch, folder: Path) -> tuple[Recording, Turns, Path | None, int | None]:
+    """The first timed rank's recording and turns, where that was saved, and the status."""
+    saved = folder / "recording.json"
+    explain = ExplainRequest(channels_last=launch.channels_last, keep_going=launch.keep_going)
+    request = replace(launch.request, output=str(saved), quiet=True, timed=True, explain=explain)
+    command, environment = prepare(launch.target, request)
+    stdout = sys.__stderr__ if launch.stdout_is_ours else None
+    script = KeptScript(command, environment, stdout)
+    try:
+        status = _wait_for(script, folder, launch.seconds)
+        if status == 0:
+            _wait_for_ranks(folder)
+        if status == 0 and launch.keep_going:
+            script.release()  # a job that ran to its end may be uploading its checkpoint
+    finally:
+        # On SIGTERM, a rank may save a half-trained model over a good one.
+        script.close(outright=explained_ranks.marked_processes(folder))
+    places: dict[tuple[int | None, int], Path] = {}
+    places.update(rank_files.written(saved).items())
+    places[None, 1] = saved
+    found = []
+    for place, path in places.items():
+        if path.exists():
+            recording = Recording.load(path)
+            output = launch.output if len(recording) else None
+            if output := output and rank_files.path_for(output, *place):
+                check_replaceable(output, "recording")
+                recording.save(output)
+            found.append((recording, path, output))
+    found.sort(key=lambda entry: (not entry[0].step, not len(entry[0])))
+    recording, path, output = found[0] if found else (Recording(), saved, None)
+    file = path.with_suffix(TURNS_SUFFIX)
+    turns = msgspec.json.decode(file.read_bytes(), type=Turns) if file.exists() else Turns()
+    return recording, turns, output, status
+
+
+def explain_script(launch: Launch) -> tuple[Explanation, int]:
+    """Also gives the exit status: the script's if it failed, and 1 if a test was not made."""
+    if launch.seconds is not None:
+        positive("--seconds", launch.seconds)
+    with tempfile.TemporaryDirectory(prefix="convscope-", ignore_cleanup_errors=True) as folder:
+        recording, turns, output, status = _run(launch, Path(folder))
+    warmup = launch.request.warmup
+    commands = Commands(
+        recording=str(output) if output else None,
+        script=tuple(launch.target.words()),
+        options=() if warmup == defaults.WARMUP_STEPS else ("--warmup", str(warmup)),
+        tested_rules=launch.rule_words,
+        tested_layout=launch.channels_last,
+    )
+    test = judge(launch.change, turns.pairs) if turns.took_effect and not status else None
+    notes = []
+    if status is None:
+        notes.append(f"The script was ended after {launch.seconds:g} seconds.")
+    elif status:
+        during = f", while {launch.change} was on" if turns.change_is_on else ""
+        notes.append(f"The script ended with status {status}{during}.")
+    untested = bool(launch.change) and not test
+    if untested and not status:
+        why = turns.obstacle or "the script ran too few steps that could be timed"
+        if turns.took_effect is False:
+            why = "it changed no convolution that ran"
+        notes.append(f"{launch.change} was not tested: {why}.")
+    explanation = explanation_of(recording, commands, test, turns.coverage)
+    explanation.notes[:0] = notes
+    return explanation, status or int(untested)

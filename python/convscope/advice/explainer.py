@@ -1,0 +1,156 @@
+"""From a recording to an explanation. Pure arithmetic, so it can be tested on made-up rows."""
+
+from __future__ import annotations
+
+import itertools
+import re
+from collections import Counter, defaultdict
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import replace
+
+from convscope.advice.suggestions import Commands, suggestions_for
+from convscope.picks.coverage import Coverage
+from convscope.results.explanation import BUSY_SHARE, Explanation, LayerGroup, Limit, Preparation
+from convscope.results.recording import Recording
+from convscope.rows.startup import arrival_share
+from convscope.results.step_costs import Cost, step_costs
+from convscope.results.step_test import StepTest
+from convscope.rows.row import Convolution, layer_label, shape_label
+from convscope.values.problem import flops
+from convscope.values.words import Bound, KernelKind
+
+
+def folded_name(names: Sequence[str]) -> str:
+    """Such as `layer3.*.conv2`, or `*` if they have nothing in common."""
+    paths = [name.split(".") for name in names]
+
+    def folded(columns: Sequence[Sequence[str]]) -> list[str]:
+        return [parts[0] if len(set(parts)) == 1 else "*" for parts in columns]
+
+    starts = folded(list(zip(*paths, strict=False)))
+    if len(set(map(len, paths))) == 1:
+        return ".".join(starts)
+    start = list(itertools.takewhile("*".__ne__, starts))
+    ends = folded(list(zip(*(path[len(start) :][::-1] for path in paths), strict=False)))
+    return ".".join([*start, "*", *reversed(list(itertools.takewhile("*".__ne__, ends)))])
+
+
+def _group_name(costs: Sequence[Cost], *, with_model: bool) -> str:
+    """What the names share; or, if they end differently, what their heaviest family does."""
+    families: dict[str, list[Cost]] = defaultdict(list)
+    for cost in costs:
+        families[re.sub(r"\d+", "", layer_label(cost.row, with_model))].append(cost)
+
+    def folded(some: Sequence[Cost]) -> str:
+        return folded_name([layer_label(cost.row, with_model) for cost in some])
+
+    if len(families) == 1 or re.search(r"[^\d*.][\d.]*$", folded(costs)):
+        name, more = folded(costs), False
+    else:
+        costs = max(families.values(), key=lambda some: sum(map(_weight, some)))
+        name, more = folded(costs), True
+    if not name.strip("*."):  # conv1 and conv2, or a Sequential's 0 and 2
+        name, more = layer_label(max(costs, key=_weight).row, with_model), True
+    return f"{name} etc." if more else name
+
+
+def _filter_of(cost: Cost) -> Hashable:
+    row = cost.row
+    if not isinstance(row, Convolution):
+        return row.weight or row.description
+    return row.problem.weight, row.problem.stride, row.problem.groups, row.problem.transposed
+
+
+def _weight(cost: Cost) -> float:
+    if cost.time_us is not None:
+        return cost.time_us
+    return cost.row.calls * (flops(cost.row.problem) if isinstance(cost.row, Convolution) else 1)
+
+
+def _group(costs: Sequence[Cost], total: float, *, with_model: bool) -> LayerGroup:
+    alike: dict[Hashable, list[Cost]] = defaultdict(list)
+    bounds: dict[Bound, float] = defaultdict(float)
+    for cost in costs:
+        alike[shape_label(cost.row), cost.row.pass_, cost.row.description].append(cost)
+        if cost.floor:
+            bounds[cost.floor.bound] += cost.floor.time_us
+    row = max(alike.values(), key=lambda some: sum(map(_weight, some)))[0].row
+    named = [cost for cost in costs if cost.row.layer is not None]
+    names = tuple(dict.fromkeys(layer_label(cost.row, with_model) for cost in named))
+    name = _group_name(named, with_model=with_model) if named else layer_label(row)
+    weight = sum(map(_weight, costs))
+    has_floor = all(cost.floor for cost in costs)
+    return LayerGroup(
+        name=name,
+        layers=names,
+        shape=shape_label(row),
+        pass_=row.pass_,
+        description=row.description,
+        algorithm=row.algorithm if isinstance(row, Convolution) else None,
+        share=weight / total if total else 0.0,
+        time_us=None if costs[0].time_us is None else weight,
+        floor_us=sum(bounds.values()) if has_floor else None,
+        bound=max(bounds, key=bounds.__getitem__) if has_floor else None,
+    )
+
+
+def _groups(recording: Recording, costs: Sequence[Cost]) -> list[LayerGroup]:
+    by_filter: dict[Hashable, list[Cost]] = defaultdict(list)
+    for cost in costs:
+        by_filter[_filter_of(cost)].append(cost)
+    total = sum(map(_weight, costs))
+    several_models = len({row.model for row in recording if row.layer is not None}) > 1
+    groups = [_group(some, total, with_model=several_models) for some in by_filter.values()]
+    return sorted(groups, key=lambda group: -group.share)
+
+
+def _kinds(costs: Sequence[Cost]) -> dict[KernelKind, float]:
+    kinds: Counter[KernelKind] = Counter()
+    for cost in costs:
+        kinds.update(cost.kinds)
+    return dict(kinds.most_common())
+
+
+def _preparation(recording: Recording, seconds: Callable[[Convolution], float]) -> Preparation:
+    step, half = recording.step, (recording.steps + 1) // 2
+    if step and step.startup:
+        recurs = step.startup.new_share
+    else:
+        recurs = arrival_share((r.first_step for r in recording if seconds(r)), recording.steps)
+    late = [row for row in recording if half < row.first_step <= recording.steps and recurs]
+    each_step_us = 1e6 * sum(map(seconds, late)) / (recording.steps - half) if late else 0.0
+    if step:
+        # It comes from other steps than the timed ones, and cannot be more than they had room for.
+        each_step_us = min(each_step_us, max(step.wall_us - step.convolution_us, 0.0))
+    return Preparation(total_us=1e6 * sum(map(seconds, recording)), each_step_us=each_step_us)
+
+
+def explanation_of(
+    recording: Recording,
+    commands: Commands,
+    test: StepTest | None = None,
+    coverage: Coverage | None = None,
+) -> Explanation:
+    costs, step, limit = step_costs(recording), recording.step, None
+    if step:
+        limit = Limit.GPU if step.busy_us >= BUSY_SHARE * step.wall_us else Limit.HOST
+    if step and test:  # whose turns are among the step's samples, but had their own mix of sizes
+        test = replace(test, without_us=step.wall_us, with_us=step.wall_us / test.speedup)
+    explanation = Explanation(
+        environment=recording.environment,
+        basis=recording.basis,
+        steps=recording.steps,
+        step=step,
+        limit=limit,
+        test=test,
+        coverage=coverage,
+        layers=_groups(recording, costs),
+        kinds=_kinds(costs),
+        autotuning=_preparation(recording, lambda row: row.tuning_seconds),
+        planning=_preparation(recording, lambda row: row.planning_seconds),
+        suggestions=[],
+        notes=list(recording.notes),
+    )
+    is_compiled = any(row.compiled for row in recording.all_rows())
+    explanation.suggestions = suggestions_for(explanation, costs, commands, is_compiled=is_compiled)
+    return explanation

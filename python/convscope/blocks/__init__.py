@@ -1,0 +1,1 @@
+"""record, force, ban and apply."""

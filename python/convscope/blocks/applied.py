@@ -1,0 +1,91 @@
+"""What an apply block has met."""
+
+from __future__ import annotations
+
+import contextlib
+from collections import Counter
+from typing import TYPE_CHECKING, Any
+
+import msgspec
+
+from convscope.errors import InputError
+from convscope.picks.file import Picks
+from convscope.picks.coverage import Coverage, differences
+from convscope.values.environment import Environment, cudnn_version_text
+from convscope.values.problem import Problem
+
+if TYPE_CHECKING:
+    from convscope.native import _C
+
+
+class _Counts(msgspec.Struct):
+    """As in csrc/force/coverage.h."""
+
+    calls: int
+    picked: int
+    borrowed: int
+    declined: int
+    unlent: int
+    unseen: list[tuple[dict[str, Any], int]]
+    elsewhere: list[tuple[str, int]]
+
+    def problems(self) -> list[tuple[Problem, int]]:
+        found = []
+        for data, calls in self.unseen:
+            with contextlib.suppress(InputError):  # torch runs some that Problem cannot describe
+                found.append((Problem.from_dict(data), calls))
+        return found
+
+
+class Applied:
+    """What an `apply` block has met. Printing it says what share had a pick, and what differed."""
+
+    def __init__(self, rule: _C.Rule, picks: Picks, cudnn: int) -> None:
+        self._rule, self._picks, self._cudnn = rule, picks, cudnn
+
+    def _counts(self) -> _Counts:
+        return msgspec.json.decode(self._rule.coverage(), type=_Counts)
+
+    @property
+    def unseen(self) -> list[Problem]:
+        """The first 10,000 problems with no pick. `tune` takes this list."""
+        return sorted((problem for problem, _ in self._counts().problems()), key=str)
+
+    @property
+    def share(self) -> float | None:
+        """Of the calls so far, the part that ran a pick. None if no convolution has run."""
+        return self._coverage(explained=False).share
+
+    def _why_not_for(self, device: str) -> str:
+        sections = self._picks.environments
+        if versions := [cudnn_version_text(s.cudnn) for s in sections if s.gpu == device]:
+            here = cudnn_version_text(self._cudnn)
+            return f"cuDNN ({here} here, {' and '.join(versions)} in the picks)"
+        made_for = " and ".join(str(Environment(s.gpu, s.cudnn)) for s in sections) or "none"
+        return f"GPU ({device} here, {made_for} in the picks)"
+
+    def _coverage(self, *, explained: bool = True) -> Coverage:
+        counts = self._counts()
+        elsewhere = dict(counts.elsewhere)
+        if counts.calls or len(elsewhere) > 1:  # a GPU's job may well prepare its data on the CPU
+            elsewhere.pop("cpu", None)
+        causes = [(self._why_not_for(device), calls) for device, calls in elsewhere.items()]
+        if counts.declined:
+            causes.append(("the pick could not run, or was banned,", counts.declined))
+        if explained:
+            unseen: Counter[Problem] = Counter()
+            for problem, calls in counts.problems():
+                unseen[problem] += calls
+            usable = [s for s in self._picks.environments if s.cudnn == self._cudnn]
+            causes += differences(unseen, (pick for section in usable for pick in section.picks))
+        calls = counts.calls + sum(elsewhere.values())
+        return Coverage(calls, counts.picked, counts.borrowed, counts.unlent, causes)
+
+    def _is_low(self) -> bool:
+        return self._coverage(explained=False).is_low
+
+    def __str__(self) -> str:
+        return str(self._coverage())
+
+    def __repr__(self) -> str:
+        return f"<Applied: {self}>"

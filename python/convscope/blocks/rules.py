@@ -1,0 +1,175 @@
+"""Force, ban and apply: blocks that decide which algorithm runs."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from collections.abc import Iterator
+from contextlib import AbstractContextManager
+from typing import TYPE_CHECKING
+
+from convscope.blocks.applied import Applied
+from convscope.blocks.block import block, warn
+from convscope.blocks.pick_table import pick_table
+from convscope.blocks.scope import Names, Scope, Where, as_list
+from convscope.errors import Error, InputError
+from convscope.native import extension
+from convscope.native.toolchain import toolchain
+from convscope.picks.file import Picks
+from convscope.results.problem_files import Source
+from convscope.values import files
+from convscope.values.environment import Environment, cudnn_version_text
+from convscope.values.ids import Selector
+from convscope.values.problem import PASSES
+from convscope.values.units import parse_bytes
+
+if TYPE_CHECKING:
+    from torch import nn
+
+    from convscope.native import _C
+
+
+@contextlib.contextmanager
+def _opened(*rules: tuple[_C.Rule, Scope]) -> Iterator[None]:
+    extension.attach()
+    with contextlib.ExitStack() as closing:
+        for rule, _ in rules:
+            rule.open()
+            closing.callback(rule.close)
+        yield
+    for rule, scope in rules:
+        scope.check_used(rule)
+
+
+def _selector(algorithm: object) -> Selector:
+    selector = Selector.parse(algorithm)
+    if selector.pattern.route and selector.pattern.route not in extension.module.route_names():
+        routes = ", ".join(extension.module.route_names())
+        raise InputError(f"{selector!r} names no route. They are: {routes}.")
+    return selector
+
+
+def _default_passes(selector: Selector) -> tuple[str, ...]:
+    return PASSES[:1] if selector.pattern.innermost.is_cudnn else PASSES
+
+
+@block
+def force(
+    algorithm: str,
+    *,
+    model: nn.Module | None = None,
+    layers: Names | None = None,
+    passes: Names | None = None,
+    problems: Source | None = None,
+    fallback: bool = False,
+    check: bool = True,
+) -> AbstractContextManager[None]:
+    """Runs `algorithm` for the convolutions in scope, on every thread. Inner blocks win.
+
+    With `model`, only its layers are in scope. `layers` is a glob on layer names. `passes` defaults
+    to forward for an engine id or a legacy name, and otherwise to all. What cannot run raises,
+    unless `fallback` leaves it to PyTorch.
+    `check` tries the algorithm once for each problem on made-up data, and warns if it is wrong.
+    """
+    selector = _selector(algorithm)
+    scope = Scope(Where(model, layers, passes, problems), _default_passes(selector))
+    native = extension.module.Selector(selector)
+    rule = extension.module.Rule.force(
+        scope.native(), native, check=bool(check), fallback=bool(fallback)
+    )
+    return _opened((rule, scope))
+
+
+@block
+def ban(
+    algorithms: Names | None = None,
+    *,
+    max_workspace: int | str | None = None,
+    model: nn.Module | None = None,
+    layers: Names | None = None,
+    passes: Names | None = None,
+    problems: Source | None = None,
+    fallback: bool = False,
+) -> AbstractContextManager[None]:
+    """Runs the best-ranked algorithm that is not banned and fits `max_workspace`.
+
+    Bans add up as blocks nest. The scope is as for `force`.
+    """
+    selectors = (
+        [] if algorithms is None else list(map(_selector, as_list("algorithms", algorithms)))
+    )
+    limit = parse_bytes(max_workspace)
+    if not selectors and limit is None:
+        raise InputError("ban needs algorithms to ban, or max_workspace.")
+    # Engine numbers default to the forward pass, families and the cap to every pass.
+    groups: dict[tuple[str, ...], list[Selector]] = {} if limit is None else {PASSES: []}
+    for selector in selectors:
+        groups.setdefault(_default_passes(selector), []).append(selector)
+    rules = []
+    for default_passes, group in groups.items():
+        scope = Scope(Where(model, layers, passes, problems), default_passes)
+        rule = extension.module.Rule.ban(
+            scope.native(),
+            [extension.module.Selector(selector) for selector in group],
+            max_workspace=limit if default_passes == PASSES else None,
+            fallback=bool(fallback),
+        )
+        rules.append((rule, scope))
+    return _opened(*rules)
+
+
+def _why_unusable(picks: Picks, cudnn: int) -> str | None:
+    if not len(picks):
+        return "There are no picks here, so none is applied. `convscope tune` makes them."
+    if any(section.cudnn == cudnn for section in picks.environments):
+        return None
+    made_for = "; ".join(str(Environment(s.gpu, s.cudnn)) for s in picks.environments)
+    return (
+        f"These picks are for {made_for}, and this is cuDNN {cudnn_version_text(cudnn)}, so none "
+        "is applied. Tune again here."
+    )
+
+
+@contextlib.contextmanager
+def _applying(
+    rule: _C.Rule, scope: Scope, applied: Applied, *, has_warned: bool
+) -> Iterator[Applied]:
+    with _opened((rule, scope)):
+        yield applied
+    if not has_warned and applied._is_low():
+        warn(f"only {applied} Tune a recording of the job as it runs now.")
+
+
+@block
+def apply(
+    picks: Picks | files.PathLike,
+    *,
+    model: nn.Module | None = None,
+    strict: bool = False,
+    nearby: bool = False,
+) -> AbstractContextManager[Applied]:
+    """Runs saved picks, on every thread and with no autotuning.
+
+    A problem with no pick takes cuDNN's first heuristic choice. Picks for another GPU or cuDNN
+    version are not used, and a pick that cannot run is left to PyTorch; both warn. With `strict`,
+    all three raise. `model` gives the names for picks that are tied to a layer.
+    With `nearby`, a size that has no pick borrows that of the nearest tuned size, if its lead makes
+    that safe and its first result there is right. A block in which under half of the calls had a
+    pick warns, and names what differed.
+    """
+    if isinstance(picks, str | os.PathLike):
+        picks = Picks.load(picks)
+    if not isinstance(picks, Picks):
+        raise InputError(f"apply takes Picks or a picks file, not {type(picks).__name__}.")
+    scope = Scope(Where(model))
+    cudnn = toolchain().cudnn_version
+    if complaint := _why_unusable(picks, cudnn):
+        if strict:
+            raise Error(complaint)
+        warn(complaint)
+    rule = extension.module.Rule.apply(
+        scope.native(), fallback=not strict, nearby=bool(nearby), automatic=False
+    )
+    # The GPU is matched at its first convolution, since asking now would start CUDA.
+    rule.use_picks(pick_table([s for s in picks.environments if s.cudnn == cudnn]))
+    return _applying(rule, scope, Applied(rule, picks, cudnn), has_warned=bool(complaint))

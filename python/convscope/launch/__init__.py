@@ -1,0 +1,1 @@
+"""Running a script, and following its ranks."""

@@ -1,0 +1,175 @@
+"""Times a job's own steps with and without a change, in turns."""
+
+from __future__ import annotations
+
+import random
+import statistics
+from collections import defaultdict
+from collections.abc import Callable, Generator, Hashable, Iterator
+from dataclasses import replace
+
+from convscope.blocks.applied import Applied
+from convscope.blocks.recorder import Recorder, parse_row
+from convscope.launch.changes import Change, ChannelsLast
+from convscope.native import ranks
+from convscope.results.step_test import Pair, Turns, is_settled
+from convscope.steps.clock import Lap, Role, StepClock
+from convscope.steps.sizes import Sizes
+from convscope.steps.vote import Vote
+from convscope.values.words import Chosen
+
+TIMED_STEPS = 2  # of each turn, after one in which the change takes hold
+MOST_TIMED_STEPS = 6  # where sizes vary
+BUDGET_SECONDS = 4.0  # in timed steps
+MOST_ROUNDS = 100
+LOCKSTEP_PAIRS = 10  # ranks must agree on when a job ends, so they cannot go by their own times
+BY_A_RULE = (Chosen.FORCED, Chosen.BAN, Chosen.PICK, Chosen.NEARBY)
+
+Turn = Generator[None, None, list[Lap]]
+
+
+class _Matcher:
+    """Pairs steps of one size, but for a size's first on each side.
+
+    Where new sizes keep coming, their first steps are the job, and `by_size` is off.
+    """
+
+    def __init__(self, period: int, *, by_size: bool) -> None:
+        self._period, self._by_size = period, by_size
+        # Wall times without the change, and with it.
+        self._waiting: dict[Hashable, tuple[list[float], ...]] = defaultdict(lambda: ([], []))
+        self.seconds = 0.0
+
+    def add(self, laps: list[Lap], *, on: bool) -> None:
+        for start in range(0, len(laps), self._period):
+            step = laps[start : start + self._period]
+            if self._by_size and any(lap.is_new for lap in step):
+                continue
+            key = tuple(lap.kind for lap in step) if self._by_size else None
+            wall_us = sum(lap.wall_us for lap in step)
+            self._waiting[key][on].append(wall_us)
+            self.seconds += wall_us / 1e6
+
+    def pair(self) -> Pair | None:
+        """The means of the steps that have found a match since the last call."""
+        matched = []
+        for without, with_ in self._waiting.values():
+            while without and with_:
+                matched.append((without.pop(), with_.pop()))
+        if not matched:
+            return None
+        without_us, with_us = map(statistics.fmean, zip(*matched, strict=True))
+        return without_us, with_us
+
+
+class Experiment:
+    """The recorder is closed meanwhile, so the recording shows the job as it is.
+
+    `report` gets the state of things at each switch, since the job may end or fail at any time.
+    """
+
+    def __init__(
+        self,
+        recorder: Recorder,
+        *,
+        rules: Change,
+        channels_last: bool,
+        applied: Applied | None = None,
+        report: Callable[[Turns], None],
+    ) -> None:
+        self._recorder, self._channels_last, self._report = recorder, channels_last, report
+        self._changes, self._applied = [rules], applied
+        self._layout_differs = False
+        self._turns = Turns()
+
+    @property
+    def has_run(self) -> bool:
+        return self._turns.took_effect is not None
+
+    def _note(self, turns: Turns) -> None:
+        self._turns = turns
+        self._report(turns)
+
+    def _add_layout(self) -> str | None:
+        """Returns why that cannot be done."""
+        if any(row.compiled for row in self._recorder.recording()):
+            return "compiled code holds on to its layouts, which the compiler chooses itself"
+        layout = ChannelsLast()
+        self._changes.append(layout)
+        self._layout_differs = not layout.changes_nothing
+        return None if layout.dimensions else "it is for 2-D and 3-D filters, and there are none"
+
+    def _switch(self, on: bool) -> None:
+        if on != self._turns.change_is_on:
+            self._note(replace(self._turns, change_is_on=on))
+            for change in self._changes:
+                change.switch(on)
+
+    def _turn(self, clock: StepClock, period: int, steps: int, *, on: bool) -> Turn:
+        self._switch(on)
+        for lap in range((1 + steps) * period):
+            clock.role = Role.CHANGED if on else Role.EARLY if lap >= period else Role.SETTLING
+            yield
+        return clock.laps[-steps * period :]
+
+    def _look_for_effect(self, witness: Recorder) -> None:
+        """`witness` records the turns until a rule is seen to have chosen an algorithm."""
+        if self._turns.took_effect:
+            return
+        rows = map(parse_row, witness.snapshot().convolutions)
+        took_effect = self._layout_differs or any(row["chosen"] in BY_A_RULE for row in rows)
+        if took_effect:
+            witness.native.close()
+        self._note(replace(self._turns, took_effect=took_effect))
+
+    def _note_coverage(self) -> None:
+        if self._applied:
+            self._note(replace(self._turns, coverage=self._applied._coverage()))
+
+    def _is_over(self, vote: Vote, rounds: int, *, vary: bool, out_of_time: bool) -> bool:
+        pairs = self._turns.pairs
+        if rounds >= MOST_ROUNDS:
+            return True
+        if ranks.launched_rank() is not None:
+            return rounds >= LOCKSTEP_PAIRS and vote.all_agree(len(pairs) >= LOCKSTEP_PAIRS)
+        if not (self._turns.took_effect or vary):  # later steps would be no different
+            return True
+        return is_settled(pairs, out_of_time=out_of_time)
+
+    def run(self, clock: StepClock, vote: Vote) -> Iterator[None]:
+        if self._channels_last and (obstacle := self._add_layout()):
+            self._note(Turns(obstacle=f"channels-last cannot be tested here: {obstacle}"))
+            return
+        sizes = Sizes(clock.laps, clock.period())
+        period, vary = sizes.period, not vote.all_agree(not sizes.vary)
+        matcher = _Matcher(period, by_size=not sizes.arrival_share)
+        # Turns of one length could give each side its own half of a cycle of sizes.
+        lengths, longest = random.Random(0), MOST_TIMED_STEPS if vary else TIMED_STEPS
+        self._recorder.native.close()
+        clock.is_recorded, rounds, witness = False, 0, Recorder()
+        witness.native.open()
+        try:
+            # In this one it plans, compiles and tunes.
+            yield from self._turn(clock, period, TIMED_STEPS, on=True)
+            self._look_for_effect(witness)
+            self._note_coverage()
+            while not self._is_over(
+                vote, rounds, vary=vary, out_of_time=matcher.seconds > BUDGET_SECONDS
+            ):
+                # Each side goes first in every other pair, which cancels a steady drift.
+                first, rounds = self._turns.change_is_on, rounds + 1
+                for on in (first, not first):
+                    steps = lengths.randint(TIMED_STEPS, longest)
+                    matcher.add((yield from self._turn(clock, period, steps, on=on)), on=on)
+                self._look_for_effect(witness)
+                if pair := matcher.pair():
+                    self._note(replace(self._turns, pairs=(*self._turns.pairs, pair)))
+        except Exception:  # such as no memory for a copy of a weight
+            self._switch(False)
+            raise
+        finally:
+            witness.native.close()
+        self._switch(False)
+        self._note_coverage()
+        self._recorder.native.open()
+        clock.is_recorded, clock.role = True, Role.SETTLING

@@ -1,0 +1,121 @@
+"""What is to be done inside a launched script, and the blocks that do it."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import json
+from dataclasses import dataclass
+
+import msgspec
+
+from convscope.blocks import rules
+from convscope.blocks.applied import Applied
+from convscope.blocks.recorder import Recorder
+from convscope.values import defaults
+
+# Beside its recording, a job under `explain` reports on the change that it tests.
+TURNS_SUFFIX = ".turns"
+
+
+@dataclass(frozen=True, kw_only=True)
+class RuleRequest:
+    """One --force, --ban or --max-workspace."""
+
+    algorithm: str | None = None
+    max_workspace: str | None = None
+    layers: tuple[str, ...] | None = None
+    passes: str | None = None
+    problems: str | None = None
+    fallback: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class ExplainRequest:
+    channels_last: bool = False
+    keep_going: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class Request:
+    """It crosses an exec as JSON. Paths are absolute, since the script may change folder."""
+
+    output: str  # which ranks add their numbers to
+    output_label: str  # as the user typed it
+    launched_at: float = 0.0  # on time.time; files that are newer come from this launch
+    quiet: bool = False
+    follow: bool | str = False
+    steps: int | None = None
+    seconds: float | None = None
+    nvtx: bool = False
+    timed: bool = False
+    check: bool = False
+    save_fault: str | None = None
+    fail_on_wrong: bool = False
+    warmup: int = defaults.WARMUP_STEPS
+    explain: ExplainRequest | None = None
+    picks: str | None = None
+    strict: bool = False
+    nearby: bool = False
+    auto_share: float | None = None  # with --auto
+    bans: tuple[RuleRequest, ...] = ()
+    forces: tuple[RuleRequest, ...] = ()
+
+    @property
+    def has_rules(self) -> bool:
+        """Such a job runs with them or not at all. One that only records is never stopped."""
+        return bool(self.picks or self.bans or self.forces)
+
+    @property
+    def layer_patterns(self) -> set[str]:
+        return {pattern for rule in (*self.bans, *self.forces) for pattern in rule.layers or ()}
+
+    def to_text(self) -> str:
+        # Not msgspec, which refuses file names that are not UTF-8.
+        return json.dumps(dataclasses.asdict(self))
+
+    @staticmethod
+    def from_text(text: str) -> Request:
+        return msgspec.convert(json.loads(text), Request)
+
+
+def open_rules(request: Request, blocks: contextlib.ExitStack) -> Applied | None:
+    """Outermost first. Runs twice: as a check before the launch, and after torch's import."""
+    applied = None
+    if request.picks:
+        applied = blocks.enter_context(
+            rules.apply(request.picks, strict=request.strict, nearby=request.nearby)
+        )
+    for ban in request.bans:
+        blocks.enter_context(
+            rules.ban(
+                ban.algorithm,
+                max_workspace=ban.max_workspace,
+                layers=ban.layers,
+                passes=ban.passes,
+                problems=ban.problems,
+                fallback=ban.fallback,
+            )
+        )
+    for force in request.forces:
+        blocks.enter_context(
+            rules.force(
+                force.algorithm or "",
+                layers=force.layers,
+                passes=force.passes,
+                problems=force.problems,
+                fallback=force.fallback,
+            )
+        )
+    return applied
+
+
+def make_recorder(request: Request) -> Recorder:
+    return Recorder(
+        follow=request.follow,
+        steps=request.steps,
+        seconds=request.seconds,
+        nvtx=request.nvtx,
+        check=request.check,
+        save_fault=request.save_fault,
+    )

@@ -1,0 +1,1 @@
+"""The picks file, merging, and the cache."""

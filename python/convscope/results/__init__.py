@@ -1,0 +1,1 @@
+"""What functions return and commands print, and their files."""

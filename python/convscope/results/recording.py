@@ -1,0 +1,159 @@
+"""What a program really ran."""
+
+from __future__ import annotations
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+from convscope.results import saving
+from convscope.rows.kernels import short_name, time_by_kind
+from convscope.rows.row import (
+    Convolution,
+    Step,
+    Unshaped,
+    by_layer,
+    layer_label,
+)
+from convscope.traces.stream import is_trace
+from convscope.values import files, schema
+from convscope.values.environment import Environment
+from convscope.values.problem import (
+    Problem,
+    canonical,
+)
+from convscope.values.table import Result, Table
+from convscope.values.units import plural, show_duration
+from convscope.values.words import Basis, KernelKind
+
+if TYPE_CHECKING:
+    pass
+
+
+@dataclass(repr=False)
+class Recording(Result):
+    """What a program ran. Iterating and indexing give its rows.
+
+    environment: the GPU, and the versions of cuDNN and torch.
+    basis: observed, or predicted.
+    steps: how many steps it covers.
+    notes: what could not be seen, and why.
+    convolutions: a Convolution for each layer, problem and algorithm, in the order first seen.
+    step: the times of one typical Step, or None if not timed.
+    unshaped: from a trace without shapes, the Unshaped calls, which have no problem and so no row.
+    """
+
+    environment: Environment = field(default_factory=Environment)
+    basis: Basis = Basis.OBSERVED
+    steps: int = 0
+    notes: list[str] = field(default_factory=list)
+    convolutions: list[Convolution] = field(default_factory=list)
+    step: Step | None = None
+    unshaped: list[Unshaped] = field(default_factory=list)
+
+    @classmethod
+    def load(cls, path: files.PathLike) -> Recording:
+        """Opens a saved recording, or a torch.profiler trace."""
+        if is_trace(path):
+            from convscope.traces.reader import read_trace  # which builds on this module
+
+            return read_trace(path)
+        return schema.from_document(Recording, "recording", files.read_json(path), path)
+
+    def save(self, path: files.PathLike) -> None:
+        """As a page for .html, as CSV for .csv, and otherwise as JSON, which `load` opens."""
+        saving.save(self, path, "recording")
+
+    def to_dict(self) -> dict[str, Any]:
+        return schema.to_document("recording", self)
+
+    def __iter__(self) -> Iterator[Convolution]:
+        return iter(self.convolutions)
+
+    def __len__(self) -> int:
+        return len(self.convolutions)
+
+    def __getitem__(self, index: int) -> Convolution:
+        return self.convolutions[index]
+
+    def problems(self) -> dict[Problem, int]:
+        """The distinct problems, each with its calls."""
+        calls: Counter[Problem] = Counter()
+        for row in self.convolutions:
+            calls[canonical(row.problem)] += row.calls
+        return dict(calls)
+
+    def all_rows(self) -> list[Convolution | Unshaped]:
+        """The rows, with each layer's passes together, and then the unshaped ones."""
+        return [*by_layer(self.convolutions), *self.unshaped]
+
+    def heading(self) -> str:
+        where = "Predicted, not observed, for" if self.basis == Basis.PREDICTED else "Observed on"
+        return f"{where} {self.environment}."
+
+    def summary(self) -> list[str]:
+        """The recording in a few sentences: its size, its step, its time and its checks."""
+        from convscope.rows.check_text import check_summary  # which builds on this module
+
+        rows, lines = self.all_rows(), []
+        if rows:
+            layers = {layer_label(row, with_model=True) for row in rows if row.layer is not None}
+            lines.append(
+                plural(sum(row.calls for row in rows), "call")
+                + ("" if self.unshaped else f" of {plural(len(self.problems()), 'problem')}")
+                + (f" in {plural(len(layers), 'layer')}" if layers else "")
+                + (f", over {plural(self.steps, 'step')}." if self.steps else ".")
+            )
+        if self.step:
+            lines.append(str(self.step))
+        kinds: dict[KernelKind, float] = defaultdict(float)
+        for row in rows:
+            for kernel in row.kernels:
+                kinds[kernel.kind] += row.calls * kernel.time_us
+        if total := sum(kinds.values()):
+            ranked = sorted(kinds.items(), key=lambda item: -item[1])
+            shares = ", ".join(f"{kind} {us / total:.0%}" for kind, us in ranked)
+            lines.append(f"The convolutions' time, by kind of kernel: {shares}.")
+        return lines + check_summary(self.convolutions)
+
+    def _tables(self) -> list[Table]:
+        from convscope.results.recording_table import main_table  # which builds on this module
+
+        return [main_table(self)]
+
+    def remarks(self) -> list[str]:
+        """What the rows show, taken together."""
+        rows = self.convolutions
+        remarks = []
+        if tuned := [row for row in rows if row.trials]:
+            cost = show_duration(1e6 * sum(row.tuning_seconds for row in tuned))
+            remarks.append(
+                f"PyTorch's autotuner made {sum(len(row.trials) for row in tuned)} trials for "
+                f"{len(tuned)} picks, which took {cost}."
+            )
+        if any(row.compiled for row in rows):
+            remarks.append("Compiled and scripted code has no layer names.")
+        if any(row.captured_calls for row in rows):
+            remarks.append("Some calls were captured in a CUDA graph. Its replays cannot be seen.")
+        if borrowed := sum(bool(row.borrowed_from) for row in rows):
+            remarks.append(f"{borrowed:,} of the rows ran a pick that was tuned at another size.")
+        reasons = Counter(row.reason for row in rows if row.reason)
+        return remarks + [f"{count} of the rows: {reason}" for reason, count in reasons.items()]
+
+    def _flat_rows(self) -> list[dict[str, Any]]:
+        flat = []
+        rows: list[Convolution | Unshaped] = [*self.convolutions, *self.unshaped]
+        for row in rows:
+            data = schema.to_data(row)
+            if isinstance(row, Convolution):
+                problem, data["trials"] = data.pop("problem"), len(row.trials)
+                if check := data["check"]:
+                    data["check"] = check["verdict"]
+                    data |= {f"check_{k}": check[k] for k in ("step", "count", "error", "detail")}
+            else:
+                problem = {"pass": data.pop("passes")}
+            data["kernels"] = [short_name(kernel.name) for kernel in row.kernels]
+            times = {f"{kind}_us": round(us, 4) for kind, us in time_by_kind(row.kernels).items()}
+            flat.append({"layer": row.layer, **problem, **data, "basis": self.basis, **times})
+        return flat

@@ -1,0 +1,54 @@
+"""What each row of a recording costs in one step."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field, replace
+
+from convscope.results.recording import Recording
+from convscope.rows.kernels import time_by_kind
+from convscope.rows.row import Convolution, Unshaped
+from convscope.values.floor import Floor, ceilings_of, floor
+from convscope.values.problem import Problem
+from convscope.values.words import KernelKind
+
+
+@dataclass(frozen=True)
+class Cost:
+    """Times are those of all the row's calls in a step."""
+
+    row: Convolution | Unshaped
+    time_us: float | None = None
+    kinds: dict[KernelKind, float] = field(default_factory=dict)
+    floor: Floor | None = None
+    half_floor_us: float = 0  # if it were in float16, which every GPU runs at its best rate
+
+
+def step_costs(recording: Recording) -> list[Cost]:
+    """Of the timed rows, which add up to the step's convolution time; or else of all, untimed."""
+    rows = recording.all_rows()
+    timed = [row for row in rows if row.total_us]
+    if not timed:
+        return [Cost(row) for row in rows]
+    total = sum(row.total_us or 0 for row in timed)
+    step = recording.step
+    scale = step.convolution_us / total if step else 1 / max(recording.steps, 1)
+
+    def floor_of(problem: Problem, calls: float) -> Floor | None:
+        if not (ceilings := ceilings_of(recording.environment, problem)):
+            return None
+        each = floor(problem, ceilings)
+        return replace(each, time_us=calls * each.time_us)
+
+    costs = []
+    for row in timed:
+        calls, least, half = row.calls * scale, None, None
+        if isinstance(row, Convolution):
+            least, half = (
+                floor_of(row.problem, calls),
+                floor_of(row.problem.replace(dtype="float16"), calls),
+            )
+        kinds = {kind: calls * us for kind, us in time_by_kind(row.kernels).items()}
+        costs.append(
+            Cost(row, calls * (row.device_us or 0), kinds, least, half.time_us if half else 0)
+        )
+    return costs

@@ -1,0 +1,1 @@
+"""A recording's row, its kernels and its check."""

@@ -1,0 +1,36 @@
+"""The command that runs a recorded convolution again, by itself."""
+
+from __future__ import annotations
+
+import shlex
+
+from convscope.rows.row import Convolution
+from convscope.values.problem import Problem, as_text_fields
+
+SWITCHES = {
+    "transposed": "--transposed",
+    "bias": "--bias",
+    "deterministic": "--deterministic",
+    "allow_tf32": "--no-tf32",
+}
+DEFAULTS = as_text_fields(Problem((1, 1, 1), (1, 1, 1)))
+
+
+def problem_flags(problem: Problem) -> list[str]:
+    """As the `convscope` command takes them, without those that have their default."""
+    flags = []
+    for name, text in as_text_fields(problem).items():
+        if name in ("input", "weight") or set(text.split(",")) != {DEFAULTS.get(name)}:
+            flags += [SWITCHES[name]] if name in SWITCHES else [f"--{name.replace('_', '-')}", text]
+    return flags
+
+
+def reproducing_command(row: Convolution) -> str | None:
+    """None where nothing ran on a GPU, or the algorithm is unknown."""
+    if not row.algorithm or row.device == "cpu":
+        return None
+    # The standalone program has cuDNN only. The worker also has PyTorch's kernels and the routes.
+    command = ["profile"] if row.algorithm.is_cudnn else ["profile", "--kernels"]
+    return shlex.join(
+        ["convscope", *command, *problem_flags(row.problem), "--algorithm", row.algorithm]
+    )

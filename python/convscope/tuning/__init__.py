@@ -1,0 +1,1 @@
+"""Deals time among problems, for tune and auto."""
