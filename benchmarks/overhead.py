@@ -25,7 +25,7 @@ def host_seconds(call: Work, times: int = 200) -> float:
 
 
 def idle_cost() -> list[float]:
-    """A convolution against a ReLU, which cancels drift, before and after the seam goes in."""
+    """A convolution against a ReLU, which cancels drift, before and after the hook goes in."""
     x = torch.ones(8, device="cuda")
     call = real_call(SMALL)
     sides = {"convolution": lambda: host_seconds(call), "relu": lambda: host_seconds(x.relu)}
@@ -76,6 +76,6 @@ def forcing_cost() -> None:
 
 if __name__ == "__main__":
     before, after = idle_cost()
-    report("host time of a call, seam idle / no seam", after / before)
+    report("host time of a call, hook idle / no hook", after / before)
     forcing_cost()
     recording_cost()

@@ -36,7 +36,7 @@ def pytest_runtest_setup(item):
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def device(request):
-    """The dispatcher seam works alike on both, so these tests also run where there is no GPU."""
+    """The dispatcher hook works alike on both, so these tests also run where there is no GPU."""
     return request.param
 
 

@@ -1,4 +1,4 @@
-"""Puts a fault into one of PyTorch's own 2-D kernels, beneath the seam. The rest is real."""
+"""Puts a fault into one of PyTorch's own 2-D kernels, beneath the hook. The rest is real."""
 
 import contextlib
 import warnings

@@ -4,13 +4,13 @@
 #include <unordered_set>
 
 #include "algorithms/route_algorithm.h"
-#include "gpu/compiler.h"
 #include "core/errors.h"
+#include "gpu/compiler.h"
 #include "gpu/launcher.h"
 #include "kernels/common/bias_kernels.h"
-#include "kernels/implicit_gemm/implicit_gemm_kernels.h"
 #include "kernels/common/sources.h"
 #include "kernels/common/transpose_kernels.h"
+#include "kernels/implicit_gemm/implicit_gemm_kernels.h"
 
 namespace convscope {
 namespace {

@@ -77,16 +77,16 @@ struct Bench::State {
   Factory factory{problem, device, current_switches().veto(problem)};
   std::map<std::string, std::unique_ptr<Algorithm>> built = {};
   // Made on first use: listing needs no memory.
-  std::unique_ptr<Rig> lazy_rig = nullptr;
+  std::unique_ptr<TestTensors> lazy_tensors = nullptr;
   std::unique_ptr<Timer> lazy_timer = nullptr;
 
-  Rig& rig() {
-    if (!lazy_rig) lazy_rig = std::make_unique<Rig>(problem, device);
-    return *lazy_rig;
+  TestTensors& test_tensors() {
+    if (!lazy_tensors) lazy_tensors = std::make_unique<TestTensors>(problem, device);
+    return *lazy_tensors;
   }
 
   Timer& timer() {
-    if (!lazy_timer) lazy_timer = std::make_unique<Timer>(rig().harness().place());
+    if (!lazy_timer) lazy_timer = std::make_unique<Timer>(test_tensors().test_data().place());
     return *lazy_timer;
   }
 
@@ -96,7 +96,7 @@ struct Bench::State {
   }
 
   double wall_us(const Timer::Launch& launch, int times) {
-    const Place& place = rig().harness().place();
+    const Place& place = test_tensors().test_data().place();
     place.synchronize();
     const auto start = std::chrono::steady_clock::now();
     for (int i = 0; i < times; ++i) launch();
@@ -137,11 +137,11 @@ Json Bench::candidates(bool legacy, size_t route_engines, const std::vector<std:
 Json Bench::engines() { return each_to_json(state_->factory.catalog().engines()); }
 
 Json Bench::legacy_find(int64_t workspace_bytes) {
-  Harness& harness = state_->rig().harness();
+  TestData& test_data = state_->test_tensors().test_data();
   std::vector<Json> results;
   for (const LegacyResult& result :
-       convscope::legacy_find(current_cudnn_handle(), state_->problem, harness.data(),
-                              harness.workspace(workspace_bytes), workspace_bytes)) {
+       convscope::legacy_find(current_cudnn_handle(), state_->problem, test_data.data(),
+                              test_data.workspace(workspace_bytes), workspace_bytes)) {
     if (result.status != CUDNN_STATUS_SUCCESS) continue;
     results.push_back(Json::object({{"id", result.choice.id(state_->problem).text()},
                                     {"cudnn_us", 1000.0 * result.milliseconds}}));
@@ -163,37 +163,37 @@ Json Bench::build(const std::string& selector) {
 }
 
 Json Bench::check(const std::string& id) {
-  return state_->rig().check(state_->algorithm(id)).to_json();
+  return state_->test_tensors().check(state_->algorithm(id)).to_json();
 }
 
 Json Bench::replay(const std::string& id, const std::array<std::string_view, 2>& operands) {
-  const Finding finding = state_->rig().replay(state_->algorithm(id), operands);
+  const Finding finding = state_->test_tensors().replay(state_->algorithm(id), operands);
   const bool wrong = finding.kind == Finding::Kind::Wrong;
   return Json::object({{"error", finding.error.value_or(0)},
                        {"fault", Json::or_null(wrong ? finding.detail : "")}});
 }
 
 Json Bench::time(const std::string& id, const TimerOptions& options, double estimate_us) {
-  const auto launch = state_->rig().launcher(state_->algorithm(id));
+  const auto launch = state_->test_tensors().launcher(state_->algorithm(id));
   return state_->timer().time(launch, options, estimate_us).to_json();
 }
 
 double Bench::run(const std::string& id, int times) {
-  return state_->wall_us(state_->rig().launcher(state_->algorithm(id)), times);
+  return state_->wall_us(state_->test_tensors().launcher(state_->algorithm(id)), times);
 }
 
 double Bench::run_pytorch(int times) {
-  Rig& rig = state_->rig();
-  rig.harness().release_workspace();  // the autotuner goes by the memory that is free
+  TestTensors& test_tensors = state_->test_tensors();
+  test_tensors.test_data().release_workspace();  // the autotuner goes by the memory that is free
   const Problem lifted = state_->problem.lifted();
-  return state_->wall_us([&] { refusing_on_failure([&] { call_pytorch(lifted, rig.tensors()); }); },
-                         times);
+  return state_->wall_us(
+      [&] { refusing_on_failure([&] { call_pytorch(lifted, test_tensors.tensors()); }); }, times);
 }
 
 Json Bench::time_copy(const std::string& tensor, const TimerOptions& options) {
   const auto role = std::ranges::find_if(kRoles, [&](Role r) { return tensor == name_of(r); });
   if (role == kRoles.end()) throw Refused("a problem has no tensor named '" + tensor + "'");
-  const at::Tensor target = state_->rig().tensors()[*role];
+  const at::Tensor target = state_->test_tensors().tensors()[*role];
   at::Tensor source;
   refusing_on_failure([&] { source = packed(target, !state_->problem.channels_last).clone(); });
   return state_->timer().time([&] { target.copy_(source); }, options).to_json();

@@ -1,4 +1,4 @@
-// The harness, for algorithms that work on ATen tensors. The device must be current.
+// The test data, for algorithms that work on ATen tensors. The device must be current.
 #pragma once
 
 #include "aten/algorithm.h"
@@ -7,11 +7,11 @@
 
 namespace convscope {
 
-class Rig {
+class TestTensors {
  public:
-  Rig(const Problem& problem, int device);
+  TestTensors(const Problem& problem, int device);
 
-  Harness& harness() { return harness_; }
+  TestData& test_data() { return test_data_; }
   const Tensors& tensors() const { return tensors_; }
 
   // These throw Refused if it does not run.
@@ -23,10 +23,10 @@ class Rig {
 
  private:
   const Runner* whole_runner(const Algorithm& algorithm) const;  // if nothing else has to run
-  Harness::Run watched(const Algorithm& algorithm);
+  TestData::Run watched(const Algorithm& algorithm);
 
   Problem problem_;  // lifted
-  Harness harness_;
+  TestData test_data_;
   Tensors tensors_;
 };
 

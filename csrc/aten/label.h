@@ -2,8 +2,8 @@
 
 #include <ATen/record_function.h>
 
-#include "gpu/nvtx.h"
 #include "core/problem.h"
+#include "gpu/nvtx.h"
 
 namespace convscope {
 

@@ -3,8 +3,8 @@
 
 #include <ATen/core/Tensor.h>
 
-#include "gpu/memory.h"
 #include "core/problem.h"
+#include "gpu/memory.h"
 
 namespace convscope {
 

@@ -27,7 +27,7 @@ struct KindCache {
     return slots[reinterpret_cast<uintptr_t>(code) * 0x9E3779B97F4A7C15 >> (64 - kBits)];
   }
 
-  uint64_t edition = 0;
+  uint64_t version = 0;
   std::array<Slot, 1 << kBits> slots = {};
 };
 
@@ -49,7 +49,7 @@ struct FrameWatcher {
   std::unordered_map<PyObject*, std::pair<py::object, int>> kinds = {};
   std::unordered_map<Ends, KnownLayer, InnermostHash> layers = {};
   // Goes up when a table is emptied, after which a new function may have an old one's address.
-  std::atomic<uint64_t> edition = 0;
+  std::atomic<uint64_t> version = 0;
 
   // With torch.compile's frame hook off, or it would compile our Python in the user's name.
   py::object call_uncompiled(const py::object& function, const py::object& argument) {
@@ -74,7 +74,7 @@ struct FrameWatcher {
     const std::lock_guard lock(state_mutex());
     if (table.size() >= kMostCacheEntries) {
       table.swap(dropped);
-      ++edition;
+      ++version;
     }
     std::swap(table[key], value);
   }
@@ -93,7 +93,7 @@ struct FrameWatcher {
   // The steady state, with no GIL. Nothing if any frame or layer is new.
   std::optional<LayerPtr> known_running_layer(PyThreadState* thread) {
     thread_local KindCache cache;
-    if (cache.edition != edition) cache = {edition};
+    if (cache.version != version) cache = {version};
     PyObject *innermost = nullptr, *outermost = nullptr;
     bool all_known = true, is_generated = false, in_compiler = false;
     const bool readable = visit_raw_frames(thread, [&](PyObject* code, PyObject* first) {
@@ -226,7 +226,7 @@ void call_hook(py::object hook, const py::object& argument) {
   }
 }
 
-void PythonPacer::step_begins(const StepStart& start) {
+void PythonStepHook::step_begins(const StepStart& start) {
   if (!Py_IsInitialized()) return;
   const PyGILState_STATE gil = PyGILState_Ensure();
   call_hook(hook, py::cast(StepStart(start)));

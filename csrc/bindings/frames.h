@@ -17,10 +17,10 @@ void watch_python_frames(pybind11::object classify, pybind11::object describe,
 // From within an operator, with the GIL held. The hook may be empty, or may empty itself.
 void call_hook(pybind11::object hook, const pybind11::object& argument);
 
-// `hook` is touched only under the GIL. The last reference to a pacer may go on any thread, so
+// `hook` is touched only under the GIL. The last reference to a step hook may go on any thread, so
 // closing it must empty the hook.
-struct PythonPacer final : Pacer {
-  explicit PythonPacer(pybind11::object function) : hook(std::move(function)) {}
+struct PythonStepHook final : StepHook {
+  explicit PythonStepHook(pybind11::object function) : hook(std::move(function)) {}
   void step_begins(const StepStart& start) override;
 
   pybind11::object hook;

@@ -10,10 +10,10 @@
 #include "bindings/sigterm.h"
 #include "cudnn/graph.h"
 #include "cudnn/policy.h"
-#include "record/operator_watch.h"
-#include "record/listener.h"
 #include "dispatch/blocks.h"
 #include "dispatch/hook.h"
+#include "record/listener.h"
+#include "record/operator_watch.h"
 
 namespace pybind11::detail {
 
@@ -113,14 +113,14 @@ void bind_recorder(py::module_& module) {
   bind_opening(recorder);
 }
 
-void bind_pacer(py::module_& module) {
+void bind_step_hook(py::module_& module) {
   py::class_<StepStart>(module, "StepStart")
       .def_readonly("layers", &StepStart::layers)
       .def_readonly("sizes", &StepStart::sizes)
       .def_readonly("gpu", &StepStart::gpu);
 
-  using Held = std::shared_ptr<PythonPacer>;
-  py::class_<PythonPacer, Held>(module, "Pacer")
+  using Held = std::shared_ptr<PythonStepHook>;
+  py::class_<PythonStepHook, Held>(module, "StepHook")
       .def(py::init<py::object>(), "hook"_a)
       .def("open", [](const Held& self) { open_block(self); })
       .def("close",
@@ -128,8 +128,8 @@ void bind_pacer(py::module_& module) {
              close_block(self);
              self->hook = py::object();
            })
-      .def("calls", [](const PythonPacer& self) { return self.calls.load(); })
-      .def("saw_capture", [](const PythonPacer& self) { return self.saw_capture.load(); });
+      .def("calls", [](const PythonStepHook& self) { return self.calls.load(); })
+      .def("saw_capture", [](const PythonStepHook& self) { return self.saw_capture.load(); });
 }
 
 void bind_operator_watch(py::module_& module) {
@@ -266,12 +266,12 @@ void bind_bench(py::module_& module) {
 }
 
 void bind_functions(py::module_& module) {
-  module.def("install_seam", install_seam)
-      .def("attach_tap", attach_tap)
+  module.def("install_hook", install_hook)
+      .def("attach_listener", attach_listener)
       .def("watch_python_frames", watch_python_frames, py::kw_only(), "classify"_a, "describe"_a,
            "set_eval_frame"_a)
       .def("forget_layers", forget_layers)
-      .def("convolutions_outside_seam", convolutions_outside_seam)
+      .def("convolutions_outside_hook", convolutions_outside_hook)
       .def("matches_layer", matches_layer, "pattern"_a, "name"_a)
       .def("route_names", route_names)
       .def("compile_ahead", compile_ahead, "problem"_a, "any_size_too"_a, "architecture"_a,
@@ -295,7 +295,7 @@ PYBIND11_MODULE(_C, module) {
       .def("to_json", &Problem::to_json);
   bind_checker(module);
   bind_recorder(module);
-  bind_pacer(module);
+  bind_step_hook(module);
   bind_operator_watch(module);
   bind_rule(module);
   bind_bench(module);

@@ -8,27 +8,27 @@
 #include <mutex>
 
 #include "core/errors.h"
-#include "gpu/launcher.h"
 #include "core/operation.h"
+#include "gpu/launcher.h"
 
 namespace convscope {
 namespace {
 
 using kernels::Index;
 using kernels::Inquiry;
-using kernels::kAuditThreads;
+using kernels::kLiveCheckThreads;
 
 // By Depth. A full check takes about a millisecond on a GPU, and a light one a tenth of that.
-struct AuditBudget {
+struct SampleBudget {
   int64_t gpu_products, cpu_products;
   int64_t fewest_samples, most_blocks;
 };
-constexpr AuditBudget kAuditBudgets[] = {{1 << 22, 1 << 18, 8, 128},
-                                         {1 << 22, 1 << 18, 8, 256},
-                                         {1 << 25, 1 << 20, 32, kernels::kMostParts}};
+constexpr SampleBudget kSampleBudgets[] = {{1 << 22, 1 << 18, 8, 128},
+                                           {1 << 22, 1 << 18, 8, 256},
+                                           {1 << 25, 1 << 20, 32, kernels::kMostParts}};
 // An operand this small adds nothing that counts to the scan of every call.
 constexpr int64_t kSmallOperandBytes = 4 << 20, kSmallOperandShare = 8;
-constexpr unsigned kSurveyBlocks = 512;
+constexpr unsigned kRangeBlocks = 512;
 
 // Winograd's transforms enlarge their operands by up to about this.
 constexpr double kTransformGain = 100;
@@ -41,13 +41,13 @@ constexpr double kMostLongSumError = 0.2;
 // The wide limit of bfloat16 is for gradients, whose pieces engines add up in that type.
 constexpr double kBFloat16ForwardTolerance = 0.03;
 
-struct AuditKernels {
+struct LiveCheckKernels {
   Kernel scan, survey, sample;
 };
 
-const AuditKernels& audit_kernels() {
+const LiveCheckKernels& audit_kernels() {
   static std::mutex mutex;
-  static auto& loaded = *new std::map<int, AuditKernels>;
+  static auto& loaded = *new std::map<int, LiveCheckKernels>;
   static auto& refusals = *new std::map<int, Refused>;  // or each call would compile again
   int device = 0;
   check(cudaGetDevice(&device), "finding the device");
@@ -55,9 +55,9 @@ const AuditKernels& audit_kernels() {
   if (refusals.contains(device)) throw refusals.at(device);
   if (!loaded.contains(device)) {
     try {
-      const Module module(audit_source());
-      loaded[device] = {module["convscope_audit_scan"], module["convscope_audit_survey"],
-                        module["convscope_audit_sample"]};
+      const Module module(live_check_source());
+      loaded[device] = {module["convscope_check_scan"], module["convscope_check_range"],
+                        module["convscope_check_sample"]};
     } catch (const std::runtime_error& error) {
       throw refusals.try_emplace(device, error.what()).first->second;
     }
@@ -79,7 +79,7 @@ bool has_no_gaps(const kernels::Tensor& t) {
   return true;
 }
 
-Inquiry inquiry_for(const Subject& subject, Audit::Depth depth, bool gpu) {
+Inquiry inquiry_for(const Subject& subject, LiveCheck::Depth depth, bool gpu) {
   const Problem& p = subject.problem;
   Inquiry q{};
   q.c = convolution_of(p, subject.data, subject.layout);
@@ -89,15 +89,16 @@ Inquiry inquiry_for(const Subject& subject, Audit::Depth depth, bool gpu) {
             {1, channels, 1, 1, 1},
             {0, subject.bias_stride, 0, 0, 0}};
   for (int i = 0; i < kernels::kTensors; ++i) q.dense[i] = has_no_gaps(kernels::tensor_of(q, i));
-  q.must_sample = depth != Audit::Depth::Scan;
+  q.must_sample = depth != LiveCheck::Depth::Scan;
   q.must_survey = q.must_sample && subject.transforms;
   q.tf32 = p.dtype == DType::Float32 && p.allow_tf32 && !(gpu && tf32_is_overridden());
 
-  const AuditBudget& budget = kAuditBudgets[static_cast<size_t>(depth)];
+  const SampleBudget& budget = kSampleBudgets[static_cast<size_t>(depth)];
   const int64_t affordable = (gpu ? budget.gpu_products : budget.cpu_products) / q.c.terms;
   q.samples = std::min<int64_t>(kernels::result_of(q.c).array.count,
                                 std::clamp(affordable, budget.fewest_samples, budget.most_blocks));
-  q.parts = std::min<int64_t>(budget.most_blocks / q.samples, (q.c.terms - 1) / kAuditThreads + 1);
+  q.parts =
+      std::min<int64_t>(budget.most_blocks / q.samples, (q.c.terms - 1) / kLiveCheckThreads + 1);
   return q;
 }
 
@@ -106,7 +107,8 @@ kernels::Scan scan_for(Inquiry& q) {
   const auto bytes = [](const kernels::Array& a) { return a.count * kernels::bytes_of(a.dtype); };
   const Index small = std::max<Index>(kSmallOperandBytes,
                                       bytes(kernels::result_of(q.c).array) / kSmallOperandShare);
-  constexpr Index kBlockBytes = sizeof(kernels::Chunk) * kernels::kChunksForAThread * kAuditThreads;
+  constexpr Index kBlockBytes =
+      sizeof(kernels::Chunk) * kernels::kChunksForAThread * kLiveCheckThreads;
   kernels::Scan scan{{}, {}, q.ticket, q.marks};
   Index blocks = 0;
   for (int i = 0; i < kernels::kTensors; ++i) {
@@ -149,7 +151,7 @@ std::string operand_name(const Problem& p, int which) {
 
 }  // namespace
 
-std::string audit_source() {
+std::string live_check_source() {
   const std::string core =
 #include "kernels_source.inc"
       ;
@@ -176,44 +178,44 @@ Subject bias_gradient_of(const Subject& backward, void* result, int64_t stride) 
           {{Shape(), Shape{stride}, backward.layout.strides[kOutput]}}};
 }
 
-Audit::Audit(const Subject& subject, Depth depth, uint64_t seed, const Place& place)
+LiveCheck::LiveCheck(const Subject& subject, Depth depth, uint64_t seed, const Place& place)
     : problem_(place.gpu ? subject.problem.under_tf32_override() : subject.problem),
       transforms_(subject.transforms),
       inquiry_(inquiry_for(subject, depth, place.gpu)) {
   if (place.gpu) audit_kernels();
-  mailbox_ = Mailbox::borrow(place);
+  buffer_ = ResultBuffer::borrow(place);
   inquiry_.seed = seed;
-  inquiry_.ticket = mailbox_->ticket;
-  inquiry_.marks = mailbox_->marks;
-  inquiry_.report = mailbox_->report;
+  inquiry_.ticket = buffer_->ticket;
+  inquiry_.marks = buffer_->marks;
+  inquiry_.report = buffer_->report;
   const kernels::Scan scan = scan_for(inquiry_);
   place.gpu ? run_on_gpu(scan, place.stream) : run_on_host(scan);
 }
 
-Audit::~Audit() {
-  if (mailbox_ && !is_ready()) new std::shared_ptr(mailbox_);  // kernels may still write there
+LiveCheck::~LiveCheck() {
+  if (buffer_ && !is_ready()) new std::shared_ptr(buffer_);  // kernels may still write there
 }
 
-void Audit::run_on_gpu(const kernels::Scan& scan, cudaStream_t stream) const {
-  const AuditKernels& launch = audit_kernels();
+void LiveCheck::run_on_gpu(const kernels::Scan& scan, cudaStream_t stream) const {
+  const LiveCheckKernels& launch = audit_kernels();
   if (const Index blocks = scan.end[kernels::kTensors - 1]) {
-    launch.scan(blocks, kAuditThreads, stream, scan);
+    launch.scan(blocks, kLiveCheckThreads, stream, scan);
   }
-  launch.survey(kSurveyBlocks, kAuditThreads, stream, inquiry_);
-  launch.sample(inquiry_.samples * inquiry_.parts, kAuditThreads, stream, inquiry_);
+  launch.survey(kRangeBlocks, kLiveCheckThreads, stream, inquiry_);
+  launch.sample(inquiry_.samples * inquiry_.parts, kLiveCheckThreads, stream, inquiry_);
 }
 
-void Audit::run_on_host(const kernels::Scan& scan) const {
+void LiveCheck::run_on_host(const kernels::Scan& scan) const {
   const Inquiry& q = inquiry_;
   for (Index block = 0; block < scan.end[kernels::kTensors - 1]; ++block) {
-    for (int thread = 0; thread < kAuditThreads; ++thread) kernels::scan(scan, block, thread);
+    for (int thread = 0; thread < kLiveCheckThreads; ++thread) kernels::scan(scan, block, thread);
   }
   kernels::survey(q, 0, 1);
   if (!kernels::has_to_sample(q)) {
     q.report->quiet = q.ticket;
     return;
   }
-  for (int thread = 0; thread < kAuditThreads; ++thread) {
+  for (int thread = 0; thread < kLiveCheckThreads; ++thread) {
     if (kernels::finds_a_loss(q, thread)) q.report->lost = q.ticket;
   }
   for (int block = 0; block < q.samples * q.parts; ++block) {
@@ -226,7 +228,7 @@ void Audit::run_on_host(const kernels::Scan& scan) const {
   }
 }
 
-bool Audit::is_ready() const {
+bool LiveCheck::is_ready() const {
   const auto has_come = [&](const kernels::Bits& word) {
     return __atomic_load_n(&word, __ATOMIC_ACQUIRE) == inquiry_.ticket;
   };
@@ -236,7 +238,7 @@ bool Audit::is_ready() const {
                      [&](const kernels::Part& part) { return has_come(part.ticket); });
 }
 
-kernels::Part Audit::whole_sample(int sample) const {
+kernels::Part LiveCheck::whole_sample(int sample) const {
   const kernels::Part* parts = inquiry_.report->parts + sample * inquiry_.parts;
   kernels::Part whole = parts[0];
   for (int part = 1; part < inquiry_.parts; ++part) {
@@ -245,11 +247,11 @@ kernels::Part Audit::whole_sample(int sample) const {
   return whole;
 }
 
-kernels::Bits Audit::mark(const kernels::Bits* words, int which) const {
+kernels::Bits LiveCheck::mark(const kernels::Bits* words, int which) const {
   return kernels::read_mark(words[which], inquiry_.ticket);
 }
 
-Finding Audit::conclude() const {
+Finding LiveCheck::conclude() const {
   const kernels::Report& report = *inquiry_.report;
   Finding finding;
   if (report.quiet == inquiry_.ticket) return finding;

@@ -1,8 +1,8 @@
 // Holds one real result to float64, on the tensors that it was made from, without waiting.
 #pragma once
 
-#include "check/result_buffer.h"
 #include "check/reference.h"
+#include "check/result_buffer.h"
 
 namespace convscope {
 
@@ -31,9 +31,9 @@ struct Finding {
 };
 const char* name_of(Finding::Kind kind);
 
-std::string audit_source();  // what NVRTC is given
+std::string live_check_source();  // what NVRTC is given
 
-class Audit {
+class LiveCheck {
  public:
   enum class Depth {
     Scan,   // the result and any small operand, for NaN and Inf; sampled only if there is one
@@ -42,9 +42,9 @@ class Audit {
   };
 
   // Queues its work on the place's stream. Each seed gives other samples.
-  Audit(const Subject& subject, Depth depth, uint64_t seed, const Place& place);
-  Audit(Audit&&) = default;
-  ~Audit();
+  LiveCheck(const Subject& subject, Depth depth, uint64_t seed, const Place& place);
+  LiveCheck(LiveCheck&&) = default;
+  ~LiveCheck();
 
   // These make no CUDA call, and suit any thread.
   bool is_ready() const;
@@ -58,7 +58,7 @@ class Audit {
 
   Problem problem_;
   bool transforms_;
-  std::shared_ptr<Mailbox> mailbox_;
+  std::shared_ptr<ResultBuffer> buffer_;
   kernels::Inquiry inquiry_;
 };
 

@@ -23,10 +23,10 @@
 namespace convscope::kernels {
 
 enum { kX, kW, kY, kBias, kTensors };
-constexpr int kAuditThreads = 256, kMostParts = 1024;
+constexpr int kLiveCheckThreads = 256, kMostParts = 1024;
 
-// Each word carries its audit's ticket above its value. Tickets only grow, so nothing is cleared
-// between audits, and a word with an older ticket is empty.
+// Each word carries its live check's ticket above its value. Tickets only grow, so nothing is
+// cleared between live checks, and a word with an older ticket is empty.
 constexpr int kValueBits = 41;
 struct Marks {
   Bits alarm;
@@ -98,7 +98,7 @@ CONVSCOPE_SHARED bool scan_share(const Array a, Index block, int thread) {
   const Index chunks = a.count >> (in_chunk == 8 ? 3 : in_chunk / 2);
   Chunk held[kChunksForAThread] = {};
   for (int i = 0; i < kChunksForAThread; ++i) {
-    const Index at = (block * kChunksForAThread + i) * kAuditThreads + thread;
+    const Index at = (block * kChunksForAThread + i) * kLiveCheckThreads + thread;
     if (at < chunks) held[i] = static_cast<const Chunk*>(a.data)[at];
   }
   bool found = false;
@@ -307,18 +307,18 @@ CONVSCOPE_SHARED void fill_part(const Inquiry& q, int block, const Index* at, co
 #define CONVSCOPE_IN_PLACE const
 #endif
 
-extern "C" __global__ void __launch_bounds__(kAuditThreads)
-    convscope_audit_scan(CONVSCOPE_IN_PLACE Scan s) {
+extern "C" __global__ void __launch_bounds__(kLiveCheckThreads)
+    convscope_check_scan(CONVSCOPE_IN_PLACE Scan s) {
   scan(s, blockIdx.x, threadIdx.x);
 }
 
-extern "C" __global__ void __launch_bounds__(kAuditThreads)
-    convscope_audit_survey(CONVSCOPE_IN_PLACE Inquiry q) {
+extern "C" __global__ void __launch_bounds__(kLiveCheckThreads)
+    convscope_check_range(CONVSCOPE_IN_PLACE Inquiry q) {
   survey(q, first_index(), index_step());
 }
 
-extern "C" __global__ void __launch_bounds__(kAuditThreads)
-    convscope_audit_sample(CONVSCOPE_IN_PLACE Inquiry q) {
+extern "C" __global__ void __launch_bounds__(kLiveCheckThreads)
+    convscope_check_sample(CONVSCOPE_IN_PLACE Inquiry q) {
   if (!has_to_sample(q)) {
     if (first_index() == 0) q.report->quiet = q.ticket;
     return;
@@ -329,8 +329,8 @@ extern "C" __global__ void __launch_bounds__(kAuditThreads)
   Index at[5];
   double sums[kSums] = {};
   choose_sample(q, blockIdx.x / q.parts, at);
-  add_share(q, at, Index(blockIdx.x % q.parts) * kAuditThreads + threadIdx.x,
-            Index(q.parts) * kAuditThreads, sums);
+  add_share(q, at, Index(blockIdx.x % q.parts) * kLiveCheckThreads + threadIdx.x,
+            Index(q.parts) * kLiveCheckThreads, sums);
   for (int i = 0; i < kSums; ++i) {
     for (int gap = 16; gap; gap /= 2) sums[i] += __shfl_down_sync(~0u, sums[i], gap);
     if (threadIdx.x % 32 == 0) atomicAdd(&totals[i], sums[i]);

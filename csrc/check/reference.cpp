@@ -5,8 +5,8 @@
 #include <cmath>
 #include <numeric>
 
-#include "gpu/launcher.h"
 #include "core/operation.h"
+#include "gpu/launcher.h"
 
 namespace convscope {
 namespace {

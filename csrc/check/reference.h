@@ -4,9 +4,9 @@
 
 #include <vector>
 
+#include "core/notes.h"
 #include "gpu/kernels.h"
 #include "gpu/memory.h"
-#include "core/notes.h"
 
 namespace convscope {
 

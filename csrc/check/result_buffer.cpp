@@ -8,51 +8,51 @@
 namespace convscope {
 namespace {
 
-constexpr size_t kMailboxesAtOnce = 64;
-// A stream queues about a thousand kernels, three for each audit.
-constexpr size_t kMostMailboxes = 2048;
+constexpr size_t kBuffersAtOnce = 64;
+// A stream queues about a thousand kernels, three for each live check.
+constexpr size_t kMostBuffers = 2048;
 constexpr kernels::Bits kTicketsBeforeClearing = kernels::Bits{1} << (63 - kernels::kValueBits);
 
-struct MailboxPool {
-  std::vector<Mailbox*> free;
+struct BufferPool {
+  std::vector<ResultBuffer*> free;
   size_t made = 0;
 };
 
-std::mutex mailbox_mutex;
+std::mutex buffer_mutex;
 
-void add_mailboxes(MailboxPool& pool) {
-  if (pool.made >= kMostMailboxes) throw Refused("the GPU was too far behind the host");
+void add_buffers(BufferPool& pool) {
+  if (pool.made >= kMostBuffers) throw Refused("the GPU was too far behind the host");
   kernels::Marks* marks = nullptr;
   kernels::Report* reports = nullptr;
-  check(cudaMalloc(reinterpret_cast<void**>(&marks), kMailboxesAtOnce * sizeof *marks),
+  check(cudaMalloc(reinterpret_cast<void**>(&marks), kBuffersAtOnce * sizeof *marks),
         "allocating for the check");
   const cudaError_t status = cudaHostAlloc(reinterpret_cast<void**>(&reports),
-                                           kMailboxesAtOnce * sizeof *reports, cudaHostAllocMapped);
+                                           kBuffersAtOnce * sizeof *reports, cudaHostAllocMapped);
   if (status != cudaSuccess) cudaFree(marks);
   check(status, "pinning memory for the check");
-  for (size_t i = 0; i < kMailboxesAtOnce; ++i) {
-    pool.free.push_back(new Mailbox{marks + i, reports + i});
+  for (size_t i = 0; i < kBuffersAtOnce; ++i) {
+    pool.free.push_back(new ResultBuffer{marks + i, reports + i});
   }
-  pool.made += kMailboxesAtOnce;
+  pool.made += kBuffersAtOnce;
 }
 
-std::shared_ptr<Mailbox> gpu_mailbox() {
-  static auto& pools = *new std::map<int, MailboxPool>;
+std::shared_ptr<ResultBuffer> gpu_buffer() {
+  static auto& pools = *new std::map<int, BufferPool>;
   int device = 0;
   check(cudaGetDevice(&device), "finding the device");
-  const std::lock_guard lock(mailbox_mutex);
-  MailboxPool& pool = pools[device];
-  if (pool.free.empty()) add_mailboxes(pool);
-  Mailbox* const mailbox = pool.free.back();
+  const std::lock_guard lock(buffer_mutex);
+  BufferPool& pool = pools[device];
+  if (pool.free.empty()) add_buffers(pool);
+  ResultBuffer* const buffer = pool.free.back();
   pool.free.pop_back();
-  return {mailbox, [&pool](Mailbox* returned) {
-            const std::lock_guard relock(mailbox_mutex);
+  return {buffer, [&pool](ResultBuffer* returned) {
+            const std::lock_guard relock(buffer_mutex);
             pool.free.push_back(returned);
           }};
 }
 
-struct HostMailbox : Mailbox {
-  HostMailbox() : Mailbox{&own_marks, &own_report} {}
+struct HostBuffer : ResultBuffer {
+  HostBuffer() : ResultBuffer{&own_marks, &own_report} {}
 
   kernels::Marks own_marks;
   kernels::Report own_report;
@@ -60,16 +60,16 @@ struct HostMailbox : Mailbox {
 
 }  // namespace
 
-std::shared_ptr<Mailbox> Mailbox::borrow(const Place& place) {
-  const std::shared_ptr<Mailbox> mailbox =
-      place.gpu ? gpu_mailbox() : std::make_shared<HostMailbox>();
-  if (mailbox->ticket % kTicketsBeforeClearing == 0) {
-    place.set(mailbox->marks, 0, sizeof *mailbox->marks);
-    *mailbox->report = {};
-    mailbox->ticket = 0;
+std::shared_ptr<ResultBuffer> ResultBuffer::borrow(const Place& place) {
+  const std::shared_ptr<ResultBuffer> buffer =
+      place.gpu ? gpu_buffer() : std::make_shared<HostBuffer>();
+  if (buffer->ticket % kTicketsBeforeClearing == 0) {
+    place.set(buffer->marks, 0, sizeof *buffer->marks);
+    *buffer->report = {};
+    buffer->ticket = 0;
   }
-  ++mailbox->ticket;
-  return mailbox;
+  ++buffer->ticket;
+  return buffer;
 }
 
 }  // namespace convscope

@@ -1,4 +1,4 @@
-// Where one audit's kernels keep their marks, and leave their report for the host to find.
+// Where one live check's kernels keep their marks, and leave their report for the host to find.
 #pragma once
 
 #include <memory>
@@ -10,10 +10,10 @@ namespace convscope {
 
 // On a GPU the report lies in pinned memory, so reading it takes no CUDA call: such a call could
 // break another thread's graph capture. Nor does any of it come from PyTorch's allocator, which
-// may be serving a graph's private pool. Mailboxes are used again, and never freed.
-struct Mailbox {
+// may be serving a graph's private pool. Result buffers are used again, and never freed.
+struct ResultBuffer {
   // With a new ticket. It is lent again once dropped, so keep it until its kernels have reported.
-  static std::shared_ptr<Mailbox> borrow(const Place& place);
+  static std::shared_ptr<ResultBuffer> borrow(const Place& place);
 
   kernels::Marks* marks;
   kernels::Report* report;

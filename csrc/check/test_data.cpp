@@ -5,8 +5,8 @@
 
 #include "check/live_check.h"
 #include "core/errors.h"
-#include "gpu/launcher.h"
 #include "core/operation.h"
+#include "gpu/launcher.h"
 
 namespace convscope {
 namespace {
@@ -16,7 +16,7 @@ constexpr double kGradientScale = 0x1p-14;
 
 }  // namespace
 
-Harness::Harness(const Problem& problem, Place place)
+TestData::TestData(const Problem& problem, Place place)
     : problem_(problem), place_(std::move(place)) {
   for (Role role : kRoles) {
     if (problem.elements(role) == 0) throw Refused("the tensors are empty, so nothing runs");
@@ -32,7 +32,7 @@ Harness::Harness(const Problem& problem, Place place)
 }
 
 // Finite results come out near 1 at most, far from where float16 overflows.
-kernels::Pattern Harness::pattern(Data data, Role role) const {
+kernels::Pattern TestData::pattern(Data data, Role role) const {
   const Problem& p = problem_;
   const kernels::Bits seed = 3 * static_cast<int>(data) + role + 1;
   if (role == kBias) return {seed + 8, 0.25, 0.75, false, 0, 0};
@@ -57,7 +57,7 @@ kernels::Pattern Harness::pattern(Data data, Role role) const {
   return {seed, 1, 0.5, false, strides[axis], sizes[axis]};
 }
 
-void Harness::fill(Data data) {
+void TestData::fill(Data data) {
   const auto [first, second] = problem_.operands();
   for (Role role : {first, second, kBias}) {
     if (!buffers_[role].data()) continue;
@@ -74,12 +74,12 @@ void Harness::fill(Data data) {
   }
 }
 
-Pointers Harness::data() const {
+Pointers TestData::data() const {
   return {buffers_[kInput].data(), buffers_[kWeight].data(), buffers_[kOutput].data(),
           buffers_[kBias].data()};
 }
 
-void* Harness::workspace(size_t bytes) {
+void* TestData::workspace(size_t bytes) {
   if (!workspace_.data() || workspace_.bytes() < bytes) {
     release_workspace();
     workspace_ = GuardedBuffer(place_, bytes);
@@ -87,7 +87,7 @@ void* Harness::workspace(size_t bytes) {
   return workspace_.data();
 }
 
-Harness::Run Harness::guarded(const Runner& runner, cudnnHandle_t handle) {
+TestData::Run TestData::guarded(const Runner& runner, cudnnHandle_t handle) {
   return [this, &runner, handle]() -> Product {
     const GuardedBuffer& result = buffers_[problem_.result()];
     void* const scratch = workspace(runner.workspace_bytes);
@@ -102,7 +102,7 @@ Harness::Run Harness::guarded(const Runner& runner, cudnnHandle_t handle) {
   };
 }
 
-void Harness::with_other_data(const std::function<void()>& work) {
+void TestData::with_other_data(const std::function<void()>& work) {
   try {
     work();
   } catch (const Refused&) {
@@ -112,7 +112,7 @@ void Harness::with_other_data(const std::function<void()>& work) {
   fill(Data::Noise);
 }
 
-const Reference* Harness::prepare_bias_gradient(Data kind) {
+const Reference* TestData::prepare_bias_gradient(Data kind) {
   if (!problem_.has_bias() || problem_.result() != kWeight || kind == Data::NonFinite)
     return nullptr;
   const GuardedBuffer& gradient = buffers_[kBias];
@@ -123,7 +123,7 @@ const Reference* Harness::prepare_bias_gradient(Data kind) {
               .first->second;
 }
 
-Verdict Harness::trial(Data kind, const Run& run) {
+Verdict TestData::trial(Data kind, const Run& run) {
   Verdict verdict;
   with_other_data([&] {
     fill(kind);
@@ -151,12 +151,12 @@ Verdict Harness::trial(Data kind, const Run& run) {
   return verdict;
 }
 
-bool Harness::loses_non_finite(const Run& run) {
+bool TestData::loses_non_finite(const Run& run) {
   // Its other faults mean nothing here: an FFT, or a product with padding, makes NaN of Inf.
   return trial(Data::NonFinite, run).kind == Verdict::Kind::LostNonFinite;
 }
 
-Verdict Harness::check(const Run& run) {
+Verdict TestData::check(const Run& run) {
   const Verdict on_noise = trial(Data::Noise, run);
   if (on_noise.kind != Verdict::Kind::Right) return on_noise;
   Verdict verdict = trial(Data::Lifelike, run);

@@ -8,7 +8,7 @@
 
 namespace convscope {
 
-class Harness {
+class TestData {
  public:
   // What one run left behind.
   struct Product {
@@ -19,7 +19,7 @@ class Harness {
   // gradient goes into data() itself.
   using Run = std::function<Product()>;
 
-  Harness(const Problem& problem, Place place);
+  TestData(const Problem& problem, Place place);
 
   const Place& place() const { return place_; }
   Pointers data() const;          // outside a check, the operands hold noise

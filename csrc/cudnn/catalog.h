@@ -4,9 +4,9 @@
 #include <functional>
 #include <memory>
 
+#include "core/runner.h"
 #include "cudnn/engines.h"
 #include "cudnn/policy.h"
-#include "core/runner.h"
 
 namespace convscope {
 

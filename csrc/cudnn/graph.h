@@ -3,8 +3,8 @@
 
 #include <memory>
 
-#include "cudnn/descriptor.h"
 #include "core/problem.h"
+#include "cudnn/descriptor.h"
 
 namespace convscope {
 

@@ -1,8 +1,8 @@
 // An execution plan of the graph API.
 #pragma once
 
-#include "cudnn/engines.h"
 #include "core/runner.h"
+#include "cudnn/engines.h"
 
 namespace convscope {
 

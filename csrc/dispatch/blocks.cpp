@@ -10,7 +10,7 @@ namespace convscope {
 namespace {
 
 // Counts the changes, so that a thread can tell with no lock that its copy is still good.
-std::atomic<uint64_t> blocks_edition = 1;
+std::atomic<uint64_t> blocks_version = 1;
 
 // Guarded by state_mutex().
 std::shared_ptr<const OpenBlocks>& current_blocks() {
@@ -19,7 +19,7 @@ std::shared_ptr<const OpenBlocks>& current_blocks() {
     pthread_atfork(nullptr, nullptr, [] {
       current_blocks() = std::make_shared<OpenBlocks>();
       block_is_open = rule_was_opened = false;
-      ++blocks_edition;
+      ++blocks_version;
     });
     return new std::shared_ptr<const OpenBlocks>(std::make_shared<OpenBlocks>());
   }();
@@ -33,7 +33,7 @@ RuleStack edit_blocks(Edit edit) {
   auto next = std::make_shared<OpenBlocks>(*current);
   edit(*next);
   current = next;
-  ++blocks_edition;
+  ++blocks_version;
   block_is_open = next->rules || next->is_watched();
   return next->rules;
 }
@@ -53,12 +53,12 @@ void edit_rules(Edit edit) {
 std::shared_ptr<const OpenBlocks> open_blocks() {
   // Weak, so that a thread that has gone quiet keeps no closed recording alive.
   thread_local std::weak_ptr<const OpenBlocks> seen;
-  thread_local uint64_t seen_edition = 0;
-  if (auto blocks = seen.lock(); blocks && seen_edition == blocks_edition) return blocks;
+  thread_local uint64_t seen_version = 0;
+  if (auto blocks = seen.lock(); blocks && seen_version == blocks_version) return blocks;
   const auto& current = current_blocks();
   const std::lock_guard lock(state_mutex());
   seen = current;
-  seen_edition = blocks_edition;
+  seen_version = blocks_version;
   return current;
 }
 
@@ -70,12 +70,12 @@ void close_block(const std::shared_ptr<Recorder>& recorder) {
   edit_blocks([&](OpenBlocks& blocks) { std::erase(blocks.recorders, recorder); });
 }
 
-void open_block(const std::shared_ptr<Pacer>& pacer) {
-  edit_blocks([&](OpenBlocks& blocks) { blocks.pacers.push_back(pacer); });
+void open_block(const std::shared_ptr<StepHook>& step_hook) {
+  edit_blocks([&](OpenBlocks& blocks) { blocks.step_hooks.push_back(step_hook); });
 }
 
-void close_block(const std::shared_ptr<Pacer>& pacer) {
-  edit_blocks([&](OpenBlocks& blocks) { std::erase(blocks.pacers, pacer); });
+void close_block(const std::shared_ptr<StepHook>& step_hook) {
+  edit_blocks([&](OpenBlocks& blocks) { std::erase(blocks.step_hooks, step_hook); });
 }
 
 void open_block(const std::shared_ptr<Rule>& rule) {

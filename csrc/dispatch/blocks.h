@@ -2,24 +2,24 @@
 #pragma once
 
 #include "force/rule.h"
-#include "record/step_hook.h"
 #include "record/recorder.h"
+#include "record/step_hook.h"
 
 namespace convscope {
 
 struct OpenBlocks {
-  bool is_watched() const { return !recorders.empty() || !pacers.empty(); }
+  bool is_watched() const { return !recorders.empty() || !step_hooks.empty(); }
 
   std::vector<std::shared_ptr<Recorder>> recorders;
-  std::vector<std::shared_ptr<Pacer>> pacers;
+  std::vector<std::shared_ptr<StepHook>> step_hooks;
   RuleStack rules;
 };
 std::shared_ptr<const OpenBlocks> open_blocks();
 
 void open_block(const std::shared_ptr<Recorder>& recorder);
 void close_block(const std::shared_ptr<Recorder>& recorder);
-void open_block(const std::shared_ptr<Pacer>& pacer);
-void close_block(const std::shared_ptr<Pacer>& pacer);
+void open_block(const std::shared_ptr<StepHook>& step_hook);
+void close_block(const std::shared_ptr<StepHook>& step_hook);
 void open_block(const std::shared_ptr<Rule>& rule);
 void close_block(const std::shared_ptr<Rule>& rule);
 

@@ -8,7 +8,7 @@
 
 namespace convscope {
 
-class DisplacedKernel {
+class EarlierKernel {
  public:
   // Call this just before registering ours. It keeps nothing if the kernel there is PyTorch's own.
   void remember(const char* name, c10::DispatchKey key);

@@ -3,14 +3,14 @@
 #include <cuda_runtime_api.h>
 
 #include "aten/device.h"
+#include "dispatch/blocks.h"
 #include "force/decision.h"
 #include "record/jump_slot.h"
-#include "dispatch/blocks.h"
 
 namespace convscope {
 namespace {
 
-using CapturedCalls = std::vector<std::pair<Origin, Call>>;
+using CapturedCalls = std::vector<std::pair<CallContext, Call>>;
 
 struct Replayable {
   std::shared_ptr<const CapturedCalls> calls;  // null if it was captured before we listened
@@ -43,8 +43,8 @@ std::string wish_of(const std::optional<Decision>& decision) {
   return decision ? decision->selector->text + '\n' + decision->bans_text() : "";
 }
 
-void judge_replayed(const Origin& then, const Call& call, const RuleStack& open) {
-  const Origin now{then.layer, open, then.second_order, then.epoch};
+void judge_replayed(const CallContext& then, const Call& call, const RuleStack& open) {
+  const CallContext now{then.layer, open, then.second_order, then.epoch};
   const auto is_new = [&](const Rule* rule) {
     return !then.rules || std::ranges::none_of(*then.rules, [&](auto& r) { return &*r == rule; });
   };
@@ -74,7 +74,7 @@ void judge_replay(cudaGraphExec_t graph, const RuleStack& open) {
   lock.unlock();
   if (known.judged_under.lock() == open) return;
   if (known.calls) {
-    for (const auto& [origin, call] : *known.calls) judge_replayed(origin, call, open);
+    for (const auto& [context, call] : *known.calls) judge_replayed(context, call, open);
   } else {
     for (const auto& rule : *open) say_ignored(*rule, "any convolutions in it");
   }
@@ -150,11 +150,11 @@ void listen_to_graphs() {
 }
 
 // A capture spreads to the streams that wait for it, so a call is put down to every running one.
-void note_if_captured(const Origin& origin, const std::vector<Call>& calls) {
+void note_if_captured(const CallContext& context, const std::vector<Call>& calls) {
   if (!capture_is_running || calls.empty() || !is_capturing(calls.front().device)) return;
   const std::lock_guard lock(state_mutex());
   for (auto& [stream, captured] : known_graphs().capturing) {
-    for (const Call& call : calls) captured.emplace_back(origin, call);
+    for (const Call& call : calls) captured.emplace_back(context, call);
   }
 }
 

@@ -9,9 +9,9 @@ namespace convscope {
 
 void listen_to_graphs();
 
-// Then the seam must see every call, even with no block open.
+// Then the hook must see every call, even with no block open.
 inline std::atomic<bool> capture_is_running = false;
 
-void note_if_captured(const Origin& origin, const std::vector<Call>& calls);
+void note_if_captured(const CallContext& context, const std::vector<Call>& calls);
 
 }  // namespace convscope

@@ -12,58 +12,59 @@
 #include "aten/call_cache.h"
 #include "aten/silence.h"
 #include "aten/versions.h"
-#include "record/listener.h"
-#include "kernels/common/layouts.h"
 #include "dispatch/earlier_kernel.h"
 #include "dispatch/graphs.h"
 #include "dispatch/hooked_call.h"
+#include "kernels/common/layouts.h"
+#include "record/listener.h"
 
 namespace convscope {
 namespace {
 
 using Gradients = std::tuple<at::Tensor, at::Tensor, at::Tensor>;
 
-constexpr const char* kRegisteredBy = "convscope's seam";
+constexpr const char* kRegisteredBy = "convscope's hook";
 
-// Where the backend kernel leaves the call's origin for the autograd kernel above it.
-thread_local std::optional<Origin>* origin_for_tag = nullptr;
+// Where the backend kernel leaves the call's context for the autograd kernel above it.
+thread_local std::optional<CallContext>* context_for_tag = nullptr;
 
 // For the CPU and for CUDA.
-using DisplacedKernels = std::array<DisplacedKernel, 2>;
-DisplacedKernels displaced_forward, displaced_backward;
+using EarlierKernels = std::array<EarlierKernel, 2>;
+EarlierKernels earlier_forward, earlier_backward;
 
 c10::DispatchKeySet backend_keys(bool cuda) {
   return c10::DispatchKeySet(cuda ? c10::DispatchKey::CUDA : c10::DispatchKey::CPU);
 }
 
-void warn_if_bypassed(const DisplacedKernel& kernel, const char* name) {
+void warn_if_bypassed(const EarlierKernel& kernel, const char* name) {
   if (!kernel.exists() || !first_time(name + kernel.origin())) return;
   TORCH_WARN("convscope: another library's kernel for ", name, " (", kernel.origin(),
              ") does not run where a force, ban or apply block chooses the algorithm.");
 }
 
-bool seam_is_idle() {
+bool hook_is_idle() {
   if (block_is_open || capture_is_running) return UnobservedCall::running();
   return !rule_was_opened || UnobservedCall::running() ||
          !(in_backward() || timeline_shows_rules());
 }
 
-void leave_for_tag(const Origin& origin) {
-  if (origin_for_tag && (origin.layer || origin.rules)) *origin_for_tag = origin;
+void leave_for_tag(const CallContext& context) {
+  if (context_for_tag && (context.layer || context.rules)) *context_for_tag = context;
 }
 
-StepClue forward_clue(const Origin& origin, const at::Tensor& input, const at::Tensor& weight) {
-  StepClue clue{in_backward(),
+StepHint forward_hint(const CallContext& context, const at::Tensor& input,
+                      const at::Tensor& weight) {
+  StepHint hint{in_backward(),
                 c10::GradMode::is_enabled() && (input.requires_grad() || weight.requires_grad())};
-  if (origin.layer && !origin.layer->owners.empty()) {
-    clue.identity[0] = static_cast<int64_t>(origin.layer->owners.front());
+  if (context.layer && !context.layer->owners.empty()) {
+    hint.identity[0] = static_cast<int64_t>(context.layer->owners.front());
   } else if (weight.requires_grad() &&
              weight.is_leaf()) {  // a parameter, and not a copy made for this call
-    clue.identity[0] = reinterpret_cast<intptr_t>(weight.unsafeGetTensorImpl());
+    hint.identity[0] = reinterpret_cast<intptr_t>(weight.unsafeGetTensorImpl());
   }
   std::copy_n(weight.sizes().begin(), std::min<int64_t>(weight.dim(), 5),
-              clue.identity.begin() + 1);
-  return clue;
+              hint.identity.begin() + 1);
+  return hint;
 }
 
 at::Tensor forward_kernel(const at::Tensor& input, const at::Tensor& weight,
@@ -78,54 +79,54 @@ at::Tensor forward_kernel(const at::Tensor& input, const at::Tensor& weight,
           input, weight, bias, stride, padding, dilation, transposed, output_padding, groups,
           benchmark, deterministic, cudnn_enabled, allow_tf32);
     };
-    return displaced_forward[cuda].call_or(pytorch, backend_keys(cuda), input, weight, bias, stride,
-                                           padding, dilation, transposed, output_padding, groups,
-                                           benchmark, deterministic, cudnn_enabled, allow_tf32);
+    return earlier_forward[cuda].call_or(pytorch, backend_keys(cuda), input, weight, bias, stride,
+                                         padding, dilation, transposed, output_padding, groups,
+                                         benchmark, deterministic, cudnn_enabled, allow_tf32);
   };
-  if (seam_is_idle()) return stock();
+  if (hook_is_idle()) return stock();
   auto blocks = open_blocks();
-  const auto find_origin = [&] {
-    return forward_origin(blocks->rules,
-                          blocks->is_watched() || capture_is_running || needs_layer(blocks->rules));
+  const auto find_context = [&] {
+    return forward_context(
+        blocks->rules, blocks->is_watched() || capture_is_running || needs_layer(blocks->rules));
   };
-  Origin origin = find_origin();
-  if (!blocks->pacers.empty() &&
-      pace(*blocks, origin, forward_clue(origin, input, weight), input)) {
+  CallContext context = find_context();
+  if (!blocks->step_hooks.empty() &&
+      pace(*blocks, context, forward_hint(context, input, weight), input)) {
     blocks = open_blocks();
-    origin = find_origin();
+    context = find_context();
   }
-  const StepClue clue = forward_clue(origin, input, weight);
+  const StepHint hint = forward_hint(context, input, weight);
   // Without the layer, which is looked for only under some blocks.
-  place_in_step(origin, forward_clue({}, input, weight), cuda ? input.get_device() : -1);
-  leave_for_tag(origin);
+  place_in_step(context, forward_hint({}, input, weight), cuda ? input.get_device() : -1);
+  leave_for_tag(context);
   const UnobservedCall inside;
   const Settings settings{
       deterministic, allow_tf32, {cudnn_enabled, current_switches().depthwise_kernel}};
   const std::vector<Call>& calls = cached_forward_calls(
       {input, weight, stride, padding, dilation, transposed, output_padding, groups}, bias,
       settings);
-  note_if_captured(origin, calls);
-  Visit visit(*blocks, origin, benchmark, clue);
+  note_if_captured(context, calls);
+  HookedCall hooked(*blocks, context, benchmark, hint);
   at::Tensor output;
   if (calls.empty()) {
     output = stock();
-    visit.count_unrecordable(input);
+    hooked.count_unrecordable(input);
     return output;
   }
-  output = visit.try_forced(calls.front(), {input, weight, {}, bias.value_or(at::Tensor())});
+  output = hooked.try_forced(calls.front(), {input, weight, {}, bias.value_or(at::Tensor())});
   if (output.defined()) {
-    warn_if_bypassed(displaced_forward[cuda], "_convolution");
+    warn_if_bypassed(earlier_forward[cuda], "_convolution");
   } else {
-    visit.run_stock(calls, [&] { output = stock(); });
+    hooked.run_stock(calls, [&] { output = stock(); });
   }
-  if (visit.has_checks()) {
-    visit.check({{input, weight, {}}, {{{}, {}, output}}, bias.value_or(at::Tensor()), {}});
+  if (hooked.has_checks()) {
+    hooked.check({{input, weight, {}}, {{{}, {}, output}}, bias.value_or(at::Tensor()), {}});
   }
   return output;
 }
 
 // The gradients that rules have made, by Role. Takes them out of the mask.
-Tensors force_gradients(Visit& visit, const std::vector<Call>& calls, Tensors operands,
+Tensors force_gradients(HookedCall& hooked, const std::vector<Call>& calls, Tensors operands,
                         std::array<bool, 3>& mask) {
   std::optional<SharedConversion> shared;
   if (calls.size() == 2) shared.emplace(operands[kOutput]);
@@ -134,7 +135,7 @@ Tensors force_gradients(Visit& visit, const std::vector<Call>& calls, Tensors op
     const Role role = call.problem.result();  // its place in the mask too
     if (call.problem.has_bias())
       operands[kBias] = operands[kWeight].new_empty(call.problem.shape(kBias));
-    forced[role] = visit.try_forced(call, operands);
+    forced[role] = hooked.try_forced(call, operands);
     if (!forced[role].defined()) continue;
     mask[role] = false;
     if (call.problem.has_bias()) mask[2] = false;
@@ -157,29 +158,29 @@ Gradients backward_kernel(const at::Tensor& grad_output, const at::Tensor& input
       return kernel(grad_output, input, weight, bias_sizes, stride, padding, dilation, transposed,
                     output_padding, groups, mask);
     };
-    return displaced_backward[cuda].call_or(pytorch, backend_keys(cuda), grad_output, input, weight,
-                                            bias_sizes, stride, padding, dilation, transposed,
-                                            output_padding, groups, mask);
+    return earlier_backward[cuda].call_or(pytorch, backend_keys(cuda), grad_output, input, weight,
+                                          bias_sizes, stride, padding, dilation, transposed,
+                                          output_padding, groups, mask);
   };
-  if (seam_is_idle()) return stock();
+  if (hook_is_idle()) return stock();
   const auto blocks = open_blocks();
-  const Origin origin = backward_origin(blocks->rules, weight);
-  if (!blocks->pacers.empty()) pace(*blocks, origin, {.in_backward = true}, input);
+  const CallContext context = backward_context(blocks->rules, weight);
+  if (!blocks->step_hooks.empty()) pace(*blocks, context, {.in_backward = true}, input);
   const UnobservedCall inside;  // or its plans would count as those of a fused operator
-  if (!origin.rules && blocks->recorders.empty() && !capture_is_running) return stock();
-  leave_for_tag(origin);
+  if (!context.rules && blocks->recorders.empty() && !capture_is_running) return stock();
+  leave_for_tag(context);
   const Arguments arguments{input,    weight,     stride,         padding,
                             dilation, transposed, output_padding, groups};
   const std::vector<Call>& calls = cached_backward_calls(arguments, grad_output, mask);
-  note_if_captured(origin, calls);
-  Visit visit(*blocks, origin, at::globalContext().benchmarkCuDNN(), {.in_backward = true});
+  note_if_captured(context, calls);
+  HookedCall hooked(*blocks, context, at::globalContext().benchmarkCuDNN(), {.in_backward = true});
 
   Tensors forced;
-  if (origin.rules) forced = force_gradients(visit, calls, {input, weight, grad_output}, mask);
+  if (context.rules) forced = force_gradients(hooked, calls, {input, weight, grad_output}, mask);
 
   Gradients gradients;
   const bool any_forced = forced[kInput].defined() || forced[kWeight].defined();
-  if (any_forced) warn_if_bypassed(displaced_backward[cuda], "convolution_backward");
+  if (any_forced) warn_if_bypassed(earlier_backward[cuda], "convolution_backward");
   if (any_forced && !mask[0] && !mask[1]) {
     if (mask[2]) {  // the filter is frozen
       c10::DimVector axes = {0};
@@ -187,26 +188,28 @@ Gradients backward_kernel(const at::Tensor& grad_output, const at::Tensor& input
       std::get<2>(gradients) = grad_output.sum(axes);
     }
   } else {
-    visit.run_stock(any_forced ? cached_backward_calls(arguments, grad_output, mask) : calls,
-                    [&] { gradients = stock(); });
+    hooked.run_stock(any_forced ? cached_backward_calls(arguments, grad_output, mask) : calls,
+                     [&] { gradients = stock(); });
   }
   if (forced[kInput].defined()) std::get<0>(gradients) = std::move(forced[kInput]);
   if (forced[kWeight].defined()) std::get<1>(gradients) = std::move(forced[kWeight]);
   if (forced[kBias].defined()) std::get<2>(gradients) = std::move(forced[kBias]);
-  if (visit.has_checks()) {
+  if (hooked.has_checks()) {
     const auto& [of_input, of_weight, of_bias] = gradients;
-    visit.check({{input, weight, grad_output}, {of_input, of_weight, {}}, {}, of_bias});
+    hooked.check({{input, weight, grad_output}, {of_input, of_weight, {}}, {}, of_bias});
   }
   return gradients;
 }
 
-void tag_results(const at::Tensor& output, const Origin& origin) { tag_node_of(output, origin); }
+void tag_results(const at::Tensor& output, const CallContext& context) {
+  tag_node_of(output, context);
+}
 
 // The gradients share one node, which only a double backward will run.
-void tag_results(const Gradients& gradients, Origin origin) {
-  origin.second_order = true;
+void tag_results(const Gradients& gradients, CallContext context) {
+  context.second_order = true;
   const auto& [input, weight, bias] = gradients;
-  tag_node_of(input.defined() ? input : weight.defined() ? weight : bias, origin);
+  tag_node_of(input.defined() ? input : weight.defined() ? weight : bias, context);
 }
 
 // A node does not exist yet when the backend kernel runs, so a second kernel, at the autograd key,
@@ -216,7 +219,7 @@ struct TaggingKernel;
 
 template <class Operator, class Result, class... Parameters>
 struct TaggingKernel<Operator, Result(Parameters...)> {
-  static inline DisplacedKernels displaced;
+  static inline EarlierKernels earlier;
 
   static Result call(c10::DispatchKeySet keys, Parameters... parameters) {
     const auto pytorch = [&] {
@@ -225,25 +228,25 @@ struct TaggingKernel<Operator, Result(Parameters...)> {
     };
     const auto stock = [&] {
       const bool cuda = keys.has_backend(c10::BackendComponent::CUDABit);
-      return displaced[cuda].call_or(pytorch, keys, parameters...);
+      return earlier[cuda].call_or(pytorch, keys, parameters...);
     };
-    if (seam_is_idle()) return stock();
-    std::optional<Origin> origin;
+    if (hook_is_idle()) return stock();
+    std::optional<CallContext> context;
     struct Restore {
-      std::optional<Origin>* outer;
-      ~Restore() { origin_for_tag = outer; }
-    } restore{std::exchange(origin_for_tag, &origin)};
+      std::optional<CallContext>* outer;
+      ~Restore() { context_for_tag = outer; }
+    } restore{std::exchange(context_for_tag, &context)};
     Result result = stock();
-    if (origin) tag_results(result, *origin);
+    if (context) tag_results(result, *context);
     // Under torch.func each level of grad comes through here, and makes a node of its own.
-    if (origin && restore.outer) *restore.outer = origin;
+    if (context && restore.outer) *restore.outer = context;
     return result;
   }
 };
 
 template <class Operator, class Kernel>
-void register_kernel(c10::DispatchKey key, Kernel kernel, DisplacedKernel& displaced) {
-  displaced.remember(Operator::name, key);
+void register_kernel(c10::DispatchKey key, Kernel kernel, EarlierKernel& earlier) {
+  earlier.remember(Operator::name, key);
   (new torch::Library(torch::Library::IMPL, "aten", key, kRegisteredBy, 0))
       ->impl(Operator::name, kernel);
 }
@@ -252,16 +255,16 @@ template <class Operator>
 void register_tagging_kernel(bool cuda) {
   using Kernel = TaggingKernel<Operator>;
   register_kernel<Operator>(cuda ? c10::DispatchKey::AutogradCUDA : c10::DispatchKey::AutogradCPU,
-                            TORCH_FN(Kernel::call), Kernel::displaced[cuda]);
+                            TORCH_FN(Kernel::call), Kernel::earlier[cuda]);
 }
 
 void register_kernels() {
   SilentWarnings silent;  // the dispatcher gives notice that a kernel is being overridden
   for (const bool cuda : {false, true}) {
     const auto key = cuda ? c10::DispatchKey::CUDA : c10::DispatchKey::CPU;
-    register_kernel<at::_ops::_convolution>(key, TORCH_FN(forward_kernel), displaced_forward[cuda]);
+    register_kernel<at::_ops::_convolution>(key, TORCH_FN(forward_kernel), earlier_forward[cuda]);
     register_kernel<at::_ops::convolution_backward>(key, TORCH_FN(backward_kernel),
-                                                    displaced_backward[cuda]);
+                                                    earlier_backward[cuda]);
     register_tagging_kernel<at::_ops::convolution>(cuda);
     register_tagging_kernel<at::_ops::_convolution>(cuda);
     register_tagging_kernel<at::_ops::convolution_backward>(cuda);
@@ -270,11 +273,11 @@ void register_kernels() {
 
 }  // namespace
 
-void install_seam() {
+void install_hook() {
   static std::once_flag once;
   std::call_once(once, [] {
     state_mutex();  // sets up the fork handlers
-    attach_tap();
+    attach_listener();
     register_kernels();
     listen_to_graphs();
   });

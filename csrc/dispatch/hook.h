@@ -9,7 +9,7 @@
 
 namespace convscope {
 
-void install_seam();
+void install_hook();
 
 // The operators, such as "convolution_backward on CUDA", for which another library has since
 // registered a kernel over ours.

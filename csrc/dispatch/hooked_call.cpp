@@ -8,12 +8,12 @@
 namespace convscope {
 namespace {
 
-// For a pass that the tap did not hear.
+// For a pass that the listener did not hear.
 Outcome unheard_outcome(const Call& call) {
   Outcome outcome;
   outcome.backend = name_of(call.backend);
   if (call.uses_cudnn()) {
-    outcome.reason = attach_tap().empty() ? "no call to cuDNN was seen" : attach_tap();
+    outcome.reason = attach_listener().empty() ? "no call to cuDNN was seen" : attach_listener();
   } else if (call.device >= 0 && call.backend != Backend::Empty) {
     outcome.algorithm = AlgorithmId::native().text();
   }
@@ -32,58 +32,61 @@ std::shared_ptr<const Outcome> unseen_outcome() {
   return outcome;
 }
 
-bool made_by_compiler(const Origin& origin) { return origin.layer && origin.layer->compiling; }
+bool made_by_compiler(const CallContext& context) {
+  return context.layer && context.layer->compiling;
+}
 
 }  // namespace
 
-bool pace(const OpenBlocks& blocks, const Origin& origin, const StepClue& clue,
+bool pace(const OpenBlocks& blocks, const CallContext& context, const StepHint& hint,
           const at::Tensor& input) {
-  if (made_by_compiler(origin)) return false;
+  if (made_by_compiler(context)) return false;
   const int device = input.is_cuda() ? input.get_device() : -1;
   const bool captured = is_capturing(device);
   const c10::DimVector sizes(input.sizes());
   bool told = false;
-  for (const auto& pacer : blocks.pacers) {
-    const auto start = pacer->observe(clue, {sizes.data(), sizes.size()}, device);
-    if (captured) pacer->saw_capture = true;
+  for (const auto& step_hook : blocks.step_hooks) {
+    const auto start = step_hook->observe(hint, {sizes.data(), sizes.size()}, device);
+    if (captured) step_hook->saw_capture = true;
     if (!start || captured) continue;
     // A profiler that is stopped here warns of the operators around this call, which are still
     // open.
     SilentWarnings silent;
-    pacer->step_begins(*start);
+    step_hook->step_begins(*start);
     told = true;
   }
   return told;
 }
 
-Visit::Visit(const OpenBlocks& blocks, const Origin& origin, bool benchmark, const StepClue& clue)
-    : blocks_(blocks), origin_(origin), occasion_{origin.layer.get(), benchmark, false, clue} {
+HookedCall::HookedCall(const OpenBlocks& blocks, const CallContext& context, bool benchmark,
+                       const StepHint& hint)
+    : blocks_(blocks), context_(context), facts_{context.layer.get(), benchmark, false, hint} {
   for (const auto& recorder : blocks.recorders) {
     if (recorder.get() == traced_recorder) {
       call_mark_ = std::make_unique<TraceMark>("convscope::call");
       if (!label_) label_ = "";  // the labels tell a call's passes and trials apart
     }
     if (!recorder->options.nvtx) continue;
-    const std::string* name = name_in(recorder->options.names, origin.layer.get());
+    const std::string* name = name_in(recorder->options.names, context.layer.get());
     label_ = name ? *name : "";
   }
 }
 
-at::Tensor Visit::try_forced(const Call& call, const Tensors& operands) {
-  if (!origin_.rules) return {};
-  Origin origin = origin_;
-  origin.epoch = epoch_for(call, origin.epoch);
+at::Tensor HookedCall::try_forced(const Call& call, const Tensors& operands) {
+  if (!context_.rules) return {};
+  CallContext context = context_;
+  context.epoch = epoch_for(call, context.epoch);
   at::Tensor result;
   Borrowing borrowing = Borrowing::StandIn;
-  const bool counts = !made_by_compiler(origin);
+  const bool counts = !made_by_compiler(context);
   const auto attempt = [&]() -> std::shared_ptr<const Outcome> {
     Misses misses;
-    const auto decision = decide(origin, call, borrowing, misses);
+    const auto decision = decide(context, call, borrowing, misses);
     const bool borrows = decision && decision->lender;
     borrowing = borrows && decision->lender->was_checked ? Borrowing::Pick : Borrowing::Nothing;
     const auto count_misses = [&] {
       for (const auto& [rule, why] : misses) {
-        if (counts) count_miss(*rule, why, origin, call);
+        if (counts) count_miss(*rule, why, context, call);
       }
     };
     // A strict block raises before anything runs, but a borrowed pick may yet be declined.
@@ -94,7 +97,7 @@ at::Tensor Visit::try_forced(const Call& call, const Tensors& operands) {
       return std::ranges::any_of(misses, is_here) ? unseen : nullptr;
     }
     Tensors tensors = operands;
-    auto outcome = carry_out(*decision, origin, call, tensors, label_);
+    auto outcome = carry_out(*decision, context, call, tensors, label_);
     result = std::move(tensors[call.problem.result()]);
     if (outcome->chosen == Chosen::Unknown) return outcome;
     if (borrows) count_misses();
@@ -116,12 +119,12 @@ at::Tensor Visit::try_forced(const Call& call, const Tensors& operands) {
   return result;
 }
 
-void Visit::run_stock(const std::vector<Call>& calls, c10::function_ref<void()> stock) {
+void HookedCall::run_stock(const std::vector<Call>& calls, c10::function_ref<void()> stock) {
   if (blocks_.recorders.empty() || calls.empty()) return stock();
-  Observer observer(calls[0].problem, calls.size() > 1 ? &calls[1].problem : nullptr);
-  observer.label = label_;
+  CallListener listener(calls[0].problem, calls.size() > 1 ? &calls[1].problem : nullptr);
+  listener.label = label_;
   for (const auto& recorder : blocks_.recorders) {
-    observer.wants_cudnn_json |= recorder->options.keep_cudnn_json;
+    listener.wants_cudnn_json |= recorder->options.keep_cudnn_json;
   }
   {
     std::optional<ProfilerLabel> range;
@@ -133,7 +136,7 @@ void Visit::run_stock(const std::vector<Call>& calls, c10::function_ref<void()> 
     stock();
   }
   for (size_t i = 0; i < calls.size(); ++i) {
-    const Outcome& heard = observer.conclude(i);
+    const Outcome& heard = listener.conclude(i);
     const auto& left = left_to_pytorch_[static_cast<size_t>(calls[i].problem.pass)];
     if (!heard.backend.empty() && !left) {
       record(calls[i], heard);
@@ -151,12 +154,12 @@ void Visit::run_stock(const std::vector<Call>& calls, c10::function_ref<void()> 
   }
 }
 
-void Visit::check(const CallTensors& tensors) {
+void HookedCall::check(const CallTensors& tensors) {
   call_mark_.reset();  // or a timed recording would count the check's kernels as the call's
   for (const DueCheck& check : checks_) check.carry_out(tensors);
 }
 
-void Visit::count_unrecordable(const at::Tensor& input) {
+void HookedCall::count_unrecordable(const at::Tensor& input) {
   for (const auto& recorder : blocks_.recorders) {
     recorder->count_skipped(at::isFloatingType(input.scalar_type())
                                 ? "had a zero-sized filter or image"
@@ -164,17 +167,17 @@ void Visit::count_unrecordable(const at::Tensor& input) {
   }
 }
 
-void Visit::record(const Call& call, const Outcome& outcome) {
+void HookedCall::record(const Call& call, const Outcome& outcome) {
   if (blocks_.recorders.empty()) return;
-  if (made_by_compiler(origin_)) {
+  if (made_by_compiler(context_)) {
     for (const auto& recorder : blocks_.recorders) {
       recorder->count_skipped("were made by the compiler, to trace or to tune");
     }
     return;
   }
-  occasion_.captured = is_capturing(call.device);
+  facts_.captured = is_capturing(call.device);
   for (const auto& recorder : blocks_.recorders) {
-    const auto place = recorder->add(call, outcome, occasion_);
+    const auto place = recorder->add(call, outcome, facts_);
     if (place && recorder->options.checker) {
       checks_.emplace_back(*recorder->options.checker, *place, call, outcome);
     }

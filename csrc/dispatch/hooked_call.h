@@ -1,21 +1,22 @@
-// One call passing through the seam: its passes are forced or left to PyTorch, and recorded.
+// One call passing through the hook: its passes are forced or left to PyTorch, and recorded.
 #pragma once
 
 #include "aten/label.h"
-#include "force/forcing.h"
 #include "dispatch/blocks.h"
 #include "dispatch/checking.h"
+#include "force/forcing.h"
 
 namespace convscope {
 
-// Shows a call to the pacers before it runs. True if one was told that a step begins, after which
-// other blocks may be open.
-bool pace(const OpenBlocks& blocks, const Origin& origin, const StepClue& clue,
+// Shows a call to the step hooks before it runs. True if one was told that a step begins, after
+// which other blocks may be open.
+bool pace(const OpenBlocks& blocks, const CallContext& context, const StepHint& hint,
           const at::Tensor& input);
 
-class Visit {
+class HookedCall {
  public:
-  Visit(const OpenBlocks& blocks, const Origin& origin, bool benchmark, const StepClue& clue);
+  HookedCall(const OpenBlocks& blocks, const CallContext& context, bool benchmark,
+             const StepHint& hint);
 
   // Undefined if PyTorch is to run this pass.
   at::Tensor try_forced(const Call& call, const Tensors& operands);
@@ -30,8 +31,8 @@ class Visit {
   void record(const Call& call, const Outcome& outcome);
 
   const OpenBlocks& blocks_;
-  const Origin& origin_;
-  Occasion occasion_;
+  const CallContext& context_;
+  CallFacts facts_;
   std::optional<std::string> label_;
   std::unique_ptr<TraceMark> call_mark_;
   // By pass, where a rule had a say and yet PyTorch is to run it.

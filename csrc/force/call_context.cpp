@@ -2,7 +2,7 @@
 // So the rules that are open then say little, and the forward's must be carried over. There are
 // three cases, by the autograd node that is running:
 //
-// - The convolution's own node. The seam put an OriginTag on it, as a pre-hook that does nothing.
+// - The convolution's own node. The hook put an ContextTag on it, as a pre-hook that does nothing.
 // - A node that hides convolutions: a compiled graph, a custom function, a reentrant checkpoint.
 //   It was made out of our sight, but autograd numbers each thread's nodes in order. The timeline
 //   notes that number whenever the open rules change, and so tells which were open at any node.
@@ -35,25 +35,25 @@ constexpr int kStepsToParameter = 4;
 
 std::atomic<LayerFinder> layer_finder = nullptr;
 
-struct OriginTag final : torch::autograd::FunctionPreHook {
-  explicit OriginTag(Origin tagged) : origin(std::move(tagged)) {}
+struct ContextTag final : torch::autograd::FunctionPreHook {
+  explicit ContextTag(CallContext tagged) : context(std::move(tagged)) {}
   torch::autograd::variable_list operator()(const torch::autograd::variable_list& grads) override {
     return grads;
   }
   void compiled_args(torch::dynamo::autograd::CompiledNodeArgs&) const override {
-    if (origin.rules) {
+    if (context.rules) {
       TORCH_WARN_ONCE(
           "convscope: compiled autograd does not carry a forward's algorithms to its backward. "
           "Only blocks that are open around backward() apply to it.");
     }
   }
 
-  Origin origin;
+  CallContext context;
 };
 
-const Origin* tag_of(Node& node) {
+const CallContext* tag_of(Node& node) {
   for (const auto& hook : node.pre_hooks()) {
-    if (const auto* tag = dynamic_cast<const OriginTag*>(hook.get())) return &tag->origin;
+    if (const auto* tag = dynamic_cast<const ContextTag*>(hook.get())) return &tag->context;
   }
   return nullptr;
 }
@@ -221,7 +221,7 @@ size_t saved_tensor_hook_depth() {
   return at::SavedTensorDefaultHooks::get_tls_state().stack.size();
 }
 
-Origin forward_origin(const RuleStack& open, bool wants_layer) {
+CallContext forward_context(const RuleStack& open, bool wants_layer) {
   const auto node = torch::autograd::get_current_node();
   if (!node) {
     if (open != rules_last_noted) note_rules(open, own_sequence(), thread_epoch());
@@ -234,44 +234,44 @@ Origin forward_origin(const RuleStack& open, bool wants_layer) {
     return {wants_layer ? find_layer() : nullptr, open};
   }
   if (node->name().starts_with("ConvolutionBackwardBackward")) {
-    const Origin* tag = tag_of(*node);
+    const CallContext* tag = tag_of(*node);
     return {tag ? tag->layer : nullptr, nest_rules(open, tag ? tag->rules : nullptr), true};
   }
   return {find_layer(), nest_rules(open, rules_for_recomputation(*node))};
 }
 
-void place_in_step(Origin& origin, const StepClue& clue, int device) {
+void place_in_step(CallContext& context, const StepHint& hint, int device) {
   if (const auto node = torch::autograd::get_current_node()) {
     note_backward_of(node->thread_id());
-    const Origin* tag = origin.second_order ? tag_of(*node) : nullptr;
-    origin.epoch = tag ? tag->epoch : epoch_when_made(*node);
+    const CallContext* tag = context.second_order ? tag_of(*node) : nullptr;
+    context.epoch = tag ? tag->epoch : epoch_when_made(*node);
     // A checkpoint within a reentrant one makes its nodes only now, perhaps on another thread.
-    if (origin.rules && is_reentrant_checkpoint(*node) && may_be_recomputed() &&
-        (!rules_last_noted || *rules_last_noted != *origin.rules ||
-         epoch_last_noted != origin.epoch)) {
-      note_rules(origin.rules, own_sequence(), origin.epoch);
+    if (context.rules && is_reentrant_checkpoint(*node) && may_be_recomputed() &&
+        (!rules_last_noted || *rules_last_noted != *context.rules ||
+         epoch_last_noted != context.epoch)) {
+      note_rules(context.rules, own_sequence(), context.epoch);
     }
   } else {
-    if (follow_steps(clue, origin.rules ? origin.rules->front()->serial : 0, device) &&
+    if (follow_steps(hint, context.rules ? context.rules->front()->serial : 0, device) &&
         recomputation_is_due.exchange(false)) {
       const std::lock_guard lock(state_mutex());
       timeline().shorten_to(kTimelineLength);
     }
     if (!recomputation_is_due && may_be_recomputed()) recomputation_is_due = true;
-    origin.epoch = thread_epoch();
-    if (origin.rules && epoch_last_noted != origin.epoch) {
-      const bool has_node = clue.builds_graph || in_custom_function();
-      note_rules(origin.rules, has_node ? own_sequence() : at::sequence_number::peek(),
-                 origin.epoch);
+    context.epoch = thread_epoch();
+    if (context.rules && epoch_last_noted != context.epoch) {
+      const bool has_node = hint.builds_graph || in_custom_function();
+      note_rules(context.rules, has_node ? own_sequence() : at::sequence_number::peek(),
+                 context.epoch);
     }
   }
   sequence_at_last_forward = at::sequence_number::peek();
 }
 
-Origin backward_origin(const RuleStack& open, const at::Tensor& weight) {
+CallContext backward_context(const RuleStack& open, const at::Tensor& weight) {
   const auto node = torch::autograd::get_current_node();
   if (node) note_backward_of(node->thread_id());
-  if (const Origin* tag = node ? tag_of(*node) : nullptr) {
+  if (const CallContext* tag = node ? tag_of(*node) : nullptr) {
     return {tag->layer ? tag->layer : layer_owning(weight, node.get()),
             nest_rules(open, tag->rules), tag->second_order, tag->epoch};
   }
@@ -280,9 +280,9 @@ Origin backward_origin(const RuleStack& open, const at::Tensor& weight) {
           node && rules ? epoch_when_made(*node) : newest_epoch.load()};
 }
 
-void tag_node_of(const at::Tensor& result, const Origin& origin) {
+void tag_node_of(const at::Tensor& result, const CallContext& context) {
   if (result.defined() && result.grad_fn()) {
-    result.grad_fn()->add_pre_hook(std::make_unique<OriginTag>(origin));
+    result.grad_fn()->add_pre_hook(std::make_unique<ContextTag>(context));
   }
 }
 

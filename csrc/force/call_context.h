@@ -9,7 +9,7 @@ class Tensor;
 
 namespace convscope {
 
-struct Origin {
+struct CallContext {
   LayerPtr layer;
   RuleStack rules;
   // A double backward arrives as forward calls, on problems that the user never wrote.
@@ -23,12 +23,12 @@ bool in_backward();
 size_t saved_tensor_hook_depth();
 
 // `open` is the stack of rules whose blocks are open now.
-Origin forward_origin(const RuleStack& open, bool wants_layer);
+CallContext forward_context(const RuleStack& open, bool wants_layer);
 // Gives a forward its epoch, just before it runs.
-void place_in_step(Origin& origin, const StepClue& clue, int device);
-Origin backward_origin(const RuleStack& open, const at::Tensor& weight);
+void place_in_step(CallContext& context, const StepHint& hint, int device);
+CallContext backward_context(const RuleStack& open, const at::Tensor& weight);
 
-void tag_node_of(const at::Tensor& result, const Origin& origin);
+void tag_node_of(const at::Tensor& result, const CallContext& context);
 
 void note_block_boundary(const RuleStack& open);
 // Whether this thread's timeline still shows rules, so that its next forward must correct it.

@@ -19,12 +19,12 @@ bool keeps_to_model(const Rule& rule) {
   return !rule.scope.names.empty() && !std::holds_alternative<Apply>(rule.action);
 }
 
-bool layer_in_scope(Rule& rule, const Origin& origin, const Call& call) {
+bool layer_in_scope(Rule& rule, const CallContext& context, const Call& call) {
   if (rule.scope.patterns.empty()) {
-    return !keeps_to_model(rule) || (origin.layer && origin.layer->compiled) ||
-           name_in(rule.scope.names, origin.layer.get());
+    return !keeps_to_model(rule) || (context.layer && context.layer->compiled) ||
+           name_in(rule.scope.names, context.layer.get());
   }
-  if (origin.layer && origin.layer->compiled) {
+  if (context.layer && context.layer->compiled) {
     const auto& sizes = rule.scope.pattern_elements;
     const bool possible =
         sizes.empty() || std::ranges::count(sizes, call.problem.elements(kWeight));
@@ -35,7 +35,7 @@ bool layer_in_scope(Rule& rule, const Origin& origin, const Call& call) {
     }
     return false;
   }
-  const std::string* name = name_in(rule.scope.names, origin.layer.get());
+  const std::string* name = name_in(rule.scope.names, context.layer.get());
   bool matched = false;
   for (size_t i = 0; name && i < rule.scope.patterns.size(); ++i) {
     if (matches_layer(rule.scope.patterns[i], *name)) rule.patterns_matched[i] = matched = true;
@@ -43,9 +43,9 @@ bool layer_in_scope(Rule& rule, const Origin& origin, const Call& call) {
   return matched;
 }
 
-bool in_scope(Rule& rule, const Origin& origin, const Call& call) {
+bool in_scope(Rule& rule, const CallContext& context, const Call& call) {
   rule.met_convolution = true;
-  if (!layer_in_scope(rule, origin, call)) return false;
+  if (!layer_in_scope(rule, context, call)) return false;
   if (!rule.scope.problems.empty()) {
     // The backward may run after the block has closed, so any pass counts as a sighting.
     for (Pass pass : {Pass::Forward, Pass::BackwardData, Pass::BackwardFilter}) {
@@ -69,14 +69,14 @@ bool has_picks_for(const Rule& rule, const PickTable& table, const Call& call) {
 }
 
 // Nothing if the apply block has decided.
-std::optional<Miss> look_up(const Rule& rule, const Origin& origin, const Call& call,
+std::optional<Miss> look_up(const Rule& rule, const CallContext& context, const Call& call,
                             Borrowing borrowing, Decision& decision) {
   const Apply& apply = std::get<Apply>(rule.action);
-  const PickTable& table = *(decision.table = apply.table(origin.epoch));
+  const PickTable& table = *(decision.table = apply.table(context.epoch));
   const std::string device = device_name(call.device);
   if (apply.automatic && !table.covers(device)) return Miss::Seen;
   if (!has_picks_for(rule, table, call)) return Miss::OtherDevice;
-  const std::string* layer = name_in(rule.scope.names, origin.layer.get());
+  const std::string* layer = name_in(rule.scope.names, context.layer.get());
   if ((decision.pick = table.find(device, call.problem, layer))) {
     decision.selector = &decision.pick->selector;
     decision.chosen = Chosen::Pick;
@@ -88,7 +88,7 @@ std::optional<Miss> look_up(const Rule& rule, const Origin& origin, const Call& 
   decision.size_was_given = lender;
   if (!lender && apply.nearby) lender = table.lenders(device).nearest(call.problem, layer);
   if (lender && apply.nearby && borrowing == Borrowing::StandIn) {
-    const bool has_waited = has_kept_coming(call, origin.epoch);
+    const bool has_waited = has_kept_coming(call, context.epoch);
     decision.has_waited = has_waited && !decision.size_was_given;
     if (!has_waited && lender->stand_in) lender = lender->stand_in.get();
   }
@@ -150,14 +150,14 @@ bool matches_layer(const std::string& pattern, const std::string& name) {
 // 3. If nothing names an algorithm, a ban or a missing pick takes the best that the bans leave of
 //    PyTorch's heuristic order. That keeps the autotuner out of it, which knows of no bans.
 // 4. But a call that PyTorch keeps from cuDNN stays with PyTorch, unless `native` is banned.
-std::optional<Decision> decide(const Origin& origin, const Call& call, Borrowing borrowing,
+std::optional<Decision> decide(const CallContext& context, const Call& call, Borrowing borrowing,
                                Misses& misses) {
   misses.clear();
-  if (!origin.rules || call.backend == Backend::Empty) return std::nullopt;
+  if (!context.rules || call.backend == Backend::Empty) return std::nullopt;
   Decision decision;
   Rule *innermost_ban = nullptr, *without_pick = nullptr;
   const auto consult = [&](Rule& rule) {
-    if (!in_scope(rule, origin, call)) return;
+    if (!in_scope(rule, context, call)) return;
     if (const Ban* ban = std::get_if<Ban>(&rule.action)) {
       if (!innermost_ban) innermost_ban = &rule;
       decision.bans.push_back(ban);
@@ -167,7 +167,7 @@ std::optional<Decision> decide(const Origin& origin, const Call& call, Borrowing
     if (const Force* force = std::get_if<Force>(&rule.action)) {
       decision.selector = &force->selector;
       decision.chosen = Chosen::Forced;
-    } else if (const auto miss = look_up(rule, origin, call, borrowing, decision)) {
+    } else if (const auto miss = look_up(rule, context, call, borrowing, decision)) {
       misses.emplace_back(&rule, *miss);
       if (miss != Miss::OtherDevice && !without_pick) without_pick = &rule;
       return;
@@ -176,7 +176,7 @@ std::optional<Decision> decide(const Origin& origin, const Call& call, Borrowing
     decision.inner_bans = decision.bans.size();
   };
   for (const bool automatic : {false, true}) {
-    for (auto entry = origin.rules->rbegin(); entry != origin.rules->rend(); ++entry) {
+    for (auto entry = context.rules->rbegin(); entry != context.rules->rend(); ++entry) {
       if (is_automatic(**entry) == automatic) consult(**entry);
     }
   }
@@ -201,7 +201,7 @@ std::string Decision::bans_text() const {
   return text;
 }
 
-void count_miss(Rule& rule, Miss why, const Origin& origin, const Call& call) {
+void count_miss(Rule& rule, Miss why, const CallContext& context, const Call& call) {
   const std::string device = why == Miss::OtherDevice ? device_name(call.device) : "";
   count_call(rule, [&](Coverage& coverage) {
     ++(why == Miss::OtherDevice ? coverage.elsewhere[device] : coverage.calls);
@@ -213,7 +213,7 @@ void count_miss(Rule& rule, Miss why, const Origin& origin, const Call& call) {
     }
   });
   TORCH_CHECK(rule.fallback || why != Miss::Unseen, "convscope: there is no pick for ",
-              describe_site(rule, origin, call),
+              describe_site(rule, context, call),
               ", and strict mode is on. Tune it, or turn strict mode off.");
 }
 
@@ -238,8 +238,8 @@ bool needs_layer(const RuleStack& rules) {
          });
 }
 
-std::string describe_site(const Rule& rule, const Origin& origin, const Call& call) {
-  const LayerPtr layer = origin.layer || in_backward() ? origin.layer : find_layer();
+std::string describe_site(const Rule& rule, const CallContext& context, const Call& call) {
+  const LayerPtr layer = context.layer || in_backward() ? context.layer : find_layer();
   const std::string* name = name_in(rule.scope.names, layer.get());
   if (!name) name = name_in({}, layer.get());
   const std::string problem = call.problem.describe();

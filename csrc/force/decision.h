@@ -36,17 +36,17 @@ using Misses = c10::SmallVector<std::pair<Rule*, Miss>, 2>;
 
 // Nothing if PyTorch is left to choose. Throws for a rule that cannot be kept. `misses` gets the
 // apply blocks that had nothing, unless another of the user's blocks stepped in.
-std::optional<Decision> decide(const Origin& origin, const Call& call, Borrowing borrowing,
+std::optional<Decision> decide(const CallContext& context, const Call& call, Borrowing borrowing,
                                Misses& misses);
 
 // These count a call for an apply block, and do nothing for other rules. A strict one throws for a
 // miss.
-void count_miss(Rule& rule, Miss why, const Origin& origin, const Call& call);
+void count_miss(Rule& rule, Miss why, const CallContext& context, const Call& call);
 void count_hit(Rule& rule, Chosen chosen);
 
 bool needs_layer(const RuleStack& rules);
 
 // "layer 'conv1' (8x3x32x32 >16 k3 ...)", for messages.
-std::string describe_site(const Rule& rule, const Origin& origin, const Call& call);
+std::string describe_site(const Rule& rule, const CallContext& context, const Call& call);
 
 }  // namespace convscope

@@ -38,14 +38,14 @@ bool may_be_recomputed() {
 
 void note_backward_of(uint64_t thread) { backward_ran_for(thread) = true; }
 
-bool follow_steps(const StepClue& clue, uint64_t outermost_rule, int device) {
+bool follow_steps(const StepHint& hint, uint64_t outermost_rule, int device) {
   ThreadSteps& steps = thread_steps;
   const bool after_backward =
       backward_ran_for(at::RecordFunction::currentThreadId()).exchange(false);
   const bool in_new_block = std::exchange(steps.outermost_rule, outermost_rule) != outermost_rule;
   if (after_backward || in_new_block) steps.counter = {};
   // A checkpoint is recomputed in one epoch, so only its first convolution may begin another.
-  if (steps.counter.begins_step(clue) && steps.epoch != newest_epoch &&
+  if (steps.counter.begins_step(hint) && steps.epoch != newest_epoch &&
       (after_backward || !may_be_recomputed()) && !is_capturing(device)) {
     steps.epoch = newest_epoch;
   }

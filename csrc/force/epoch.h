@@ -25,7 +25,7 @@ Epoch thread_epoch();
 
 // For a forward that is no recomputation. `outermost_rule` is that rule's serial, or zero.
 // Returns whether it is the thread's first since a backward.
-bool follow_steps(const StepClue& clue, uint64_t outermost_rule, int device);
+bool follow_steps(const StepHint& hint, uint64_t outermost_rule, int device);
 // `thread` made the forward, and is numbered as autograd numbers it.
 void note_backward_of(uint64_t thread);
 

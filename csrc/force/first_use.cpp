@@ -29,14 +29,14 @@ std::string finding_for(std::string key, const Call& call, c10::function_ref<std
 
 }  // namespace
 
-void warn_if_faulty(const Algorithm& algorithm, const Decision& decision, const Origin& origin,
-                    const Call& call) {
+void warn_if_faulty(const Algorithm& algorithm, const Decision& decision,
+                    const CallContext& context, const Call& call) {
   const std::string key = std::string(call.problem.bytes()) + algorithm.id.text();
   if (!decision.rule->first_time_here(key)) return;
   std::string finding;
   try {
     finding = finding_for(key, call, [&]() -> std::string {
-      const Verdict verdict = Rig(call.problem, call.device).check(algorithm);
+      const Verdict verdict = TestTensors(call.problem, call.device).check(algorithm);
       if (!verdict.fault.empty()) return "gives wrong results: " + verdict.fault;
       return verdict.notes & kLosesNonFinite ? kLosesWarning : "";
     });
@@ -44,7 +44,7 @@ void warn_if_faulty(const Algorithm& algorithm, const Decision& decision, const 
     finding = std::string("could not be checked: ") + refusal.what();
   }
   if (finding.empty()) return;
-  TORCH_WARN("convscope: for ", describe_site(*decision.rule, origin, call), ", ",
+  TORCH_WARN("convscope: for ", describe_site(*decision.rule, context, call), ", ",
              algorithm.id.text(), " ", finding);
 }
 
@@ -55,7 +55,7 @@ bool loses_non_finite(const Algorithm& algorithm, const Call& call) {
                           static_cast<char>(operation_of(p));
   try {
     return !finding_for(key, call, [&]() -> std::string {
-              return Rig(p, call.device).loses_non_finite(algorithm) ? kLosesWarning : "";
+              return TestTensors(p, call.device).loses_non_finite(algorithm) ? kLosesWarning : "";
             }).empty();
   } catch (const Refused& refusal) {
     if (first_time(key)) {

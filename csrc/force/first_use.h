@@ -7,8 +7,8 @@
 namespace convscope {
 
 // Warns, once a block, if the algorithm is wrong or loses NaN and Inf, or cannot be checked.
-void warn_if_faulty(const Algorithm& algorithm, const Decision& decision, const Origin& origin,
-                    const Call& call);
+void warn_if_faulty(const Algorithm& algorithm, const Decision& decision,
+                    const CallContext& context, const Call& call);
 
 // Tried once for each engine, type, layout and operation, since it is a habit of the kernel and
 // not of the shape. False, with a warning, if it cannot be tried now.

@@ -6,9 +6,9 @@
 #include "aten/device.h"
 #include "aten/label.h"
 #include "core/errors.h"
+#include "force/first_use.h"
 #include "force/nearby.h"
 #include "force/preparing.h"
-#include "force/first_use.h"
 
 namespace convscope {
 namespace {
@@ -36,12 +36,12 @@ bool pytorch_is_about_to_comply(const Decision& decision, const Call& call,
 }
 
 // Returns the outcome of falling back, or throws if that is not allowed.
-OutcomePtr give_up(const Decision& decision, const Origin& origin, const Call& call,
+OutcomePtr give_up(const Decision& decision, const CallContext& context, const Call& call,
                    const Refused& refusal) {
   if (decision.lender) {
     const std::string reason = decision.selector->text + " was not borrowed: " + refusal.what();
     if (decision.size_was_given && decision.rule->first_time_here(decision.selector->text)) {
-      TORCH_WARN("convscope: for ", describe_site(*decision.rule, origin, call), ", ", reason,
+      TORCH_WARN("convscope: for ", describe_site(*decision.rule, context, call), ", ", reason,
                  ". Where that happens the heuristic's pick runs. --effort high tunes every size.");
     }
     return left_to_pytorch(Chosen::Unknown, "", reason);
@@ -50,10 +50,10 @@ OutcomePtr give_up(const Decision& decision, const Origin& origin, const Call& c
   const std::string what = named ? decision.selector->text : "no algorithm";
   const auto message = [&] {
     return "convscope: " + what + (named ? " cannot run " : " can run ") +
-           describe_site(*decision.rule, origin, call) + ": " + refusal.what() + ".";
+           describe_site(*decision.rule, context, call) + ": " + refusal.what() + ".";
   };
   // An id means nothing for the problems that a double backward makes up.
-  if (!decision.rule->fallback && !origin.second_order) {
+  if (!decision.rule->fallback && !context.second_order) {
     // Jobs catch this kind, to try a smaller batch.
     TORCH_CHECK_WITH(OutOfMemoryError, refusal.cause != Refused::Cause::OutOfMemory, message());
     TORCH_CHECK(false, message(), " These would work: ", alternatives(call),
@@ -107,7 +107,7 @@ CachedPlan run_plan(const Decision& decision, const Call& call, Epoch epoch,
 
 }  // namespace
 
-OutcomePtr carry_out(const Decision& decision, const Origin& origin, const Call& call,
+OutcomePtr carry_out(const Decision& decision, const CallContext& context, const Call& call,
                      Tensors& tensors, const std::optional<std::string>& label) {
   const Problem& problem = call.problem;
   const c10::DeviceGuard device(tensors[kInput].device());
@@ -123,12 +123,12 @@ OutcomePtr carry_out(const Decision& decision, const Origin& origin, const Call&
         tensors[role] = tensors[role].clone();
       }
     }
-    return carry_out(decision, origin, as_picked, tensors, label);
+    return carry_out(decision, context, as_picked, tensors, label);
   }
   const bool complies = pytorch_is_about_to_comply(decision, call, tensors);
   tensors[problem.result()] = at::Tensor();
   if (complies) {
-    if (decision.wants_check()) warn_if_faulty(*make_native(problem), decision, origin, call);
+    if (decision.wants_check()) warn_if_faulty(*make_native(problem), decision, context, call);
     const auto outcome = left_to_pytorch(decision.chosen, decision.selector->text, "");
     if (decision.lender) outcome->borrowed_from = decision.lender->input;
     return outcome;
@@ -148,12 +148,12 @@ OutcomePtr carry_out(const Decision& decision, const Origin& origin, const Call&
     if (decision.lender) check_borrowed(algorithm, decision, call, tensors, result);
   };
   try {
-    plan = run_plan(decision, call, origin.epoch, run, vet);
+    plan = run_plan(decision, call, context.epoch, run, vet);
   } catch (const Refused& refusal) {
-    return give_up(decision, origin, call, refusal);
+    return give_up(decision, context, call, refusal);
   }
   if (decision.wants_check() && plan.last_rule != decision.rule->serial) {
-    warn_if_faulty(*plan.algorithm, decision, origin, call);
+    warn_if_faulty(*plan.algorithm, decision, context, call);
   }
 
   if ((plan.algorithm->notes & kRuntimeCompiled) && is_capturing(call.device)) {

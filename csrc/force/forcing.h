@@ -10,7 +10,7 @@ namespace convscope {
 // left undefined if PyTorch is to run the pass; the outcome then only says why. With a `label`,
 // profilers see the call named. Throws if the decision cannot be carried out and its rule does not
 // allow falling back. A borrowed pick never throws: it is declined, and chosen by nobody.
-std::shared_ptr<const Outcome> carry_out(const Decision& decision, const Origin& origin,
+std::shared_ptr<const Outcome> carry_out(const Decision& decision, const CallContext& context,
                                          const Call& call, Tensors& tensors,
                                          const std::optional<std::string>& label);
 

@@ -44,7 +44,7 @@ bool compiles_anew(const Lender& lender, const Call& call, const AlgorithmId& id
          !std::equal(lender.input.begin() + 1, lender.input.end(), call.problem.input.begin() + 1);
 }
 
-Finding audit_of(const Algorithm& algorithm, const Call& call, const Tensors& tensors) {
+Finding live_check_of(const Algorithm& algorithm, const Call& call, const Tensors& tensors) {
   Subject subject{call.problem.lifted(), {}, {}};
   subject.transforms = algorithm.notes & (kFft | kWinograd);
   subject.problem.allow_tf32 =
@@ -58,9 +58,9 @@ Finding audit_of(const Algorithm& algorithm, const Call& call, const Tensors& te
     subject.bias_stride = tensors[kBias].stride(0);
   }
   const Place place = current_place(call.device);
-  const Audit audit(subject, Audit::Depth::Full, 0, place);
+  const LiveCheck live_check(subject, LiveCheck::Depth::Full, 0, place);
   place.synchronize();
-  return audit.conclude();
+  return live_check.conclude();
 }
 
 }  // namespace
@@ -101,11 +101,11 @@ void check_borrowed(const Algorithm& algorithm, const Decision& decision, const 
   std::string fault = known.value_or("");
   if (!known) {
     operands[call.problem.result()] = result;
-    const Finding finding = audit_of(algorithm, call, operands);
+    const Finding finding = live_check_of(algorithm, call, operands);
     if (finding.kind == Finding::Kind::Wrong) fault = finding.detail;
     // Zeros, NaN and overflows prove nothing for the calls to come.
     if (fault.empty() && (finding.vacuous || finding.kind != Finding::Kind::Ok)) {
-      fault = Rig(call.problem, call.device).check(algorithm).fault;
+      fault = TestTensors(call.problem, call.device).check(algorithm).fault;
     }
     const size_t key = fault_key(decision, call);
     const std::lock_guard lock(state_mutex());

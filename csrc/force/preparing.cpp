@@ -5,9 +5,9 @@
 #include "algorithms/ahead.h"
 #include "algorithms/factory.h"
 #include "aten/device.h"
-#include "gpu/compiler.h"
-#include "force/nearby.h"
 #include "force/first_use.h"
+#include "force/nearby.h"
+#include "gpu/compiler.h"
 
 namespace convscope {
 namespace {
@@ -145,7 +145,7 @@ CachedPlan prepare(const Decision& decision, const Call& call,
     }
   }
   // Where one pick's kernels were never compiled, nor were the others', as on a new machine.
-  std::optional<Meanwhile> others;
+  std::optional<BackgroundCompile> others;
   if (decision.pick) {
     others.emplace([&routed = decision.table->routed(device_name(call.device))](
                        int architecture, std::stop_token stop) {

@@ -79,7 +79,7 @@ struct Rule {
   const bool fallback;  // let PyTorch choose where the rule cannot be kept
   const Serial serial = next_serial();
 
-  // Where it was opened; see origin.cpp. Saved-tensor hooks are what a checkpoint opens.
+  // Where it was opened; see context.cpp. Saved-tensor hooks are what a checkpoint opens.
   bool opened_in_backward = false;
   size_t hook_depth = 0;
   std::atomic<bool> encloses_hooks = false;

@@ -9,8 +9,8 @@
 #include <thread>
 #include <utility>
 
-#include "gpu/disk_cache.h"
 #include "core/errors.h"
+#include "gpu/disk_cache.h"
 
 namespace convscope {
 namespace {
@@ -18,7 +18,7 @@ namespace {
 constexpr size_t kMostKernelBytesOnDisk = size_t{256} << 20;
 constexpr int kMostHelpers = 15;  // each takes some 20 MiB while it compiles
 
-thread_local const Meanwhile::Work* work_meanwhile = nullptr;
+thread_local const BackgroundCompile::Work* background_work = nullptr;
 
 // Held by one thread at a time, for each key.
 class Claim {
@@ -52,8 +52,8 @@ class Helpers {
  public:
   explicit Helpers(int architecture) {
     cpu_set_t cores;
-    if (!work_meanwhile || sched_getaffinity(0, sizeof cores, &cores) != 0) return;
-    const auto help = [architecture, work = work_meanwhile, stop = stop_.get_token()] {
+    if (!background_work || sched_getaffinity(0, sizeof cores, &cores) != 0) return;
+    const auto help = [architecture, work = background_work, stop = stop_.get_token()] {
       try {
         (*work)(architecture, stop);
       } catch (const std::exception&) {
@@ -145,9 +145,9 @@ std::string compile_kernels(const std::string& source, int architecture) {
   return image;
 }
 
-Meanwhile::Meanwhile(Work work)
-    : work_(std::move(work)), outer_(std::exchange(work_meanwhile, &work_)) {}
+BackgroundCompile::BackgroundCompile(Work work)
+    : work_(std::move(work)), outer_(std::exchange(background_work, &work_)) {}
 
-Meanwhile::~Meanwhile() { work_meanwhile = outer_; }
+BackgroundCompile::~BackgroundCompile() { background_work = outer_; }
 
 }  // namespace convscope

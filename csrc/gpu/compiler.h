@@ -17,13 +17,13 @@ std::string compile_kernels(const std::string& source, int architecture);
 
 // While this lives, whenever its thread has to compile, each spare core runs `work` meanwhile. That
 // should return soon after the stop, since the thread waits for it: none is left running in a job.
-class Meanwhile {
+class BackgroundCompile {
  public:
   using Work = std::function<void(int architecture, std::stop_token)>;
 
-  explicit Meanwhile(Work work);
-  Meanwhile(const Meanwhile&) = delete;
-  ~Meanwhile();
+  explicit BackgroundCompile(Work work);
+  BackgroundCompile(const BackgroundCompile&) = delete;
+  ~BackgroundCompile();
 
  private:
   Work work_;

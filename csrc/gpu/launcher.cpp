@@ -6,8 +6,8 @@
 #include <mutex>
 #include <string>
 
-#include "gpu/compiler.h"
 #include "core/errors.h"
+#include "gpu/compiler.h"
 
 namespace convscope {
 namespace {

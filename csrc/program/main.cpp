@@ -3,11 +3,11 @@
 #include <cstdlib>
 #include <stdexcept>
 
-#include "cudnn/catalog.h"
 #include "check/test_data.h"
+#include "cudnn/catalog.h"
+#include "cudnn/policy.h"
 #include "gpu/launcher.h"
 #include "gpu/nvtx.h"
-#include "cudnn/policy.h"
 #include "gpu/timer.h"
 
 // From cuda_profiler_api.h, which NVIDIA's runtime wheel leaves out.
@@ -125,7 +125,7 @@ class Session {
       : settings_(settings),
         handle_(handle),
         catalog_(problem, {handle, nullptr}, current_architecture()),
-        harness_(problem, place),
+        test_data_(problem, place),
         timer_(place) {}
 
   std::vector<Selector> selectors() {
@@ -149,14 +149,14 @@ class Session {
       const auto runner = catalog_.build(selector);
       result.id = runner->id.text();
       result.workspace_bytes = runner->workspace_bytes;
-      const Verdict verdict = harness_.check(harness_.guarded(*runner, handle_));
+      const Verdict verdict = test_data_.check(test_data_.guarded(*runner, handle_));
       result.notes = runner->notes | verdict.notes;
       result.error = verdict.error;
       result.reason = verdict.fault;
       if (!verdict.fault.empty()) result.status = "wrong";
 
-      void* const workspace = harness_.workspace(runner->workspace_bytes);
-      const auto launch = [&] { runner->run(handle_, harness_.data(), workspace); };
+      void* const workspace = test_data_.workspace(runner->workspace_bytes);
+      const auto launch = [&] { runner->run(handle_, test_data_.data(), workspace); };
       if (settings_.timing) result.timing = timer_.time(launch, {.cold = settings_.cold});
       launch_for_profiler(result.id, launch);
     } catch (const Refused& refusal) {
@@ -169,20 +169,20 @@ class Session {
  private:
   // A profiler that starts with the program paused sees these launches and no others.
   void launch_for_profiler(const std::string& id, const Timer::Launch& launch) {
-    harness_.place().synchronize();
+    test_data_.place().synchronize();
     cudaProfilerStart();
     for (int i = 0; i < settings_.iterations; ++i) {
       const NvtxRange range(id);
       launch();
     }
-    harness_.place().synchronize();
+    test_data_.place().synchronize();
     cudaProfilerStop();
   }
 
   const Settings& settings_;
   cudnnHandle_t handle_;
   Catalog catalog_;
-  Harness harness_;
+  TestData test_data_;
   Timer timer_;
 };
 

@@ -6,7 +6,7 @@
 namespace convscope {
 namespace {
 
-thread_local Observer* current_observer = nullptr;
+thread_local CallListener* current_listener = nullptr;
 
 std::vector<Trial>::iterator find_trial(std::vector<Trial>& trials, const std::string& algorithm) {
   return std::find_if(trials.begin(), trials.end(),
@@ -15,16 +15,16 @@ std::vector<Trial>::iterator find_trial(std::vector<Trial>& trials, const std::s
 
 }  // namespace
 
-Observer::Observer(const Problem& first, const Problem* second)
+CallListener::CallListener(const Problem& first, const Problem* second)
     : problems_{&first, second}, last_(second ? 1 : 0) {
-  current_observer = this;
+  current_listener = this;
 }
 
-Observer::~Observer() { current_observer = nullptr; }
+CallListener::~CallListener() { current_listener = nullptr; }
 
-Observer* Observer::current() { return current_observer; }
+CallListener* CallListener::current() { return current_listener; }
 
-Observer::Observed& Observer::in_full(size_t pass) {
+CallListener::Observed& CallListener::in_full(size_t pass) {
   if (passes_.empty()) {
     passes_.resize(last_ + 1);
     for (size_t i = 0; i <= last_; ++i) {
@@ -34,26 +34,26 @@ Observer::Observed& Observer::in_full(size_t pass) {
   return passes_[pass];
 }
 
-size_t Observer::pass_of(Operation operation) const {
+size_t CallListener::pass_of(Operation operation) const {
   return operation_of(problem(0)) == operation ? 0 : last_;
 }
 
-void Observer::search_began(Operation operation) {
+void CallListener::search_began(Operation operation) {
   searching_ = pass_of(operation);
   Observed& pass = in_full(searching_);
   if (!pass.searched) pass.search_start = std::chrono::steady_clock::now();
   pass.searched = true;
 }
 
-void Observer::plan_created(const void* plan) { in_full(searching_).plans.insert(plan); }
+void CallListener::plan_created(const void* plan) { in_full(searching_).plans.insert(plan); }
 
-size_t Observer::pass_executing(const void* plan) const {
+size_t CallListener::pass_executing(const void* plan) const {
   if (passes_.empty()) return cached_[0] ? last_ : 0;
   if (passes_[searching_].plans.count(plan)) return searching_;
   return passes_.front().outcome.backend.empty() ? 0 : last_;
 }
 
-void Observer::executed(size_t index, const Outcome& what, bool succeeded) {
+void CallListener::executed(size_t index, const Outcome& what, bool succeeded) {
   if (passes_.empty() && succeeded && what.plan) {
     cached_[index] = &what;
     return;
@@ -73,12 +73,12 @@ void Observer::executed(size_t index, const Outcome& what, bool succeeded) {
   pass.outcome.trials = std::move(trials);
 }
 
-void Observer::timed(float milliseconds) {
+void CallListener::timed(float milliseconds) {
   auto& trials = in_full(searching_).outcome.trials;
   if (!trials.empty()) trials.back().microseconds = 1000.0 * milliseconds;
 }
 
-void Observer::legacy_found(Operation operation, const std::vector<LegacyResult>& results) {
+void CallListener::legacy_found(Operation operation, const std::vector<LegacyResult>& results) {
   const size_t index = pass_of(operation);
   for (const LegacyResult& result : results) {
     const bool ran = result.status == CUDNN_STATUS_SUCCESS;
@@ -88,7 +88,7 @@ void Observer::legacy_found(Operation operation, const std::vector<LegacyResult>
   }
 }
 
-const Outcome& Observer::conclude(size_t index) {
+const Outcome& CallListener::conclude(size_t index) {
   if (cached_[index]) return *cached_[index];
   Outcome& outcome = in_full(index).outcome;
   if (outcome.backend.empty()) return outcome;

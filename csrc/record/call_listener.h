@@ -1,10 +1,11 @@
-// Turns what the tap hears during one PyTorch call into an outcome for each of its passes.
+// Turns what the listener hears during one PyTorch call into an outcome for each of its passes.
 //
 // A pass with a cached plan is one execution. Any other begins by describing its operation, builds
 // plans, and executes some; the last to succeed is the pick.
 //
-// The observer has two modes, because the first kind is nearly every call of a job and must cost
-// next to nothing. It starts out only pointing at the tap's description of each plan that runs
+// The call listener has two modes, because the first kind is nearly every call of a job and must
+// cost next to nothing. It starts out only pointing at the listener's description of each plan that
+// runs
 // (`cached_`). At the first sign of anything else, such as a search or a failure, `in_full` copies
 // what it has heard into `passes_`, and from then on it keeps trials and times there.
 #pragma once
@@ -17,14 +18,14 @@
 
 namespace convscope {
 
-class Observer {
+class CallListener {
  public:
   // Listens on this thread until destroyed. A backward call may have a second pass.
-  explicit Observer(const Problem& first, const Problem* second = nullptr);
-  Observer(const Observer&) = delete;
-  ~Observer();
+  explicit CallListener(const Problem& first, const Problem* second = nullptr);
+  CallListener(const CallListener&) = delete;
+  ~CallListener();
 
-  static Observer* current();
+  static CallListener* current();
 
   void search_began(Operation operation);
   void plan_created(const void* plan);

@@ -17,34 +17,35 @@ Checker::Row& Checker::row_at(size_t place) {
   return rows_[place];
 }
 
-Audit::Depth Checker::next_depth(size_t place) {
+LiveCheck::Depth Checker::next_depth(size_t place) {
   Row& row = row_at(place);
   const bool its_turn = (++row.calls + place) % kCallsBetweenChecks == 0;
-  if (std::exchange(row.wants_full_check, false)) return Audit::Depth::Full;
+  if (std::exchange(row.wants_full_check, false)) return LiveCheck::Depth::Full;
   // Or the count of wrong calls would be that of the checks.
   const bool was_wrong = row.tallies[static_cast<size_t>(Finding::Kind::Wrong)].count > 0;
-  return its_turn || was_wrong ? Audit::Depth::Light : Audit::Depth::Scan;
+  return its_turn || was_wrong ? LiveCheck::Depth::Light : LiveCheck::Depth::Scan;
 }
 
 void Checker::check(const Tallied& where, const CheckedCall& call) {
-  collect();  // which frees their mailboxes
+  collect();  // which frees their result buffers
   std::unique_lock lock(state_mutex());
-  const Audit::Depth depth = where.list ? Audit::Depth::Light : next_depth(where.row);
+  const LiveCheck::Depth depth = where.list ? LiveCheck::Depth::Light : next_depth(where.row);
   const int64_t order = ++order_;
   const bool waits = evidence_bytes_ && !evidence_;
   lock.unlock();
 
   const auto start = [&](const Subject& subject, bool in_bias) {
-    Pending pending{where, order, in_bias, Audit(subject, depth, order, call.place)};
+    Pending pending{where, order, in_bias, LiveCheck(subject, depth, order, call.place)};
     if (waits && !in_bias) {
       call.place.synchronize();
-      if (pending.audit.conclude().kind == Finding::Kind::Wrong) keep_evidence(pending.where, call);
+      if (pending.live_check.conclude().kind == Finding::Kind::Wrong)
+        keep_evidence(pending.where, call);
     }
     const std::lock_guard relock(state_mutex());
     pending_.push_back(std::move(pending));
   };
   start(call.subject, false);
-  if (call.bias_gradient && depth != Audit::Depth::Scan) start(*call.bias_gradient, true);
+  if (call.bias_gradient && depth != LiveCheck::Depth::Scan) start(*call.bias_gradient, true);
 }
 
 bool Checker::find_row(Tallied& where, Finding::Kind kind) {
@@ -71,7 +72,7 @@ void Checker::excuse(const Tallied& where, const std::string& reason) {
 }
 
 void Checker::take_in(Pending& pending) {
-  const Finding finding = pending.audit.conclude();
+  const Finding finding = pending.live_check.conclude();
   if (pending.in_bias && finding.kind == Finding::Kind::Ok) return;
   if (!find_row(pending.where, finding.kind)) return;
   Row& row = row_at(pending.where.row);
@@ -93,7 +94,7 @@ void Checker::take_in(Pending& pending) {
 
 size_t Checker::collect() {
   const std::lock_guard lock(state_mutex());
-  for (; !pending_.empty() && pending_.front().audit.is_ready(); pending_.pop_front()) {
+  for (; !pending_.empty() && pending_.front().live_check.is_ready(); pending_.pop_front()) {
     take_in(pending_.front());
   }
   return pending_.size();

@@ -66,11 +66,11 @@ class Checker {
     Tallied where;
     int64_t order;
     bool in_bias;
-    Audit audit;
+    LiveCheck live_check;
   };
 
   Row& row_at(size_t place);
-  Audit::Depth next_depth(size_t place);
+  LiveCheck::Depth next_depth(size_t place);
   void take_in(Pending& pending);
   static bool find_row(Tallied& where, Finding::Kind kind);
   void keep_evidence(Tallied& where, const CheckedCall& call);

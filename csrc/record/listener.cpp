@@ -3,15 +3,15 @@
 #include "aten/label.h"
 #include "aten/process.h"
 #include "cudnn/engines.h"
-#include "record/jump_slot.h"
 #include "record/call_listener.h"
+#include "record/jump_slot.h"
 
 namespace convscope {
 namespace {
 
 constexpr size_t kMostKnownPlans = 20'000;  // twice PyTorch's plan cache
 
-std::atomic<int64_t> outside_seam = 0;
+std::atomic<int64_t> outside_hook = 0;
 thread_local int unobserved_depth = 0;
 
 // PyTorch's plans belong to one thread. Addresses are reused, so creating a plan forgets its own.
@@ -23,7 +23,7 @@ const Outcome& describe_plan(RawDescriptor plan, bool with_json) {
     if (what.backend.empty()) {
       what.plan = next_serial();
       what.backend = "cudnn";
-      what.chosen = Chosen::Cached;  // unless the observer sees it being picked
+      what.chosen = Chosen::Cached;  // unless the call listener sees it being picked
       const EngineConfig config = config_of_plan(plan);
       what.algorithm = config.id.text();
       what.notes = config.notes;
@@ -39,21 +39,21 @@ const Outcome& describe_plan(RawDescriptor plan, bool with_json) {
 }
 
 template <class Execute>
-cudnnStatus_t observe(Observer& observer, size_t pass, const Outcome& what, Execute execute) {
+cudnnStatus_t observe(CallListener& listener, size_t pass, const Outcome& what, Execute execute) {
   std::optional<ProfilerLabel> label;
-  if (observer.label) label.emplace(*observer.label, observer.problem(pass), what.algorithm);
+  if (listener.label) label.emplace(*listener.label, listener.problem(pass), what.algorithm);
   const cudnnStatus_t status = execute();
-  observer.executed(pass, what, status == CUDNN_STATUS_SUCCESS);
+  listener.executed(pass, what, status == CUDNN_STATUS_SUCCESS);
   return status;
 }
 
 cudnnStatus_t on_execute(cudnnHandle_t handle, RawDescriptor plan, RawDescriptor pack) {
   const auto execute = [&] { return original<cudnnBackendExecute>(handle, plan, pack); };
-  Observer* observer = Observer::current();
-  if (!observer) return execute();
+  CallListener* listener = CallListener::current();
+  if (!listener) return execute();
   // A plan is first read before its warm-up, which is outside what PyTorch times.
-  return observe(*observer, observer->pass_executing(plan),
-                 describe_plan(plan, observer->wants_cudnn_json), execute);
+  return observe(*listener, listener->pass_executing(plan),
+                 describe_plan(plan, listener->wants_cudnn_json), execute);
 }
 
 std::optional<Operation> operation_described_by(cudnnBackendDescriptorType_t type) {
@@ -73,14 +73,14 @@ cudnnStatus_t on_create(cudnnBackendDescriptorType_t type, RawDescriptor* create
   const cudnnStatus_t status = original<cudnnBackendCreateDescriptor>(type, created);
   if (status != CUDNN_STATUS_SUCCESS) return status;
   if (type == CUDNN_BACKEND_EXECUTION_PLAN_DESCRIPTOR) {
-    if (Observer* observer = Observer::current()) observer->plan_created(*created);
+    if (CallListener* listener = CallListener::current()) listener->plan_created(*created);
     known_plans.erase(*created);
     if (known_plans.size() >= kMostKnownPlans) known_plans.clear();
   } else if (const auto operation = operation_described_by(type)) {
-    if (Observer* observer = Observer::current()) {
-      observer->search_began(*operation);
+    if (CallListener* listener = CallListener::current()) {
+      listener->search_began(*operation);
     } else if (block_is_open && !UnobservedCall::running()) {
-      ++outside_seam;
+      ++outside_hook;
     }
   }
   return status;
@@ -88,8 +88,8 @@ cudnnStatus_t on_create(cudnnBackendDescriptorType_t type, RawDescriptor* create
 
 cudaError_t on_elapsed(float* milliseconds, cudaEvent_t start, cudaEvent_t end) {
   const cudaError_t status = original<cudaEventElapsedTime>(milliseconds, start, end);
-  Observer* observer = Observer::current();
-  if (observer && status == cudaSuccess) observer->timed(*milliseconds);
+  CallListener* listener = CallListener::current();
+  if (listener && status == cudaSuccess) listener->timed(*milliseconds);
   return status;
 }
 
@@ -101,28 +101,28 @@ template <auto Function, Operation operation, class... Arguments>
 struct LegacyHook<Function, operation, cudnnStatus_t (*)(Arguments...)> {
   static cudnnStatus_t on_run(Arguments... arguments) {
     const auto execute = [&] { return original<Function>(arguments...); };
-    Observer* observer = Observer::current();
-    if (!observer) return execute();
+    CallListener* listener = CallListener::current();
+    if (!listener) return execute();
     const std::tuple all(arguments...);
     LegacyChoice choice{std::get<7>(all)};
     cudnnGetConvolutionMathType(std::get<6>(all), &choice.math);
-    const size_t pass = observer->pass_of(operation);
-    const Problem& problem = observer->problem(pass);
+    const size_t pass = listener->pass_of(operation);
+    const Problem& problem = listener->problem(pass);
     const Outcome what = Outcome::of(choice.id(problem), choice.notes(problem), std::get<9>(all));
-    return observe(*observer, pass, what, execute);
+    return observe(*listener, pass, what, execute);
   }
 
   static cudnnStatus_t on_get(Arguments... arguments) {
-    if (Observer* observer = Observer::current()) observer->search_began(operation);
+    if (CallListener* listener = CallListener::current()) listener->search_began(operation);
     return original<Function>(arguments...);
   }
 
   static cudnnStatus_t on_find(Arguments... arguments) {
     const cudnnStatus_t status = on_get(arguments...);
-    Observer* observer = Observer::current();
-    if (observer && status == CUDNN_STATUS_SUCCESS) {
+    CallListener* listener = CallListener::current();
+    if (listener && status == CUDNN_STATUS_SUCCESS) {
       const std::tuple all(arguments...);
-      observer->legacy_found(operation, legacy_results(std::get<10>(all), *std::get<9>(all)));
+      listener->legacy_found(operation, legacy_results(std::get<10>(all), *std::get<9>(all)));
     }
     return status;
   }
@@ -156,12 +156,12 @@ std::string attach_hooks() {
 
 }  // namespace
 
-const std::string& attach_tap() {
+const std::string& attach_listener() {
   static const std::string& failure = *new std::string(attach_hooks());
   return failure;
 }
 
-int64_t convolutions_outside_seam() { return outside_seam; }
+int64_t convolutions_outside_hook() { return outside_hook; }
 
 UnobservedCall::UnobservedCall() { ++unobserved_depth; }
 UnobservedCall::~UnobservedCall() { --unobserved_depth; }

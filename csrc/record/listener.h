@@ -7,12 +7,12 @@
 namespace convscope {
 
 // Attaches on the first call. Returns why it could not, or nothing.
-const std::string& attach_tap();
+const std::string& attach_listener();
 
-// Convolutions that PyTorch described to cuDNN while a block was open, yet outside the seam.
-int64_t convolutions_outside_seam();
+// Convolutions that PyTorch described to cuDNN while a block was open, yet outside the hook.
+int64_t convolutions_outside_hook();
 
-// Marks a PyTorch call that the seam knows of but does not observe.
+// Marks a PyTorch call that the hook knows of but does not observe.
 class UnobservedCall {
  public:
   UnobservedCall();

@@ -67,11 +67,11 @@ double Recorder::elapsed_seconds() const {
 }
 
 Recorder::Row Recorder::new_row(const Call& call, const Outcome& outcome,
-                                const Occasion& occasion) const {
-  const auto [name, model] = site_of(options.names, occasion.layer);
+                                const CallFacts& facts) const {
+  const auto [name, model] = site_of(options.names, facts.layer);
   return {.layer = name ? std::optional(*name) : std::nullopt,
           .model = std::string(model),
-          .compiled = occasion.layer && occasion.layer->compiled,
+          .compiled = facts.layer && facts.layer->compiled,
           .problem = call.problem,
           .device = call.device,
           .switches = call.switches,
@@ -81,11 +81,11 @@ Recorder::Row Recorder::new_row(const Call& call, const Outcome& outcome,
 }
 
 const std::string& Recorder::key_for(const Call& call, const Outcome& outcome,
-                                     const Occasion& occasion) {
-  const auto [name, model] = site_of(options.names, occasion.layer);
+                                     const CallFacts& facts) {
+  const auto [name, model] = site_of(options.names, facts.layer);
   std::string& key = key_.assign(call.problem.bytes());
   key += {static_cast<char>(call.device),
-          occasion.layer && occasion.layer->compiled,
+          facts.layer && facts.layer->compiled,
           name != nullptr,
           way_of_choosing(outcome),
           call.switches.cudnn_enabled,
@@ -106,11 +106,11 @@ size_t Recorder::add_row(const std::string& key, Row row) {
 }
 
 std::optional<size_t> Recorder::look_up_row(const Call& call, const Outcome& outcome,
-                                            const Occasion& occasion) {
-  const std::string& key = key_for(call, outcome, occasion);
+                                            const CallFacts& facts) {
+  const std::string& key = key_for(call, outcome, facts);
   if (const auto found = index_.find(key); found != index_.end()) return found->second;
 
-  const auto [name, model] = site_of(options.names, occasion.layer);
+  const auto [name, model] = site_of(options.names, facts.layer);
   Problem family = call.problem;
   family.input = {};
   if (name) family.weight = {}, family.groups = 0;  // which some layers derive from their input
@@ -125,33 +125,33 @@ std::optional<size_t> Recorder::look_up_row(const Call& call, const Outcome& out
                                                 : kRoomForAny;
   if (weight_ >= room) return std::nullopt;
   kinds_.insert({layer, alike});
-  return add_row(key, new_row(call, outcome, occasion));
+  return add_row(key, new_row(call, outcome, facts));
 }
 
 std::optional<size_t> Recorder::row_for(const Call& call, const Outcome& outcome,
-                                        const Occasion& occasion) {
-  const std::array<Serial, 3> key = {call.serial, occasion.layer ? occasion.layer->serial : 0,
+                                        const CallFacts& facts) {
+  const std::array<Serial, 3> key = {call.serial, facts.layer ? facts.layer->serial : 0,
                                      outcome.plan};
-  if (!call.serial || !outcome.plan) return look_up_row(call, outcome, occasion);
+  if (!call.serial || !outcome.plan) return look_up_row(call, outcome, facts);
   uint64_t hash = 0;
   for (Serial part : key) hash = (hash + part) * 0x9E3779B97F4A7C15;
   Shortcut& shortcut = shortcuts_[hash >> (64 - kShortcutBits)];
   if (shortcut.key == key) return shortcut.row;
-  const auto row = look_up_row(call, outcome, occasion);
+  const auto row = look_up_row(call, outcome, facts);
   if (row) shortcut = {key, *row};
   return row;
 }
 
-bool Recorder::is_running(const StepClue& clue) {
+bool Recorder::is_running(const StepHint& hint) {
   if (out_of_steps_ || (options.seconds && elapsed_seconds() > *options.seconds)) return false;
-  const int64_t step = step_counter_.observe(clue);
+  const int64_t step = step_counter_.observe(hint);
   out_of_steps_ = options.steps && step > *options.steps;
   if (out_of_steps_) return false;
   if (std::exchange(steps_, step) == 0) start_ = std::chrono::steady_clock::now();
   return true;
 }
 
-void Recorder::tally(Row& row, const Outcome& outcome, const Occasion& occasion) {
+void Recorder::tally(Row& row, const Outcome& outcome, const CallFacts& facts) {
   const bool is_new = row.calls == 0;
   if (!is_new && !outcome.trials.empty()) {
     // Each thread has its own plan cache, and so tunes again.
@@ -162,8 +162,8 @@ void Recorder::tally(Row& row, const Outcome& outcome, const Occasion& occasion)
     row.outcome.planning_seconds += outcome.planning_seconds;
   }
   ++row.calls;
-  row.benchmark_calls += occasion.benchmark;
-  row.captured_calls += occasion.captured;
+  row.benchmark_calls += facts.benchmark;
+  row.captured_calls += facts.captured;
 }
 
 Tallied Recorder::leave_out(Row row, std::string key) {
@@ -197,19 +197,19 @@ std::string Recorder::line_to_follow(const Row& row, const Outcome& outcome) con
 }
 
 std::optional<Tallied> Recorder::add(const Call& call, const Outcome& outcome,
-                                     const Occasion& occasion) {
+                                     const CallFacts& facts) {
   std::unique_lock lock(state_mutex());
-  if (!is_running(occasion.clue)) return std::nullopt;
+  if (!is_running(facts.hint)) return std::nullopt;
   Tallied place{0, steps_};
   std::string line;
-  if (const auto listed = row_for(call, outcome, occasion)) {
-    tally(rows_[place.row = *listed], outcome, occasion);
+  if (const auto listed = row_for(call, outcome, facts)) {
+    tally(rows_[place.row = *listed], outcome, facts);
     line = line_to_follow(rows_[place.row], outcome);
   } else {
-    Row row = new_row(call, outcome, occasion);
+    Row row = new_row(call, outcome, facts);
     line = line_to_follow(row, outcome);  // for `follow_calls` alone, since it has no call yet
-    tally(row, outcome, occasion);
-    place = leave_out(std::move(row), key_for(call, outcome, occasion));
+    tally(row, outcome, facts);
+    place = leave_out(std::move(row), key_for(call, outcome, facts));
   }
   lock.unlock();
   // If the job has closed stderr, a file that Python has since opened in its place is

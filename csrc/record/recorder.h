@@ -27,11 +27,11 @@ struct RecorderOptions {
 struct Call;
 
 // Where in the program a call was made.
-struct Occasion {
+struct CallFacts {
   const Layer* layer;
   bool benchmark;  // the flag, at this call
   bool captured;   // into a CUDA graph
-  StepClue clue;
+  StepHint hint;
 };
 
 // Safe to use from any thread.
@@ -40,7 +40,7 @@ class Recorder : public std::enable_shared_from_this<Recorder> {
   explicit Recorder(RecorderOptions settings) : options(std::move(settings)) {}
 
   // Returns nothing once the recording has reached its limit.
-  std::optional<Tallied> add(const Call& call, const Outcome& outcome, const Occasion& occasion);
+  std::optional<Tallied> add(const Call& call, const Outcome& outcome, const CallFacts& facts);
   void count_skipped(const std::string& reason);
 
   bool finished() const;  // its steps or seconds are used up
@@ -74,15 +74,15 @@ class Recorder : public std::enable_shared_from_this<Recorder> {
 
   double elapsed_seconds() const;
 
-  Row new_row(const Call& call, const Outcome& outcome, const Occasion& occasion) const;
-  const std::string& key_for(const Call& call, const Outcome& outcome, const Occasion& occasion);
+  Row new_row(const Call& call, const Outcome& outcome, const CallFacts& facts) const;
+  const std::string& key_for(const Call& call, const Outcome& outcome, const CallFacts& facts);
   size_t add_row(const std::string& key, Row row);
   // These add it if it is new, and give nothing if there is no room for it.
   std::optional<size_t> look_up_row(const Call& call, const Outcome& outcome,
-                                    const Occasion& occasion);
-  std::optional<size_t> row_for(const Call& call, const Outcome& outcome, const Occasion& occasion);
-  bool is_running(const StepClue& clue);
-  static void tally(Row& row, const Outcome& outcome, const Occasion& occasion);
+                                    const CallFacts& facts);
+  std::optional<size_t> row_for(const Call& call, const Outcome& outcome, const CallFacts& facts);
+  bool is_running(const StepHint& hint);
+  static void tally(Row& row, const Outcome& outcome, const CallFacts& facts);
   Tallied leave_out(Row row, std::string key);
   std::string line_to_follow(const Row& row, const Outcome& outcome) const;
 

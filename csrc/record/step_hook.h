@@ -1,5 +1,5 @@
 // Says that a step begins, before its first convolution runs and on that convolution's thread.
-// A pacer is open only where timing was asked for, or while auto() waits for a pause.
+// A step hook is open only where timing was asked for, or while auto() waits for a pause.
 #pragma once
 
 #include <optional>
@@ -19,25 +19,25 @@ struct StepStart {
 };
 
 // Safe to use from any thread.
-class Pacer {
+class StepHook {
  public:
-  virtual ~Pacer() = default;
+  virtual ~StepHook() = default;
 
   // Called with no lock held, and never in a backward, a graph capture or a compile.
   // It may open and close blocks.
   virtual void step_begins(const StepStart& start) = 0;
 
-  std::optional<StepStart> observe(const StepClue& clue, std::span<const int64_t> input_sizes,
+  std::optional<StepStart> observe(const StepHint& hint, std::span<const int64_t> input_sizes,
                                    int device) {
     const std::lock_guard lock(state_mutex());
     if (device >= 0) current_.gpu = device;
     if (device == current_.gpu) ++calls;
-    const int64_t step = counter_.observe(clue);
-    if (clue.in_backward) return std::nullopt;
+    const int64_t step = counter_.observe(hint);
+    if (hint.in_backward) return std::nullopt;
     std::optional<StepStart> start;
     if (std::exchange(step_, step) != step) start = std::exchange(current_, {.gpu = current_.gpu});
-    mix(current_.layers, clue.identity);
-    mix(current_.sizes, clue.identity);
+    mix(current_.layers, hint.identity);
+    mix(current_.sizes, hint.identity);
     mix(current_.sizes, input_sizes);
     return start;
   }

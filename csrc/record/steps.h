@@ -12,7 +12,7 @@
 
 namespace convscope {
 
-struct StepClue {
+struct StepHint {
   bool in_backward = false;  // a backward pass, or a recomputation
   bool builds_graph = false;
   std::array<int64_t, 6> identity = {};  // the same for each call of one layer
@@ -21,24 +21,24 @@ struct StepClue {
 class StepCounter {
  public:
   // Returns the number of the step that this call belongs to, from 1.
-  int64_t observe(const StepClue& clue) {
-    if (clue.in_backward) {
+  int64_t observe(const StepHint& hint) {
+    if (hint.in_backward) {
       after_backward_ = true;
       return steps_ = steps_ ? steps_ : 1;
     }
     if (steps_ == 0 || after_backward_) {
-      opener_ = clue.identity;
+      opener_ = hint.identity;
       repeats_ = 0;
       after_backward_ = expects_backward_ = false;
       ++steps_;
-    } else if (clue.identity == opener_) {
+    } else if (hint.identity == opener_) {
       if (!expects_backward_ || repeats_ >= kPatience) {
         ++steps_;
       } else if (++repeats_ == kPatience) {
         steps_ += kPatience;
       }
     }
-    expects_backward_ |= clue.builds_graph;
+    expects_backward_ |= hint.builds_graph;
     return steps_;
   }
 
@@ -56,18 +56,18 @@ class StepCounter {
 // calls with no new step, steps begin at the earliest layer that has come again.
 class LastingStepCounter {
  public:
-  bool begins_step(const StepClue& clue) {
-    const size_t place = std::ranges::find(layers_, clue.identity) - layers_.begin();
+  bool begins_step(const StepHint& hint) {
+    const size_t place = std::ranges::find(layers_, hint.identity) - layers_.begin();
     if (place < layers_.size()) {
       recurring_ = std::min(recurring_, place);
     } else if (place < kMostLayers) {
-      layers_.push_back(clue.identity);
+      layers_.push_back(hint.identity);
     }
     if (++calls_ > kLongestStep && place < kMostLayers && place == recurring_) {
       counter_ = {};
       step_ = 0;
     }
-    const int64_t step = counter_.observe(clue);
+    const int64_t step = counter_.observe(hint);
     if (std::exchange(step_, step) == step) return false;
     layers_.clear();
     recurring_ = kMostLayers;

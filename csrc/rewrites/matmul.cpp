@@ -1,6 +1,6 @@
 // A matrix product, where the filter's windows do not overlap: 1x1 filters and patch embeddings.
-#include "rewrites/gemm.h"
 #include "kernels/common/route.h"
+#include "rewrites/gemm.h"
 
 namespace convscope::matmul {
 

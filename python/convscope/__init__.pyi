@@ -26,7 +26,6 @@ from convscope.results.comparison import Compared as Compared
 from convscope.results.comparison import Comparison as Comparison
 from convscope.results.comparison import Unfinished as Unfinished
 from convscope.results.recording import Recording as Recording
-from convscope.rows.startup import Startup as Startup
 from convscope.results.sweep import Point as Point
 from convscope.results.sweep import Sweep as Sweep
 from convscope.rows.check import Check as Check
@@ -35,6 +34,7 @@ from convscope.rows.row import Convolution as Convolution
 from convscope.rows.row import Step as Step
 from convscope.rows.row import Trial as Trial
 from convscope.rows.row import Unshaped as Unshaped
+from convscope.rows.startup import Startup as Startup
 from convscope.tasks.candidates import candidates as candidates
 from convscope.tasks.compare import compare as compare
 from convscope.tasks.find import find as find

@@ -11,12 +11,12 @@
 
 #include "check/live_check.h"
 #include "core/errors.h"
-#include "gpu/launcher.h"
 #include "expect.h"
+#include "gpu/launcher.h"
 #include "kernels/common/bias_kernels.h"
-#include "kernels/implicit_gemm/implicit_gemm_kernels.h"
 #include "kernels/common/sources.h"
 #include "kernels/common/transpose_kernels.h"
+#include "kernels/implicit_gemm/implicit_gemm_kernels.h"
 
 using namespace convscope;
 
@@ -146,8 +146,8 @@ TEST(a_kernel_for_any_size_has_one_source) {
 }
 
 TEST(the_audits_kernels_compile_and_lay_their_arguments_out_as_the_host_does) {
-  use_new_cache("audit");
-  std::string source = audit_source();
+  use_new_cache("live_check");
+  std::string source = live_check_source();
   for (const auto& [name, size] : {std::pair{"Scan", sizeof(kernels::Scan)},
                                    {"Inquiry", sizeof(kernels::Inquiry)},
                                    {"Report", sizeof(kernels::Report)}}) {
@@ -155,7 +155,7 @@ TEST(the_audits_kernels_compile_and_lay_their_arguments_out_as_the_host_does) {
               ") == " + std::to_string(size) + ");";
   }
   const std::string image = compile_kernels(source, 90);
-  for (const char* name : {"audit_scan", "audit_survey", "audit_sample"}) {
+  for (const char* name : {"check_scan", "check_range", "check_sample"}) {
     EXPECT(image.find(std::string("convscope_") + name) != image.npos, name);
   }
 }
@@ -173,7 +173,7 @@ TEST(spare_cores_work_while_a_source_compiles_and_end_with_it) {
     throw std::runtime_error("a helper's failure is not the caller's");
   };
   {
-    const Meanwhile meanwhile(work);
+    const BackgroundCompile background(work);
     EXPECT(architecture_of_machine_code(compile_kernels(kTinyKernel, 90)) == 90);
     EXPECT(begun == std::min(CPU_COUNT(&cores) - 1, 15) && ended == begun);
     ended = 0;

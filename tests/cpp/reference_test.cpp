@@ -4,8 +4,8 @@
 #include <cmath>
 #include <cstdlib>
 
-#include "core/errors.h"
 #include "check/test_data.h"
+#include "core/errors.h"
 #include "expect.h"
 
 using namespace convscope;
@@ -77,8 +77,8 @@ Verdict checked(Spoil spoil, const char* dtype = "float32") {
   runner.problem = test_problem(dtype);
   runner.spoil = spoil;
   runner.workspace_bytes = 100;
-  Harness harness(runner.problem, test_place());
-  return harness.check(harness.guarded(runner, nullptr));
+  TestData test_data(runner.problem, test_place());
+  return test_data.check(test_data.guarded(runner, nullptr));
 }
 
 // The judgment alone, on tensors of this size, for a result that is `factor` times the truth.

@@ -11,11 +11,11 @@ std::string steps_of(const std::string& calls) {
   StepCounter counter;
   std::string steps;
   for (const char call : calls) {
-    StepClue clue;
-    clue.in_backward = call == '<';
-    clue.builds_graph = call >= 'A' && call <= 'Z';
-    clue.identity[0] = call;
-    steps += std::to_string(counter.observe(clue) % 10);
+    StepHint hint;
+    hint.in_backward = call == '<';
+    hint.builds_graph = call >= 'A' && call <= 'Z';
+    hint.identity[0] = call;
+    steps += std::to_string(counter.observe(hint) % 10);
   }
   return steps;
 }

@@ -1,4 +1,4 @@
-"""The tap's redirection of a library's calls to real cuDNN, for each way of building one."""
+"""The listener's redirection of a library's calls to real cuDNN, for each way of building one."""
 
 import subprocess
 from pathlib import Path

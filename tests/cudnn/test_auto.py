@@ -94,9 +94,9 @@ def test_a_family_that_never_gets_a_pick_is_not_tuned_for_ever():
         attempts = []
         def fail(self, *arguments):
             attempts.append(1)
-            raise tuning.NoPick("made up")
-        tuning.Tuning._tuner_for = fail
-        tuning.SHORTEST_REST_SECONDS = tuning.LONGEST_REST_SECONDS = tuning.REST_FOR_EACH_SECOND = 0
+            raise thread.NoPick("made up")
+        thread.Tuning._tuner_for = fail
+        thread.SHORTEST_REST_SECONDS = thread.LONGEST_REST_SECONDS = thread.REST_FOR_EACH_SECOND = 0
         auto()
         train_until(lambda: attempts)
         given["seconds"] = 3
@@ -222,12 +222,12 @@ def test_nothing_is_saved_from_a_pause_in_which_another_thread_convolved(cache):
             return reply
         gate.RemoteBench.ask_once = convolve_in_each_pause
         ended = threading.Event()
-        def run(*arguments, real=tuning.Tuning.run, **keywords):
+        def run(*arguments, real=thread.Tuning.run, **keywords):
             try:
                 real(*arguments, **keywords)
             finally:
                 ended.set()
-        tuning.Tuning.run = run
+        thread.Tuning.run = run
         pauses.LONGEST_PAUSE_SECONDS = 1
         auto()
         train_until(ended.is_set)

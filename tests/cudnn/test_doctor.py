@@ -10,9 +10,8 @@ import torch
 
 import convscope
 from convscope.native import build
-from convscope.results.diagnosis import PROOFS
-from convscope.tasks import doctor
-from convscope.tasks import self_tests
+from convscope.results.diagnosis import SELF_TESTS
+from convscope.tasks import doctor, self_tests
 from convscope.values.ids import AlgorithmId
 
 CPU = -1
@@ -29,7 +28,9 @@ def test_doctor_proves_the_set_up_and_names_no_user_or_host(cli, monkeypatch, tm
     monkeypatch.setattr("platform.node", lambda: "node17.example")
     status, out, _ = cli("doctor", "--device", "cpu", "--json")
     checks = {check["name"]: check for check in json.loads(out)["checks"]}
-    assert [checks[name]["status"] for name in (*PROOFS, "tap", "extension")] == ["ok"] * 5, out
+    assert [checks[name]["status"] for name in (*SELF_TESTS, "listener", "extension")] == [
+        "ok"
+    ] * 5, out
     assert status == 0 and str(torch.__version__) in checks["torch"]["finding"]
     assert checks["cuDNN copies"]["finding"].endswith("second copy in ~/<host>/<user>/lib")
     assert checks["cuDNN copies"]["remedy"] and "driver" in checks
@@ -94,14 +95,14 @@ def test_a_proof_that_dies_or_hangs_fails_alone(monkeypatch, fault, finding):
     prover = f"""if True:
         import json, os, sys, time
         for name in sys.argv[3:]:
-            if name == {PROOFS[1]!r}: {fault}
+            if name == {SELF_TESTS[1]!r}: {fault}
             with open(sys.argv[1], "a") as file:
                 print(json.dumps(dict(name=name, status="ok", finding="")), file=file)
     """
     monkeypatch.setattr(doctor, "PROVER", [sys.executable, "-c", prover])
-    monkeypatch.setattr(doctor, "PROOF_SECONDS", 3)
-    checks = list(doctor._proofs(CPU))
+    monkeypatch.setattr(doctor, "SELF_TEST_SECONDS", 3)
+    checks = list(doctor._self_tests(CPU))
     assert [(c.name, c.status) for c in checks] == [
-        *zip(PROOFS, ("ok", "problem", "ok"), strict=True)
+        *zip(SELF_TESTS, ("ok", "problem", "ok"), strict=True)
     ]
     assert finding in checks[1].finding

@@ -100,25 +100,25 @@ def test_a_step_is_announced_before_its_first_convolution_and_never_in_a_backwar
     model, x = net_and_input(device)
     calls_before = []
     with convscope.record() as recording:
-        pacer = extension.module.Pacer(
+        step_hook = extension.module.StepHook(
             lambda _: calls_before.append(sum(r.calls for r in recording))
         )
-        pacer.open()
+        step_hook.open()
         for _ in range(3):
             torch.utils.checkpoint.checkpoint(model, x, use_reentrant=False).sum().backward()
-        pacer.close()
+        step_hook.close()
     each = sum(row.calls for row in recording) // 3
     assert calls_before == [0, each, 2 * each]
 
 
 def test_a_backward_that_only_the_step_hook_sees_is_no_fused_operator(device):
-    conv, pacer = nn.Conv2d(5, 7, 3).to(device), extension.module.Pacer(lambda _: None)
+    conv, step_hook = nn.Conv2d(5, 7, 3).to(device), extension.module.StepHook(lambda _: None)
     extension.attach()
-    before = extension.module.convolutions_outside_seam()
-    pacer.open()
+    before = extension.module.convolutions_outside_hook()
+    step_hook.open()
     conv(torch.ones(3, 5, 23, 29, device=device, requires_grad=True)).sum().backward()
-    pacer.close()
-    assert extension.module.convolutions_outside_seam() == before
+    step_hook.close()
+    assert extension.module.convolutions_outside_hook() == before
 
 
 @pytest.mark.parametrize(

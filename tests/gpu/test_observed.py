@@ -1,4 +1,4 @@
-"""What the tap reports, against torch.profiler and cuDNN's own plan JSON."""
+"""What the listener reports, against torch.profiler and cuDNN's own plan JSON."""
 
 import json
 from pathlib import Path

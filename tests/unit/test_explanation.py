@@ -14,8 +14,8 @@ from convscope import Convolution, Environment, Kernel, Problem, Recording, Step
 from convscope.advice.explainer import explanation_of, folded_name
 from convscope.advice.suggestions import Commands
 from convscope.results.explanation_text import screen
-from convscope.rows.startup import Startup
 from convscope.results.step_test import is_settled, judge
+from convscope.rows.startup import Startup
 
 TRACES = Path(__file__).parents[1] / "samples" / "traces"
 STEPS = 8

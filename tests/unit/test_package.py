@@ -2,6 +2,7 @@
 
 import ast
 import dataclasses
+import graphlib
 import inspect
 import re
 import typing
@@ -12,38 +13,57 @@ import pytest
 import convscope
 
 ROOT = Path(__file__).parents[2]
-PYTHON_ORDER = "errors progress values native bench search live tasks report cli __main__"
-CPP_ORDER = "core aten routes algorithms record force seam bindings"
+PYTHON_ORDER = """errors progress version values rows traces results picks report native steps
+    blocks bench search tuning launch tasks advice cli __main__"""
+CPP_ORDER = """no_driver core gpu cudnn picks check aten kernels rewrites algorithms record force
+    dispatch bindings program"""
 
 
 def python_uses():
+    """Imports within functions and for type checkers count too."""
     package = ROOT / "python" / "convscope"
-    for path in package.rglob("*.py*"):
-        if path.suffix == ".pyc" or path == package / "__init__.py":
+    paths = {path.relative_to(package).with_suffix(""): path for path in package.rglob("*.py*")}
+    for own, path in paths.items():
+        if path.suffix == ".pyc" or own == Path("__init__"):
             continue
         for node in ast.walk(ast.parse(path.read_text())):
             names = [alias.name for alias in node.names] if isinstance(node, ast.Import) else []
             if isinstance(node, ast.ImportFrom):
                 assert not node.level, path
                 names = [f"{node.module}.{alias.name}" for alias in node.names]
-            for name in names:
-                if name.startswith("convscope."):
-                    yield path, Path(path.relative_to(package).parts[0]).stem, name.split(".")[1]
+            for top, *parts in (name.split(".") for name in names):
+                if top == "convscope":
+                    used = Path(*parts) if Path(*parts) in paths else Path(*parts[:-1])
+                    assert used in paths, f"{own} should name the module that {parts} is in"
+                    yield own, used
 
 
 def cpp_uses():
+    """A header and its source count as one."""
     for path in (ROOT / "csrc").rglob("*.*"):
-        for used in re.findall(r'#include "([^"/]+)/', path.read_text()):
-            folder = path.relative_to(ROOT / "csrc").parts[0]
-            yield path, "core" if folder == "program" else folder, used  # it is on core alone
+        own = path.relative_to(ROOT / "csrc").with_suffix("")
+        for used in map(Path, re.findall(r'#include "([^"]+/[^"]+)\.h"', path.read_text())):
+            if used != own:
+                yield own, used
 
 
 @pytest.mark.parametrize(("uses", "order"), [(python_uses, PYTHON_ORDER), (cpp_uses, CPP_ORDER)])
 def test_a_folder_uses_only_those_before_it(uses, order):
     found, place = list(uses()), order.split().index
     assert len(found) > 100
-    upward = {(path.name, used) for path, own, used in found if place(used) > place(own)}
-    assert upward <= {("saving.py", "report")}  # within the call that saves a result as a page
+    assert [(own, used) for own, used in found if place(used.parts[0]) > place(own.parts[0])] == []
+
+
+@pytest.mark.parametrize("uses", [python_uses, cpp_uses])
+def test_no_files_use_each_other_in_a_circle(uses):
+    graph = graphlib.TopologicalSorter()
+    for own, used in uses():
+        graph.add(own, used)
+    graph.prepare()  # raises CycleError, which names the circle
+
+
+def test_no_folder_hides_a_public_name():
+    assert not set(PYTHON_ORDER.split()) & set(convscope.__all__)
 
 
 def classes_in(annotation):

@@ -32,7 +32,7 @@ struct Axis {
 
   CONVSCOPE_INLINE constexpr int tiles() const { return ceil_div(target, tile); }
   CONVSCOPE_INLINE constexpr int bands() const { return ceil_div(taps, band); }
-  CONVSCOPE_INLINE constexpr bool has_tap(int in_band, int tap) const {
+  CONVSCOPE_INLINE constexpr bool has_listener(int in_band, int tap) const {
     return tap < taps - (bands() - 1) * band || in_band < bands() - 1;
   }
   CONVSCOPE_INLINE constexpr bool has_target(int in_tile, int at) const {
@@ -216,7 +216,7 @@ CONVSCOPE_INLINE void each_tap(const Plan& p, int channel_tile, const Band& band
   CONVSCOPE_UNROLLED for (int row = 0; row < p.rows.band; ++row) {
     CONVSCOPE_UNROLLED for (int column = 0; column < p.columns.band; ++column) {
       visit(corner + p.packed_at(0, 0, row * p.columns.taps + column),
-            p.rows.has_tap(band.row, row) && p.columns.has_tap(band.column, column),
+            p.rows.has_listener(band.row, row) && p.columns.has_listener(band.column, column),
             (row * p.columns.band + column) * p.width);
     }
   }
@@ -249,7 +249,8 @@ CONVSCOPE_INLINE void each_product(const Plan& p, const Element* source, const T
       if (target_row < 0 || target_row >= p.rows.tile) continue;
       CONVSCOPE_UNROLLED for (int tap = 0; tap < p.columns.band; ++tap) {
         // Multiplying by zero instead would carry a NaN further than the filter reaches.
-        if (!p.rows.has_tap(band.row, tap_row) || !p.columns.has_tap(band.column, tap)) continue;
+        if (!p.rows.has_listener(band.row, tap_row) || !p.columns.has_listener(band.column, tap))
+          continue;
         CONVSCOPE_UNROLLED for (int column = 0; column < p.columns.tile; ++column) {
           const int at = p.columns.source_of(column, tap);
           if (at == kNowhere) continue;

@@ -2,10 +2,10 @@
 // building one takes longer than a small convolution does.
 #include <numeric>
 
-#include "kernels/implicit_gemm/implicit_gemm_kernels.h"
 #include "kernels/common/layouts.h"
 #include "kernels/common/phased.h"
 #include "kernels/common/route.h"
+#include "kernels/implicit_gemm/implicit_gemm_kernels.h"
 
 namespace convscope::implicit_gemm {
 

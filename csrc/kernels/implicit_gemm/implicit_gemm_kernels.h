@@ -124,19 +124,19 @@ struct Worker {
     const int vector = step * kStepVectors + column;
     int rest = a.vectors.into(vector), shifts[3], taps[3];
     const int channel = (vector - rest * a.vectors.value) * kLanes<T>;
-    bool has_tap = true;
+    bool has_listener = true;
     CONVSCOPE_UNROLLED for (int i = 2; i >= 0; --i) {
       const Axis& axis = a.axes[i];
       const int outer = i ? axis.phase_taps.into(rest) : 0;
       const int j = rest - outer * axis.phase_taps.value;
       taps[i] = walks[i].first_tap + j * axis.tap_step;
-      has_tap &= taps[i] < axis.taps;
+      has_listener &= taps[i] < axis.taps;
       shifts[i] = j * walks[i].reach;
       rest = outer;
     }
     const Offset shift = source_at(0, shifts) + channel;
     CONVSCOPE_UNROLLED for (int row = 0; row < kRows; ++row) {
-      bool inside = has_tap;
+      bool inside = has_listener;
       CONVSCOPE_UNROLLED for (int i = 0; i < 3; ++i) {
         inside &= unsigned(corners[row][i] + shifts[i]) < unsigned(a.axes[i].source);
       }
@@ -148,7 +148,8 @@ struct Worker {
                          tap * a.tap_stride + channel;
     CONVSCOPE_UNROLLED for (int row = 0; row < kChannels; row += kRowsAtOnce) {
       copy_or_zero(stage + staged_at(kPixels + row + top, column), static_cast<const T*>(a.filter),
-                   first + row * a.target_stride, has_tap && first_channel + top + row < a.targets);
+                   first + row * a.target_stride,
+                   has_listener && first_channel + top + row < a.targets);
     }
   }
 

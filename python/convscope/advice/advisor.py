@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from convscope.advice.what_if import Measured, was_autotuned
 from convscope.results.advice import Finding
 from convscope.results.problem_files import Job
-from convscope.rows.startup import arrival_share
 from convscope.rows.row import Convolution, layer_label
+from convscope.rows.startup import arrival_share
 from convscope.values.problem import Problem, flops
 from convscope.values.units import show_bytes, show_duration
 from convscope.values.words import Chosen

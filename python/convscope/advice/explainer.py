@@ -12,10 +12,10 @@ from convscope.advice.suggestions import Commands, suggestions_for
 from convscope.picks.coverage import Coverage
 from convscope.results.explanation import BUSY_SHARE, Explanation, LayerGroup, Limit, Preparation
 from convscope.results.recording import Recording
-from convscope.rows.startup import arrival_share
 from convscope.results.step_costs import Cost, step_costs
 from convscope.results.step_test import StepTest
 from convscope.rows.row import Convolution, layer_label, shape_label
+from convscope.rows.startup import arrival_share
 from convscope.values.problem import flops
 from convscope.values.words import Bound, KernelKind
 

@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Any
 import msgspec
 
 from convscope.errors import InputError
-from convscope.picks.file import Picks
 from convscope.picks.coverage import Coverage, differences
+from convscope.picks.file import Picks
 from convscope.values.environment import Environment, cudnn_version_text
 from convscope.values.problem import Problem
 

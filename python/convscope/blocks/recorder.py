@@ -102,7 +102,7 @@ class Recorder:
         self.timer: StepTimer | None = None
 
     def open(self, timing: Schedule | None = None) -> None:
-        self._outside_before = extension.module.convolutions_outside_seam()
+        self._outside_before = extension.module.convolutions_outside_hook()
         self.native.open()
         if timing:
             from convscope.steps.timer import StepTimer  # which imports torch
@@ -147,7 +147,7 @@ class Recorder:
         gpus = list(dict.fromkeys(gpus))
         fate = "listed or checked" if self.checks else "listed"
         notes = [f"{count} calls {why}, and are not {fate}." for why, count in snapshot.skipped]
-        if outside := extension.module.convolutions_outside_seam() - self._outside_before:
+        if outside := extension.module.convolutions_outside_hook() - self._outside_before:
             notes.append(
                 f"{outside} convolutions reached cuDNN through fused or direct operators, such as "
                 f"cudnn_convolution_relu, and are not {fate}."

@@ -58,14 +58,14 @@ def load() -> ModuleType:
 
 
 def attach() -> None:
-    """For the start of a block. The first call puts the seam and the tap in place, for good."""
+    """For a block's start. The first call puts the hook and the listener in place, for good."""
     load()
     from convscope.native import layers
 
     module.watch_python_frames(
         classify=layers.classify, describe=layers.describe, set_eval_frame=layers.set_eval_frame
     )
-    module.install_seam()
+    module.install_hook()
     layers.on_change = module.forget_layers
     layers.notice_changes()
 

@@ -55,7 +55,7 @@ class PickCache:
         self._known: Table = {}
         self._own: Table = {}
         self._read: dict[str, tuple[int, int]] = {}  # each file's time and size
-        self.edition = 0  # grows when what is known may have changed
+        self.version = 0  # grows when what is known may have changed
         self.complaints: list[str] = []
 
     def _changed_files(self) -> list[Path]:
@@ -87,7 +87,7 @@ class PickCache:
             else:
                 for section in picks.environments:
                     _enter(self._known, section)
-                self.edition += 1
+                self.version += 1
 
     def entries(self, gpu: str) -> list[Pick]:
         """With those that were only weighed."""
@@ -104,7 +104,7 @@ class PickCache:
         section = Section(gpu, self._cudnn or 0, list(picks))
         _enter(self._known, section)
         _enter(self._own, section)
-        self.edition += any(pick.source != WEIGHED for pick in section.picks)
+        self.version += any(pick.source != WEIGHED for pick in section.picks)
         try:
             self.folder.mkdir(parents=True, exist_ok=True)
         except OSError as error:

@@ -9,7 +9,7 @@ from convscope.values import schema
 from convscope.values.table import Result, Table
 from convscope.values.words import Word
 
-PROOFS = ("own kernels", "recording", "forcing")  # the checks that run convolutions, in order
+SELF_TESTS = ("own kernels", "recording", "forcing")  # the checks that run convolutions, in order
 REPORT_IT = "Do not rely on convscope on this machine. Please report this output as a bug."
 
 

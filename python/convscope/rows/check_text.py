@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from convscope.rows.check import Check
 from convscope.rows.row import Convolution, algorithm_label, layer_label
-from convscope.rows.workarounds import cures
+from convscope.rows.workarounds import workarounds
 from convscope.values.problem import describe_setting, describe_shape
 from convscope.values.units import plural
 from convscope.values.words import Verdict
@@ -88,7 +88,7 @@ def findings(rows: Sequence[Convolution], *, only_alarms: bool = False) -> list[
         lines.append(
             f"First wrong result: {wrong[0]}" + (f" Its {held} held NaN or Inf." if held else "")
         )
-        lines += cures([event.row for event in wrong if not event.check.in_bias_gradient])
+        lines += workarounds([event.row for event in wrong if not event.check.in_bias_gradient])
     return lines
 
 

@@ -5,10 +5,10 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
-from convscope.rows.startup import Startup
 from convscope.rows.check import Check
 from convscope.rows.descriptions import describe
 from convscope.rows.kernels import Kernel
+from convscope.rows.startup import Startup
 from convscope.values.ids import AlgorithmId
 from convscope.values.problem import (
     Problem,

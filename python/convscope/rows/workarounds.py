@@ -53,7 +53,7 @@ def errata(rows: Iterable[Convolution]) -> str | None:
     return json.dumps({"version": 1, "rules": rules}) if found else None
 
 
-def cures(rows: list[Convolution]) -> list[str]:
+def workarounds(rows: list[Convolution]) -> list[str]:
     """Paragraphs, in which whatever is to be copied stands alone."""
     lines = []
     if any(row.chosen == Chosen.FORCED for row in rows):

@@ -80,7 +80,7 @@ class StepTimer:
 
     def __init__(self, recorder: _C.Recorder, schedule: Schedule) -> None:
         self._recorder, self._schedule = recorder, schedule
-        self._pacer = extension.module.Pacer(self._step_begins)
+        self._step_hook = extension.module.StepHook(self._step_begins)
         self._clock = StepClock(recorder.row_count)
         self._vote = Vote()
         self._plan = self._stages()
@@ -104,10 +104,10 @@ class StepTimer:
         return self._unread_trace
 
     def saw_capture(self) -> bool:
-        return self._pacer.saw_capture() or self._obstacle == trace_window.GRAPHS
+        return self._step_hook.saw_capture() or self._obstacle == trace_window.GRAPHS
 
     def open(self) -> None:
-        self._pacer.open()
+        self._step_hook.open()
 
     def close(self) -> None:
         with self._lock:
@@ -268,7 +268,7 @@ class StepTimer:
                 gpu,
                 give_way=self._give_way,
                 cut=self._cut_trace,
-                calls=self._pacer.calls,
+                calls=self._step_hook.calls,
                 step_seconds=max((lap.host_seconds for lap in recent), default=0.0),
             )
             self._recorder.mark_calls(True)
@@ -348,7 +348,7 @@ class StepTimer:
         if self._over:
             return
         self._over = True
-        self._pacer.close()
+        self._step_hook.close()
         self._plan = iter(())  # which ends a stage that is under way
         self._guarded(self._close_window)
         self._guarded(self._conclude)

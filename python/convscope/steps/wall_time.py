@@ -6,8 +6,8 @@ import statistics
 from collections import defaultdict
 from collections.abc import Sequence
 
-from convscope.rows.startup import Startup
 from convscope.rows.device_time import DIGITS
+from convscope.rows.startup import Startup
 from convscope.steps.clock import Role
 from convscope.steps.sizes import Key, Sizes
 from convscope.values.units import show_duration

@@ -22,14 +22,14 @@ from convscope.bench.protocol import Failed
 from convscope.bench.remote import RemoteBench
 from convscope.errors import Error
 from convscope.native import build, extension, recipe, toolchain, versions
-from convscope.results.diagnosis import PROOFS, REPORT_IT, Check, Diagnosis, Health
+from convscope.results.diagnosis import REPORT_IT, SELF_TESTS, Check, Diagnosis, Health
 from convscope.results.problem_files import Job
 from convscope.values.environment import cudnn_version_text
 from convscope.values.problem import Problem
 from convscope.version import __version__
 
 PROVER = own_python.command("convscope.tasks.self_tests")
-PROOF_SECONDS = 300.0  # they take seconds, but importing torch from a cold network drive is slow
+SELF_TEST_SECONDS = 300.0  # importing torch from a cold network drive is slow
 TOOL_SECONDS = 20.0
 
 VARIABLES = {
@@ -161,11 +161,11 @@ def _extension(device: int) -> Iterator[Check]:
         yield Check("extension", Health.PROBLEM, str(error), remedy)
         return
     yield Check("extension", Health.OK, str(build.built(recipe.EXTENSION)))
-    if failure := extension.module.attach_tap():
+    if failure := extension.module.attach_listener():
         remedy = "Use a torch that links cuDNN dynamically. Until then picks show as unknown."
-        yield Check("tap", Health.WARNING, failure, remedy)
+        yield Check("listener", Health.WARNING, failure, remedy)
     else:
-        yield Check("tap", Health.OK, "attached to libtorch_cuda.so")
+        yield Check("listener", Health.OK, "attached to libtorch_cuda.so")
     for doubt in extension.module.policy_doubts():
         yield Check("errata", Health.WARNING, doubt)
     if device != client.CPU and not torch.cuda.is_available():
@@ -177,7 +177,7 @@ def _extension(device: int) -> Iterator[Check]:
         return
     yield (worker := _worker(device))
     if worker.status != Health.PROBLEM:
-        yield from _proofs(device)
+        yield from _self_tests(device)
 
 
 def _worker(device: int) -> Check:
@@ -194,14 +194,14 @@ def _worker(device: int) -> Check:
         client.stop_all()  # a GPU in exclusive-process mode takes one process at a time
     seen = f"{worker.environment.gpu} ran a test convolution on {row.backend}: {row.algorithm}"
     if device == client.CPU:
-        return Check("GPU", Health.INFO, "none was asked for, so the proofs run on the CPU")
+        return Check("GPU", Health.INFO, "none was asked for, so the self-tests run on the CPU")
     if row.backend.startswith("cudnn"):
         return Check("GPU", Health.OK, seen)
     return Check("GPU", Health.PROBLEM, seen, "Reinstall torch from a build with cuDNN.")
 
 
 def _run_prover(names: list[str], device: int) -> tuple[list[Check], str]:
-    """The proofs that it finished, and how it ended."""
+    """The self-tests that it finished, and how it ended."""
     with tempfile.NamedTemporaryFile("r") as results:
         try:
             done = subprocess.run(
@@ -209,10 +209,10 @@ def _run_prover(names: list[str], device: int) -> tuple[list[Check], str]:
                 env=os.environ | {"PYTHONPATH": own_python.search_path()},
                 stdin=subprocess.DEVNULL,
                 capture_output=True,
-                timeout=PROOF_SECONDS,
+                timeout=SELF_TEST_SECONDS,
             )
         except subprocess.TimeoutExpired:
-            ending = f"it did not finish in {PROOF_SECONDS:.0f} s"
+            ending = f"it did not finish in {SELF_TEST_SECONDS:.0f} s"
         else:
             last_words = done.stderr.decode(errors="replace").strip().rpartition("\n")[2]
             ending = f"its process exited with status {done.returncode}. {last_words}".strip()
@@ -223,9 +223,9 @@ def _run_prover(names: list[str], device: int) -> tuple[list[Check], str]:
     return checks, ending
 
 
-def _proofs(device: int) -> Iterator[Check]:
+def _self_tests(device: int) -> Iterator[Check]:
     """In another process, so that a crash is a finding too."""
-    waiting = list(PROOFS)
+    waiting = list(SELF_TESTS)
     while waiting:
         checks, ending = _run_prover(waiting, device)
         if len(checks) < len(waiting):

@@ -21,7 +21,7 @@ from convscope.bench.protocol import Listing, Verdict, decode
 from convscope.blocks.recorder import record
 from convscope.blocks.rules import force
 from convscope.native import extension
-from convscope.results.diagnosis import PROOFS, REPORT_IT, Check, Health
+from convscope.results.diagnosis import REPORT_IT, SELF_TESTS, Check, Health
 from convscope.values import schema
 from convscope.values.ids import NATIVE
 from convscope.values.problem import PASSES, Problem
@@ -44,7 +44,7 @@ class Disproved(Exception):
 
 
 class Unproved(Exception):
-    """Nothing was found wrong, but the proof could not be made."""
+    """Nothing was found wrong, but the self-test could not be made."""
 
 
 class Layer:
@@ -197,12 +197,12 @@ def own_kernels(device: int) -> str:
 
 
 def prove(name: str, device: int) -> Check:
-    proof = dict(zip(PROOFS, (own_kernels, recording, forcing), strict=True))[name]
+    self_test = dict(zip(SELF_TESTS, (own_kernels, recording, forcing), strict=True))[name]
     try:
         if device >= 0:
             torch.cuda.set_device(device)
         extension.attach()
-        return Check(name, Health.OK, proof(device))
+        return Check(name, Health.OK, self_test(device))
     except Unproved as reason:
         remedy = "Close any other profiler, and check that this user may use CUPTI."
         return Check(name, Health.WARNING, f"not proved: {reason}", remedy)

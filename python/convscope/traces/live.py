@@ -1,7 +1,8 @@
 """From the profiler's raw events to each lap's kernels, and the rows that launched them.
 
-The seam marks each call, and within it each row that the call was counted in (csrc/dispatch/hooked_call.cpp).
-It also labels each run of an algorithm with its pass (csrc/aten/label.h).
+The hook marks each call, and within it each row that the call was counted in
+(csrc/dispatch/hooked_call.cpp). It also labels each run of an algorithm with its pass
+(csrc/aten/label.h).
 """
 
 from __future__ import annotations

@@ -72,10 +72,10 @@ def _first_calls(timeline: Timeline, calls: Sequence[Call]) -> list[int]:
         backward = [call.site.in_backward for call in calls]
         return [0, *(i for i in range(1, len(calls)) if backward[i - 1] and not backward[i])]
     # The input is left out, since its size may change from step to step.
-    clues = [(c.site.layer, c.signature.weight or _last_kernels(timeline, c)) for c in calls]
-    if not any(map(any, clues)):
+    hints = [(c.site.layer, c.signature.weight or _last_kernels(timeline, c)) for c in calls]
+    if not any(map(any, hints)):
         return []
-    period = _period(clues)
+    period = _period(hints)
     return [*range(0, len(calls), period * _blocks_in_a_step(timeline, calls, period))]
 
 

@@ -1,8 +1,8 @@
 """Runs in the script's interpreter before the script does, and waits for it to import torch.
 
-`launch/script.py` puts this folder on PYTHONPATH. This file takes it off again, puts the environment
-back, and hands over to the user's own `sitecustomize`. It leaves no import behind, not even
-`__future__` or `typing`, so its annotations are quoted.
+`launch/script.py` puts this folder on PYTHONPATH. This file takes it off again, puts the
+environment back, and hands over to the user's own `sitecustomize`. It leaves no import behind, not
+even `__future__` or `typing`, so its annotations are quoted.
 
 The script's Python children run this file too (see `launch/children.py`), and its forks inherit it.
 There it attaches only when the process proves to be a rank: a launcher gave it a number,

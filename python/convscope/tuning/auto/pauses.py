@@ -51,34 +51,34 @@ class Pauses:
         self._state = _State.RUNNING
         self._stopped = False
         self._held_since: float | None = None
-        self._pacer: _C.Pacer | None = None
+        self._step_hook: _C.StepHook | None = None
         self._knows_the_steps = False
 
     def watch(self) -> None:
         """Following the steps costs the job a little, so it is done only while there is work."""
         with self._changed:
-            if self._pacer is None and not self._stopped:
+            if self._step_hook is None and not self._stopped:
                 self._knows_the_steps = False
-                self._pacer = extension.module.Pacer(self._step_begins)
-                self._pacer.open()
+                self._step_hook = extension.module.StepHook(self._step_begins)
+                self._step_hook.open()
 
     def look_afresh(self) -> None:
         """In inference a step begins with the first call that was seen, which may never recur."""
         with self._changed:
-            if self._pacer:
-                self._pacer.close()
-                self._pacer = None
+            if self._step_hook:
+                self._step_hook.close()
+                self._step_hook = None
                 self.watch()
 
     def rest(self) -> None:
         with self._changed:
-            if self._pacer:
-                self._pacer.close()
-                self._pacer = None
+            if self._step_hook:
+                self._step_hook.close()
+                self._step_hook = None
 
     def _step_begins(self, start: _C.StepStart) -> None:
         with self._changed:
-            if not self._knows_the_steps:  # a pacer takes the first call that it sees for a start
+            if not self._knows_the_steps:  # the hook takes the first call that it sees for a start
                 self._knows_the_steps = True
                 return
             if self._state == _State.WANTED:
@@ -135,10 +135,10 @@ class Pauses:
 
     def calls(self) -> int:
         """Grows with each convolution of the job, on any thread."""
-        return pacer.calls() if (pacer := self._pacer) else 0
+        return step_hook.calls() if (step_hook := self._step_hook) else 0
 
     def saw_capture(self) -> bool:
-        return pacer.saw_capture() if (pacer := self._pacer) else False
+        return step_hook.saw_capture() if (step_hook := self._step_hook) else False
 
     def end(self) -> None:
         with self._changed:

@@ -68,12 +68,12 @@ class Tuning:
             self._complain("reading", self._cache.complaints.pop(0))
 
     def _table(self) -> _C.PickTable:
-        self._edition, self.applied = self._cache.edition, Picks()
+        self._version, self.applied = self._cache.version, Picks()
         merge(self.applied, *self._fixed, *_only(self._cache.picks(), deterministic=False))
         return pick_table(self.applied.environments)
 
     def _swap(self) -> None:
-        if self._edition != self._cache.edition:
+        if self._version != self._cache.version:
             self._rule.use_picks(self._table())  # each thread takes it up at its next step
             self._swapped_at = time.monotonic()
 
