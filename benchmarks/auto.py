@@ -28,7 +28,7 @@ def run(step: workloads.Step, share: float, limit: float) -> Figures:
     start = time.monotonic()
     block: Any = convscope.auto(share=share)
     with block:
-        while (is_busy := block._running._pauses._is_needed) and time.monotonic() < start + limit:
+        while (is_busy := block._pauses.is_watching()) and time.monotonic() < start + limit:
             times.append(seconds(step))
         whole = time.monotonic() - start
     usual = statistics.median(times)
@@ -37,7 +37,7 @@ def run(step: workloads.Step, share: float, limit: float) -> Figures:
         "s": whole,
         "share in pauses": sum(pauses) / whole,
         "longest pause, s": max(pauses, default=0),
-        "problems tuned": len(block._running._tuning.tuned),
+        "problems tuned": len(block._tuning.tuned),
         "work left": is_busy,
     }
 

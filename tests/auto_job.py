@@ -10,12 +10,12 @@ import torch
 import convscope
 from convscope.bench import client
 from convscope.picks.cache import PickCache
-from convscope.tuning.auto import gate, pauses
+from convscope.tuning.auto import paused_device, pauses
 
 given = {"device": "cpu", "share": "0.6", "seconds": "200"} | dict(
     a.split("=") for a in sys.argv[1:]
 )
-pauses.PAUSE_SECONDS, pauses.EARNED_SECONDS, gate.BUSY_RETRY_SECONDS = 0.2, 0.4, 0.05
+pauses.PAUSE_SECONDS, pauses.EARNED_SECONDS, paused_device.BUSY_RETRY_SECONDS = 0.2, 0.4, 0.05
 if "worker" in given:
     client.COMMAND[1:] = [given["worker"]]
 torch.backends.cudnn.deterministic = "deterministic" in given

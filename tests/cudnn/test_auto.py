@@ -91,11 +91,12 @@ def test_sizes_that_keep_changing_are_tuned_a_few_at_a_time_and_then_left(cache)
 def test_a_family_that_never_gets_a_pick_is_not_tuned_for_ever():
     code = """
         from convscope.tuning.auto import thread
+        from convscope.search.tuner import NoPick, Tuner
         attempts = []
-        def fail(self, *arguments):
+        def fail(*arguments):
             attempts.append(1)
-            raise thread.NoPick("made up")
-        thread.Tuning._tuner_for = fail
+            raise NoPick("made up")
+        Tuner.on = fail
         thread.SHORTEST_REST_SECONDS = thread.LONGEST_REST_SECONDS = thread.REST_FOR_EACH_SECOND = 0
         auto()
         train_until(lambda: attempts)
@@ -111,7 +112,7 @@ def test_a_gpu_that_never_falls_idle_costs_one_pause_which_is_counted():
     code = """
         waits = []
         pauses.LONGEST_PAUSE_SECONDS = 1
-        gate.Gate._wait_for_gpu = lambda self: waits.append(time.sleep(1.5))
+        paused_device.PausedDevice._wait_for_gpu = lambda self: waits.append(time.sleep(1.5))
         auto()
         train_until(lambda: waits)
         given["seconds"] = 2
@@ -176,11 +177,11 @@ def test_killing_a_job_and_a_worker_loses_no_pick_and_stops_no_other_job(cache):
 def test_a_worker_that_dies_between_pauses_is_told_of_once():
     code = """
         killed, pauses.PAUSE_SECONDS = [], 0.01  # or one pause may tune everything
-        def close_and_kill(self, real=gate.Gate.close):
+        def close_and_kill(self, real=paused_device.PausedDevice.close):
             real(self)
             if self.worker.is_ready() and len(killed) < 2:
                 killed.append(self.worker.interrupt())
-        gate.Gate.close = close_and_kill
+        paused_device.PausedDevice.close = close_and_kill
         auto()
         train_until(lambda: "pick" in chosen() and len(killed) == 2)
         print("pick" in chosen())
@@ -216,11 +217,11 @@ def test_nothing_is_saved_from_a_pause_in_which_another_thread_convolved(cache):
     code = """
         import threading
         from convscope.tuning.auto import thread
-        def convolve_in_each_pause(bench, *arguments, real=gate.RemoteBench.ask_once):
+        def convolve_in_each_pause(bench, *arguments, real=paused_device.RemoteBench.ask_once):
             reply = real(bench, *arguments)
             y = model[1](torch.ones(1, width, 2, 2))  # stands for a thread that no pause holds
             return reply
-        gate.RemoteBench.ask_once = convolve_in_each_pause
+        paused_device.RemoteBench.ask_once = convolve_in_each_pause
         ended = threading.Event()
         def run(*arguments, real=thread.Tuning.run, **keywords):
             try:

@@ -15,9 +15,10 @@ from convscope.picks.file import is_finished, merge
 from convscope.results.problem_files import Job
 from convscope.search import tuner
 from convscope.search.efforts import MAX, NORMAL, Options
-from convscope.tuning import attempt as tune_attempt
-from convscope.tuning import share as tune_share
+from convscope.tuning import attempt, scheduler, shared_device
+from convscope.tuning import output as tune_output
 from convscope.tuning.account import Fate, account_of
+from convscope.tuning.plan import tasks_of
 from convscope.values.floor import ceilings_of, floor
 from fake_bench import FakeBench
 
@@ -43,7 +44,7 @@ def tune(monkeypatch):
         clock.now += seconds
 
     clock = SimpleNamespace(now=0.0, monotonic=lambda: clock.now, sleep=sleep)
-    for module in (tuner, tune_attempt, tune_share, neighbours):
+    for module in (tuner, attempt, scheduler, shared_device, tune_output, neighbours):
         monkeypatch.setattr(module, "time", clock)
 
     def run(
@@ -56,15 +57,15 @@ def tune(monkeypatch):
         def turn_on(device):
             yield sleep(wait)
 
-        monkeypatch.setattr(tune_attempt, "turn_on", turn_on)
-        monkeypatch.setattr(tune_share, "watch_on", neighbours.Watch)
+        monkeypatch.setattr(shared_device, "turn_on", turn_on)
+        monkeypatch.setattr(tune_output, "watch_on", neighbours.Watch)
         monkeypatch.setenv(neighbours.IGNORING_VARIABLE, "0" if busy else "1")
         monkeypatch.setattr(driver, "busy_percent", lambda device: busy(clock.now))
 
         class ClockedBench(FakeBench):
-            def __init__(self, worker, job, deadline):
+            def __init__(self, worker, job):
                 super().__init__({k: dict(v) for k, v in algorithms[job.problem].items()})
-                self.problem, self.deadline = job.problem, deadline
+                self.problem = job.problem
 
             def _spec(self, operation, name):
                 spec = super()._spec(operation, name)
@@ -80,22 +81,25 @@ def tune(monkeypatch):
                     timed.append((self.problem, name))
                 return spec
 
-        monkeypatch.setattr(tune_attempt, "RemoteBench", ClockedBench)
+        monkeypatch.setattr(shared_device, "RemoteBench", ClockedBench)
         clock.now = 0.0
         worker = SimpleNamespace(
             environment=GPU, prepare=lambda _: None, uuid="fake", is_ready=lambda: False
         )
-        share = tune_share.Share(worker, Options(effort), known or Picks(), output, budget)
-        share.tune(share.tasks([Job(p, (calls or {}).get(p, 1)) for p in algorithms]))
+        device = shared_device.SharedDevice(worker, budget)
+        store = tune_output.Output(device, Options(effort), known or Picks(), output)
+        store.tune(
+            tasks_of([Job(p, (calls or {}).get(p, 1)) for p in algorithms], store.options_for)
+        )
         picks = Picks()
-        merge(picks, *share.known.environments, share.section())
+        merge(picks, *store.known.environments, store.section())
         return SimpleNamespace(
             picks=picks,
             of={pick.problem: pick for pick in picks},
             chosen={pick.problem: pick.algorithm for pick in picks},
-            notes=" ".join(share.notes),
-            account=account_of(share.fates.values()),
-            fates=share.fates,
+            notes=" ".join(store.notes),
+            account=account_of(store.fates.values()),
+            fates=store.fates,
             timed=timed,
             seconds=clock.now,
         )

@@ -213,10 +213,10 @@ def test_sizes_that_tuning_was_given_borrow_without_being_asked(device):
 
 
 def test_ctrl_c_within_a_family_keeps_the_sizes_that_were_done(tmp_path, monkeypatch):
-    def interrupted_at_the_largest(attempt, seconds, real=Attempt.go_on):
+    def interrupted_at_the_largest(attempt, device, seconds, real=Attempt.go_on):
         if attempt.job.problem == at(19):
             raise KeyboardInterrupt
-        return real(attempt, seconds)
+        return real(attempt, device, seconds)
 
     monkeypatch.setattr(Attempt, "go_on", interrupted_at_the_largest)
     with pytest.raises(KeyboardInterrupt):

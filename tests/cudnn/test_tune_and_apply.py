@@ -97,11 +97,11 @@ def test_a_pick_that_cannot_run_does_not_stop_the_job(device):
 def test_an_interrupted_tune_resumes(tmp_path, monkeypatch):
     tuned, real = [], Attempt.go_on
 
-    def interrupted_once(attempt, seconds):
+    def interrupted_once(attempt, device, seconds):
         tuned.append(attempt.job.problem)
         if len(tuned) == 3:
             raise KeyboardInterrupt
-        return real(attempt, seconds)
+        return real(attempt, device, seconds)
 
     monkeypatch.setattr(Attempt, "go_on", interrupted_once)
     options = {"device": "cpu", "output": tmp_path / "picks.json"}

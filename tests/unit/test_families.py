@@ -1,4 +1,4 @@
-"""Many sizes of one layer: which are timed, what is lent, what a job still needs, and the cache."""
+"""Many sizes of one layer: which are timed, what is lent, what a job still tasks, and the cache."""
 
 import hashlib
 import json
@@ -18,7 +18,8 @@ from convscope.rows.check import Check
 from convscope.search.efforts import Options
 from convscope.search.family import shared_picks, standing_for
 from convscope.search.tuner import Tuner
-from convscope.tuning.untuned import Scales, combined, needs_of
+from convscope.tuning.auto.sample import combined
+from convscope.tuning.auto.untuned import KnownTimes, untuned_tasks
 from convscope.values.families import FEW_SIZES, REACH, distance, spanning
 from fake_bench import FakeBench
 
@@ -140,21 +141,25 @@ def test_the_saving_counts_calls_and_scales_what_is_borrowed():
     assert "predicted to save 500.0 us a step" in predicted_saving(jobs, 2, picks)
 
 
-def lengths(needs):
-    return [[job.problem.input[2] for job in need.jobs] for need in needs]
+def lengths(tasks):
+    return [[job.problem.input[2] for job in task.jobs] for task in tasks]
+
+
+def untuned(earlier, later, known):
+    return untuned_tasks(*combined(earlier, later), known)
 
 
 def test_a_steady_size_needs_its_own_pick_and_a_passing_one_only_one_within_reach():
     known = [tuned(at(10))]
     earlier, later = [Job(at(n)) for n in (10, 12, 13)], [Job(at(n)) for n in (10, 12, 14, 90)]
-    assert lengths(needs_of(earlier, later, known)) == [[12], [90]]
+    assert lengths(untuned(earlier, later, known)) == [[12], [90]]
     many = [Job(at(n)) for n in range(11, 11 + FEW_SIZES + 1)]
-    assert needs_of(many, many, known) == []
+    assert untuned(many, many, known) == []
     for stale in (
         tuned(at(10), kernels=None),
         tuned(at(10), source="tune effort=normal unfinished"),
     ):
-        assert lengths(needs_of(earlier[:1], later[:1], [stale])) == [[10]]
+        assert lengths(untuned(earlier[:1], later[:1], [stale])) == [[10]]
 
 
 def test_light_problems_are_left_alone_and_stay_so():
@@ -165,8 +170,8 @@ def test_light_problems_are_left_alone_and_stay_so():
             Pick(j.problem, "eng1", time_us=us, source=WEIGHED)
             for j, us in zip(jobs[1:], times[1:], strict=True)
         ]
-        chosen = Scales(known).heavy(needs_of(jobs, jobs, known), combined(jobs, jobs))
-        return [times[need.jobs[0].problem.input[1] - 1] for need in chosen]
+        chosen = KnownTimes(known).worth_tuning(untuned(jobs, jobs, known), jobs)
+        return [times[task.jobs[0].problem.input[1] - 1] for task in chosen]
 
     assert heavy(900, 4, 60, 30, 5) == [60, 30]
     assert heavy(900, 4, 5, 8) == []

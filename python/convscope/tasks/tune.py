@@ -25,7 +25,9 @@ from convscope.picks.nearby import predicted_saving
 from convscope.results.problem_files import Job, Source, Workload, workload
 from convscope.search.efforts import EFFORTS, Options
 from convscope.tuning.account import SHORTFALLS, Fate, account_of
-from convscope.tuning.share import Share, Task
+from convscope.tuning.output import Output
+from convscope.tuning.plan import Task, tasks_of
+from convscope.tuning.shared_device import SharedDevice
 from convscope.values import defaults, files
 from convscope.values.environment import Environment, same_engines
 from convscope.values.interrupted import Interrupted
@@ -60,30 +62,29 @@ class _Report:
     error: str | None = None
 
 
-def _account_key(share: Share, problem: Problem) -> str:
+def _account_key(store: Output, problem: Problem) -> str:
     """The same on all ranks that share the problem's pick."""
-    environment = share.worker.environment
-    return f"{environment.gpu} {environment.cudnn} {problem.replace(name='').to_dict()}"
+    return f"{store.environment.gpu} {store.environment.cudnn} {problem.replace(name='').to_dict()}"
 
 
-def _my_tasks(wants: list[_Wants], rank: int, share: Share) -> list[Task]:
+def _my_tasks(wants: list[_Wants], rank: int, store: Output) -> list[Task]:
     """The heaviest problems first, dealt out among the ranks that have this GPU and cuDNN."""
     mine = wants[rank].environment
     peers = [peer for peer, theirs in enumerate(wants) if same_engines(theirs.environment, mine)]
     jobs: dict[Problem, Job] = {}
     for given in (job for peer in peers for job in wants[peer].jobs):
-        key, batch = share.key(given), given.problem.input[0]
+        key, batch = store.key(given.problem), given.problem.input[0]
         job = jobs.setdefault(key, Job(key, calls=0))
         if batch > job.problem.input[0]:  # a pick for any batch is timed at the largest
             job.problem = key.replace(input=given.problem.input)
         job.calls += given.calls
         job.rows += given.rows
-    return share.tasks(list(jobs.values()))[peers.index(rank) :: len(peers)]
+    return tasks_of(list(jobs.values()), store.options_for)[peers.index(rank) :: len(peers)]
 
 
-def _unfinished_jobs(work: Workload, share: Share) -> list[Job]:
-    jobs = [job for job in work.jobs if not share.is_finished(job)]
-    if same_engines(work.observed_on, share.worker.environment):
+def _unfinished_jobs(work: Workload, store: Output) -> list[Job]:
+    jobs = [job for job in work.jobs if not store.is_finished(job)]
+    if same_engines(work.observed_on, store.environment):
         return jobs
     # What ran elsewhere says nothing of what the job runs here.
     return [
@@ -132,26 +133,26 @@ def _merged(reports: list[_Report]) -> Picks:
     return picks
 
 
-def _tune_together(share: Share, work: Workload, group: ranks.Ranks) -> tuple[Picks, list[Fate]]:
-    wants = group.exchange(_Wants(share.worker.environment, _unfinished_jobs(work, share)), _Wants)
+def _tune_together(store: Output, work: Workload, group: ranks.Ranks) -> tuple[Picks, list[Fate]]:
+    wants = group.exchange(_Wants(store.environment, _unfinished_jobs(work, store)), _Wants)
     if failure := next((theirs.error for theirs in wants if theirs.error), None):
         raise Error(failure)
-    report = _Report(known=share.known.environments, notes=share.notes)
+    report = _Report(known=store.known.environments, notes=store.notes)
     try:
-        share.tune(_my_tasks(wants, group.rank, share))
+        store.tune(_my_tasks(wants, group.rank, store))
     except Error as error:
         report.error = str(error)
     except KeyboardInterrupt:
-        raise Interrupted(_merged([dataclasses.replace(report, new=[share.section()])])) from None
-    report.new = [share.section()]
-    fates = dict.fromkeys(map(share.key, work.jobs), Fate.EARLIER) | share.fates
-    report.fates = {_account_key(share, problem): fate for problem, fate in fates.items()}
+        raise Interrupted(_merged([dataclasses.replace(report, new=[store.section()])])) from None
+    report.new = [store.section()]
+    fates = {store.key(job.problem): Fate.EARLIER for job in work.jobs} | store.fates
+    report.fates = {_account_key(store, problem): fate for problem, fate in fates.items()}
     reports = group.exchange(report, _Report)
     if failure := next((theirs.error for theirs in reports if theirs.error), None):
         raise Error(failure)
     picks = _merged(reports)
-    if group.size > 1 and share.output is not None:
-        picks.save(share.output)  # ranks on other hosts have files of their own
+    if group.size > 1 and store.path is not None:
+        picks.save(store.path)  # ranks on other hosts have files of their own
     # A rank reports what it left to another as tuned before, and the other knows better.
     told = [entry for theirs in reports for entry in theirs.fates.items()]
     return picks, list(dict(sorted(told, key=lambda entry: entry[1] != Fate.EARLIER)).values())
@@ -210,7 +211,8 @@ def tune(
         except Exception as error:
             group.exchange(_Wants(error=f"Rank {group.rank} cannot tune: {error}"), _Wants)
             raise
-        picks, fates = _tune_together(Share(worker, options, known, output, deadline), work, group)
+        store = Output(SharedDevice(worker, deadline), options, known, output)
+        picks, fates = _tune_together(store, work, group)
     picks.account = account_of(fates) if fates else None
     warn_of_notes([*picks.notes, account_of(fates)] if SHORTFALLS & set(fates) else picks.notes)
     picks.notes = work.notes + picks.notes

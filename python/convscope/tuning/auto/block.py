@@ -20,7 +20,7 @@ from convscope.native.toolchain import toolchain
 from convscope.picks.cache import PickCache
 from convscope.picks.nearby import predicted_saving
 from convscope.tuning.auto.pauses import Pauses
-from convscope.tuning.auto.sample import Surveyor
+from convscope.tuning.auto.sample import Sampler
 from convscope.tuning.auto.thread import Tuning
 from convscope.values import defaults
 from convscope.values.table import printable
@@ -33,7 +33,7 @@ _opening = threading.Lock()
 
 
 class _Auto:
-    """Making one starts it."""
+    """Making one starts it, so its work goes on when nobody keeps or enters it."""
 
     def __init__(self, share: float, say: Callable[[str], None]) -> None:
         self._say, self._topics = say, set[str]()
@@ -46,23 +46,23 @@ class _Auto:
         cache = PickCache(cache_folder(), toolchain().cudnn_version)
         self._tuning = Tuning(self._rule, cache, self._pauses, self._complain)
         self._ended = threading.Event()
-        surveyor = Surveyor()
+        sampler = Sampler()
         self._pauses.watch()
         self._rule.open()
         # Not a threading.Thread, which a script that joins all its threads would wait for.
-        _thread.start_new_thread(self._tune, (surveyor, share > 0))
-        atexit.register(self.close)
+        _thread.start_new_thread(self._tune, (sampler, share > 0))
+        atexit.register(self.__exit__)
 
     def _complain(self, topic: str, text: str) -> None:
         if topic not in self._topics and not self._is_closed:
             self._topics.add(topic)
             self._say(printable(f"auto: {text}"))
 
-    def _tune(self, surveyor: Surveyor, may_tune: bool) -> None:
+    def _tune(self, sampler: Sampler, may_tune: bool) -> None:
         # Signals are for the script's threads, one of which may be in sigwait.
         signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
         try:
-            self._tuning.run(surveyor, may_tune=may_tune)
+            self._tuning.run(sampler, may_tune=may_tune)
         except Exception as error:
             reason = " ".join(str(error).split()).rstrip(".") or type(error).__name__
             self._complain("end", f"tuning ends, and the job goes on with its picks: {reason}.")
@@ -78,20 +78,23 @@ class _Auto:
             text += (
                 f", in {show_duration(1e6 * pauses.seconds)} of pauses ({share:.0%} of the time)"
             )
-        survey = tuning.survey
-        here = [s for s in tuning.applied.environments if survey and s.gpu == survey.name]
+        sample = tuning.sample
+        here = [s for s in tuning.applied.environments if sample and s.gpu == sample.name]
         if any(problem.deterministic for problem in tuning.tuned):
             return f"{text}. Under the determinism flags, new picks wait for the next run."
-        if survey and here and here[0].picks:
-            return f"{text}. {predicted_saving(survey.jobs, survey.steps, here[0].picks)}"
+        if sample and here and here[0].picks:
+            return f"{text}. {predicted_saving(sample.jobs, sample.steps, here[0].picks)}"
         return f"{text}."
 
-    def close(self) -> None:
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, *error: object) -> None:
         global _open_in
         if self._is_closed or self._process != os.getpid():
             return
         self._is_closed = True
-        atexit.unregister(self.close)
+        atexit.unregister(self.__exit__)
         self._pauses.stop()
         self._tuning.interrupt()
         self._ended.wait(CLOSING_SECONDS)
@@ -112,20 +115,7 @@ def start(share: float, say: Callable[[str], None]) -> AbstractContextManager[No
             say(printable(f"auto cannot start, so the job goes on without it: {error}"))
             return contextlib.nullcontext()
         _open_in = os.getpid()
-    return _Block(running)
-
-
-class _Block:
-    """Unlike a generator's, its work goes on when nobody keeps or enters it."""
-
-    def __init__(self, running: _Auto) -> None:
-        self._running = running
-
-    def __enter__(self) -> None:
-        pass
-
-    def __exit__(self, *error: object) -> None:
-        self._running.close()
+    return running
 
 
 def auto(*, share: float = defaults.AUTO_SHARE) -> AbstractContextManager[None]:

@@ -26,7 +26,7 @@ class Stopped(Exception):
     """auto() has ended."""
 
 
-class _State(enum.Enum):
+class _PauseState(enum.Enum):
     RUNNING = enum.auto()
     WANTED = enum.auto()
     HELD = enum.auto()
@@ -48,7 +48,7 @@ class Pauses:
         self.started_at = time.monotonic()
         self.seconds = 0.0  # for which the job has been held
         self._changed = threading.Condition()
-        self._state = _State.RUNNING
+        self._state = _PauseState.RUNNING
         self._stopped = False
         self._held_since: float | None = None
         self._step_hook: _C.StepHook | None = None
@@ -62,12 +62,14 @@ class Pauses:
                 self._step_hook = extension.module.StepHook(self._step_begins)
                 self._step_hook.open()
 
+    def is_watching(self) -> bool:
+        return self._step_hook is not None
+
     def look_afresh(self) -> None:
         """In inference a step begins with the first call that was seen, which may never recur."""
         with self._changed:
             if self._step_hook:
-                self._step_hook.close()
-                self._step_hook = None
+                self.rest()
                 self.watch()
 
     def rest(self) -> None:
@@ -81,17 +83,17 @@ class Pauses:
             if not self._knows_the_steps:  # the hook takes the first call that it sees for a start
                 self._knows_the_steps = True
                 return
-            if self._state == _State.WANTED:
-                self._set(_State.HELD)
+            if self._state == _PauseState.WANTED:
+                self._set(_PauseState.HELD)
             arrived_at = time.monotonic()
             try:
-                self._changed.wait_for(lambda: self._state != _State.HELD, LONGEST_PAUSE_SECONDS)
+                self._changed.wait_for(lambda: not self.is_held(), LONGEST_PAUSE_SECONDS)
             finally:  # also after Ctrl-C
-                if self._state == _State.HELD:
+                if self._state == _PauseState.HELD:
                     self._held_since = self._held_since or arrived_at
                     self.end()
 
-    def _set(self, state: _State) -> None:
+    def _set(self, state: _PauseState) -> None:
         self._state = state
         self._changed.notify_all()
 
@@ -115,10 +117,10 @@ class Pauses:
         """False if no step began in that time. Raises Stopped."""
         with self._changed:
             self.watch()
-            self._state = _State.WANTED
+            self._state = _PauseState.WANTED
             self._changed.wait_for(lambda: self._stopped or self.is_held(), timeout)
             if not self.is_held():
-                self._state = _State.RUNNING
+                self._state = _PauseState.RUNNING
             if self._stopped:
                 raise Stopped
             return self.is_held()
@@ -128,7 +130,7 @@ class Pauses:
         self._held_since = time.monotonic()
 
     def is_held(self) -> bool:
-        return self._state == _State.HELD
+        return self._state == _PauseState.HELD
 
     def is_used_up(self) -> bool:
         return time.monotonic() - (self._held_since or 0) > PAUSE_SECONDS
@@ -145,7 +147,7 @@ class Pauses:
             if self._held_since is not None:
                 self.seconds += time.monotonic() - self._held_since
             self._held_since = None
-            self._set(_State.RUNNING)
+            self._set(_PauseState.RUNNING)
 
     def stop(self) -> None:
         with self._changed:

@@ -1,4 +1,4 @@
-"""A look at a few of a job's steps, to learn what it runs now."""
+"""A sample recording of a few of a job's steps, to learn what it runs now."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from convscope.results.problem_files import Job, workload
 from convscope.results.recording import Recording
 from convscope.rows.row import Convolution
 from convscope.tuning.auto.pauses import Pauses
-from convscope.values.problem import is_depthwise
+from convscope.values.problem import Problem, is_depthwise
 from convscope.values.words import Chosen
 
 STEPS = 10
@@ -23,13 +23,23 @@ FIRST_PATIENCE_SECONDS = 3.0  # for a step to end; it doubles, since steps may j
 
 
 @dataclass(frozen=True)
-class Survey:
+class Sample:
     """Of the device that does the most: its `name`, and how torch spells it."""
 
     device: str
     name: str
     jobs: list[Job]
     steps: int
+
+
+def combined(earlier: list[Job], later: list[Job]) -> tuple[list[Job], set[Problem]]:
+    """The jobs of two samples, and the passing problems, which only one of them saw."""
+    jobs = {job.problem: job for job in earlier}
+    passing = jobs.keys() ^ {job.problem for job in later}
+    for job in later:
+        other = jobs.get(job.problem, Job(job.problem, 0))
+        jobs[job.problem] = Job(job.problem, job.calls + other.calls, job.rows + other.rows)
+    return list(jobs.values()), passing
 
 
 def _is_ours_to_choose(row: Convolution) -> bool:
@@ -45,7 +55,7 @@ def _is_ours_to_choose(row: Convolution) -> bool:
     )
 
 
-def _summed_up(recording: Recording) -> Survey | None:
+def _summed_up(recording: Recording) -> Sample | None:
     calls: Counter[str] = Counter()
     for row in recording:
         calls[row.device or "cpu"] += row.calls
@@ -55,10 +65,10 @@ def _summed_up(recording: Recording) -> Survey | None:
     name = "cpu" if device == "cpu" else torch.cuda.get_device_name(device)
     rows = [row for row in recording if row.device == device and _is_ours_to_choose(row)]
     jobs = workload(dataclasses.replace(recording, convolutions=rows), may_be_empty=True).jobs
-    return Survey(device, name, jobs, recording.steps)
+    return Sample(device, name, jobs, recording.steps)
 
 
-class Surveyor:
+class Sampler:
     """It watches from the moment that it is made, and again from each `start`."""
 
     def __init__(self) -> None:
@@ -68,7 +78,7 @@ class Surveyor:
         self._recorder = Recorder(steps=STEPS)
         self._recorder.open()
 
-    def finish(self, pauses: Pauses) -> Survey | None:
+    def finish(self, pauses: Pauses) -> Sample | None:
         """Waits for the steps. Raises Stopped."""
         patience, waited, steps = FIRST_PATIENCE_SECONDS, 0.0, 1
         while not (native := self._recorder.native).finished() and native.row_count() < MOST_ROWS:
@@ -84,6 +94,6 @@ class Surveyor:
                 patience, steps = 2 * patience, 1
         return self.cut_short()
 
-    def cut_short(self) -> Survey | None:
+    def cut_short(self) -> Sample | None:
         self._recorder.native.close()
         return _summed_up(self._recorder.recording())

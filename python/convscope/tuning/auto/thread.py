@@ -2,25 +2,26 @@
 
 from __future__ import annotations
 
+import dataclasses
+import math
 import time
 from collections import Counter
 from collections.abc import Callable, Hashable
+from functools import partial
 from typing import TYPE_CHECKING
 
 from convscope.bench.client import device_index
-from convscope.bench.protocol import Failed
 from convscope.blocks.pick_table import pick_table
 from convscope.errors import InputError
 from convscope.picks.cache import WEIGHED, PickCache
 from convscope.picks.file import Pick, Picks, Section, is_finished, merge
 from convscope.results.problem_files import Job
-from convscope.search.efforts import Options
-from convscope.search.family import shared_picks
-from convscope.search.tuner import NoPick, Tuner
-from convscope.tuning.auto.gate import Disturbed, Gate, GivingUp, PausedBench
+from convscope.tuning.auto.paused_device import PausedDevice
 from convscope.tuning.auto.pauses import Pauses, Stopped, place_in_group
-from convscope.tuning.auto.sample import Survey, Surveyor
-from convscope.tuning.untuned import Need, Scales, combined, needs_of
+from convscope.tuning.auto.sample import Sample, Sampler, combined
+from convscope.tuning.auto.untuned import KnownTimes, untuned_tasks
+from convscope.tuning.plan import Task
+from convscope.tuning.scheduler import Scheduler
 from convscope.values.families import family_of
 from convscope.values.problem import Problem
 from convscope.values.words import Status
@@ -28,10 +29,9 @@ from convscope.values.words import Status
 if TYPE_CHECKING:
     from convscope.native import _C
 
-# With nothing to do it looks again after a rest that doubles, up to a minute. Reading a survey
+# With nothing to do it looks again after a rest that doubles, up to a minute. Reading a sample
 # takes the GIL, so a rest also lasts this many times as long as the last look did.
 SHORTEST_REST_SECONDS, LONGEST_REST_SECONDS, REST_FOR_EACH_SECOND = 1.0, 60.0, 100
-MOST_DISTURBANCES = 3  # in a row
 MOST_FAILURES = 2  # of one family, which the next run then tries again
 # A new table takes time in proportion to the whole cache, so picks are swapped in by the handful.
 SECONDS_BETWEEN_SWAPS = 2.0
@@ -45,7 +45,10 @@ def _only(picks: Picks, *, deterministic: bool) -> list[Section]:
 
 
 class Tuning:
-    """Making one puts the cached picks into the rule. `complain` takes a topic and a sentence."""
+    """Also auto's Store. Making one puts the cached picks into the rule.
+
+    `complain` takes a topic and a sentence.
+    """
 
     def __init__(
         self, rule: _C.Rule, cache: PickCache, pauses: Pauses, complain: Callable[[str, str], None]
@@ -56,11 +59,11 @@ class Tuning:
         self._fixed = _only(cache.picks(), deterministic=True)
         self._swapped_at = time.monotonic()
         rule.use_picks(self._table())
-        self._gate: Gate | None = None
+        self._device: PausedDevice | None = None
+        self._gpu = ""  # its name
         self._failures: Counter[Hashable] = Counter()  # by family
-        self._disturbances = 0
         self.tuned: dict[Problem, Pick] = {}
-        self.survey: Survey | None = None  # the latest
+        self.sample: Sample | None = None  # the latest
 
     def _refresh(self) -> None:
         self._cache.refresh()
@@ -77,112 +80,89 @@ class Tuning:
             self._rule.use_picks(self._table())  # each thread takes it up at its next step
             self._swapped_at = time.monotonic()
 
-    def _gate_to(self, survey: Survey) -> Gate:
-        device = device_index(survey.device)
-        if self._gate is None or self._gate.worker.device != device:
-            self._let_go()
-            self._gate = Gate(self._pauses, device, lambda text: self._complain("trouble", text))
-        return self._gate
+    def _device_for(self, sample: Sample) -> PausedDevice:
+        index, self._gpu = device_index(sample.device), sample.name
+        if self._device is None or self._device.worker.device != index:
+            self._device = PausedDevice(self._pauses, index, partial(self._complain, "trouble"))
+        return self._device
 
-    def _let_go(self) -> None:
-        if gate := self._gate:
-            gate.close()
-            gate.worker.stop()
+    def _known(self) -> list[Pick]:
+        return self._cache.entries(self._gpu)
 
-    def _tuner_for(self, job: Job, survey: Survey, sizes_vary: bool = False) -> Tuner:
-        return Tuner.on(
-            PausedBench(self._gate_to(survey), job), job, Options(sizes_vary=sizes_vary)
-        )
-
-    def _save(self, survey: Survey, picks: list[Pick]) -> None:
-        self._gate_to(survey).vouch()
+    def _save(self, pick: Pick) -> None:
         try:
-            self._cache.add(survey.name, picks)
+            self._cache.add(self._gpu, [pick])
         except InputError as error:
             self._complain("saving", f"its picks serve this run only. {error}")
 
-    def _weigh(self, need: Need, survey: Survey) -> None:
-        job = need.typical()
-        baseline = self._tuner_for(job, survey).time_baseline()
-        if baseline and baseline.status == Status.OK:
-            time_us = baseline.time_us
-            self._save(survey, [Pick(job.problem, baseline.id, time_us=time_us, source=WEIGHED)])
-        else:
-            self._failures[family_of(job.problem)] += 1
+    def add(self, job: Job, pick: Pick) -> None:
+        pick = dataclasses.replace(pick, sizes=None)  # they come and go, and `nearby` serves them
+        if self.tuned.get(job.problem) != pick:
+            self._save(pick)
+            self.tuned[job.problem] = pick
 
-    def _tune(self, need: Need, survey: Survey) -> None:
-        tuners, picks = [], []
-        for job in need.to_time():
-            tuners.append(self._tuner_for(job, survey, need.sizes_vary))
-            picks.append(tuners[-1].run())
-            self._save(survey, picks[-1:])
-            self.tuned[job.problem] = picks[-1]
-            for trouble in tuners[-1].search.bench.troubles:
+    def after(self, task: Task) -> None:
+        for attempt in task.attempts:
+            if not attempt.pick:
+                self._complain("no pick", f"no pick for {attempt.job.problem}: {attempt.failure}.")
+            for trouble in attempt.bench.troubles if attempt.bench else ():
                 self._complain("trouble", f"{trouble}. The job goes on, and so does tuning.")
-        if shared := shared_picks(tuners):
-            self._save(survey, shared)
-        if not all(map(is_finished, picks)):
-            self._failures[family_of(picks[0].problem)] += 1
+        if not all(attempt.pick and is_finished(attempt.pick) for attempt in task.attempts):
+            self._failures[family_of(task.jobs[0].problem)] += 1
 
-    def _attempt(self, work: Callable[[Need, Survey], None], need: Need, survey: Survey) -> None:
-        try:
-            work(need, survey)
-            self._disturbances = 0
-        except (NoPick, Failed) as reason:
-            self._failures[family_of(need.typical().problem)] += 1
-            self._complain("no pick", f"no pick for {need.typical().problem}: {reason}.")
-        except Disturbed:
-            self._pauses.sleep(0)  # unless it is because auto() has ended
-            self._disturbances += 1
-            if self._disturbances == MOST_DISTURBANCES:
-                raise GivingUp("other threads of the job convolve during its pauses") from None
-            self._attempt(work, need, survey)
+    def _time_baseline(self, task: Task, device: PausedDevice) -> None:
+        """The cache keeps it, so that the next run needs no pause to know what is light."""
+        attempt = task.typical
+        attempt.time_baseline(device, math.inf)
+        problem, baseline = attempt.job.problem, attempt.tuner.baseline if attempt.tuner else None
+        if baseline and baseline.status == Status.OK:
+            self._save(Pick(problem, baseline.id, time_us=baseline.time_us, source=WEIGHED))
+        else:
+            self._failures[family_of(problem)] += 1
+        attempt.start_over()  # its search may be many minutes away
 
-    def _heavy_needs(self, earlier: Survey, later: Survey) -> list[Need]:
-        needs = needs_of(earlier.jobs, later.jobs, self._cache.entries(later.name))
-        needs = [n for n in needs if self._failures[family_of(n.jobs[0].problem)] < MOST_FAILURES]
-        scales = Scales(self._cache.entries(later.name))
-        for need in needs:
-            if not scales.can_weigh(need.typical()):
-                self._attempt(self._weigh, need, later)
-        scales = Scales(self._cache.entries(later.name))
-        return scales.heavy(needs, combined(earlier.jobs, later.jobs))
-
-    def _round(self, earlier: Survey, later: Survey) -> bool:
+    def _round(self, jobs: list[Job], passing: set[Problem], device: PausedDevice) -> bool:
         """Returns whether there was anything to tune."""
-        needs = self._heavy_needs(earlier, later)
+        tasks = untuned_tasks(jobs, passing, self._known())
+        tasks = [t for t in tasks if self._failures[family_of(t.jobs[0].problem)] < MOST_FAILURES]
+        times = KnownTimes(self._known())
+        for task in tasks:
+            if times.call_us(task.typical.job.problem) is None:
+                self._time_baseline(task, device)
+        tasks = KnownTimes(self._known()).worth_tuning(tasks, jobs)
         # Ranks begin with different problems, and each finds the others' picks in the cache.
         rank, size = place_in_group()
-        for turn in range(size):
-            for need in needs[(rank + turn) % size :: size]:
-                self._refresh()
-                done = {p.problem for p in self._cache.entries(later.name) if is_finished(p)}
-                if any(job.problem not in done for job in need.to_time()):
-                    self._attempt(self._tune, need, later)
-                if time.monotonic() - self._swapped_at > SECONDS_BETWEEN_SWAPS:
-                    self._swap()
-        return bool(needs)
+        for task in (task for turn in range(size) for task in tasks[(rank + turn) % size :: size]):
+            self._refresh()
+            done = {pick.problem for pick in self._known() if is_finished(pick)}
+            if any(attempt.job.problem not in done for attempt in task.attempts):
+                Scheduler(device, self).tune([task])
+            if time.monotonic() - self._swapped_at > SECONDS_BETWEEN_SWAPS:
+                self._swap()
+        return bool(tasks)
 
-    def _look_and_tune(self, surveyor: Surveyor, may_tune: bool) -> bool:
-        earlier = self.survey = surveyor.finish(self._pauses)
-        surveyor.start()
-        later = self.survey = surveyor.finish(self._pauses)
+    def _look_and_tune(self, sampler: Sampler, may_tune: bool) -> bool:
+        earlier = self.sample = sampler.finish(self._pauses)
+        sampler.start()
+        later = self.sample = sampler.finish(self._pauses)
         self._refresh()
         try:
             if may_tune and earlier and later and earlier.device == later.device:
-                return self._round(earlier, later)
+                return self._round(*combined(earlier.jobs, later.jobs), self._device_for(later))
             return False
         finally:
-            self._let_go()
+            if self._device:
+                self._device.close()
+                self._device.worker.stop()
             self._swap()
 
-    def run(self, surveyor: Surveyor, *, may_tune: bool) -> None:
+    def run(self, sampler: Sampler, *, may_tune: bool) -> None:
         """Until auto() ends, or nothing more can be tuned."""
         rest = SHORTEST_REST_SECONDS
         try:
             while True:
                 began = time.thread_time()
-                if self._look_and_tune(surveyor, may_tune):
+                if self._look_and_tune(sampler, may_tune):
                     rest = SHORTEST_REST_SECONDS
                 else:
                     self._pauses.rest()
@@ -190,15 +170,15 @@ class Tuning:
                         max(rest, REST_FOR_EACH_SECOND * (time.thread_time() - began))
                     )
                     rest = min(2 * rest, LONGEST_REST_SECONDS)
-                surveyor.start()
+                sampler.start()
         except Stopped:
             pass
         finally:
             self._pauses.rest()
-            unfinished = surveyor.cut_short()
-            self.survey = self.survey or unfinished
+            unfinished = sampler.cut_short()
+            self.sample = self.sample or unfinished
 
     def interrupt(self) -> None:
         """For another thread, so that this one does not wait for the worker's answer."""
-        if gate := self._gate:
-            gate.worker.interrupt()
+        if device := self._device:
+            device.worker.interrupt()

@@ -1,4 +1,4 @@
-"""A bench whose every request waits for a pause in which the job leaves the device alone.
+"""auto's Device: every request waits for a pause in which the job leaves the device alone.
 
 A search goes on from one pause to the next. In between, the worker holds none of its tensors.
 """
@@ -6,8 +6,9 @@ A search goes on from one pause to the next. In between, the worker holds none o
 from __future__ import annotations
 
 import contextlib
+import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 import torch
 
@@ -18,6 +19,7 @@ from convscope.bench.protocol import Failed, OutOfTime
 from convscope.bench.remote import RemoteBench
 from convscope.bench.turns import turn_on
 from convscope.results.problem_files import Job
+from convscope.tuning.attempt import Disturbed
 from convscope.tuning.auto.pauses import Pauses
 from convscope.values.units import show_bytes
 from convscope.values.words import Status
@@ -34,6 +36,7 @@ WORKER_BYTES, SPARE_BYTES = 2**30, 2**31
 QUIET_SECONDS, LONGEST_SETTLING_SECONDS = 0.02, 1.0
 BUSY_RETRY_SECONDS = 2.0
 MOST_LOST_WORKERS = 6
+MOST_DISTURBANCES = 3  # in a row
 # Looking for other work on the GPU can take a whole pause, so one in this many does.
 PAUSES_FOR_EACH_LOOK = 10
 
@@ -42,20 +45,15 @@ class GivingUp(Exception):
     """Nothing more can be tuned in this job. The message says why."""
 
 
-class Disturbed(Exception):
-    """The job ran during a pause, so the times taken in it are worthless."""
-
-
-class Gate:
+class PausedDevice:
     """For the tuner's thread."""
 
     def __init__(self, pauses: Pauses, device: int, complain: Callable[[str], None]) -> None:
         self._pauses, self._complain = pauses, complain
         self.worker = Worker(device)
-        self._turn: contextlib.ExitStack | None = None  # while the job is held
-        self._calls = 0
-        self._lost_workers = 0
-        self._opened = 0
+        self._pause: contextlib.ExitStack | None = None  # while the job is held
+        self.deadline, self.patience = math.inf, PATIENCE_SECONDS
+        self._calls = self._lost_workers = self._disturbances = self._opened = 0
         self.gpu_is_busy = False
 
     def _hold_job(self) -> None:
@@ -105,7 +103,7 @@ class Gate:
                 if self._opened % PAUSES_FOR_EACH_LOOK == 0:
                     self.gpu_is_busy = watch_on(worker.uuid).is_busy()
                 self._opened += 1
-                self._turn = turn.pop_all()
+                self._pause = turn.pop_all()
                 return
         if worker.is_ready():  # another process is timing on this device
             pauses.sleep(BUSY_RETRY_SECONDS)
@@ -116,20 +114,35 @@ class Gate:
 
     def open(self) -> None:
         """Returns in a pause that has time left, with the worker ready."""
-        self.vouch()
-        if self._turn and (self._pauses.is_used_up() or not self.worker.is_ready()):
+        self._check_stillness()
+        if self._pause and (self._pauses.is_used_up() or not self.worker.is_ready()):
             self.close()
-        while not self._turn:
+        while not self._pause:
             self._try_to_open()
 
-    def vouch(self) -> None:
+    def _check_stillness(self) -> None:
         """Raises Disturbed unless the job has stood still since this pause began."""
-        if self._turn and (not self._pauses.is_held() or self._pauses.calls() != self._calls):
+        if self._pause and (not self._pauses.is_held() or self._pauses.calls() != self._calls):
             self.close()
+            self._pauses.sleep(0)  # unless it is because auto() has ended
+            self._disturbances += 1
+            if self._disturbances == MOST_DISTURBANCES:
+                raise GivingUp("other threads of the job convolve during its pauses")
             raise Disturbed
 
+    @contextlib.contextmanager
+    def turn(self) -> Iterator[None]:
+        """It may span many pauses. The last stays open for the next turn."""
+        yield
+        self._check_stillness()
+        self._disturbances = 0
+
+    def bench(self, job: Job) -> RemoteBench:
+        self.open()  # so that the flags are those of a step's start
+        return PausedBench(self, job)
+
     def close(self) -> None:
-        turn, self._turn = self._turn, None
+        turn, self._pause = self._pause, None
         if turn:
             with turn:
                 self.worker.release()
@@ -142,18 +155,17 @@ class Gate:
 
 
 class PausedBench(RemoteBench):
-    def __init__(self, gate: Gate, job: Job) -> None:
-        gate.open()  # so that the flags are those of a step's start
-        super().__init__(gate.worker, job, PATIENCE_SECONDS)
-        self._gate = gate
+    def __init__(self, device: PausedDevice, job: Job) -> None:
+        super().__init__(device.worker, job)
+        self._device = device
 
     def ask_once(self, request: wire.Ask, patience: float) -> bytes:
-        self._gate.open()
-        if self._gate.gpu_is_busy:
+        self._device.open()
+        if self._device.gpu_is_busy:
             self._note(BUSY)
         try:
             return super().ask_once(request, patience)
         except Failed as failure:
             if failure.status in (Status.CRASHED, Status.HUNG):
-                self._gate.count_loss(failure.detail)
+                self._device.count_loss(failure.detail)
             raise
