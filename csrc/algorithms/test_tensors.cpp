@@ -39,7 +39,7 @@ TestData::Run TestTensors::watched(const Algorithm& algorithm) {
   };
 }
 
-Verdict TestTensors::check(const Algorithm& algorithm) {
+TestResult TestTensors::check(const Algorithm& algorithm) {
   return test_data_.check(watched(algorithm));
 }
 

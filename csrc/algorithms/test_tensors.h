@@ -15,7 +15,7 @@ class TestTensors {
   const Tensors& tensors() const { return tensors_; }
 
   // These throw Refused if it does not run.
-  Verdict check(const Algorithm& algorithm);
+  TestResult check(const Algorithm& algorithm);
   bool loses_non_finite(const Algorithm& algorithm);
   Finding replay(const Algorithm& algorithm, const std::array<std::string_view, 2>& operands);
   // Runs it once on the made-up tensors. With no bias, cuDNN algorithms allocate nothing.

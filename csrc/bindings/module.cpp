@@ -12,6 +12,7 @@
 #include "cudnn/policy.h"
 #include "dispatch/blocks.h"
 #include "dispatch/hook.h"
+#include "picks/file.h"
 #include "record/listener.h"
 #include "record/operator_watch.h"
 
@@ -162,9 +163,6 @@ void bind_operator_watch(py::module_& module) {
 }
 
 void bind_rule(py::module_& module) {
-  py::class_<Selector>(module, "Selector")
-      .def(py::init(&Selector::parse), "text"_a, py::kw_only(), "exact"_a = false);
-
   py::class_<Scope>(module, "Scope")
       .def(py::init([](ModelNames names, std::vector<std::string> patterns,
                        std::vector<int64_t> elements, const std::vector<Problem>& problems,
@@ -175,39 +173,50 @@ void bind_rule(py::module_& module) {
            }),
            py::kw_only(), "names"_a, "patterns"_a, "pattern_elements"_a, "problems"_a, "passes"_a);
 
-  py::class_<PickTable>(module, "PickTable")
-      .def(py::init())
-      .def("add_device", &PickTable::add_device, "device"_a)
-      .def("add", &PickTable::add, py::kw_only(), "device"_a, "problem"_a, "layer"_a, "selector"_a,
-           "any_batch"_a)
+  // A pick is answered by its place among the device's.
+  const auto place_of = [](const Pick* pick, const DevicePicks& picks) {
+    return pick ? std::optional(pick - picks.all.data()) : std::nullopt;
+  };
+  py::class_<PickTable, std::shared_ptr<PickTable>>(module, "PickTable")
+      .def(py::init([](const std::string& text, int64_t cudnn) {
+             const py::gil_scoped_release released;
+             const auto [table, error] = read_picks(text, cudnn);
+             return table ? table : throw std::invalid_argument(error);
+           }),
+           "text"_a, "cudnn"_a)
+      .def_readonly("why_unusable", &PickTable::why_unusable)
       .def(
-          "add_lender",
-          [](PickTable& self, const std::string& device, const Problem& problem,
-             std::optional<std::string> layer, std::optional<Selector> selector,
-             std::optional<Selector> stand_in, std::optional<int64_t> cap, bool may_spread,
-             double reach, const std::vector<Shape>& stands_for) {
-            Lender lender{problem.shape(kInput), std::move(layer), std::move(selector), cap,
-                          may_spread};
-            self.lenders(device).add(problem, std::move(lender), std::move(stand_in), reach,
-                                     stands_for);
+          "nearest",
+          [=](const PickTable& self, const std::string& device, const Problem& problem) {
+            const DevicePicks& picks = self.devices.at(device);
+            const NearbyPick* found = picks.nearby.nearest(problem, nullptr);
+            return place_of(found ? &found->source : nullptr, picks);
           },
-          py::kw_only(), "device"_a, "problem"_a, "layer"_a, "selector"_a, "stand_in"_a,
-          "max_workspace"_a, "may_spread_nan"_a, "reach"_a, "stands_for"_a);
+          "device"_a, "problem"_a)
+      .def(
+          "settled",
+          [=](const PickTable& self, const std::string& device, const Problem& problem,
+              const std::optional<std::string>& layer) {
+            const DevicePicks& picks = self.devices.at(device);
+            return place_of(picks.settled(problem, layer ? &*layer : nullptr), picks);
+          },
+          "device"_a, "problem"_a, "layer"_a);
 
   py::class_<Rule, std::shared_ptr<Rule>> rule(module, "Rule");
   rule.def_static(
           "force",
-          [](Scope scope, Selector selector, bool check, bool fallback) {
-            return std::make_shared<Rule>(std::move(scope), Force{std::move(selector), check},
+          [](Scope scope, const std::string& selector, bool check, bool fallback) {
+            return std::make_shared<Rule>(std::move(scope), Force{Selector::parse(selector), check},
                                           fallback);
           },
           "scope"_a, "selector"_a, py::kw_only(), "check"_a, "fallback"_a)
       .def_static(
           "ban",
-          [](Scope scope, std::vector<Selector> selectors, std::optional<int64_t> cap,
+          [](Scope scope, const std::vector<std::string>& texts, std::optional<int64_t> cap,
              bool fallback) {
-            return std::make_shared<Rule>(std::move(scope), Ban{std::move(selectors), cap},
-                                          fallback);
+            Ban ban{{}, cap};
+            for (const std::string& text : texts) ban.selectors.push_back(Selector::parse(text));
+            return std::make_shared<Rule>(std::move(scope), std::move(ban), fallback);
           },
           "scope"_a, "selectors"_a, py::kw_only(), "max_workspace"_a, "fallback"_a)
       .def_static(
@@ -221,8 +230,8 @@ void bind_rule(py::module_& module) {
           "scope"_a, py::kw_only(), "fallback"_a, "nearby"_a, "automatic"_a)
       .def(
           "use_picks",
-          [](Rule& self, const PickTable& table) {
-            std::get<Apply>(self.action).use(std::make_shared<PickTable>(table));
+          [](Rule& self, std::shared_ptr<PickTable> table) {
+            std::get<Apply>(self.action).use(std::move(table));
           },
           "table"_a)
       .def("met_convolution", [](const Rule& self) { return self.met_convolution.load(); })

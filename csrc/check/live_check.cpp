@@ -45,7 +45,7 @@ struct LiveCheckKernels {
   Kernel scan, survey, sample;
 };
 
-const LiveCheckKernels& audit_kernels() {
+const LiveCheckKernels& loaded_kernels() {
   static std::mutex mutex;
   static auto& loaded = *new std::map<int, LiveCheckKernels>;
   static auto& refusals = *new std::map<int, Refused>;  // or each call would compile again
@@ -182,7 +182,7 @@ LiveCheck::LiveCheck(const Subject& subject, Depth depth, uint64_t seed, const P
     : problem_(place.gpu ? subject.problem.under_tf32_override() : subject.problem),
       transforms_(subject.transforms),
       inquiry_(inquiry_for(subject, depth, place.gpu)) {
-  if (place.gpu) audit_kernels();
+  if (place.gpu) loaded_kernels();
   buffer_ = ResultBuffer::borrow(place);
   inquiry_.seed = seed;
   inquiry_.ticket = buffer_->ticket;
@@ -197,7 +197,7 @@ LiveCheck::~LiveCheck() {
 }
 
 void LiveCheck::run_on_gpu(const kernels::Scan& scan, cudaStream_t stream) const {
-  const LiveCheckKernels& launch = audit_kernels();
+  const LiveCheckKernels& launch = loaded_kernels();
   if (const Index blocks = scan.end[kernels::kTensors - 1]) {
     launch.scan(blocks, kLiveCheckThreads, stream, scan);
   }
@@ -300,7 +300,7 @@ Finding LiveCheck::conclude() const {
          std::max(std::sqrt(sample.sums[kernels::kSquares]), explained / precision.tolerance)});
   }
 
-  const Verdict verdict = weigh(precision, readings);
+  const TestResult verdict = judge_samples(precision, readings);
   const auto conclusion = [&](Finding::Kind kind, std::string detail) {
     finding.kind = kind;
     finding.detail = std::move(detail);
@@ -308,16 +308,17 @@ Finding LiveCheck::conclude() const {
   };
   const std::string type = name_of(problem_.dtype);
   if (!readings.empty()) finding.error = verdict.error;
-  if (report.lost == inquiry_.ticket || verdict.kind == Verdict::Kind::LostNonFinite) {
+  if (report.lost == inquiry_.ticket || verdict.kind == TestResult::Kind::LostNonFinite) {
     finding.error.reset();
     return conclusion(Finding::Kind::Wrong,
                       "it gave finite numbers where the true result is NaN, Inf or beyond " + type);
   }
-  if (verdict.kind == Verdict::Kind::MadeNonFinite) {
+  if (verdict.kind == TestResult::Kind::MadeNonFinite) {
     finding.error.reset();
     return conclusion(Finding::Kind::Wrong, "it gave NaN or Inf where the true result is finite");
   }
-  if (verdict.kind != Verdict::Kind::Right) return conclusion(Finding::Kind::Wrong, verdict.fault);
+  if (verdict.kind != TestResult::Kind::Right)
+    return conclusion(Finding::Kind::Wrong, verdict.fault);
   if (!finding.non_finite.empty()) {
     std::string names;
     for (const std::string& name : finding.non_finite)

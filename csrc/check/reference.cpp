@@ -90,7 +90,7 @@ kernels::Convolution convolution_of(const Problem& p, const Pointers& data, cons
   return c;
 }
 
-Verdict weigh(const Precision& precision, const std::vector<Reading>& readings) {
+TestResult judge_samples(const Precision& precision, const std::vector<Reading>& readings) {
   // Where terms cancel, rounding errors keep the size of the terms. So the yardstick is the larger
   // of the truth and of what a sum of such terms usually comes to.
   struct Sample {
@@ -125,7 +125,7 @@ Verdict weigh(const Precision& precision, const std::vector<Reading>& readings) 
     worst = std::max(worst, miss / std::max({truth, usual, typical}));
   }
 
-  using Kind = Verdict::Kind;
+  using Kind = TestResult::Kind;
   if (lost) {
     return {Kind::LostNonFinite, error, "it gave finite numbers where the result is NaN or Inf"};
   }
@@ -144,7 +144,7 @@ Verdict weigh(const Precision& precision, const std::vector<Reading>& readings) 
   return {Kind::Right, error, ""};
 }
 
-Json Verdict::to_json() const {
+Json TestResult::to_json() const {
   return Json::object(
       {{"error", error}, {"fault", Json::or_null(fault)}, {"notes", note_names(notes)}});
 }
@@ -239,7 +239,7 @@ std::optional<Index> Reference::first_non_finite(const kernels::Array& result) c
   return first[0] < result.count ? std::optional(first[0]) : std::nullopt;
 }
 
-Verdict Reference::judge(const void* data) const {
+TestResult Reference::judge(const void* data) const {
   kernels::Array result = kernels::result_of(convolution_).array;
   result.data = const_cast<void*>(data);
   Offsets offsets = offsets_;
@@ -254,7 +254,7 @@ Verdict Reference::judge(const void* data) const {
     const kernels::Truth& truth = truths[readings.size()];
     readings.push_back({value, truth.value, std::sqrt(truth.squares)});
   }
-  return weigh(precision_of(problem_), readings);
+  return judge_samples(precision_of(problem_), readings);
 }
 
 }  // namespace convscope

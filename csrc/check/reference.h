@@ -10,7 +10,7 @@
 
 namespace convscope {
 
-struct Verdict {
+struct TestResult {
   enum class Kind {
     Right,
     Inaccurate,
@@ -50,7 +50,7 @@ struct Reading {
   double value, truth;
   double usual;  // what a sum of such terms usually comes to, whatever cancels in this one
 };
-Verdict weigh(const Precision& precision, const std::vector<Reading>& readings);
+TestResult judge_samples(const Precision& precision, const std::vector<Reading>& readings);
 
 // A float64 convolution, at sampled positions that include borders and corners.
 class Reference {
@@ -59,7 +59,7 @@ class Reference {
   // judged.
   Reference(const Problem& problem, const Pointers& operands, const Layout& layout, Place place);
 
-  Verdict judge(const void* result) const;
+  TestResult judge(const void* result) const;
 
  private:
   using Offsets = std::vector<kernels::Index>;

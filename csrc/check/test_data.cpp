@@ -123,8 +123,8 @@ const Reference* TestData::prepare_bias_gradient(Data kind) {
               .first->second;
 }
 
-Verdict TestData::trial(Data kind, const Run& run) {
-  Verdict verdict;
+TestResult TestData::trial(Data kind, const Run& run) {
+  TestResult verdict;
   with_other_data([&] {
     fill(kind);
     // First, so that an algorithm that damages its operands cannot damage the reference too.
@@ -134,9 +134,9 @@ Verdict TestData::trial(Data kind, const Run& run) {
     const Reference* const bias_reference = prepare_bias_gradient(kind);
     Product product = run();
     verdict = reference.judge(product.result);
-    if (bias_reference && verdict.kind == Verdict::Kind::Right) {
+    if (bias_reference && verdict.kind == TestResult::Kind::Right) {
       const GuardedBuffer& gradient = buffers_[kBias];
-      if (Verdict of_bias = bias_reference->judge(gradient.data()); !of_bias.fault.empty()) {
+      if (TestResult of_bias = bias_reference->judge(gradient.data()); !of_bias.fault.empty()) {
         verdict = std::move(of_bias);
         verdict.fault += ", in the bias's gradient";
       }
@@ -145,7 +145,7 @@ Verdict TestData::trial(Data kind, const Run& run) {
       }
     }
     if (!product.trespass.empty()) {
-      verdict = {Verdict::Kind::Trespassed, verdict.error, product.trespass};
+      verdict = {TestResult::Kind::Trespassed, verdict.error, product.trespass};
     }
   });
   return verdict;
@@ -153,15 +153,15 @@ Verdict TestData::trial(Data kind, const Run& run) {
 
 bool TestData::loses_non_finite(const Run& run) {
   // Its other faults mean nothing here: an FFT, or a product with padding, makes NaN of Inf.
-  return trial(Data::NonFinite, run).kind == Verdict::Kind::LostNonFinite;
+  return trial(Data::NonFinite, run).kind == TestResult::Kind::LostNonFinite;
 }
 
-Verdict TestData::check(const Run& run) {
-  const Verdict on_noise = trial(Data::Noise, run);
-  if (on_noise.kind != Verdict::Kind::Right) return on_noise;
-  Verdict verdict = trial(Data::Lifelike, run);
+TestResult TestData::check(const Run& run) {
+  const TestResult on_noise = trial(Data::Noise, run);
+  if (on_noise.kind != TestResult::Kind::Right) return on_noise;
+  TestResult verdict = trial(Data::Lifelike, run);
   verdict.error = std::max(verdict.error, on_noise.error);
-  if (verdict.kind != Verdict::Kind::Right) {
+  if (verdict.kind != TestResult::Kind::Right) {
     verdict.fault += ", on data with a mean";
   } else if (loses_non_finite(run)) {
     verdict.notes = kLosesNonFinite;

@@ -31,7 +31,7 @@ class TestData {
 
   // Runs it once on each kind of data. An algorithm that is right on finite numbers and loses
   // others is not called wrong, since PyTorch picks some itself: it gets kLosesNonFinite.
-  Verdict check(const Run& run);
+  TestResult check(const Run& run);
   bool loses_non_finite(const Run& run);
   // `work` may overwrite the operands. They hold noise again afterwards.
   void with_other_data(const std::function<void()>& work);
@@ -45,7 +45,7 @@ class TestData {
 
   kernels::Pattern pattern(Data data, Role role) const;
   void fill(Data data);
-  Verdict trial(Data data, const Run& run);
+  TestResult trial(Data data, const Run& run);
   const Reference* prepare_bias_gradient(Data data);  // null if this trial has none to judge
 
   Problem problem_;

@@ -1,4 +1,4 @@
-// Reads JSON. The errata file must be read where no Python may run, and torch ships no parser.
+// Reads JSON. Picks and errata must be read where no Python may run, and torch ships no parser.
 #pragma once
 
 #include <optional>
@@ -9,11 +9,16 @@
 namespace convscope {
 
 struct JsonValue {
-  static JsonValue parse(std::string_view text);  // throws std::invalid_argument
+  enum class Type { Null, Boolean, Number, Text, Array, Object };
+
+  // From UTF-8, with or without a BOM. Throws std::invalid_argument, also past the limits on size.
+  static JsonValue parse(std::string_view text);
 
   const JsonValue* find(std::string_view key) const;  // null unless it is an object with that key
 
-  std::optional<std::string> text;  // escapes are kept as they are written
+  Type type = Type::Null;
+  bool is_true = false;
+  std::optional<std::string> text;
   std::optional<double> number;
   std::vector<JsonValue> items;   // of an array or an object
   std::vector<std::string> keys;  // of an object, one for each item

@@ -49,7 +49,7 @@ void judge_replayed(const CallContext& then, const Call& call, const RuleStack& 
     return !then.rules || std::ranges::none_of(*then.rules, [&](auto& r) { return &*r == rule; });
   };
   Misses misses, earlier_misses;
-  const auto decision = decide(now, call, Borrowing::Pick, misses);
+  const auto decision = decide(now, call, NearbyOffer::Pick, misses);
   for (const auto& [rule, why] : misses) {
     if (why == Miss::Unseen && rule->is_strict() && is_new(rule)) {
       say_ignored(*rule, call.problem.describe() + ", which has no pick either");
@@ -63,7 +63,7 @@ void judge_replayed(const CallContext& then, const Call& call, const RuleStack& 
     if (!ignored && std::ranges::count(binding, ban) && is_new(rule.get())) ignored = rule.get();
   }
   if (ignored &&
-      wish_of(decision) != wish_of(decide(then, call, Borrowing::Pick, earlier_misses))) {
+      wish_of(decision) != wish_of(decide(then, call, NearbyOffer::Pick, earlier_misses))) {
     say_ignored(*ignored, "its convolutions, such as " + describe_site(*ignored, now, call));
   }
 }

@@ -44,8 +44,7 @@ void warn_if_bypassed(const EarlierKernel& kernel, const char* name) {
 
 bool hook_is_idle() {
   if (block_is_open || capture_is_running) return UnobservedCall::running();
-  return !rule_was_opened || UnobservedCall::running() ||
-         !(in_backward() || timeline_shows_rules());
+  return !rule_was_opened || UnobservedCall::running() || !(in_backward() || history_shows_rules());
 }
 
 void leave_for_tag(const CallContext& context) {
@@ -91,7 +90,7 @@ at::Tensor forward_kernel(const at::Tensor& input, const at::Tensor& weight,
   };
   CallContext context = find_context();
   if (!blocks->step_hooks.empty() &&
-      pace(*blocks, context, forward_hint(context, input, weight), input)) {
+      tell_step_hooks(*blocks, context, forward_hint(context, input, weight), input)) {
     blocks = open_blocks();
     context = find_context();
   }
@@ -165,7 +164,7 @@ Gradients backward_kernel(const at::Tensor& grad_output, const at::Tensor& input
   if (hook_is_idle()) return stock();
   const auto blocks = open_blocks();
   const CallContext context = backward_context(blocks->rules, weight);
-  if (!blocks->step_hooks.empty()) pace(*blocks, context, {.in_backward = true}, input);
+  if (!blocks->step_hooks.empty()) tell_step_hooks(*blocks, context, {.in_backward = true}, input);
   const UnobservedCall inside;  // or its plans would count as those of a fused operator
   if (!context.rules && blocks->recorders.empty() && !capture_is_running) return stock();
   leave_for_tag(context);

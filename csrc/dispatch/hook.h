@@ -1,7 +1,17 @@
-// Our kernels for ATen's convolution operators.
+// The dispatcher hook: our kernels for ATen's convolution operators.
 //
-// Changing the dispatcher's table while another thread convolves can crash, so they are registered
-// once and never removed. With no block open they pass straight through.
+// It sits on `_convolution` and `convolution_backward`, at the CPU and CUDA keys. Eager, scripted
+// and compiled code all come through there, with autocast done and the backend not yet chosen. So
+// it is the one place that knows the problem, the layer and the backend, and can still run
+// something else. Lower down, cuDNN sees only descriptors and never hears of native kernels. Higher
+// up, Python misses the backward pass.
+//
+// A backward runs on autograd's thread, often after the forward's blocks have closed. So a second
+// kernel, at the autograd keys, tags each new node with the context of its forward.
+//
+// Changing the dispatcher's table while another thread convolves can crash, so the kernels are
+// registered once and never removed. With no block open they pass straight through, to PyTorch's
+// kernel or to one that another library had registered earlier.
 #pragma once
 
 #include <string>

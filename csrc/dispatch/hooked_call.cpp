@@ -38,8 +38,8 @@ bool made_by_compiler(const CallContext& context) {
 
 }  // namespace
 
-bool pace(const OpenBlocks& blocks, const CallContext& context, const StepHint& hint,
-          const at::Tensor& input) {
+bool tell_step_hooks(const OpenBlocks& blocks, const CallContext& context, const StepHint& hint,
+                     const at::Tensor& input) {
   if (made_by_compiler(context)) return false;
   const int device = input.is_cuda() ? input.get_device() : -1;
   const bool captured = is_capturing(device);
@@ -77,20 +77,20 @@ at::Tensor HookedCall::try_forced(const Call& call, const Tensors& operands) {
   CallContext context = context_;
   context.epoch = epoch_for(call, context.epoch);
   at::Tensor result;
-  Borrowing borrowing = Borrowing::StandIn;
+  NearbyOffer offer = NearbyOffer::AnySizeKernel;
   const bool counts = !made_by_compiler(context);
   const auto attempt = [&]() -> std::shared_ptr<const Outcome> {
     Misses misses;
-    const auto decision = decide(context, call, borrowing, misses);
-    const bool borrows = decision && decision->lender;
-    borrowing = borrows && decision->lender->was_checked ? Borrowing::Pick : Borrowing::Nothing;
+    const auto decision = decide(context, call, offer, misses);
+    const bool is_nearby = decision && decision->nearby;
+    offer = is_nearby && decision->nearby->was_checked ? NearbyOffer::Pick : NearbyOffer::Nothing;
     const auto count_misses = [&] {
       for (const auto& [rule, why] : misses) {
         if (counts) count_miss(*rule, why, context, call);
       }
     };
-    // A strict block raises before anything runs, but a borrowed pick may yet be declined.
-    if (!borrows) count_misses();
+    // A strict block raises before anything runs, but a nearby pick may yet be declined.
+    if (!is_nearby) count_misses();
     if (!decision) {
       static const auto& unseen = *new std::shared_ptr<const Outcome>(unseen_outcome());
       const auto is_here = [](const auto& miss) { return miss.second != Miss::OtherDevice; };
@@ -100,13 +100,13 @@ at::Tensor HookedCall::try_forced(const Call& call, const Tensors& operands) {
     auto outcome = carry_out(*decision, context, call, tensors, label_);
     result = std::move(tensors[call.problem.result()]);
     if (outcome->chosen == Chosen::Unknown) return outcome;
-    if (borrows) count_misses();
-    if (counts && (decision->pick || borrows)) count_hit(*decision->rule, outcome->chosen);
+    if (is_nearby) count_misses();
+    if (counts && (decision->pick || is_nearby)) count_hit(*decision->rule, outcome->chosen);
     return outcome;
   };
   auto outcome = attempt();
   if (!outcome) return {};
-  while (outcome->chosen == Chosen::Unknown) {  // what was borrowed has been declined
+  while (outcome->chosen == Chosen::Unknown) {  // a nearby pick has been declined
     const auto instead = attempt();
     if (!instead) break;
     outcome = with_reason(*instead, outcome->reason);

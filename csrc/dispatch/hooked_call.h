@@ -10,8 +10,8 @@ namespace convscope {
 
 // Shows a call to the step hooks before it runs. True if one was told that a step begins, after
 // which other blocks may be open.
-bool pace(const OpenBlocks& blocks, const CallContext& context, const StepHint& hint,
-          const at::Tensor& input);
+bool tell_step_hooks(const OpenBlocks& blocks, const CallContext& context, const StepHint& hint,
+                     const at::Tensor& input);
 
 class HookedCall {
  public:

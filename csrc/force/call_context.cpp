@@ -2,12 +2,12 @@
 // So the rules that are open then say little, and the forward's must be carried over. There are
 // three cases, by the autograd node that is running:
 //
-// - The convolution's own node. The hook put an ContextTag on it, as a pre-hook that does nothing.
+// - The convolution's own node. The hook put a ContextTag on it, as a pre-hook that does nothing.
 // - A node that hides convolutions: a compiled graph, a custom function, a reentrant checkpoint.
-//   It was made out of our sight, but autograd numbers each thread's nodes in order. The timeline
+//   It was made out of our sight, but autograd numbers each thread's nodes in order. The history
 //   notes that number whenever the open rules change, and so tells which were open at any node.
 // - Any node of a non-reentrant checkpoint, which reruns the whole forward for its saved tensors.
-//   The timeline serves here too, less the blocks that the rerun is about to open again.
+//   The history serves here too, less the blocks that the rerun is about to open again.
 //
 // `nest_rules` then sets what was carried among what is open now. The forward's epoch is carried in
 // the same ways.
@@ -26,10 +26,10 @@ namespace {
 
 using torch::autograd::Node;
 
-// Each entry keeps its rules alive, picks and all. So the timeline is long only while a forward is
+// Each entry keeps its rules alive, picks and all. So the history is long only while a forward is
 // still to be recomputed, and not for a job that opens one table of picks after another.
-constexpr size_t kTimelineLength = 512, kLongTimelineLength = 32'768;
-constexpr size_t kMostTimelineThreads = 4096;
+constexpr size_t kHistoryLength = 512, kLongHistoryLength = 32'768;
+constexpr size_t kMostHistoryThreads = 4096;
 // Autocast and views put a few nodes between a convolution and its parameter.
 constexpr int kStepsToParameter = 4;
 
@@ -58,20 +58,20 @@ const CallContext* tag_of(Node& node) {
   return nullptr;
 }
 
-struct Timeline {
-  struct Entry {
+struct RuleHistory {
+  struct Moment {
     uint64_t thread, sequence;  // autograd's numbers; they count separately on each thread
     RuleStack rules;
     Epoch epoch;
     // A reentrant checkpoint has its number before its calls run, and others may come in between.
     uint64_t first_checkpoint;
   };
-  std::deque<Entry> entries;
+  std::deque<Moment> entries;
   std::unordered_map<uint64_t, uint64_t> forgotten_from;  // by thread
 
   void shorten_to(size_t length) {
     for (; entries.size() > length; entries.pop_front()) {
-      if (forgotten_from.size() >= kMostTimelineThreads) forgotten_from.clear();
+      if (forgotten_from.size() >= kMostHistoryThreads) forgotten_from.clear();
       forgotten_from.emplace(entries.front().thread, entries.front().sequence);
     }
   }
@@ -86,8 +86,8 @@ bool holds_new_picks(const RuleStack& rules) {
   return std::exchange(newest, std::max(newest, rules->back()->serial)) < rules->back()->serial;
 }
 
-Timeline& timeline() {
-  static Timeline* const instance = new Timeline;
+RuleHistory& rule_history() {
+  static RuleHistory* const instance = new RuleHistory;
   return *instance;
 }
 
@@ -107,21 +107,21 @@ void note_rules(const RuleStack& rules, uint64_t sequence, Epoch epoch) {
   }
   const uint64_t thread = at::RecordFunction::currentThreadId();
   const std::lock_guard lock(state_mutex());
-  auto& entries = timeline().entries;
+  auto& entries = rule_history().entries;
   if (!entries.empty() && entries.back().thread == thread && entries.back().sequence == sequence) {
     first_checkpoint = std::min(first_checkpoint, entries.back().first_checkpoint);
     entries.pop_back();  // no node was made under it
   }
   entries.push_back({thread, sequence, rules, epoch, first_checkpoint});
   const bool is_long = !holds_new_picks(rules) && recomputation_is_due;
-  timeline().shorten_to(is_long ? kLongTimelineLength : kTimelineLength);
+  rule_history().shorten_to(is_long ? kLongHistoryLength : kHistoryLength);
 }
 
 RuleStack rules_when_made(const Node& node) {
   if (!rule_was_opened) return nullptr;
   {
     const std::lock_guard lock(state_mutex());
-    const auto& [entries, forgotten_from] = timeline();
+    const auto& [entries, forgotten_from] = rule_history();
     for (auto entry = entries.rbegin(); entry != entries.rend(); ++entry) {
       if (entry->thread == node.thread_id() && entry->sequence <= node.sequence_nr()) {
         return entry->rules;
@@ -138,10 +138,10 @@ RuleStack rules_when_made(const Node& node) {
 
 Epoch epoch_when_made(const Node& node) {
   if (!rule_was_opened) return newest_epoch;
-  const auto start = is_reentrant_checkpoint(node) ? &Timeline::Entry::first_checkpoint
-                                                   : &Timeline::Entry::sequence;
+  const auto start = is_reentrant_checkpoint(node) ? &RuleHistory::Moment::first_checkpoint
+                                                   : &RuleHistory::Moment::sequence;
   const std::lock_guard lock(state_mutex());
-  const auto& entries = timeline().entries;
+  const auto& entries = rule_history().entries;
   for (auto entry = entries.rbegin(); entry != entries.rend(); ++entry) {
     if (entry->thread == node.thread_id() && (*entry).*start <= node.sequence_nr()) {
       return entry->epoch;
@@ -255,7 +255,7 @@ void place_in_step(CallContext& context, const StepHint& hint, int device) {
     if (follow_steps(hint, context.rules ? context.rules->front()->serial : 0, device) &&
         recomputation_is_due.exchange(false)) {
       const std::lock_guard lock(state_mutex());
-      timeline().shorten_to(kTimelineLength);
+      rule_history().shorten_to(kHistoryLength);
     }
     if (!recomputation_is_due && may_be_recomputed()) recomputation_is_due = true;
     context.epoch = thread_epoch();
@@ -290,6 +290,6 @@ void note_block_boundary(const RuleStack& open) {
   note_rules(open, at::sequence_number::peek(), thread_epoch());
 }
 
-bool timeline_shows_rules() { return rules_last_noted != nullptr; }
+bool history_shows_rules() { return rules_last_noted != nullptr; }
 
 }  // namespace convscope

@@ -31,7 +31,7 @@ CallContext backward_context(const RuleStack& open, const at::Tensor& weight);
 void tag_node_of(const at::Tensor& result, const CallContext& context);
 
 void note_block_boundary(const RuleStack& open);
-// Whether this thread's timeline still shows rules, so that its next forward must correct it.
-bool timeline_shows_rules();
+// Whether this thread's history still shows rules, so that its next forward must correct it.
+bool history_shows_rules();
 
 }  // namespace convscope

@@ -16,10 +16,10 @@ struct Coverage {
   // A block may never end, so it is also judged after this many calls.
   static constexpr int64_t kCallsToJudge = 20'000;
 
-  int64_t calls = 0;  // on the devices that the picks are for
-  int64_t picked = 0, borrowed = 0;
-  int64_t declined = 0;  // had a pick that could not run
-  int64_t unlent = 0;    // at a size that tuning was given, and left to the heuristic
+  int64_t calls = 0;                 // on the devices that the picks are for
+  int64_t picked = 0, borrowed = 0;  // ran their own pick, or a nearby one
+  int64_t declined = 0;              // had a pick that could not run
+  int64_t unlent = 0;                // at a size that tuning was given, and left to the heuristic
   std::unordered_map<Problem, int64_t, ProblemHash> unseen;  // with their calls
   std::map<std::string, int64_t> elsewhere;                  // calls, by the device's name
 

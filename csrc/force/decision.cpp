@@ -4,7 +4,6 @@
 #include <fnmatch.h>
 
 #include "aten/device.h"
-#include "force/nearby.h"
 
 namespace convscope {
 namespace {
@@ -58,43 +57,37 @@ bool in_scope(Rule& rule, const CallContext& context, const Call& call) {
   return rule.scope.passes[static_cast<size_t>(call.problem.pass)];
 }
 
-bool has_picks_for(const Rule& rule, const PickTable& table, const Call& call) {
-  const std::string name = device_name(call.device);
-  if (!table.covers(name) && call.device >= 0) {
-    complain(rule, "no picks were made for " + name + " with cuDNN " +
-                       std::to_string(cudnnGetVersion()) +
-                       ", so none is applied. Tune again here.");
-  }
-  return table.covers(name);
-}
-
 // Nothing if the apply block has decided.
 std::optional<Miss> look_up(const Rule& rule, const CallContext& context, const Call& call,
-                            Borrowing borrowing, Decision& decision) {
+                            NearbyOffer offer, Decision& decision) {
   const Apply& apply = std::get<Apply>(rule.action);
-  const PickTable& table = *(decision.table = apply.table(context.epoch));
-  const std::string device = device_name(call.device);
-  if (apply.automatic && !table.covers(device)) return Miss::Seen;
-  if (!has_picks_for(rule, table, call)) return Miss::OtherDevice;
+  decision.table = apply.table(context.epoch);
+  const DevicePicks* picks = decision.table->on(device_name(call.device));
+  if (!picks && apply.automatic) return Miss::Seen;
+  if (!picks && call.device >= 0) {
+    complain(rule, c10::str("no picks were made for ", device_name(call.device), " with cuDNN ",
+                            cudnnGetVersion(), ", so none is applied. Tune again here."));
+  }
+  if (!picks) return Miss::OtherDevice;
   const std::string* layer = name_in(rule.scope.names, context.layer.get());
-  if ((decision.pick = table.find(device, call.problem, layer))) {
+  if ((decision.pick = picks->find(call.problem, layer))) {
     decision.selector = &decision.pick->selector;
     decision.chosen = Chosen::Pick;
     return std::nullopt;
   }
-  const Lender* lender = table.lenders(device).named_for(call.problem);
-  const Miss otherwise = lender || apply.automatic ? Miss::Seen : Miss::Unseen;
-  if (borrowing == Borrowing::Nothing) return otherwise;
-  decision.size_was_given = lender;
-  if (!lender && apply.nearby) lender = table.lenders(device).nearest(call.problem, layer);
-  if (lender && apply.nearby && borrowing == Borrowing::StandIn) {
+  const NearbyPick* nearby = picks->nearby.named_for(call.problem, layer);
+  const Miss otherwise = nearby || apply.automatic ? Miss::Seen : Miss::Unseen;
+  if (offer == NearbyOffer::Nothing) return otherwise;
+  decision.size_was_given = nearby;
+  if (!nearby && apply.nearby) nearby = picks->nearby.nearest(call.problem, layer);
+  if (nearby && apply.nearby && offer == NearbyOffer::AnySizeKernel) {
     const bool has_waited = has_kept_coming(call, context.epoch);
     decision.has_waited = has_waited && !decision.size_was_given;
-    if (!has_waited && lender->stand_in) lender = lender->stand_in.get();
+    if (!has_waited && nearby->any_size) nearby = nearby->any_size;
   }
-  if (!lender || !lender->selector) return otherwise;
-  decision.lender = lender;
-  decision.selector = &*lender->selector;
+  if (!nearby || !nearby->selector) return otherwise;
+  decision.nearby = nearby;
+  decision.selector = &*nearby->selector;
   decision.chosen = Chosen::Nearby;
   return std::nullopt;
 }
@@ -145,12 +138,12 @@ bool matches_layer(const std::string& pattern, const std::string& name) {
 // 1. The first force, or apply with a pick for this call, decides. An apply that has no pick lets
 //    the walk go on, so a force around it still covers what it lacks.
 // 2. Bans add up. Those met before the deciding rule lie inside it, and overrule it. Those outside
-//    it bind only what runs in its place. A borrowed pick, which nobody chose for this size, yields
+//    it bind only what runs in its place. A nearby pick, which nobody chose for this size, yields
 //    to them all.
 // 3. If nothing names an algorithm, a ban or a missing pick takes the best that the bans leave of
 //    PyTorch's heuristic order. That keeps the autotuner out of it, which knows of no bans.
 // 4. But a call that PyTorch keeps from cuDNN stays with PyTorch, unless `native` is banned.
-std::optional<Decision> decide(const CallContext& context, const Call& call, Borrowing borrowing,
+std::optional<Decision> decide(const CallContext& context, const Call& call, NearbyOffer offer,
                                Misses& misses) {
   misses.clear();
   if (!context.rules || call.backend == Backend::Empty) return std::nullopt;
@@ -167,7 +160,7 @@ std::optional<Decision> decide(const CallContext& context, const Call& call, Bor
     if (const Force* force = std::get_if<Force>(&rule.action)) {
       decision.selector = &force->selector;
       decision.chosen = Chosen::Forced;
-    } else if (const auto miss = look_up(rule, context, call, borrowing, decision)) {
+    } else if (const auto miss = look_up(rule, context, call, offer, decision)) {
       misses.emplace_back(&rule, *miss);
       if (miss != Miss::OtherDevice && !without_pick) without_pick = &rule;
       return;
@@ -180,7 +173,7 @@ std::optional<Decision> decide(const CallContext& context, const Call& call, Bor
       if (is_automatic(**entry) == automatic) consult(**entry);
     }
   }
-  if (decision.lender) decision.inner_bans = decision.bans.size();
+  if (decision.nearby) decision.inner_bans = decision.bans.size();
   if (decision.rule && !is_automatic(*decision.rule)) misses.clear();
   if (decision.rule) return decision;
   if (!call.uses_cudnn() && std::ranges::none_of(decision.bans, bans_native)) return std::nullopt;
@@ -234,7 +227,7 @@ bool needs_layer(const RuleStack& rules) {
                                              c10::GradMode::is_enabled();
            const Apply* apply = std::get_if<Apply>(&rule->action);
            return !rule->scope.patterns.empty() || keeps_to_model(*rule) ||
-                  (apply && apply->table(newest_epoch)->names_layers()) || may_fail_in_backward;
+                  (apply && apply->table(newest_epoch)->names_layers) || may_fail_in_backward;
          });
 }
 

@@ -12,9 +12,9 @@ struct Decision {
   Chosen chosen = Chosen::Unknown;
   const Selector* selector = nullptr;      // never null once decided
   const Pick* pick = nullptr;              // if that is where the selector comes from
-  const Lender* lender = nullptr;          // or that
+  const NearbyPick* nearby = nullptr;      // or that
   std::shared_ptr<const PickTable> table;  // keeps them alive
-  bool size_was_given = false;   // to the lender's tune, so the user expects a pick for it
+  bool size_was_given = false;   // to the source pick's tune, so the user expects a pick for it
   bool has_waited = false;       // this size has kept coming, and so repays a compile
   std::vector<const Ban*> bans;  // innermost first
   size_t inner_bans = 0;  // how many of them lie inside the deciding rule, and so bind it too
@@ -26,8 +26,8 @@ struct Decision {
   std::string bans_text() const;
 };
 
-// What may be borrowed. Each is what is left once the one before it has been declined.
-enum class Borrowing { StandIn, Pick, Nothing };
+// What a size with no pick may run. Each is what is left once the one before it has been declined.
+enum class NearbyOffer { AnySizeKernel, Pick, Nothing };
 
 // Why an apply block has nothing for a call. `Seen` is for a size that its tune was given, and for
 // auto(), which expects any.
@@ -36,7 +36,7 @@ using Misses = c10::SmallVector<std::pair<Rule*, Miss>, 2>;
 
 // Nothing if PyTorch is left to choose. Throws for a rule that cannot be kept. `misses` gets the
 // apply blocks that had nothing, unless another of the user's blocks stepped in.
-std::optional<Decision> decide(const CallContext& context, const Call& call, Borrowing borrowing,
+std::optional<Decision> decide(const CallContext& context, const Call& call, NearbyOffer offer,
                                Misses& misses);
 
 // These count a call for an apply block, and do nothing for other rules. A strict one throws for a

@@ -6,10 +6,16 @@
 
 #include "aten/call.h"
 #include "aten/device.h"
+#include "aten/process.h"
 #include "force/recent.h"
 
 namespace convscope {
 namespace {
+
+// Compiling takes about half a second, and a pick seldom saves over two milliseconds a call.
+constexpr int64_t kCallsWorthPreparing = 256;
+// These are never forgotten, which could change an algorithm within a step. Later ones go without.
+constexpr size_t kMostSizesPrepared = 65'536;
 
 std::atomic<bool>& backward_ran_for(uint64_t thread) {
   static std::array<std::atomic<bool>, 1024> flags;
@@ -59,6 +65,21 @@ Epoch epoch_for(const Call& call, Epoch own) {
   if (!is_capturing(call.device)) return last_run[key] = own;
   const Epoch* warmed = last_run.find(key);
   return warmed ? *warmed : own;
+}
+
+bool has_kept_coming(const Call& call, Epoch epoch) {
+  if (call.problem.deterministic) return false;
+  static auto& calls = *new Recent<int64_t>;
+  static auto& prepared_from = *new std::unordered_map<size_t, Epoch>;
+  const size_t key = hash_on_device(ProblemHash()(call.problem), call.device);
+  const std::lock_guard lock(state_mutex());
+  if (const auto found = prepared_from.find(key); found != prepared_from.end()) {
+    return epoch >= found->second;
+  }
+  if (++calls[key] >= kCallsWorthPreparing && prepared_from.size() < kMostSizesPrepared) {
+    prepared_from[key] = begin_epoch();
+  }
+  return false;
 }
 
 }  // namespace convscope

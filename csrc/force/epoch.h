@@ -37,6 +37,10 @@ bool in_custom_function();
 // runs what the job has warmed up. Any other keeps its own.
 Epoch epoch_for(const Call& call, Epoch own);
 
+// Counts the call. True from the epoch after its size has come often enough to repay preparing for
+// it. Under the determinism flags it stays false, or the bits would change mid-run.
+bool has_kept_coming(const Call& call, Epoch epoch);
+
 inline size_t hash_on_device(size_t hash, int device) { return hash + 0x9E3779B97F4A7C15 * device; }
 
 }  // namespace convscope

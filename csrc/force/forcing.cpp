@@ -7,7 +7,6 @@
 #include "aten/label.h"
 #include "core/errors.h"
 #include "force/first_use.h"
-#include "force/nearby.h"
 #include "force/preparing.h"
 
 namespace convscope {
@@ -38,8 +37,9 @@ bool pytorch_is_about_to_comply(const Decision& decision, const Call& call,
 // Returns the outcome of falling back, or throws if that is not allowed.
 OutcomePtr give_up(const Decision& decision, const CallContext& context, const Call& call,
                    const Refused& refusal) {
-  if (decision.lender) {
-    const std::string reason = decision.selector->text + " was not borrowed: " + refusal.what();
+  if (decision.nearby) {
+    const std::string reason =
+        decision.selector->text + " was not used at this size: " + refusal.what();
     if (decision.size_was_given && decision.rule->first_time_here(decision.selector->text)) {
       TORCH_WARN("convscope: for ", describe_site(*decision.rule, context, call), ", ", reason,
                  ". Where that happens the heuristic's pick runs. --effort high tunes every size.");
@@ -66,15 +66,15 @@ OutcomePtr give_up(const Decision& decision, const CallContext& context, const C
   return left_to_pytorch(Chosen::Fallback, "", reason);
 }
 
-// Runs the cached plan, or finds one. `vet` follows a plan's first run. Throws Refused.
+// Runs the cached plan, or finds one. `check_first` follows a plan's first run. Throws Refused.
 CachedPlan run_plan(const Decision& decision, const Call& call, Epoch epoch,
                     c10::function_ref<void(const Algorithm&)> run,
-                    c10::function_ref<void(const Algorithm&)> vet) {
+                    c10::function_ref<void(const Algorithm&)> check_first) {
   const std::string key = request_key(decision, call);
   CachedPlan* const cached = find_plan(key);
   if (cached && !cached->algorithm) throw Refused(cached->outcome->reason);
   // A block that may not fall back has raised, and its caller may well try again at once.
-  const bool falls_back = decision.rule->fallback || decision.lender;
+  const bool falls_back = decision.rule->fallback || decision.nearby;
   if (falls_back && (!cached || epoch < cached->since)) {
     if (const auto reason = setback_in(key, epoch)) throw Refused(*reason);
   }
@@ -89,7 +89,7 @@ CachedPlan run_plan(const Decision& decision, const Call& call, Epoch epoch,
     refusing_on_failure([&] {
       plan = prepare(decision, call, [&](const Algorithm& algorithm) {
         run(algorithm);
-        vet(algorithm);
+        check_first(algorithm);
       });
     });
   } catch (const Refused& refusal) {
@@ -114,10 +114,10 @@ OutcomePtr carry_out(const Decision& decision, const CallContext& context, const
   // A backward may run under autocast, which must not recast the operations inside a route.
   const c10::impl::ExcludeDispatchKeyGuard plain(
       c10::autocast_dispatch_keyset | c10::autograd_dispatch_keyset_with_ADInplaceOrView);
-  if (decision.pick && decision.pick->alignment != problem.alignment) {
+  if (decision.pick && decision.pick->problem.alignment != problem.alignment) {
     // What was tuned and checked is the plan for the pick's own alignment, so that is what runs.
     Call as_picked = call;
-    as_picked.problem.alignment = decision.pick->alignment;
+    as_picked.problem.alignment = decision.pick->problem.alignment;
     for (Role role : problem.operands()) {
       if (problem.alignment[role] < as_picked.problem.alignment[role]) {
         tensors[role] = tensors[role].clone();
@@ -128,9 +128,9 @@ OutcomePtr carry_out(const Decision& decision, const CallContext& context, const
   const bool complies = pytorch_is_about_to_comply(decision, call, tensors);
   tensors[problem.result()] = at::Tensor();
   if (complies) {
-    if (decision.wants_check()) warn_if_faulty(*make_native(problem), decision, context, call);
+    if (decision.wants_check()) check_forced(*make_native(problem), decision, context, call);
     const auto outcome = left_to_pytorch(decision.chosen, decision.selector->text, "");
-    if (decision.lender) outcome->borrowed_from = decision.lender->input;
+    if (decision.nearby) outcome->borrowed_from = decision.nearby->source.problem.shape(kInput);
     return outcome;
   }
 
@@ -144,16 +144,16 @@ OutcomePtr carry_out(const Decision& decision, const CallContext& context, const
     if (label) range.emplace(*label, problem, algorithm.id.text());
     refusing_on_failure([&] { result = algorithm.run(tensors); });
   };
-  const auto vet = [&](const Algorithm& algorithm) {
-    if (decision.lender) check_borrowed(algorithm, decision, call, tensors, result);
+  const auto check_first = [&](const Algorithm& algorithm) {
+    if (decision.nearby) check_nearby(algorithm, decision, call, tensors, result);
   };
   try {
-    plan = run_plan(decision, call, context.epoch, run, vet);
+    plan = run_plan(decision, call, context.epoch, run, check_first);
   } catch (const Refused& refusal) {
     return give_up(decision, context, call, refusal);
   }
   if (decision.wants_check() && plan.last_rule != decision.rule->serial) {
-    warn_if_faulty(*plan.algorithm, decision, context, call);
+    check_forced(*plan.algorithm, decision, context, call);
   }
 
   if ((plan.algorithm->notes & kRuntimeCompiled) && is_capturing(call.device)) {

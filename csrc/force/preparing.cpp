@@ -6,7 +6,6 @@
 #include "algorithms/factory.h"
 #include "aten/device.h"
 #include "force/first_use.h"
-#include "force/nearby.h"
 #include "gpu/compiler.h"
 
 namespace convscope {
@@ -30,17 +29,17 @@ class Preparation {
     try {
       return take(*decision_.selector, bans.first(decision_.inner_bans), decision_.chosen);
     } catch (const Refused&) {
-      if (!met_ban_ || decision_.lender) throw;
+      if (!met_ban_ || decision_.nearby) throw;
     }
     return take(Selector(), bans, Chosen::Ban);
   }
 
  private:
-  const char* nothing_else() const { return decision_.lender ? "" : ", and nothing else is left"; }
+  const char* nothing_else() const { return decision_.nearby ? "" : ", and nothing else is left"; }
 
   void screen(const AlgorithmId& id, Notes notes, std::span<const Ban* const> bans) {
     // A pick was made for the job in general. Only a force speaks for this very call.
-    if (decision_.pick || decision_.lender) {
+    if (decision_.pick || decision_.nearby) {
       if (const auto reason = outside_chosen_api(id); !reason.empty()) throw Refused(reason);
     }
     for (const Ban* ban : bans) {
@@ -49,12 +48,29 @@ class Preparation {
         throw Refused(id.text() + " is banned" + nothing_else());
       }
     }
-    if (decision_.lender) screen_borrowed(decision_, call_, id, notes);
+    if (decision_.nearby) screen_nearby(decision_.nearby->source, id, notes);
+  }
+
+  void screen_nearby(const Pick& source, const AlgorithmId& id, Notes notes) const {
+    if ((notes & kSpreadsNonFinite) && !source.may_spread_nan) {
+      throw Refused("it would spread a NaN at this size");
+    }
+    // Our own kernels take the batch size as an argument.
+    const auto &timed = source.problem.input, &here = call_.problem.input;
+    const bool compiles_anew =
+        call_.device >= 0 && (notes & kRuntimeCompiled) &&
+        (id.ends_in_cudnn() || !std::equal(timed.begin() + 1, timed.end(), here.begin() + 1));
+    if (compiles_anew && !decision_.size_was_given && !decision_.has_waited) {
+      throw Refused("it is compiled for each size, which few calls do not repay");
+    }
+    if (is_capturing(call_.device) && !nearby_was_checked(decision_, call_)) {
+      throw Refused("it cannot be checked while a CUDA graph is captured", Refused::Cause::Fault);
+    }
   }
 
   void keep_to_caps(const Algorithm& algorithm, std::span<const Ban* const> bans) {
-    if (const Lender* lender = decision_.lender;
-        lender && algorithm.cudnn_workspace_bytes() > lender->max_workspace.value_or(INT64_MAX)) {
+    if (decision_.nearby && algorithm.cudnn_workspace_bytes() >
+                                decision_.nearby->source.max_workspace.value_or(INT64_MAX)) {
       throw Refused("it needs more workspace than its tune allowed");
     }
     for (const Ban* ban : bans) {
@@ -68,7 +84,7 @@ class Preparation {
   // Whether the engine is our own choice: not what PyTorch would take, nor what the user asked for
   // by name or by family.
   bool is_our_choice(const Selector& selector) const {
-    if (decision_.lender) return true;
+    if (decision_.nearby) return true;
     if (selector.is_heuristic()) return met_ban_ || !call_.uses_cudnn();
     return !selector.names_its_end() && !selector.family &&
            (decision_.chosen != Chosen::Forced || decision_.wants_check());
@@ -103,7 +119,7 @@ class Preparation {
         [&](const AlgorithmId& id, Notes notes) { screen(id, notes, bans); });
     Outcome outcome = Outcome::of(taken->id, taken->notes, taken->workspace_bytes);
     outcome.chosen = chosen;
-    if (decision_.lender) outcome.borrowed_from = decision_.lender->input;
+    if (decision_.nearby) outcome.borrowed_from = decision_.nearby->source.problem.shape(kInput);
     outcome.plan = next_serial();
     return {taken, std::make_shared<Outcome>(std::move(outcome))};
   }
@@ -127,11 +143,11 @@ std::string request_key(const Decision& decision, const Call& call) {
           decision.wants_check(),
           decision.selector->exact};
   key += decision.selector->text;
-  if (const Lender* lender = decision.lender) {
-    key.append(reinterpret_cast<const char*>(lender->input.data()),
-               lender->input.size() * sizeof(int64_t));
-    key += {lender->may_spread_nan, decision.size_was_given, decision.has_waited};
-    key += std::to_string(lender->max_workspace.value_or(-1));
+  if (decision.nearby) {
+    const Pick& source = decision.nearby->source;
+    key.append(reinterpret_cast<const char*>(&source.problem.input), sizeof source.problem.input);
+    key += {source.may_spread_nan, decision.size_was_given, decision.has_waited};
+    key += std::to_string(source.max_workspace.value_or(-1));
   }
   return key + decision.bans_text();
 }
@@ -147,10 +163,11 @@ CachedPlan prepare(const Decision& decision, const Call& call,
   // Where one pick's kernels were never compiled, nor were the others', as on a new machine.
   std::optional<BackgroundCompile> others;
   if (decision.pick) {
-    others.emplace([&routed = decision.table->routed(device_name(call.device))](
+    others.emplace([&picks = decision.table->on(device_name(call.device))->all](
                        int architecture, std::stop_token stop) {
-      for (const auto& [problem, id] : routed) {
-        if (!stop.stop_requested()) compile_ahead_for(problem, id, architecture, stop);
+      for (const Pick& pick : picks) {
+        if (stop.stop_requested() || pick.selector.pattern.routes.empty()) continue;
+        compile_ahead_for(pick.problem, pick.selector.pattern, architecture, stop);
       }
     });
   }

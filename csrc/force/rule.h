@@ -50,7 +50,7 @@ class Apply {
     if (tables_.size() > kMostTables) tables_.pop_front();
   }
 
-  bool nearby = false;     // sizes that were never tuned may borrow
+  bool nearby = false;     // sizes that were never tuned may run a nearby pick
   bool automatic = false;  // auto(): every other rule comes first, and no device is a surprise
   Coverage coverage;
 
@@ -79,7 +79,7 @@ struct Rule {
   const bool fallback;  // let PyTorch choose where the rule cannot be kept
   const Serial serial = next_serial();
 
-  // Where it was opened; see context.cpp. Saved-tensor hooks are what a checkpoint opens.
+  // Where it was opened; see call_context.cpp. Saved-tensor hooks are what a checkpoint opens.
   bool opened_in_backward = false;
   size_t hook_depth = 0;
   std::atomic<bool> encloses_hooks = false;

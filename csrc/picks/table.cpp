@@ -11,37 +11,27 @@ Problem any_batch_key(Problem problem) {
 
 }  // namespace
 
-void PickTable::add(const std::string& device, const Problem& problem,
-                    const std::optional<std::string>& layer, const Selector& selector,
-                    bool any_batch) {
-  Entry& entry = devices_[device].entries[any_batch ? any_batch_key(problem) : pick_key(problem)];
-  const Pick pick{selector, problem.alignment};
-  if (layer) {
-    entry.by_layer[*layer] = pick;
-  } else {
-    entry.for_any_layer = pick;
+DevicePicks::DevicePicks(std::vector<Pick> picks) : all(std::move(picks)), nearby(all) {
+  for (const Pick& pick : all) {
+    auto& entry = entries_[pick.any_batch ? any_batch_key(pick.problem) : pick_key(pick.problem)];
+    (pick.layer ? entry.by_layer[*pick.layer] : entry.for_any_layer) = &pick;
+    has_any_batch_ |= pick.any_batch;
   }
-  if (!selector.pattern.routes.empty())
-    devices_[device].routed.emplace_back(problem, selector.pattern);
-  names_layers_ |= layer.has_value();
-  has_any_batch_ |= any_batch;
 }
 
-const Pick* PickTable::find(const std::string& device, const Problem& problem,
-                            const std::string* layer) const {
-  const auto& entries = devices_.at(device).entries;
+const Pick* DevicePicks::find(const Problem& problem, const std::string* layer) const {
   const auto entry_at = [&](const Problem& key) {
-    const auto found = entries.find(key);
-    return found == entries.end() ? nullptr : &found->second;
+    const auto found = entries_.find(key);
+    return found == entries_.end() ? nullptr : &found->second;
   };
   const auto look_up = [&](const Problem& key) -> const Pick* {
     const std::array found = {entry_at(key),
                               key.has_bias() ? entry_at(key.with_bias(Bias::None)) : nullptr};
-    for (const Entry* entry : found) {
-      if (entry && layer && entry->by_layer.contains(*layer)) return &entry->by_layer.at(*layer);
+    for (const ProblemPicks* entry : found) {
+      if (entry && layer && entry->by_layer.contains(*layer)) return entry->by_layer.at(*layer);
     }
-    for (const Entry* entry : found) {
-      if (entry && entry->for_any_layer) return &*entry->for_any_layer;
+    for (const ProblemPicks* entry : found) {
+      if (entry && entry->for_any_layer) return entry->for_any_layer;
     }
     return nullptr;
   };
@@ -53,6 +43,13 @@ const Pick* PickTable::find(const std::string& device, const Problem& problem,
     pick = look_up(key);
   }
   return pick;
+}
+
+const Pick* DevicePicks::settled(const Problem& problem, const std::string* layer) const {
+  if (const Pick* own = find(problem, layer)) return own;
+  const NearbyPick* other = nearby.named_for(problem, layer);
+  if (!other) other = nearby.nearest(problem, layer);
+  return other && other->selector ? &other->source : nullptr;
 }
 
 }  // namespace convscope

@@ -149,7 +149,7 @@ class Session {
       const auto runner = catalog_.build(selector);
       result.id = runner->id.text();
       result.workspace_bytes = runner->workspace_bytes;
-      const Verdict verdict = test_data_.check(test_data_.guarded(*runner, handle_));
+      const TestResult verdict = test_data_.check(test_data_.guarded(*runner, handle_));
       result.notes = runner->notes | verdict.notes;
       result.error = verdict.error;
       result.reason = verdict.fault;

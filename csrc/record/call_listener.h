@@ -3,11 +3,10 @@
 // A pass with a cached plan is one execution. Any other begins by describing its operation, builds
 // plans, and executes some; the last to succeed is the pick.
 //
-// The call listener has two modes, because the first kind is nearly every call of a job and must
-// cost next to nothing. It starts out only pointing at the listener's description of each plan that
-// runs
-// (`cached_`). At the first sign of anything else, such as a search or a failure, `in_full` copies
-// what it has heard into `passes_`, and from then on it keeps trials and times there.
+// It has two modes, because the first kind is nearly every call of a job and must cost next to
+// nothing. It starts out only pointing at the description of each plan that runs (`cached_`). At
+// the first sign of anything else, such as a search or a failure, `in_full` copies what it has
+// heard into `passes_`, and from then on it keeps trials and times there.
 #pragma once
 
 #include <chrono>

@@ -12,13 +12,13 @@ constexpr int64_t kMostVacuousChecks = 8;
 
 }  // namespace
 
-Checker::Row& Checker::row_at(size_t place) {
+Checker::RowChecks& Checker::row_at(size_t place) {
   if (place >= rows_.size()) rows_.resize(place + 1);
   return rows_[place];
 }
 
 LiveCheck::Depth Checker::next_depth(size_t place) {
-  Row& row = row_at(place);
+  RowChecks& row = row_at(place);
   const bool its_turn = (++row.calls + place) % kCallsBetweenChecks == 0;
   if (std::exchange(row.wants_full_check, false)) return LiveCheck::Depth::Full;
   // Or the count of wrong calls would be that of the checks.
@@ -60,13 +60,13 @@ void Checker::keep_evidence(Tallied& where, const CheckedCall& call) {
   auto tensors = call.copy_operands(*evidence_bytes_);
   const std::lock_guard lock(state_mutex());
   if (evidence_ || !find_row(where, Finding::Kind::Wrong)) return;
-  evidence_ = std::make_shared<Evidence>(Evidence{where.row, std::move(tensors)});
+  evidence_ = std::make_shared<WrongCall>(WrongCall{where.row, std::move(tensors)});
 }
 
 void Checker::excuse(const Tallied& where, const std::string& reason) {
   if (where.list) return;
   const std::lock_guard lock(state_mutex());
-  Row& row = row_at(where.row);
+  RowChecks& row = row_at(where.row);
   row.excuse = reason;
   row.wants_full_check |= row.sampled == 0;
 }
@@ -75,8 +75,8 @@ void Checker::take_in(Pending& pending) {
   const Finding finding = pending.live_check.conclude();
   if (pending.in_bias && finding.kind == Finding::Kind::Ok) return;
   if (!find_row(pending.where, finding.kind)) return;
-  Row& row = row_at(pending.where.row);
-  Tally& tally = row.tallies[static_cast<size_t>(finding.kind)];
+  RowChecks& row = row_at(pending.where.row);
+  VerdictCount& tally = row.tallies[static_cast<size_t>(finding.kind)];
   if (std::exchange(tally.last_order, pending.order) == pending.order) return;
   if (!pending.in_bias && (finding.error || finding.kind != Finding::Kind::Ok)) ++row.sampled;
   if (finding.vacuous && ++row.vacuous_checks <= kMostVacuousChecks) row.wants_full_check = true;
@@ -105,13 +105,13 @@ int64_t Checker::faults() const {
   return faults_;
 }
 
-std::shared_ptr<const Evidence> Checker::evidence() const {
+std::shared_ptr<const WrongCall> Checker::evidence() const {
   const std::lock_guard lock(state_mutex());
   return evidence_;
 }
 
-Json Checker::check_json(const Row& row, size_t kind, std::vector<Json> milder) {
-  const Tally& tally = row.tallies[kind];
+Json Checker::check_json(const RowChecks& row, size_t kind, std::vector<Json> milder) {
+  const VerdictCount& tally = row.tallies[kind];
   return Json::object({{"verdict", name_of(tally.first.kind)},
                        {"step", tally.step},
                        {"count", tally.count},
@@ -126,12 +126,12 @@ Json Checker::check_json(const Row& row, size_t kind, std::vector<Json> milder) 
 
 std::vector<Checker::RowJson> Checker::to_json(size_t count) const {
   std::unique_lock lock(state_mutex());
-  std::vector<Row> rows = rows_;
+  std::vector<RowChecks> rows = rows_;
   lock.unlock();
   rows.resize(count);
 
   std::vector<RowJson> results;
-  for (const Row& row : rows) {
+  for (const RowChecks& row : rows) {
     RowJson& result = results.emplace_back(RowJson{{}, Json::or_null(row.excuse)});
     if (!row.sampled) {  // a scan alone is no ground for "ok"
       if (row.excuse.empty()) result.unchecked = "its verdict had not come yet";

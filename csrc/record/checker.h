@@ -18,7 +18,7 @@ struct Tallied {
 };
 
 // The operands of the first call that was wrong.
-struct Evidence {
+struct WrongCall {
   size_t row;
   // By name, in row-major order. Empty if they were over the limit, or could not be copied.
   std::map<std::string, std::string> tensors;
@@ -43,7 +43,7 @@ class Checker {
   // Takes in the verdicts that have come, and returns how many are still to come.
   size_t collect();
   int64_t faults() const;  // grows whenever a row gets a verdict that is new to it, and not ok
-  std::shared_ptr<const Evidence> evidence() const;
+  std::shared_ptr<const WrongCall> evidence() const;
 
   struct RowJson {
     Json check, unchecked;
@@ -51,15 +51,15 @@ class Checker {
   std::vector<RowJson> to_json(size_t rows) const;
 
  private:
-  struct Tally {
+  struct VerdictCount {
     int64_t count = 0, step = 0, order = 0, last_order = 0;
     Finding first;
     bool in_bias = false;
   };
-  struct Row {
+  struct RowChecks {
     int64_t calls = 0, sampled = 0, vacuous_checks = 0;
     bool wants_full_check = true;
-    std::array<Tally, 4> tallies = {};  // by Finding::Kind
+    std::array<VerdictCount, 4> tallies = {};  // by Finding::Kind
     std::string excuse;
   };
   struct Pending {
@@ -69,17 +69,17 @@ class Checker {
     LiveCheck live_check;
   };
 
-  Row& row_at(size_t place);
+  RowChecks& row_at(size_t place);
   LiveCheck::Depth next_depth(size_t place);
   void take_in(Pending& pending);
   static bool find_row(Tallied& where, Finding::Kind kind);
   void keep_evidence(Tallied& where, const CheckedCall& call);
-  static Json check_json(const Row& row, size_t kind, std::vector<Json> milder);
+  static Json check_json(const RowChecks& row, size_t kind, std::vector<Json> milder);
 
   const std::optional<int64_t> evidence_bytes_;
-  std::vector<Row> rows_;
+  std::vector<RowChecks> rows_;
   std::deque<Pending> pending_;
-  std::shared_ptr<const Evidence> evidence_;
+  std::shared_ptr<const WrongCall> evidence_;
   int64_t order_ = 0, faults_ = 0;
 };
 

@@ -23,13 +23,13 @@ constexpr unsigned kJumpSlot = R_AARCH64_JUMP_SLOT, kAddressSlot = R_AARCH64_GLO
 #endif
 
 std::optional<dl_phdr_info> find_library(std::string_view name) {
-  struct Search {
+  struct SlotSearch {
     std::string_view name;
     std::optional<dl_phdr_info> found;
   } search{name, std::nullopt};
   dl_iterate_phdr(
       [](dl_phdr_info* info, size_t, void* data) {
-        auto& s = *static_cast<Search*>(data);
+        auto& s = *static_cast<SlotSearch*>(data);
         if (std::string_view(info->dlpi_name).ends_with(s.name)) s.found = *info;
         return s.found ? 1 : 0;
       },

@@ -9,7 +9,7 @@
 #include "expect.h"
 
 using namespace convscope;
-using Kind = Verdict::Kind;
+using Kind = TestResult::Kind;
 using Values = std::vector<double>;
 
 namespace {
@@ -72,7 +72,7 @@ struct Spoilt final : Runner {
 };
 
 template <class Spoil>
-Verdict checked(Spoil spoil, const char* dtype = "float32") {
+TestResult checked(Spoil spoil, const char* dtype = "float32") {
   Spoilt runner;
   runner.problem = test_problem(dtype);
   runner.spoil = spoil;
@@ -82,7 +82,7 @@ Verdict checked(Spoil spoil, const char* dtype = "float32") {
 }
 
 // The judgment alone, on tensors of this size, for a result that is `factor` times the truth.
-Verdict judged(const char* dtype, double size, double factor, bool cancels = false) {
+TestResult judged(const char* dtype, double size, double factor, bool cancels = false) {
   const Problem p = test_problem(dtype);
   Pointers data;
   std::vector<std::shared_ptr<void>> blocks;
@@ -104,25 +104,25 @@ Verdict judged(const char* dtype, double size, double factor, bool cancels = fal
 
 TEST(a_right_result_passes_in_every_type) {
   for (const char* dtype : {"float16", "bfloat16", "float32", "float64"}) {
-    const Verdict verdict = checked([](auto...) {}, dtype);
+    const TestResult verdict = checked([](auto...) {}, dtype);
     EXPECT(verdict.kind == Kind::Right && !verdict.notes, dtype + verdict.fault);
   }
 }
 
 TEST(wrong_numbers_are_caught) {
-  const Verdict scaled = checked([](Values& y, auto...) {
+  const TestResult scaled = checked([](Values& y, auto...) {
     for (double& value : y) value *= 1.05;
   });
   EXPECT(scaled.kind == Kind::Inaccurate && std::abs(scaled.error - 0.05) < 0.005);
   const auto last_corner = [](Values& y, auto...) {
     for (int plane = 1; plane <= kBatch * kChannels; ++plane) y[plane * kOut * kOut - 1] *= -1;
   };
-  const Verdict corner = checked(last_corner, "bfloat16");
+  const TestResult corner = checked(last_corner, "bfloat16");
   EXPECT(corner.kind == Kind::Inaccurate, corner.fault);
 }
 
 TEST(an_error_that_only_a_mean_brings_out_is_caught) {
-  const Verdict verdict = checked([](Values& y, const Values& x, char*) {
+  const TestResult verdict = checked([](Values& y, const Values& x, char*) {
     double mean = 0;
     for (double value : x) mean += value / x.size();
     for (double& value : y) value -= std::abs(mean) > 0.05 ? mean : 0;
@@ -138,10 +138,10 @@ TEST(one_nan_or_unwritten_element_is_caught_wherever_it_lies) {
 }
 
 TEST(the_guard_bytes_catch_a_write_outside) {
-  const Verdict past_result = checked([](Values& y, auto...) { y.push_back(0); });
+  const TestResult past_result = checked([](Values& y, auto...) { y.push_back(0); });
   EXPECT(past_result.kind == Kind::Trespassed && past_result.fault.ends_with("result"));
   for (const int at : {-1, 100}) {
-    const Verdict verdict = checked(
+    const TestResult verdict = checked(
         [&](Values&, const Values&, char* scratch) { test_place().set(scratch + at, 0, 1); });
     EXPECT(verdict.kind == Kind::Trespassed && verdict.fault.ends_with("workspace"));
   }
@@ -154,7 +154,7 @@ TEST(losing_any_kind_of_non_finite_value_is_noted) {
         if (value == lost || (std::isnan(value) && std::isnan(lost))) value = 0;
       }
     };
-    const Verdict verdict = checked(lose, "float16");
+    const TestResult verdict = checked(lose, "float16");
     EXPECT(verdict.kind == Kind::Right && verdict.notes == kLosesNonFinite, std::to_string(lost));
   }
 }

@@ -14,7 +14,7 @@ def test_cpp(device, tmp_path):
     recipe.write_build(recipe.PROGRAM, tmp_path)  # for the kernels' source
     sources = [
         file
-        for folder in recipe.WITHOUT_TORCH
+        for folder in (*recipe.WITHOUT_TORCH, "picks")
         for file in sorted((recipe.source_folder() / folder).glob("*.cpp"))
     ]
     sources += ["record/call_listener.cpp", *sorted(HERE.glob("*.cpp"))]

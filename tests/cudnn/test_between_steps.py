@@ -9,8 +9,8 @@ from torch.utils.checkpoint import checkpoint
 
 import convscope
 from convscope import Pick, Problem
-from convscope.blocks.pick_table import pick_table
 from convscope.native import extension
+from convscope.native.picks import pick_table
 from helpers import flags, picks_for
 
 EARLY, LATE = "route:direct_any_size", "route:split_batch_2/native"

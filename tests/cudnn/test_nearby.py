@@ -50,7 +50,7 @@ def row_at(problem, device):
     return row
 
 
-def origin(problem, device):
+def source_height(problem, device):
     return row_at(problem, device).borrowed_from[2:3]
 
 
@@ -65,12 +65,12 @@ def test_the_exact_pick_comes_first_and_then_the_nearest_size_within_reach(devic
             at(10).input,
         )
         assert (large.algorithm, large.borrowed_from) == (SPACE, at(40).input)
-        assert origin(at(10, batch=16), device) == (10,)
+        assert source_height(at(10, batch=16), device) == (10,)
         unseen = [at(10, batch=17), at(120), at(19, stride=2), at(19, dtype="float64")]
-        assert [origin(problem, device) for problem in unseen] == [()] * 4
+        assert [source_height(problem, device) for problem in unseen] == [()] * 4
     assert set(applied.unseen) == set(unseen)
     with convscope.apply(picks):
-        assert origin(at(19), device) == ()
+        assert source_height(at(19), device) == ()
 
 
 def test_a_layers_own_pick_is_lent_to_that_layer_alone(device):
@@ -83,7 +83,7 @@ def test_a_layers_own_pick_is_lent_to_that_layer_alone(device):
 
 
 @pytest.mark.parametrize("rank", [1, 2, 3])
-def test_every_pass_is_right_at_borrowed_sizes(device, rank):
+def test_every_pass_is_right_at_nearby_sizes(device, rank):
     rng = random.Random(rank)
     home = Problem((4, 2, *[8] * rank), (3, 2, *[3] * rank), stride=2, padding=1)
     picks = picks_for(device, *(tuned(home.replace(pass_=name)) for name in PASSES))
@@ -99,13 +99,17 @@ def test_a_refusal_moves_on_and_is_told_in_the_recording(device, recwarn):
     with convscope.apply(picks_for(device, tuned(at(10, batch=2))), nearby=True) as applied:
         row = row_at(at(10, batch=1), device)
     assert row.chosen == "unseen" and applied.share == 0
-    assert row.calls == 2 and not row.borrowed_from and f"{BATCH} was not borrowed" in row.reason
+    assert (
+        row.calls == 2
+        and not row.borrowed_from
+        and f"{BATCH} was not used at this size" in row.reason
+    )
     assert applied.unseen == [at(10, batch=1)]
     assert ["0 of 2 calls had a pick" in str(w.message) for w in recwarn] == [True]
 
 
 @pytest.mark.parametrize("ban_is_outside", [False, True])
-def test_a_borrowed_pick_yields_to_every_ban(device, ban_is_outside):
+def test_a_nearby_pick_yields_to_every_ban(device, ban_is_outside):
     blocks = [convscope.apply(picks_for(device, tuned(at(10))), nearby=True)]
     blocks.insert(0 if ban_is_outside else 1, convscope.ban("route:split_batch_2"))
     with contextlib.ExitStack() as stack:
@@ -117,13 +121,13 @@ def test_a_borrowed_pick_yields_to_every_ban(device, ban_is_outside):
 
 def test_determinism_and_the_spread_of_a_nan_are_kept_to(device):
     with convscope.apply(picks_for(device, tuned(at(10))), nearby=True), flags(deterministic=True):
-        assert origin(at(11), device) == ()
+        assert source_height(at(11), device) == ()
     for source, borrows in [("", False), (" allow-nan-spread", True)]:
         pick = tuned(
             Problem((2, 2, 100), (2, 2, 65)), "route:fft", source=f"tune effort=normal{source}"
         )
         with convscope.apply(picks_for(device, pick), nearby=True):
-            assert bool(origin(pick.problem.replace(input=(2, 2, 120)), device)) == borrows
+            assert bool(source_height(pick.problem.replace(input=(2, 2, 120)), device)) == borrows
 
 
 @pytest.mark.parametrize(("scale", "height"), [(1, 13), (0, 14)])
@@ -137,10 +141,10 @@ def test_a_pick_that_is_wrong_at_the_new_size_never_reaches_the_job(device, scal
     picks = picks_for(device, tuned(at(10)))
     with spoilt(device, forward=halves_are_wrong), convscope.apply(picks, nearby=True):
         x, weight, *_ = tensors_for(at(height), device)
-        with pytest.warns(UserWarning, match="is not borrowed for .* wrong result"):
+        with pytest.warns(UserWarning, match="is not used for .* wrong result"):
             convolve(at(height), scale * x, weight)
         assert "gave a wrong result" in row_at(at(height), device).reason
-        assert origin(at(12), device) == (10,)
+        assert source_height(at(12), device) == (10,)
 
 
 @pytest.mark.gpu
@@ -149,7 +153,7 @@ def test_a_kernel_is_compiled_only_for_a_size_that_keeps_coming():
     new = at(11, width=13)
     x, weight, *_ = tensors_for(new, "cuda")
     with convscope.apply(picks, nearby=True):
-        assert origin(at(10, batch=3), "cuda") == (10,)
+        assert source_height(at(10, batch=3), "cuda") == (10,)
         with convscope.record() as recording:
             for _ in range(300):
                 convolve(new, x, weight)
@@ -157,7 +161,7 @@ def test_a_kernel_is_compiled_only_for_a_size_that_keeps_coming():
 
 
 @pytest.mark.parametrize("stand_in", ["route:implicit_gemm", "route:direct_any_size"])
-def test_a_stand_in_runs_a_new_size_until_it_has_kept_coming(device, stand_in):
+def test_an_any_size_kernel_runs_a_new_size_until_it_has_kept_coming(device, stand_in):
     # A size's calls are counted for good, so each case has a size of its own.
     new = at(17, width=9 + ("direct" in stand_in))
     picks = picks_for(device, tuned(at(10), stand_in=stand_in))
@@ -172,7 +176,7 @@ def test_a_stand_in_runs_a_new_size_until_it_has_kept_coming(device, stand_in):
     assert {(row.chosen, row.borrowed_from) for row in recording} == {("nearby", at(10).input)}
 
 
-def test_a_stand_in_yields_to_a_ban_and_is_never_swapped_under_determinism(device):
+def test_an_any_size_kernel_yields_to_a_ban_and_is_never_swapped_under_determinism(device):
     stand_in = "route:direct_any_size"
     homes = (tuned(at(10, deterministic=on), stand_in=stand_in) for on in (False, True))
     x, weight, *_ = tensors_for(at(18), device)
@@ -204,12 +208,12 @@ def test_many_sizes_are_tuned_as_one_family_and_all_still_apply(device, tmp_path
     assert len(timed) == 11 and len(Picks.load(path)) == 10
 
 
-def test_sizes_that_tuning_was_given_borrow_without_being_asked(device):
+def test_sizes_that_tuning_was_given_run_its_pick_without_being_asked(device):
     sizes = at(11).input, at(10, batch=1).input
     with convscope.apply(picks_for(device, tuned(at(10), sizes=sizes))):
-        assert [origin(at(height), device) for height in (11, 12)] == [(10,), ()]
-        with pytest.warns(UserWarning, match="was not borrowed"):
-            assert origin(at(10, batch=1), device) == ()
+        assert [source_height(at(height), device) for height in (11, 12)] == [(10,), ()]
+        with pytest.warns(UserWarning, match="was not used at this size"):
+            assert source_height(at(10, batch=1), device) == ()
 
 
 def test_ctrl_c_within_a_family_keeps_the_sizes_that_were_done(tmp_path, monkeypatch):

@@ -1,17 +1,17 @@
-"""Many sizes of one layer: which are timed, what is lent, what a job still tasks, and the cache."""
+"""Many sizes of one layer: which are timed, what a job still tasks, and the cache."""
 
 import hashlib
 import json
 import random
 import re
+from dataclasses import replace
 
 import pytest
 
 from convscope import Convolution, InputError, Pick, Picks, Problem, Recording, Section
 from convscope.native.recipe import source_folder
-from convscope.picks.cache import WEIGHED, PickCache
+from convscope.picks.cache import BASELINE_ONLY, PickCache
 from convscope.picks.file import merge
-from convscope.picks.nearby import Lenders, predicted_saving
 from convscope.picks.provenance import KERNELS_VERSION
 from convscope.results.problem_files import Job
 from convscope.rows.check import Check
@@ -51,21 +51,6 @@ def test_a_few_sizes_span_any_number(seed):
     assert 2 <= len(chosen) <= 5 and set(chosen) <= set(sizes)
     assert all(min(distance(size, timed) for timed in chosen) <= REACH for size in sizes)
     assert len(spanning([(1, 3, 5**power) for power in range(15)])) == FEW_SIZES
-
-
-def test_a_pick_lends_with_a_clear_lead_or_one_that_held_at_the_next_size():
-    def lending(*picks):
-        return [lender.lends for lender in Lenders(picks).all()]
-
-    assert lending(tuned(at(10), lead=1.3)) == [True]
-    assert lending(tuned(at(10), lead=1.29)) == [False]
-    slim = [tuned(at(n), name, 1.05) for n, name in [(10, "eng2"), (20, "eng2"), (40, "eng3")]]
-    assert lending(*slim, tuned(at(80), "eng2", 1.05)) == [True, True, False, False]
-    assert lending(tuned(at(10), lead=1.05), tuned(at(20, channels=2), lead=1.05)) == [False] * 2
-    capped = "tune effort=normal max-workspace=5"
-    assert lending(tuned(at(10), source=capped)) == [True]
-    assert lending(tuned(at(10), "route:matmul", source=capped)) == [False]
-    assert lending(Pick(at(10), "eng2", source="frozen"), tuned(at(20), batches=(1, 64))) == []
 
 
 def shared(*tables):
@@ -134,15 +119,8 @@ def test_a_recordings_table_folds_many_sizes_and_keeps_findings_apart():
     assert len(Recording(convolutions=rows[:FEW_SIZES])._tables()[0].rows) == FEW_SIZES
 
 
-def test_the_saving_counts_calls_and_scales_what_is_borrowed():
-    picks = [tuned(at(10), us=100), tuned(at(10, channels=2), lead=1.1, us=1000)]
-    jobs = [Job(at(10), 4), Job(at(20), 2), Job(at(999), 2), Job(at(10, 2), 2), Job(at(11, 2), 2)]
-    # 4 * 100, 2 * 200, out of reach, 2 * 100, and too slim a lead to lend; over two steps.
-    assert "predicted to save 500.0 us a step" in predicted_saving(jobs, 2, picks)
-
-
 def lengths(tasks):
-    return [[job.problem.input[2] for job in task.jobs] for task in tasks]
+    return sorted([job.problem.input[2] for job in task.jobs] for task in tasks)
 
 
 def untuned(earlier, later, known):
@@ -162,15 +140,24 @@ def test_a_steady_size_needs_its_own_pick_and_a_passing_one_only_one_within_reac
         assert lengths(untuned(earlier[:1], later[:1], [stale])) == [[10]]
 
 
+@pytest.mark.parametrize("passing", [set(), {at(10), at(12)}])
+def test_auto_does_not_count_on_a_pick_that_is_for_one_layer(passing):
+    jobs, general = [Job(at(12 if passing else 10))], tuned(at(10))
+    one_layers = replace(general, layer="elsewhere")
+    assert untuned_tasks(jobs, passing, [general]) == []
+    assert [task.jobs for task in untuned_tasks(jobs, passing, [one_layers])] == [jobs]
+    assert KnownTimes([one_layers]).call_us(at(12)) is None
+
+
 def test_light_problems_are_left_alone_and_stay_so():
     def heavy(*times):
         jobs = [Job(at(10, channels)) for channels in range(1, len(times) + 1)]
         known = [tuned(jobs[0].problem, us=times[0])]
         known += [
-            Pick(j.problem, "eng1", time_us=us, source=WEIGHED)
+            Pick(j.problem, "eng1", time_us=us, source=BASELINE_ONLY)
             for j, us in zip(jobs[1:], times[1:], strict=True)
         ]
-        chosen = KnownTimes(known).worth_tuning(untuned(jobs, jobs, known), jobs)
+        chosen = KnownTimes(known).worth_tuning(untuned_tasks(jobs, set(), known), jobs)
         return [times[task.jobs[0].problem.input[1] - 1] for task in chosen]
 
     assert heavy(900, 4, 60, 30, 5) == [60, 30]
@@ -180,7 +167,7 @@ def test_light_problems_are_left_alone_and_stay_so():
 def test_jobs_share_a_cache_and_a_tuned_pick_outranks_a_later_guess(tmp_path):
     first, second, other_cudnn = (PickCache(tmp_path, v) for v in (91900, 91900, 92400))
     first.add("GPU", [tuned(at(10))])
-    second.add("GPU", [Pick(at(n), "eng1", time_us=1, source=WEIGHED) for n in (10, 20)])
+    second.add("GPU", [Pick(at(n), "eng1", time_us=1, source=BASELINE_ONLY) for n in (10, 20)])
     second.add("Other GPU", [tuned(at(10), "eng9")])
     for cache in (first, second, other_cudnn):
         cache.refresh()
@@ -200,7 +187,7 @@ def test_the_cache_command_shows_exports_and_clears_past_a_damaged_file(
     (tmp_path / "a build").mkdir()
     assert cli("cache", "--export", "out.json")[0] == 1
     cache = PickCache(tmp_path, 91900)
-    cache.add("GPU", [tuned(at(10)), Pick(at(20), "eng1", time_us=1, source=WEIGHED)])
+    cache.add("GPU", [tuned(at(10)), Pick(at(20), "eng1", time_us=1, source=BASELINE_ONLY)])
     (cache.folder / "cudnn91900-0123456789abcdef.json").write_bytes(damage)
     status, table, errors = cli("cache")
     assert status == 0 and "eng2" in table and "eng1" not in table and "is damaged" in errors

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 import msgspec
 
 from convscope.errors import InputError
+from convscope.native.toolchain import toolchain
 from convscope.picks.coverage import Coverage, differences
 from convscope.picks.file import Picks
 from convscope.values.environment import Environment, cudnn_version_text
@@ -40,8 +41,8 @@ class _Counts(msgspec.Struct):
 class Applied:
     """What an `apply` block has met. Printing it says what share had a pick, and what differed."""
 
-    def __init__(self, rule: _C.Rule, picks: Picks, cudnn: int) -> None:
-        self._rule, self._picks, self._cudnn = rule, picks, cudnn
+    def __init__(self, rule: _C.Rule, picks: Picks) -> None:
+        self._rule, self._picks, self._cudnn = rule, picks, toolchain().cudnn_version
 
     def _counts(self) -> _Counts:
         return msgspec.json.decode(self._rule.coverage(), type=_Counts)

@@ -10,15 +10,13 @@ from typing import TYPE_CHECKING
 
 from convscope.blocks.applied import Applied
 from convscope.blocks.block import block, warn
-from convscope.blocks.pick_table import pick_table
 from convscope.blocks.scope import Names, Scope, Where, as_list
 from convscope.errors import Error, InputError
 from convscope.native import extension
-from convscope.native.toolchain import toolchain
+from convscope.native.picks import pick_table
 from convscope.picks.file import Picks
 from convscope.results.problem_files import Source
 from convscope.values import files
-from convscope.values.environment import Environment, cudnn_version_text
 from convscope.values.ids import Selector
 from convscope.values.problem import PASSES
 from convscope.values.units import parse_bytes
@@ -73,9 +71,8 @@ def force(
     """
     selector = _selector(algorithm)
     scope = Scope(Where(model, layers, passes, problems), _default_passes(selector))
-    native = extension.module.Selector(selector)
     rule = extension.module.Rule.force(
-        scope.native(), native, check=bool(check), fallback=bool(fallback)
+        scope.native(), selector, check=bool(check), fallback=bool(fallback)
     )
     return _opened((rule, scope))
 
@@ -110,24 +107,12 @@ def ban(
         scope = Scope(Where(model, layers, passes, problems), default_passes)
         rule = extension.module.Rule.ban(
             scope.native(),
-            [extension.module.Selector(selector) for selector in group],
+            group,
             max_workspace=limit if default_passes == PASSES else None,
             fallback=bool(fallback),
         )
         rules.append((rule, scope))
     return _opened(*rules)
-
-
-def _why_unusable(picks: Picks, cudnn: int) -> str | None:
-    if not len(picks):
-        return "There are no picks here, so none is applied. `convscope tune` makes them."
-    if any(section.cudnn == cudnn for section in picks.environments):
-        return None
-    made_for = "; ".join(str(Environment(s.gpu, s.cudnn)) for s in picks.environments)
-    return (
-        f"These picks are for {made_for}, and this is cuDNN {cudnn_version_text(cudnn)}, so none "
-        "is applied. Tune again here."
-    )
 
 
 @contextlib.contextmanager
@@ -153,7 +138,7 @@ def apply(
     A problem with no pick takes cuDNN's first heuristic choice. Picks for another GPU or cuDNN
     version are not used, and a pick that cannot run is left to PyTorch; both warn. With `strict`,
     all three raise. `model` gives the names for picks that are tied to a layer.
-    With `nearby`, a size that has no pick borrows that of the nearest tuned size, if its lead makes
+    With `nearby`, a size that has no pick runs that of the nearest tuned size, if its lead makes
     that safe and its first result there is right. A block in which under half of the calls had a
     pick warns, and names what differed.
     """
@@ -162,14 +147,13 @@ def apply(
     if not isinstance(picks, Picks):
         raise InputError(f"apply takes Picks or a picks file, not {type(picks).__name__}.")
     scope = Scope(Where(model))
-    cudnn = toolchain().cudnn_version
-    if complaint := _why_unusable(picks, cudnn):
+    table = pick_table(picks.environments)
+    if complaint := table.why_unusable:
         if strict:
             raise Error(complaint)
         warn(complaint)
     rule = extension.module.Rule.apply(
         scope.native(), fallback=not strict, nearby=bool(nearby), automatic=False
     )
-    # The GPU is matched at its first convolution, since asking now would start CUDA.
-    rule.use_picks(pick_table([s for s in picks.environments if s.cudnn == cudnn]))
-    return _applying(rule, scope, Applied(rule, picks, cudnn), has_warned=bool(complaint))
+    rule.use_picks(table)
+    return _applying(rule, scope, Applied(rule, picks), has_warned=bool(complaint))

@@ -17,28 +17,26 @@ from convscope.errors import InputError
 from convscope.picks.file import Pick, Picks, Section, is_finished, picks_from_document
 from convscope.picks.provenance import KERNELS_VERSION
 from convscope.values import files
-from convscope.values.problem import Problem, canonical
 
 # The source of an entry that only says how long the heuristic's pick takes. It is never applied.
-WEIGHED = "weighed"
+BASELINE_ONLY = "weighed"
 FOLDER = "picks"
 # The user may keep files of their own in the cache's folders. These names alone are ours.
 OWN_FOLDER = re.compile(r"kernels\d+")
 OWN_FILE = re.compile(r"cudnn\d+-[0-9a-f]{16}\.(json|damaged)")
 
-Table = dict[tuple[str, int], dict[Problem, Pick]]  # by GPU and cuDNN
+Table = dict[tuple[str, int], dict[object, Pick]]  # by GPU and cuDNN, then by key
 
 
 def _standing(pick: Pick) -> tuple[bool, bool]:
-    return is_finished(pick), pick.source != WEIGHED
+    return is_finished(pick), pick.source != BASELINE_ONLY
 
 
 def _enter(table: Table, section: Section) -> None:
     known = table.setdefault((section.gpu, section.cudnn), {})
     for pick in section.picks:
-        problem = canonical(pick.problem)
-        if problem not in known or _standing(pick) >= _standing(known[problem]):
-            known[problem] = pick
+        if (key := pick.key()) not in known or _standing(pick) >= _standing(known[key]):
+            known[key] = pick
 
 
 def _sections(table: Table) -> list[Section]:
@@ -90,13 +88,13 @@ class PickCache:
                 self.version += 1
 
     def entries(self, gpu: str) -> list[Pick]:
-        """With those that were only weighed."""
+        """With those that only time the baseline."""
         return list(self._known.get((gpu, self._cudnn or 0), {}).values())
 
     def picks(self) -> Picks:
         sections = _sections(self._known)
         for section in sections:
-            section.picks = [pick for pick in section.picks if pick.source != WEIGHED]
+            section.picks = [pick for pick in section.picks if pick.source != BASELINE_ONLY]
         return Picks([section for section in sections if section.picks])
 
     def add(self, gpu: str, picks: Iterable[Pick]) -> None:
@@ -104,7 +102,7 @@ class PickCache:
         section = Section(gpu, self._cudnn or 0, list(picks))
         _enter(self._known, section)
         _enter(self._own, section)
-        self.version += any(pick.source != WEIGHED for pick in section.picks)
+        self.version += any(pick.source != BASELINE_ONLY for pick in section.picks)
         try:
             self.folder.mkdir(parents=True, exist_ok=True)
         except OSError as error:

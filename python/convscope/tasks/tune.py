@@ -13,6 +13,7 @@ from convscope.bench import client
 from convscope.errors import Error, InputError
 from convscope.native import ranks
 from convscope.native.flags import tf32_is_overridden
+from convscope.native.picks import predicted_saving
 from convscope.picks.file import (
     Picks,
     Section,
@@ -21,7 +22,6 @@ from convscope.picks.file import (
     section_for,
     warn_of_notes,
 )
-from convscope.picks.nearby import predicted_saving
 from convscope.results.problem_files import Job, Source, Workload, workload
 from convscope.search.efforts import EFFORTS, Options
 from convscope.tuning.account import SHORTFALLS, Fate, account_of

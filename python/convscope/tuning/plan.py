@@ -6,7 +6,7 @@ import dataclasses
 import functools
 from collections.abc import Callable, Container, Iterable
 
-from convscope.picks.nearby import scaled_us
+from convscope.native.picks import scaled_us
 from convscope.results.problem_files import Job
 from convscope.search.efforts import Options
 from convscope.tuning.attempt import Attempt

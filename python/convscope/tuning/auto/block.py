@@ -16,9 +16,9 @@ from convscope import progress
 from convscope.blocks.scope import Scope, Where
 from convscope.native import extension, ranks
 from convscope.native.build import cache_folder
+from convscope.native.picks import predicted_saving
 from convscope.native.toolchain import toolchain
 from convscope.picks.cache import PickCache
-from convscope.picks.nearby import predicted_saving
 from convscope.tuning.auto.pauses import Pauses
 from convscope.tuning.auto.sample import Sampler
 from convscope.tuning.auto.thread import Tuning

@@ -11,9 +11,9 @@ from functools import partial
 from typing import TYPE_CHECKING
 
 from convscope.bench.client import device_index
-from convscope.blocks.pick_table import pick_table
 from convscope.errors import InputError
-from convscope.picks.cache import WEIGHED, PickCache
+from convscope.native.picks import pick_table
+from convscope.picks.cache import BASELINE_ONLY, PickCache
 from convscope.picks.file import Pick, Picks, Section, is_finished, merge
 from convscope.results.problem_files import Job
 from convscope.tuning.auto.paused_device import PausedDevice
@@ -116,7 +116,7 @@ class Tuning:
         attempt.time_baseline(device, math.inf)
         problem, baseline = attempt.job.problem, attempt.tuner.baseline if attempt.tuner else None
         if baseline and baseline.status == Status.OK:
-            self._save(Pick(problem, baseline.id, time_us=baseline.time_us, source=WEIGHED))
+            self._save(Pick(problem, baseline.id, time_us=baseline.time_us, source=BASELINE_ONLY))
         else:
             self._failures[family_of(problem)] += 1
         attempt.start_over()  # its search may be many minutes away
@@ -134,7 +134,7 @@ class Tuning:
         rank, size = place_in_group()
         for task in (task for turn in range(size) for task in tasks[(rank + turn) % size :: size]):
             self._refresh()
-            done = {pick.problem for pick in self._known() if is_finished(pick)}
+            done = {p.problem for p in self._known() if is_finished(p) and p.layer is None}
             if any(attempt.job.problem not in done for attempt in task.attempts):
                 Scheduler(device, self).tune([task])
             if time.monotonic() - self._swapped_at > SECONDS_BETWEEN_SWAPS:

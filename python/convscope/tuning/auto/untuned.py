@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from convscope.native.picks import Lookup, scaled_us
 from convscope.picks.file import Pick, is_finished
-from convscope.picks.nearby import Lenders, scaled_us
 from convscope.results.problem_files import Job
 from convscope.search.efforts import Options
 from convscope.tuning.plan import Task, heaviest_first, tasks_of
@@ -24,7 +24,7 @@ def _defaults(job: Job) -> Options:
 def untuned_tasks(jobs: list[Job], passing: set[Problem], known: Sequence[Pick]) -> list[Task]:
     """A size that keeps coming back needs its own pick, and any other only one within reach."""
     finished = list(filter(is_finished, known))
-    tuned, near = {canonical(pick.problem) for pick in finished}, Lenders(finished)
+    tuned, near = {canonical(p.problem) for p in finished if p.layer is None}, Lookup(finished)
     tasks = []
     for task in tasks_of(jobs, _defaults, passing):
         vary = len(task.jobs) > 1 or task.jobs[0].problem in passing
@@ -40,13 +40,13 @@ class KnownTimes:
     """Estimates from whatever was timed at or near a size."""
 
     def __init__(self, known: Sequence[Pick]) -> None:
-        self._timed = Lenders(known)
+        self._timed = Lookup(known)
 
     def call_us(self, problem: Problem) -> float | None:
         found = self._timed.nearest(problem)
-        if found is None or found.pick.time_us is None:
+        if found is None or found.time_us is None:
             return None
-        return scaled_us(found.pick.time_us, found.pick.problem, problem)
+        return scaled_us(found.time_us, found.problem, problem)
 
     def worth_tuning(self, tasks: list[Task], jobs: list[Job]) -> list[Task]:
         """The heaviest first. `jobs` are all that the tasks are part of."""
