@@ -2,9 +2,11 @@
 
 import pytest
 
-from convscope import AlgorithmId, InputError, Problem
-from convscope.advice.advisor import Advisor
-from convscope.advice.what_if import Measured
+from convscope import AlgorithmId, InputError, Problem, Recording, Step
+from convscope.advice import remedies
+from convscope.advice.commands import Commands
+from convscope.advice.explainer import explanation_of
+from convscope.advice.measuring import Measured, Measurements
 from convscope.results.advice import Advice
 from convscope.results.problem_files import Job
 from convscope.results.sweep import Point
@@ -34,7 +36,8 @@ def measured(calls=STEPS, row=None, **times):
 
 
 def findings(*results):
-    return {f.topic: f for f in Advisor([m.job for m in results], list(results), STEPS).findings()}
+    sample = Measurements([m.job for m in results], list(results), STEPS)
+    return {f.topic: f for f in remedies.findings_of(sample, Commands())}
 
 
 def test_fixed_shapes_break_even():
@@ -90,13 +93,41 @@ def test_changes_are_ranked_and_engines_kept_apart_from_routes():
     )
 
 
+def test_one_entry_of_the_table_is_both_bounded_and_measured(monkeypatch):
+    wider = PROBLEM.replace(input=(8, 8, 32, 32), weight=(64, 8, 4, 4))
+    remedy = remedies.Remedy(
+        topic="widen",
+        words="Pad the channels",
+        applies=lambda problem: problem.input[1] % 8 > 0,
+        test=("--widen",),
+        row_bound=lambda cost: cost.time_us / 2,
+        variant=lambda problem: wider,
+    )
+    monkeypatch.setattr(remedies, "REMEDIES", [remedy])
+    assert (remedies.variants_of(PROBLEM), remedies.variants_of(wider)) == ({"widen": wider}, {})
+    finding = findings(measured(variants={"widen": 70}))["widen"]
+    rows = [Convolution("a", p, "cudnn", "eng1", 1, device_us=100) for p in (PROBLEM, wider)]
+    recording = Recording(steps=1, convolutions=rows, step=Step(200, 200, 200))
+    [bound] = explanation_of(recording, Commands()).suggestions
+    assert (bound.saving_us, finding.saving_us) == (50, 30)
+    assert (bound.summary[:-1], bound.commands) == (finding.summary[:-1], (finding.test,))
+
+
+def test_determinism_is_priced_when_off_and_may_be_given_up_when_on():
+    off = findings(measured(variants={"deterministic": 130}))["determinism"]
+    assert (off.saving_us, off.change) == (-30, None) and "cost" in off.summary
+    on = measured(variants={"determinism": 60})
+    on.job.problem = PROBLEM.replace(deterministic=True)
+    assert findings(on)["determinism"].saving_us == 40 and findings(on)["determinism"].change
+
+
 def test_nothing_to_gain_is_said():
     assert "nothing to gain" in str(Advice(Environment(), 100, list(findings(measured()).values())))
 
 
 def test_a_sample_stands_for_the_rest():
     one = measured()
-    assert Advisor([one.job] * 4, [one], STEPS).step_us == 400
+    assert Measurements([one.job] * 4, [one], STEPS).step_us == 400
 
 
 def test_sweep_marks_switches_and_time_out_of_step_with_work():

@@ -1,4 +1,4 @@
-"""Advise: measures a recording's problems under each change that a user could make."""
+"""Advise, the measuring mode of explain: times a recording's problems under each change."""
 
 from __future__ import annotations
 
@@ -6,8 +6,9 @@ import os
 import random
 import time
 
-from convscope.advice import what_if
-from convscope.advice.advisor import Advisor
+from convscope.advice.commands import Commands
+from convscope.advice.measuring import Measured, Measurements, measure
+from convscope.advice.remedies import findings_of, variants_of
 from convscope.bench import client
 from convscope.bench.neighbours import BUSY_NOTE, watched_turn
 from convscope.errors import Error, InputError
@@ -32,7 +33,9 @@ def advise(
     Past `budget` seconds, or after Ctrl-C, the problems measured so far stand for the rest.
     """
     deadline = time.monotonic() + positive("budget", budget)
+    commands = Commands(recording="RECORDING")
     if isinstance(recording, str | os.PathLike):
+        commands = Commands(recording=os.fspath(recording))
         recording = Recording.load(recording)
     if not isinstance(recording, Recording):
         raise InputError(f"advise takes a recording or its file, not {type(recording).__name__}.")
@@ -41,7 +44,7 @@ def advise(
         raise InputError("Advice needs an observed recording, and this one is a prediction.")
     # Shuffled, so that any first part is a fair sample.
     jobs = random.Random(0).sample(work.jobs, len(work.jobs))
-    measured: list[what_if.Measured] = []
+    measured: list[Measured] = []
     notes, interrupted = list(work.notes), False
     troubles: list[str] = []
     with client.borrow(device) as worker:
@@ -51,7 +54,7 @@ def advise(
                 if measured and time.monotonic() > deadline:
                     break
                 with watched_turn(worker.uuid, troubles):
-                    if result := what_if.measure(worker, job, picks_hold):
+                    if result := measure(worker, job, variants_of(job.problem), picks_hold):
                         measured.append(result)
         except KeyboardInterrupt:
             if not measured:
@@ -70,8 +73,8 @@ def advise(
         notes.append(
             f"The recording was made on {work.observed_on}; the advice is for this machine."
         )
-    advisor = Advisor(jobs, measured, max(recording.steps, 1))
-    advice = Advice(worker.environment, advisor.step_us, advisor.findings(), notes)
+    sample = Measurements(jobs, measured, max(recording.steps, 1))
+    advice = Advice(worker.environment, sample.step_us, findings_of(sample, commands), notes)
     if interrupted:
         raise Interrupted(advice)
     return advice

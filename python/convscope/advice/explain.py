@@ -15,8 +15,8 @@ from pathlib import Path
 
 import msgspec
 
+from convscope.advice.commands import Commands
 from convscope.advice.explainer import explanation_of
-from convscope.advice.suggestions import Commands
 from convscope.launch import explained_ranks, rank_files
 from convscope.launch.kept_script import KeptScript
 from convscope.launch.request import TURNS_SUFFIX, ExplainRequest, Request
@@ -37,7 +37,7 @@ SIGNALLED = 128  # a shell adds the signal's number to this
 
 
 @dataclass(frozen=True, kw_only=True)
-class Launch:
+class ScriptRun:
     """`request` has the rules to test, and `rule_words` says them as they were typed."""
 
     target: Target
@@ -118,19 +118,19 @@ def _wait_for_ranks(folder: Path) -> None:
         time.sleep(explained_ranks.POLL_SECONDS)
 
 
-def _run(launch: Launch, folder: Path) -> tuple[Recording, Turns, Path | None, int | None]:
+def _run(run: ScriptRun, folder: Path) -> tuple[Recording, Turns, Path | None, int | None]:
     """The first timed rank's recording and turns, where that was saved, and the status."""
     saved = folder / "recording.json"
-    explain = ExplainRequest(channels_last=launch.channels_last, keep_going=launch.keep_going)
-    request = replace(launch.request, output=str(saved), quiet=True, timed=True, explain=explain)
-    command, environment = prepare(launch.target, request)
-    stdout = sys.__stderr__ if launch.stdout_is_ours else None
+    explain = ExplainRequest(channels_last=run.channels_last, keep_going=run.keep_going)
+    request = replace(run.request, output=str(saved), quiet=True, timed=True, explain=explain)
+    command, environment = prepare(run.target, request)
+    stdout = sys.__stderr__ if run.stdout_is_ours else None
     script = KeptScript(command, environment, stdout)
     try:
-        status = _wait_for(script, folder, launch.seconds)
+        status = _wait_for(script, folder, run.seconds)
         if status == 0:
             _wait_for_ranks(folder)
-        if status == 0 and launch.keep_going:
+        if status == 0 and run.keep_going:
             script.release()  # a job that ran to its end may be uploading its checkpoint
     finally:
         # On SIGTERM, a rank may save a half-trained model over a good one.
@@ -142,7 +142,7 @@ def _run(launch: Launch, folder: Path) -> tuple[Recording, Turns, Path | None, i
     for place, path in places.items():
         if path.exists():
             recording = Recording.load(path)
-            output = launch.output if len(recording) else None
+            output = run.output if len(recording) else None
             if output := output and rank_files.path_for(output, *place):
                 check_replaceable(output, "recording")
                 recording.save(output)
@@ -154,33 +154,33 @@ def _run(launch: Launch, folder: Path) -> tuple[Recording, Turns, Path | None, i
     return recording, turns, output, status
 
 
-def explain_script(launch: Launch) -> tuple[Explanation, int]:
+def explain_script(run: ScriptRun) -> tuple[Explanation, int]:
     """Also gives the exit status: the script's if it failed, and 1 if a test was not made."""
-    if launch.seconds is not None:
-        positive("--seconds", launch.seconds)
+    if run.seconds is not None:
+        positive("--seconds", run.seconds)
     with tempfile.TemporaryDirectory(prefix="convscope-", ignore_cleanup_errors=True) as folder:
-        recording, turns, output, status = _run(launch, Path(folder))
-    warmup = launch.request.warmup
+        recording, turns, output, status = _run(run, Path(folder))
+    warmup = run.request.warmup
     commands = Commands(
         recording=str(output) if output else None,
-        script=tuple(launch.target.words()),
+        script=tuple(run.target.words()),
         options=() if warmup == defaults.WARMUP_STEPS else ("--warmup", str(warmup)),
-        tested_rules=launch.rule_words,
-        tested_layout=launch.channels_last,
+        tested_rules=run.rule_words,
+        tested_layout=run.channels_last,
     )
-    test = judge(launch.change, turns.pairs) if turns.took_effect and not status else None
+    test = judge(run.change, turns.pairs) if turns.took_effect and not status else None
     notes = []
     if status is None:
-        notes.append(f"The script was ended after {launch.seconds:g} seconds.")
+        notes.append(f"The script was ended after {run.seconds:g} seconds.")
     elif status:
-        during = f", while {launch.change} was on" if turns.change_is_on else ""
+        during = f", while {run.change} was on" if turns.change_is_on else ""
         notes.append(f"The script ended with status {status}{during}.")
-    untested = bool(launch.change) and not test
+    untested = bool(run.change) and not test
     if untested and not status:
         why = turns.obstacle or "the script ran too few steps that could be timed"
         if turns.took_effect is False:
             why = "it changed no convolution that ran"
-        notes.append(f"{launch.change} was not tested: {why}.")
+        notes.append(f"{run.change} was not tested: {why}.")
     explanation = explanation_of(recording, commands, test, turns.coverage)
     explanation.notes[:0] = notes
     return explanation, status or int(untested)

@@ -8,16 +8,24 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
 
-from convscope.advice.suggestions import Commands, suggestions_for
+from convscope.advice.commands import Commands
+from convscope.advice.remedies import TimedJob, suggestions
 from convscope.picks.coverage import Coverage
-from convscope.results.explanation import BUSY_SHARE, Explanation, LayerGroup, Limit, Preparation
+from convscope.results.explanation import (
+    BUSY_SHARE,
+    Explanation,
+    LayerGroup,
+    Limit,
+    Preparation,
+    Suggestion,
+)
 from convscope.results.recording import Recording
 from convscope.results.step_costs import Cost, step_costs
-from convscope.results.step_test import StepTest
+from convscope.results.step_test import StepTest, StepVerdict
 from convscope.rows.row import Convolution, layer_label, shape_label
 from convscope.rows.startup import arrival_share
 from convscope.values.problem import flops
-from convscope.values.words import Bound, KernelKind
+from convscope.values.words import Basis, Bound, KernelKind
 
 
 def folded_name(names: Sequence[str]) -> str:
@@ -125,6 +133,23 @@ def _preparation(recording: Recording, seconds: Callable[[Convolution], float]) 
     return Preparation(total_us=1e6 * sum(map(seconds, recording)), each_step_us=each_step_us)
 
 
+def _adoption(test: StepTest, recording: Recording, commands: Commands) -> Suggestion:
+    """How to keep a change that the step was measured to gain from."""
+    dimensions = {len(row.problem.input) - 2 for row in recording}
+    convert = f"model.to(memory_format=torch.channels_last{'_3d' if 3 in dimensions else ''})"
+    if dimensions >= {2, 3}:  # which model.to refuses
+        convert = "torch.nn.utils.convert_conv2d_weight_memory_format and its conv3d twin"
+    rules = commands.tested_rules
+    steps = [f"Add {convert} where the model is made."] * commands.tested_layout
+    return Suggestion(
+        topic="tested",
+        summary=" ".join(steps + ["Run the job this way:"] * bool(rules)),
+        basis=Basis.MEASURED,
+        saving_us=test.without_us - test.with_us,
+        commands=(commands.run(*rules),) if rules else (),
+    )
+
+
 def explanation_of(
     recording: Recording,
     commands: Commands,
@@ -151,6 +176,10 @@ def explanation_of(
         suggestions=[],
         notes=list(recording.notes),
     )
-    is_compiled = any(row.compiled for row in recording.all_rows())
-    explanation.suggestions = suggestions_for(explanation, costs, commands, is_compiled=is_compiled)
+    if test and test.verdict == StepVerdict.FASTER:
+        explanation.suggestions.append(_adoption(test, recording, commands))
+    if step:
+        is_compiled = any(row.compiled for row in recording.all_rows())
+        job = TimedJob(explanation, step, costs, commands, is_compiled)
+        explanation.suggestions += sorted(suggestions(job), key=lambda found: -found.saving_us)
     return explanation

@@ -66,7 +66,7 @@ def explain_command(
 
     With --channels-last, --picks, --force or --ban, also time the step with and without that.
     """
-    from convscope.advice.explain import Launch, explain_file, explain_script
+    from convscope.advice.explain import ScriptRun, explain_file, explain_script
     from convscope.launch import rank_files
     from convscope.launch.request import Request
     from convscope.launch.script import Target
@@ -82,7 +82,7 @@ def explain_command(
         _show(explain_file(script, output=own_output), json=json or bool(context.args))
         return
     warmup = defaults.WARMUP_STEPS if warmup is None else warmup
-    launch = Launch(
+    run = ScriptRun(
         target=Target(name=script, is_module=module, arguments=tuple(context.args)),
         request=rules.added_to(Request(output="", output_label="", warmup=warmup)),
         rule_words=tuple(rules.words()),
@@ -92,7 +92,7 @@ def explain_command(
         output=output,
         stdout_is_ours=json,
     )
-    explanation, status = explain_script(launch)
+    explanation, status = explain_script(run)
     if not ranks.launched_rank():
         _show(explanation, json=json)
     raise Exit(status)

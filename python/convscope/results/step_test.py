@@ -24,7 +24,7 @@ ENOUGH_PRECISION = 0.25
 _T_99 = {2: 9.92, 3: 5.84, 4: 4.60, 5: 4.03, 6: 3.71, 8: 3.36, 10: 3.17, 15: 2.95, 30: 2.75}
 
 
-class Verdict(Word):
+class StepVerdict(Word):
     FASTER = "faster"
     SLOWER = "slower"
     TOO_CLOSE = "too close to call"
@@ -55,7 +55,7 @@ class StepTest:
     """
 
     change: str
-    verdict: Verdict
+    verdict: StepVerdict
     without_us: float
     with_us: float
     speedup: float
@@ -94,9 +94,9 @@ def judge(change: str, pairs: Sequence[Pair]) -> StepTest | None:
         return None
     mean, margin = _estimate(pairs)
     if abs(mean) - margin < math.log1p(LEAST_GAIN):
-        verdict = Verdict.TOO_CLOSE
+        verdict = StepVerdict.TOO_CLOSE
     else:
-        verdict = Verdict.FASTER if mean > 0 else Verdict.SLOWER
+        verdict = StepVerdict.FASTER if mean > 0 else StepVerdict.SLOWER
     without_us, with_us = map(statistics.geometric_mean, zip(*pairs, strict=True))
     return StepTest(
         change=change,

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import math
 import statistics
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
 from convscope.bench import client
@@ -19,9 +20,11 @@ from convscope.search.observing import fill_in_times, observe, recorded_choice
 from convscope.search.search import Search
 from convscope.search.tuner import NoPick, Tuner
 from convscope.values.ids import AlgorithmId
-from convscope.values.problem import Problem
+from convscope.values.problem import Problem, flops
 from convscope.values.words import Chosen
 
+# A smaller share of convolution time is within what separate timings can tell apart.
+WORTHWHILE = 0.01
 COPY_SAMPLING = Sampling(samples=5, budget_us=3000)
 # Advice tells engines from routes, so it needs the best of each.
 TUNING = Options(replace(NORMAL, every_kind=True))
@@ -40,28 +43,41 @@ class Measured:
     best_route: float | None = None  # only where a route beats every engine
     route: AlgorithmId | None = None
     copies: dict[str, float] = field(default_factory=dict)  # into the layout, by tensor
-    variants: dict[str, float] = field(default_factory=dict)  # with the heuristic's pick
+    variants: dict[str, float] = field(default_factory=dict)  # by topic, with the heuristic's pick
+
+    def variant_saving(self, topic: str) -> float:
+        return self.heuristic - self.variants.get(topic, self.heuristic)
+
+
+@dataclass
+class Measurements:
+    """Those `measured` stand for all the `jobs` of a recording of this many `steps`."""
+
+    jobs: list[Job]
+    measured: list[Measured]
+    steps: int
+
+    def per_step(self, each: Callable[[Measured], float]) -> float:
+        """Scaled up by work, if only some problems were measured."""
+        done = sum(m.job.calls * flops(m.job.problem) for m in self.measured)
+        scale = sum(job.calls * flops(job.problem) for job in self.jobs) / done
+        return scale * sum(m.job.calls * each(m) for m in self.measured) / self.steps
+
+    @property
+    def step_us(self) -> float:
+        return self.per_step(lambda m: m.current + sum(m.copies.values()))
+
+    @property
+    def rows(self) -> list[Convolution]:
+        return [row for job in self.jobs for row in job.rows]
+
+    def matters(self, saving_us: float) -> bool:
+        return saving_us > WORTHWHILE * self.step_us
 
 
 def was_autotuned(row: Convolution) -> bool:
     """A pick cached before the recording began, with the flag on throughout, is taken to be."""
     return bool(row.trials) or (row.chosen == Chosen.CACHED and row.benchmark_calls == row.calls)
-
-
-def variants_of(problem: Problem) -> dict[str, Problem]:
-    variants = {"determinism": problem.replace(deterministic=not problem.deterministic)}
-    if problem.layout == "contiguous" and len(problem.input) > 3 and problem.dtype != "float64":
-        variants["channels_last"] = problem.replace(layout="channels_last")
-    if problem.dtype == "float32":
-        variants["half_precision"] = problem.replace(dtype="bfloat16")
-    return variants
-
-
-def _heuristic_time(worker: client.Worker, job: Job) -> float | None:
-    search = Search(RemoteBench(worker, job))
-    choice = observe(search, benchmark=False)
-    fill_in_times(search, [choice], rounds=1)
-    return choice.time_us
 
 
 def _copy_times(bench: Bench, job: Job) -> dict[str, float]:
@@ -74,7 +90,9 @@ def _copy_times(bench: Bench, job: Job) -> dict[str, float]:
     return times
 
 
-def measure(worker: client.Worker, job: Job, picks_hold: bool) -> Measured | None:
+def measure(
+    worker: client.Worker, job: Job, variants: dict[str, Problem], picks_hold: bool
+) -> Measured | None:
     """`picks_hold` says that the recording's engine numbers mean the same here."""
     bench = RemoteBench(worker, job)
     search = Search(bench)
@@ -110,7 +128,10 @@ def measure(worker: client.Worker, job: Job, picks_hold: bool) -> Measured | Non
         route=route.algorithm,
         copies=copies,
     )
-    for name, variant in variants_of(job.problem).items():
-        if (microseconds := _heuristic_time(worker, replace(job, problem=variant))) is not None:
-            result.variants[name] = microseconds
+    for topic, variant in variants.items():
+        search = Search(RemoteBench(worker, replace(job, problem=variant)))
+        choice = observe(search, benchmark=False)
+        fill_in_times(search, [choice], rounds=1)
+        if choice.time_us is not None:
+            result.variants[topic] = choice.time_us
     return result
