@@ -20,6 +20,7 @@ from convscope.results.explanation import (
     Suggestion,
 )
 from convscope.results.recording import Recording
+from convscope.results.recording_table import of_several_models
 from convscope.results.step_costs import Cost, step_costs
 from convscope.results.step_test import StepTest, StepVerdict
 from convscope.rows.row import Convolution, layer_label, shape_label
@@ -107,7 +108,7 @@ def _groups(recording: Recording, costs: Sequence[Cost]) -> list[LayerGroup]:
     for cost in costs:
         by_filter[_filter_of(cost)].append(cost)
     total = sum(map(_weight, costs))
-    several_models = len({row.model for row in recording if row.layer is not None}) > 1
+    several_models = of_several_models(recording)
     groups = [_group(some, total, with_model=several_models) for some in by_filter.values()]
     return sorted(groups, key=lambda group: -group.share)
 

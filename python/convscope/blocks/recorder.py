@@ -21,6 +21,8 @@ from convscope.rows.row import Convolution
 from convscope.steps.times import Times
 from convscope.values import defaults, files, schema
 from convscope.values.environment import Environment
+from convscope.values.page import Page
+from convscope.values.table import Table
 from convscope.values.units import counted, positive
 from convscope.values.words import Basis
 
@@ -211,23 +213,21 @@ class LiveRecording(Recording):
     def __init__(self, recorder: Recorder) -> None:
         self._recorder = recorder
 
-    # These read several fields, which must all be of one moment. `save` goes through `to_dict`.
+    # These read several fields, which must all be of one moment.
     def to_dict(self) -> dict[str, Any]:
         return self._recorder.recording().to_dict()
-
-    def to_csv(self) -> str:
-        return self._recorder.recording().to_csv()
 
     def summary(self) -> list[str]:
         return self._recorder.recording().summary()
 
-    def to_text(
-        self, top: int | None = None, sort: str | None = None, filter: str | None = None
-    ) -> str:
-        return self._recorder.recording().to_text(top=top, sort=sort, filter=filter)
+    def _flat_rows(self) -> list[dict[str, Any]]:
+        return self._recorder.recording()._flat_rows()
 
-    def _repr_html_(self) -> str:
-        return self._recorder.recording()._repr_html_()
+    def _tables(self) -> list[Table]:
+        return self._recorder.recording()._tables()
+
+    def _page(self) -> Page:
+        return self._recorder.recording()._page()
 
     def settle(self) -> None:
         vars(self).update(vars(self._recorder.recording()))

@@ -34,11 +34,10 @@ def report_command(
     """
     from convscope.report import saved
     from convscope.results.recording import Recording
-    from convscope.results.recording_table import trial_tables
+    from convscope.results.recording_table import trial_table
     from convscope.rows.commands import reproducing_command
     from convscope.rows.row import by_layer, layer_label
-    from convscope.values.files import write_text
-    from convscope.values.table import printable
+    from convscope.values.table import printable, write_page
 
     if bool(output) + trials + commands + printing.json + printing.csv > 1:
         raise InputError("Choose one of -o, --trials, --commands, --json and --csv.")
@@ -55,17 +54,14 @@ def report_command(
     check_output(output, "page", file)
     result = saved.load(file)
     if output:
-        from convscope.report.page import render
-
-        write_text(output, render(result), "page")
+        write_page(result, output)
     elif not (trials or commands):
         printing.show(result, saved=True)
     elif not isinstance(result, Recording):
         raise InputError("--trials and --commands need a recording.")
     elif trials:
-        print(
-            "\n\n".join(table.text() for table in trial_tables(result)) or "Nothing was autotuned."
-        )
+        tables = [trial_table(row).text() for row in result if row.trials]
+        print("\n\n".join(tables) or "Nothing was autotuned.")
     else:
         for row in by_layer(result.convolutions):
             print(printable(f"# {layer_label(row)} {row.problem.pass_}"))

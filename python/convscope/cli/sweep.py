@@ -36,11 +36,10 @@ def sweep_command(
     device: Device = None,
 ) -> None:
     """Show how PyTorch's pick and its time change with a problem's fields."""
-    from convscope.report.page import render
     from convscope.results.sweep import Sweep
     from convscope.tasks.sweep import sweep
-    from convscope.values.files import write_text
     from convscope.values.interrupted import Interrupted
+    from convscope.values.table import write_page
 
     check_output(output, "sweep")
     check_output(plot, "page")
@@ -54,7 +53,7 @@ def sweep_command(
         if output:
             result.save(output)
         if plot:
-            write_text(plot, render(result), "page")
+            write_page(result, plot)
 
     try:
         result = sweep(flags.problem(), variations, benchmark=benchmark, device=device)

@@ -13,7 +13,6 @@ from typing import Any
 
 from convscope.errors import InputError
 from convscope.picks.provenance import FROZEN, KERNELS_VERSION, Provenance
-from convscope.results import saving
 from convscope.results.recording import Recording
 from convscope.values import files, schema
 from convscope.values.environment import Environment
@@ -26,7 +25,7 @@ from convscope.values.problem import (
     canonical,
     describe_setting,
 )
-from convscope.values.table import Result, Table
+from convscope.values.table import SavedResult, Table
 from convscope.values.units import commonest, show_ratio, show_us
 from convscope.values.words import Basis
 
@@ -86,7 +85,7 @@ class Section:
 
 
 @dataclass(repr=False)
-class Picks(Result):
+class Picks(SavedResult):
     """A table from problem to algorithm. It iterates over every Pick.
 
     environments: a Section for each GPU model and cuDNN version.
@@ -143,7 +142,7 @@ class Picks(Result):
         import filelock
 
         if files.form_named_by(path) in (files.PAGE, files.CSV):
-            saving.save(self, path, "picks")
+            super().save(path)
             return
         files.check_writable(path)
         target = Path(os.path.realpath(path))

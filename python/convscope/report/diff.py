@@ -101,9 +101,6 @@ class Diff(Result):
             if "failed" in c.changes or ("slower" in c.changes and (c.percent or 0) > percent)
         ]
 
-    def to_dict(self) -> dict[str, Any]:
-        return dict(schema.to_data(self))
-
     def _flat_rows(self) -> list[dict[str, Any]]:
         rows = []
         for data in schema.to_data(self.changes):

@@ -11,12 +11,7 @@ from convscope.traces.stream import is_trace
 from convscope.values import files, schema
 
 Saved = Recording | Comparison | Sweep | Picks
-KINDS: dict[str, type[Saved]] = {
-    "recording": Recording,
-    "comparison": Comparison,
-    "sweep": Sweep,
-    "picks": Picks,
-}
+KINDS: dict[str, type[Saved]] = {k._KIND: k for k in (Recording, Comparison, Sweep)}
 
 
 def load(path: files.PathLike) -> Saved:
@@ -28,11 +23,11 @@ def load(path: files.PathLike) -> Saved:
         return Recording.load(path)
     data = files.read_json(path)
     kind = schema.kind_of(data)
+    if kind == "picks":
+        return picks_from_document(data, path)  # which also checks the ids
     if kind not in KINDS:
         raise InputError(
             f"{path} is not a recording, comparison, sweep or picks file, "
             "nor a trace by torch.profiler."
         )
-    if kind == "picks":
-        return picks_from_document(data, path)  # which also checks the ids
     return schema.from_document(KINDS[kind], kind, data, path)

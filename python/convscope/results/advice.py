@@ -43,9 +43,6 @@ class Advice(Result):
     findings: list[Finding]
     notes: list[str] = field(default_factory=list)
 
-    def to_dict(self) -> dict[str, Any]:
-        return dict(schema.to_data(self))
-
     def _flat_rows(self) -> list[dict[str, Any]]:
         return list(map(schema.to_data, self.findings))
 

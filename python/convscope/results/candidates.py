@@ -116,9 +116,6 @@ class Candidates(Result):
         """The fastest that gave the right result."""
         return next((c for c in self.candidates if c.status == Status.OK), None)
 
-    def to_dict(self) -> dict[str, Any]:
-        return dict(schema.to_data(self))
-
     def _flat_rows(self) -> list[dict[str, Any]]:
         shared = {**self.problem.to_dict(), "basis": self.basis}
         return [{**shared, **c.to_dict(), "predicted": c.id == self.predicted} for c in self]

@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from convscope.results import saving
 from convscope.results.candidates import Candidate
+from convscope.results.recording_table import SHAPE_KEY
 from convscope.values import files, schema
 from convscope.values.environment import Environment
 from convscope.values.ids import AlgorithmId
-from convscope.values.problem import SHORT, Problem, describe_shape
-from convscope.values.table import Result, Table
+from convscope.values.page import PICK, Cell, Page, bars, point
+from convscope.values.problem import SHORT, Problem, describe_setting, describe_shape
+from convscope.values.table import SavedResult, Table
 from convscope.values.units import show_duration, show_ratio, show_us
 from convscope.values.words import Note, Status
 
@@ -28,6 +30,11 @@ CHOOSERS = {
     "fastest": "fastest of all",
 }
 PYTORCH_MODES = ("heuristic", "benchmark", "benchmark_all")
+PAGE_TIMES = {
+    "benchmark": "benchmark=True us",
+    "best_cudnn": "best cuDNN us",
+    "best_route": "best route us",
+}
 
 
 @dataclass
@@ -93,12 +100,13 @@ class Unfinished:
 
 
 @dataclass(repr=False)
-class Comparison(Result):
+class Comparison(SavedResult):
     """The `results` for each problem in the order given, with their `environment` and `notes`.
 
     unfinished: None, unless Ctrl-C or a budget stopped it early.
     """
 
+    _KIND = "comparison"
     environment: Environment
     notes: list[str] = field(default_factory=list)
     results: list[Compared] = field(default_factory=list)
@@ -107,10 +115,6 @@ class Comparison(Result):
     @classmethod
     def load(cls, path: files.PathLike) -> Comparison:
         return schema.from_document(Comparison, "comparison", files.read_json(path), path)
-
-    def save(self, path: files.PathLike) -> None:
-        """As a page for .html, as CSV for .csv, and otherwise as JSON, which `load` opens."""
-        saving.save(self, path, "comparison")
 
     def __iter__(self) -> Iterator[Compared]:
         return iter(self.results)
@@ -132,7 +136,7 @@ class Comparison(Result):
         return totals
 
     def to_dict(self) -> dict[str, Any]:
-        return {**schema.to_document("comparison", self), "totals": self.totals()}
+        return super().to_dict() | {"totals": self.totals()}
 
     def _flat_rows(self) -> list[dict[str, Any]]:
         return [
@@ -185,6 +189,62 @@ class Comparison(Result):
         ]
         columns = ["chooser", "problems", "time", "vs fastest"]
         return Table("Totals, weighted by calls", columns, rows, self.notes)
+
+    def _page(self) -> Page:
+        times: dict[str, float] = defaultdict(float)
+        for r in self:
+            times[r.label() or describe_shape(r.problem)] += r.calls * (_pick(r).time_us or 0)
+        totals = [
+            f"{CHOOSERS[chooser]}: {show_duration(total['time_us'])} for {total['problems']:,.0f} "
+            f"problems, {show_ratio(total['time_us'], total['fastest_us'])} the fastest."
+            for chooser, total in self.totals().items()
+        ]
+        return Page(
+            "Comparison",
+            f"Picks observed and times measured on {self.environment}. "
+            "PyTorch's pick is the recorded one, or else that of benchmark=False.",
+            list(map(_page_cells, self)),
+            [SHAPE_KEY, *totals, *self.notes],
+            list(map(_page_detail, self)),
+            "Where the time goes (PyTorch's picks, weighted by calls)",
+            bars(times, show_duration),
+        )
+
+
+def _pick(result: Compared) -> Choice:
+    return result.choices.get("recorded") or result.choices.get("heuristic", Choice())
+
+
+def _page_cells(result: Compared) -> dict[str, Cell]:
+    own, fastest = _pick(result).time_us, result.time_us("fastest")
+    times = {"its us": own} | {name: result.time_us(of) for of, name in PAGE_TIMES.items()}
+    return {
+        "layer": result.label() or "-",
+        "pass": result.problem.pass_,
+        "shape": describe_shape(result.problem),
+        "setting": describe_setting(result.problem),
+        PICK: _pick(result).algorithm or "-",
+        **{name: [show_us(time), time] for name, time in times.items()},
+        "vs fastest": [show_ratio(own, fastest), own and fastest and own / fastest],
+        "calls": [f"{result.calls:,}", result.calls],
+    }
+
+
+def _page_detail(result: Compared) -> dict[str, Any]:
+    pick, fastest = _pick(result).algorithm, result.choices.get("fastest", Choice()).algorithm
+    points = []
+    for c in result.candidates:
+        marks = {PICK: c.id == pick, "fastest": c.id == fastest, c.status: c.status != Status.OK}
+        points.append(point(c.id, c.time_us, c.workspace, marks))
+    lines = [
+        f"{CHOOSERS.get(chooser, chooser)}: {choice.algorithm or '-'}, {show_us(choice.time_us)} us"
+        + (f" ({choice.detail})" if choice.detail else "")
+        for chooser, choice in result.choices.items()
+    ]
+    if len(result.layers) > 1:
+        lines.append(f"Layers: {', '.join(result.layers)}")
+    title = f"{result.label()} {result.problem}".strip()
+    return {"title": title, "lines": lines + result.notes, "points": points}
 
 
 def _remarks(result: Compared, choosers: tuple[str, ...]) -> list[str]:

@@ -5,34 +5,25 @@ from __future__ import annotations
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from convscope.results import saving
+from convscope.results.recording_page import recording_page
+from convscope.results.recording_table import main_table
+from convscope.rows.check_text import check_summary
 from convscope.rows.kernels import short_name, time_by_kind
-from convscope.rows.row import (
-    Convolution,
-    Step,
-    Unshaped,
-    by_layer,
-    layer_label,
-)
+from convscope.rows.row import Convolution, Step, Unshaped, by_layer, layer_label
 from convscope.traces.stream import is_trace
 from convscope.values import files, schema
 from convscope.values.environment import Environment
-from convscope.values.problem import (
-    Problem,
-    canonical,
-)
-from convscope.values.table import Result, Table
+from convscope.values.page import Page
+from convscope.values.problem import Problem, canonical
+from convscope.values.table import SavedResult, Table
 from convscope.values.units import plural, show_duration
 from convscope.values.words import Basis, KernelKind
 
-if TYPE_CHECKING:
-    pass
-
 
 @dataclass(repr=False)
-class Recording(Result):
+class Recording(SavedResult):
     """What a program ran. Iterating and indexing give its rows.
 
     environment: the GPU, and the versions of cuDNN and torch.
@@ -44,6 +35,7 @@ class Recording(Result):
     unshaped: from a trace without shapes, the Unshaped calls, which have no problem and so no row.
     """
 
+    _KIND = "recording"
     environment: Environment = field(default_factory=Environment)
     basis: Basis = Basis.OBSERVED
     steps: int = 0
@@ -60,13 +52,6 @@ class Recording(Result):
 
             return read_trace(path)
         return schema.from_document(Recording, "recording", files.read_json(path), path)
-
-    def save(self, path: files.PathLike) -> None:
-        """As a page for .html, as CSV for .csv, and otherwise as JSON, which `load` opens."""
-        saving.save(self, path, "recording")
-
-    def to_dict(self) -> dict[str, Any]:
-        return schema.to_document("recording", self)
 
     def __iter__(self) -> Iterator[Convolution]:
         return iter(self.convolutions)
@@ -94,8 +79,6 @@ class Recording(Result):
 
     def summary(self) -> list[str]:
         """The recording in a few sentences: its size, its step, its time and its checks."""
-        from convscope.rows.check_text import check_summary  # which builds on this module
-
         rows, lines = self.all_rows(), []
         if rows:
             layers = {layer_label(row, with_model=True) for row in rows if row.layer is not None}
@@ -118,9 +101,14 @@ class Recording(Result):
         return lines + check_summary(self.convolutions)
 
     def _tables(self) -> list[Table]:
-        from convscope.results.recording_table import main_table  # which builds on this module
+        rows = self.all_rows()
+        if not rows:
+            return [Table("No convolutions were recorded.", [], [], self.notes, self.summary())]
+        return [main_table(rows, self.heading(), self.summary(), self.remarks() + self.notes)]
 
-        return [main_table(self)]
+    def _page(self) -> Page:
+        basis = " ".join([self.heading(), *self.summary()])
+        return recording_page(self.all_rows(), self.environment, basis, self.remarks() + self.notes)
 
     def remarks(self) -> list[str]:
         """What the rows show, taken together."""

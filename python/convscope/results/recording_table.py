@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from collections import Counter, defaultdict
+from collections.abc import Iterable
 from dataclasses import replace
 from typing import NamedTuple
 
-from convscope.results.recording import Recording
 from convscope.rows.row import (
     Convolution,
     Unshaped,
@@ -84,14 +84,18 @@ def _folded(rows: list[Convolution | Unshaped]) -> list[_Fold]:
     ]
 
 
-def main_table(recording: Recording) -> Table:
-    folds = _folded(recording.all_rows())
+def of_several_models(rows: Iterable[Convolution | Unshaped]) -> bool:
+    return len({r.model for r in rows if isinstance(r, Convolution) and r.layer is not None}) > 1
+
+
+def main_table(
+    every_row: list[Convolution | Unshaped], heading: str, summary: list[str], remarks: list[str]
+) -> Table:
+    folds = _folded(every_row)
     rows = [fold.row for fold in folds]
-    if not rows:
-        return Table("No convolutions were recorded.", [], [], recording.notes, recording.summary())
-    settings = Counter(describe_setting(row.problem) for row in recording)
+    settings = Counter(describe_setting(r.problem) for r in every_row if isinstance(r, Convolution))
     usual = settings.most_common(1)[0][0] if settings else None
-    several_models = len({row.model for row in recording if row.layer is not None}) > 1
+    several_models = of_several_models(rows)
 
     def shape(fold: _Fold) -> str:
         row = fold.row
@@ -118,42 +122,27 @@ def main_table(recording: Recording) -> Table:
     else:
         weighed_by = "FLOPs"
         weights = [fold.flops for fold in folds]
-    if len(rows) < len(recording.convolutions) + len(recording.unshaped):
+    if len(rows) < len(every_row):
         notes.append(FOLD_KEY)
     # A trace knows neither who chose nor the scratch memory, and often no layers.
     columns = {name: cells for name, cells in columns.items() if set(cells) != {"-"}}
     return Table(
-        recording.heading() + (f" Convolutions are {usual} unless marked." if usual else ""),
+        heading + (f" Convolutions are {usual} unless marked." if usual else ""),
         list(columns),
         list(zip(*columns.values(), strict=True)),
-        [*notes, *recording.remarks(), *recording.notes],
-        recording.summary(),
+        notes + remarks,
+        summary,
         weights,
         weighed_by,
         repeating=list(columns).index("pass"),
     )
 
 
-def trial_tables(recording: Recording) -> list[Table]:
-    return [
-        Table(
-            f"{layer_label(row)}: {row.problem}; "
-            f"tuning took {show_duration(1e6 * row.tuning_seconds)}",
-            ["trial", "PyTorch's us", "scratch", ""],
-            [
-                [
-                    trial.algorithm,
-                    show_us(trial.pytorch_us),
-                    show_bytes(trial.workspace),
-                    "failed"
-                    if trial.failed
-                    else "picked"
-                    if trial.algorithm == row.algorithm
-                    else "",
-                ]
-                for trial in row.trials
-            ],
-        )
-        for row in recording
-        if row.trials
-    ]
+def trial_table(row: Convolution) -> Table:
+    rows = []
+    for trial in row.trials:
+        mark = "failed" if trial.failed else "picked" if trial.algorithm == row.algorithm else ""
+        rows.append([trial.algorithm, show_us(trial.pytorch_us), show_bytes(trial.workspace), mark])
+    took = show_duration(1e6 * row.tuning_seconds)
+    title = f"{layer_label(row)}: {row.problem}; tuning took {took}"
+    return Table(title, ["trial", "PyTorch's us", "scratch", ""], rows)

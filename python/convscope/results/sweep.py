@@ -5,15 +5,16 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Any
 
-from convscope.results import saving
-from convscope.values import files, schema
+from convscope.values import schema
 from convscope.values.environment import Environment
 from convscope.values.ids import AlgorithmId
+from convscope.values.page import Cell, Page
 from convscope.values.problem import Problem
-from convscope.values.table import Result, Table
+from convscope.values.table import SavedResult, Table
 from convscope.values.units import show_us
 
 BAR_WIDTH = 20
+PLOT_KEY = "A diamond marks a switch of pick, and a ring a jump in time out of step with the work."
 
 
 @dataclass
@@ -42,25 +43,19 @@ class Point:
 
 
 @dataclass(repr=False)
-class Sweep(Result):
+class Sweep(SavedResult):
     """The `points` around a base `problem` as its `fields` vary, the last one fastest.
 
     environment: where they were measured.
     benchmark: whether PyTorch's autotuner made the picks.
     """
 
+    _KIND = "sweep"
     environment: Environment
     problem: Problem
     fields: list[str]
     benchmark: bool = False
     points: list[Point] = field(default_factory=list)
-
-    def save(self, path: files.PathLike) -> None:
-        """As a page for .html, as CSV for .csv, and otherwise as JSON, which `load` opens."""
-        saving.save(self, path, "sweep")
-
-    def to_dict(self) -> dict[str, Any]:
-        return schema.to_document("sweep", self)
 
     def title(self) -> str:
         return (
@@ -90,3 +85,21 @@ class Sweep(Result):
         notes = [f"{' '.join(p.values.values())}: {p.detail}" for p in self.points if p.detail]
         notes.append("switch: another pick than the row above. JUMP: time out of step with work.")
         return [Table(self.title(), [*self.fields, "pick", "us", "time", ""], rows, notes)]
+
+    def _page(self) -> Page:
+        axis, rows = self.fields[-1] if self.fields else "", []
+        curves: dict[str, list[dict[str, Any]]] = {}
+        for p in self.points:
+            if p.time_us and p.time_us > 0:
+                name = ", ".join(f"{field}={p.values.get(field)}" for field in self.fields[:-1])
+                drawn = {"x": p.values.get(axis, ""), "us": p.time_us, "id": p.algorithm}
+                curves.setdefault(name, []).append(drawn | {"switch": p.switch, "jump": p.jump})
+            cells = {name: _sortable(p.values.get(name, "")) for name in self.fields}
+            cells |= {"pick": p.algorithm or "-", "us": [show_us(p.time_us), p.time_us]}
+            rows.append(cells | {"change": " ".join(filter(None, [p.marks(), p.detail]))})
+        lines = [{"name": name, "points": points} for name, points in curves.items()]
+        return Page("Sweep", self.title(), rows, [PLOT_KEY], curves=lines, axis=axis)
+
+
+def _sortable(text: str) -> Cell:
+    return [text, int(text)] if text.isdecimal() and len(text) < 16 else text

@@ -14,6 +14,8 @@ from typing import Any
 from rich.cells import cell_len
 
 from convscope.errors import InputError
+from convscope.values import files, schema
+from convscope.values.page import Page
 from convscope.values.units import counted, shown_number
 
 WIDTH = 100
@@ -217,10 +219,13 @@ def to_csv(rows: Sequence[dict[str, Any]]) -> str:
 
 
 class Result:
-    """Anything that convscope answers with."""
+    """Anything that convscope answers with. A subclass gives its tables, flat rows and page."""
 
     def to_dict(self) -> dict[str, Any]:
-        raise NotImplementedError
+        return dict(schema.to_data(self))
+
+    def _page(self) -> Page:
+        raise InputError("A page needs a recording, a comparison or a sweep. Picks print as text.")
 
     def _tables(self) -> list[Table]:
         raise NotImplementedError
@@ -242,6 +247,29 @@ class Result:
 
     def _repr_html_(self) -> str:
         return "".join(table.html() for table in self._tables())
+
+
+class SavedResult(Result):
+    """A result that is also a kind of file."""
+
+    _KIND = ""
+
+    def to_dict(self) -> dict[str, Any]:
+        return schema.to_document(self._KIND, self)
+
+    def save(self, path: files.PathLike) -> None:
+        """As a page for .html, as CSV for .csv, and otherwise as JSON, which `load` opens."""
+        form = files.form_named_by(path)
+        if form == files.PAGE:
+            write_page(self, path)
+        elif form == files.CSV:
+            files.write_text(path, self.to_csv(), form)
+        else:
+            files.write_text(path, files.dump_json(self.to_dict()) + "\n", self._KIND)
+
+
+def write_page(result: Result, path: files.PathLike) -> None:
+    files.write_text(path, result._page().html(), files.PAGE)
 
 
 def text_of(result: Result, view: View) -> str:
