@@ -10,7 +10,7 @@ from typing import Any
 import convscope
 from common import report
 from convscope import Problem
-from convscope.tasks.profile import Launch, command_for
+from convscope.tasks.profile import command_for
 
 HALF: dict[str, Any] = {"dtype": "bfloat16", "layout": "channels_last"}
 PROBLEMS = [
@@ -32,7 +32,7 @@ if __name__ == "__main__":
     for problem in PROBLEMS:
         runs = [convscope.find(problem, algorithms="tensor_core")[0] for _ in range(REPEATS)]
         times = [run.time_us or 0 for run in runs]
-        output = subprocess.check_output(command_for(Launch(problem, runs[0].id, as_json=True)))
+        output = subprocess.check_output(command_for(problem, runs[0].id, as_json=True))
         standalone = json.loads(output)["candidates"][0]["timing"]["median_us"]
         widths.append(width(times))
         gaps.append(100 * abs(standalone / statistics.median(times) - 1))

@@ -1,11 +1,13 @@
 """What every command does with bad input, before any work starts."""
 
+import re
 import shlex
 import shutil
 from pathlib import Path
 
 import pytest
 
+import convscope
 from convscope.cli.main import COMMANDS
 
 SAMPLES = Path(__file__).parents[1] / "samples"
@@ -17,6 +19,18 @@ LONG_NAME = "x" * 5000
 def test_help_fits(cli, command):
     status, out, _ = cli(command, "--help")
     assert status == 0 and max(map(len, out.splitlines())) <= 100
+
+
+def test_help_leads_with_three_commands_and_groups_the_rest(cli):
+    _, out, _ = cli("--help")
+    groups = [re.findall(r"^  ([a-z]+)  +\w.*\.$", part, re.M) for part in out.split("\n\n")]
+    first, *rest = filter(None, groups)
+    assert (
+        first == ["explain", "run", "tune"] and len(rest) > 1 and "..." not in out.split("\n", 1)[1]
+    )
+    files = Path(convscope.__file__).parent.glob("cli/*.py")
+    defined = {path.stem for path in files if f"def {path.stem}_command(" in path.read_text()}
+    assert {name for group in groups for name in group} == defined
 
 
 @pytest.mark.parametrize(

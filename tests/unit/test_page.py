@@ -141,7 +141,7 @@ def test_numeric_column_sorts_by_value_with_blanks_last(browse):
     rows = [row(f"conv{i}", workspace=size) for i, size in enumerate(sizes)]
     up, down = browse(
         Recording(H200, convolutions=rows),
-        """return [1, 2].map(() => { click("th", "workspace"); return column(7); });""",
+        """return [1, 2].map(() => { click("th", "workspace"); return column(6); });""",
     )
     assert up == ["900 B", "20 KiB", "1.0 MiB", "1.0 GiB", "-"]
     assert down == ["1.0 GiB", "1.0 MiB", "20 KiB", "900 B", "-"]

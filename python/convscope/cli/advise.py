@@ -7,9 +7,7 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from convscope.cli.options import (
-    Device,
-)
+from convscope.cli.options import Device
 from convscope.cli.printing import Printing
 from convscope.values import defaults
 
@@ -22,7 +20,7 @@ def advise_command(
     ] = defaults.ADVISE_SECONDS,
     device: Device = None,
 ) -> None:
-    """Measure what each change to a program would save."""
+    """Measure each change that explain only bounds."""
     from convscope.advice.advise import advise
 
     printing.show(advise(recording, budget=budget, device=device))

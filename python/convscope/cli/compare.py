@@ -7,27 +7,16 @@ from typing import Annotated
 
 from typer import Exit, Option
 
-from convscope.cli.options import (
-    Cold,
-    Device,
-    File,
-    HangTimeout,
-    MaxWorkspace,
-    ProblemFile,
-    TimeLimit,
-    check_output,
-    one_file,
-)
+from convscope.cli.options import Cold, Device, HangTimeout, MaxWorkspace, TimeLimit, check_output
 from convscope.cli.printing import Printing
-from convscope.cli.problem_flags import ProblemFlags
+from convscope.cli.problem_flags import ProblemFile, ProblemFlags
 from convscope.values import defaults
 
 
 def compare_command(
     flags: ProblemFlags,
     printing: Printing,
-    file: File = None,
-    problems: ProblemFile = None,
+    source: ProblemFile,
     output: Annotated[
         Path | None, Option("--output", "-o", help="Saved as it goes, and resumed if unfinished.")
     ] = None,
@@ -44,9 +33,9 @@ def compare_command(
     """Time PyTorch's picks beside cuDNN's and the fastest."""
     from convscope.tasks.compare import compare
 
-    check_output(output, "comparison", file, problems)
+    check_output(output, "comparison", source.path)
     comparison = compare(
-        flags.workload(one_file(file, problems), device),
+        flags.workload(source.path, device),
         device=device,
         repeat=repeat,
         cold=cold,

@@ -7,9 +7,7 @@ from typing import Annotated
 
 from typer import Exit, Option
 
-from convscope.cli.options import (
-    Device,
-)
+from convscope.cli.options import Device
 from convscope.cli.printing import Printing
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 from typer import Argument, Context, Exit, Option
 
@@ -13,17 +13,7 @@ from convscope.cli.run import Module, Warmup
 from convscope.errors import InputError
 from convscope.values import defaults
 
-if TYPE_CHECKING:
-    from convscope.results.explanation import Explanation
-
 SAVED_SUFFIXES = (".json", ".gz")
-
-
-def _show(explanation: Explanation, *, json: bool) -> None:
-    from convscope.results.explanation_text import screen
-    from convscope.values.files import dump_json
-
-    print(dump_json(explanation.to_dict()) if json else screen(explanation))
 
 
 def _is_saved(name: str) -> bool:
@@ -71,6 +61,8 @@ def explain_command(
     from convscope.launch.request import Request
     from convscope.launch.script import Target
     from convscope.native import ranks
+    from convscope.results.explanation_text import screen
+    from convscope.values.files import dump_json
 
     own_output = output and rank_files.path_for(output, ranks.launched_rank())
     check_output(own_output, "recording", Path(script), rules.picks, rules.problems)
@@ -79,20 +71,22 @@ def explain_command(
             raise InputError(f"{script} is no script, so only --json and -o go with it.")
         if context.args not in ([], ["--json"]):
             raise InputError(f"Options go before {script}.")
-        _show(explain_file(script, output=own_output), json=json or bool(context.args))
-        return
-    warmup = defaults.WARMUP_STEPS if warmup is None else warmup
-    run = ScriptRun(
-        target=Target(name=script, is_module=module, arguments=tuple(context.args)),
-        request=rules.added_to(Request(output="", output_label="", warmup=warmup)),
-        rule_words=tuple(rules.words()),
-        channels_last=channels_last,
-        keep_going=keep_going,
-        seconds=seconds,
-        output=output,
-        stdout_is_ours=json,
-    )
-    explanation, status = explain_script(run)
-    if not ranks.launched_rank():
-        _show(explanation, json=json)
+        json = json or bool(context.args)
+        explanation, status = explain_file(script, output=own_output), 0
+    else:
+        warmup = defaults.WARMUP_STEPS if warmup is None else warmup
+        run = ScriptRun(
+            target=Target(name=script, is_module=module, arguments=tuple(context.args)),
+            request=rules.added_to(Request(output="", output_label="", warmup=warmup)),
+            rule_words=tuple(rules.words()),
+            channels_last=channels_last,
+            keep_going=keep_going,
+            seconds=seconds,
+            output=output,
+            stdout_is_ours=json,
+        )
+        explanation, status = explain_script(run)
+        if ranks.launched_rank():
+            raise Exit(status)
+    print(dump_json(explanation.to_dict()) if json else screen(explanation))
     raise Exit(status)

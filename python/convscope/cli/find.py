@@ -11,16 +11,13 @@ from typer import Exit, Option
 from convscope.cli.options import (
     Cold,
     Device,
-    File,
     HangTimeout,
     MaxWorkspace,
-    ProblemFile,
     TimeLimit,
     each_until_interrupted,
-    one_file,
 )
 from convscope.cli.printing import Printing
-from convscope.cli.problem_flags import ProblemFlags
+from convscope.cli.problem_flags import ProblemFile, ProblemFlags
 from convscope.errors import InputError
 from convscope.values import defaults
 
@@ -31,8 +28,7 @@ if TYPE_CHECKING:
 def find_command(
     flags: ProblemFlags,
     printing: Printing,
-    file: File = None,
-    problems: ProblemFile = None,
+    source: ProblemFile,
     algorithm: Annotated[
         list[str] | None, Option(help="Run only this one, listed or not. Repeatable.")
     ] = None,
@@ -46,7 +42,7 @@ def find_command(
     from convscope.rows.fault import is_fault
     from convscope.tasks.find import find
 
-    path = one_file(file, problems)
+    path = source.path
     if path and is_fault(path) and flags.given():
         raise InputError("A saved call is replayed as it ran, so it takes no flags for a problem.")
     wanted: list[Problem | Path] = (

@@ -7,22 +7,15 @@ from typing import Annotated
 
 from typer import Option
 
-from convscope.cli.options import (
-    Device,
-    File,
-    ProblemFile,
-    each_until_interrupted,
-    one_file,
-)
+from convscope.cli.options import Device, each_until_interrupted
 from convscope.cli.printing import Printing
-from convscope.cli.problem_flags import ProblemFlags
+from convscope.cli.problem_flags import ProblemFile, ProblemFlags
 
 
 def list_command(
     flags: ProblemFlags,
     printing: Printing,
-    file: File = None,
-    problems: ProblemFile = None,
+    source: ProblemFile,
     gpu: Annotated[
         str | None, Option(help="Predict with no GPU, for h200 or a properties file.")
     ] = None,
@@ -34,6 +27,6 @@ def list_command(
     """List the algorithms for a problem, without running them."""
     from convscope.tasks.candidates import candidates
 
-    work = flags.workload(one_file(file, problems), device)
+    work = flags.workload(source.path, device)
     answer = functools.partial(candidates, gpu=gpu, engines=engines, device=device)
     printing.show(each_until_interrupted((job.problem for job in work.jobs), answer, "Listing"))

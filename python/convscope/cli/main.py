@@ -3,55 +3,41 @@
 from __future__ import annotations
 
 import contextlib
+import importlib
 import os
 import sys
 import warnings
-from collections.abc import Callable
 from typing import Annotated, Any
 
 import typer
+import typer.core
 
-from convscope.cli.advise import advise_command
-from convscope.cli.build import build_command
-from convscope.cli.cache import cache_command
-from convscope.cli.compare import compare_command
-from convscope.cli.diff import diff_command
-from convscope.cli.doctor import doctor_command
-from convscope.cli.explain import explain_command
-from convscope.cli.find import find_command
 from convscope.cli.groups import with_groups
-from convscope.cli.list import list_command
-from convscope.cli.model import model_command
-from convscope.cli.profile import profile_command
-from convscope.cli.report import report_command
-from convscope.cli.run import run_command
-from convscope.cli.sweep import sweep_command
-from convscope.cli.tune import tune_command
 from convscope.errors import Error, InputError
 from convscope.version import __version__
 
-COMMANDS: dict[str, Callable[..., Any]] = {
-    "explain": explain_command,
-    "doctor": doctor_command,
-    "build": build_command,
-    "model": model_command,
-    "run": run_command,
-    "list": list_command,
-    "find": find_command,
-    "compare": compare_command,
-    "tune": tune_command,
-    "cache": cache_command,
-    "profile": profile_command,
-    "sweep": sweep_command,
-    "advise": advise_command,
-    "report": report_command,
-    "diff": diff_command,
+# By what a user wants to do. Each NAME is `NAME_command` in NAME.py.
+PURPOSES = {
+    "Start here": ("explain", "run", "tune"),
+    "Look at a job": ("model", "advise", "report", "diff"),
+    "Study one convolution": ("list", "find", "compare", "sweep", "profile"),
+    "Set up": ("doctor", "build", "cache"),
 }
+COMMANDS = [name for names in PURPOSES.values() for name in names]
 INTERRUPTED = 128 + 2  # as a shell reports SIGINT
 # Typer does not export it, and has its own copy of Click in some versions.
 UsageError: Any = typer.BadParameter.__base__
 # Everything after the script's name is the script's.
 RUN_SETTINGS = {"allow_extra_args": True, "allow_interspersed_args": False}
+
+
+class _ByPurpose(typer.core.TyperGroup):
+    def format_commands(self, ctx: Any, formatter: Any) -> None:
+        width = max(map(len, COMMANDS))
+        for purpose, names in PURPOSES.items():
+            with formatter.section(purpose):
+                lines = [(n.ljust(width), self.commands[n].get_short_help_str(100)) for n in names]
+                formatter.write_dl(lines)
 
 
 def _print_version(asked: bool) -> None:
@@ -60,14 +46,13 @@ def _print_version(asked: bool) -> None:
         raise typer.Exit
 
 
-def _root(
-    version: Annotated[
-        bool,
-        typer.Option(
-            "--version", callback=_print_version, is_eager=True, help="Print the version."
-        ),
-    ] = False,
-) -> None:
+Version = Annotated[
+    bool,
+    typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version."),
+]
+
+
+def _root(version: Version = False) -> None:
     """See, time and choose the cuDNN algorithms behind PyTorch's convolutions."""
 
 
@@ -78,23 +63,26 @@ def _say(text: object) -> None:
     print("convscope: " + "\n".join(map(printable, lines)), file=sys.stderr)
 
 
-def _run_command(arguments: list[str]) -> int:
+def command_line() -> Any:
     app = typer.Typer(
+        cls=_ByPurpose,
         add_completion=False,
         rich_markup_mode=None,
         context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
     )
     app.callback()(_root)
-    for name, command in COMMANDS.items():
-        app.command(name, context_settings=RUN_SETTINGS if name in ("run", "explain") else None)(
-            with_groups(command)
-        )
+    for name in COMMANDS:
+        command = getattr(importlib.import_module(f"convscope.cli.{name}"), f"{name}_command")
+        settings = RUN_SETTINGS if name in ("run", "explain") else None
+        app.command(name, context_settings=settings)(with_groups(command))
+    return typer.main.get_command(app)
+
+
+def _run_command(arguments: list[str]) -> int:
     own_display = warnings.showwarning
     warnings.showwarning = lambda message, *_: _say(message)
     try:
-        status = typer.main.get_command(app).main(
-            arguments or ["--help"], prog_name="convscope", standalone_mode=False
-        )
+        status = command_line().main(arguments or ["--help"], "convscope", standalone_mode=False)
     except UsageError as error:  # Typer would print the usage around it
         path = error.ctx.command_path if error.ctx else "convscope"
         raise InputError(f"{error.format_message()} See `{path} --help`.") from None

@@ -4,22 +4,13 @@ from __future__ import annotations
 
 import contextlib
 import sys
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 from typer import Argument, Option
 
-from convscope.cli.options import (
-    Benchmark,
-    Device,
-    Follow,
-    Output,
-    check_output,
-)
+from convscope.cli.options import Benchmark, Device, Follow, Output, check_output
 from convscope.cli.printing import Printing
 from convscope.values import defaults
-
-if TYPE_CHECKING:
-    pass
 
 
 def model_command(

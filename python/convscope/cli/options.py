@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, TypeVar
 
-from typer import Argument, Option
+from typer import Option
 
 from convscope.errors import InputError
 
@@ -23,18 +23,8 @@ Cold = Annotated[bool, Option("--cold", help="Evict L2 before each timed launch.
 TimeLimit = Annotated[float, Option(help="Seconds for each problem; no candidate starts later.")]
 HangTimeout = Annotated[float, Option(help="Seconds after which a candidate counts as hung.")]
 Output = Annotated[Path | None, Option("--output", "-o", help="Save the result to this JSON file.")]
-ProblemFile = Annotated[
-    Path | None, Option("--problems", help="A JSON list, a CSV file or a recording.")
-]
-File = Annotated[Path | None, Argument(help="The same as --problems.")]
 Follow = Annotated[bool, Option("--follow", help="Print each pick as it is made.")]
 Benchmark = Annotated[bool, Option("--benchmark", help="Turn PyTorch's autotuner on.")]
-
-
-def one_file(argument: Path | None, option: Path | None) -> Path | None:
-    if argument and option:
-        raise InputError("Give the file once: as an argument, or with --problems.")
-    return argument or option
 
 
 def each_until_interrupted(

@@ -7,13 +7,15 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
-from typer import Option
+from typer import Argument, Option
 
 from convscope.errors import InputError
 
 if TYPE_CHECKING:
     from convscope.results.problem_files import Workload
     from convscope.values.problem import Problem
+
+Problems = Annotated[Path | None, Option(help="A JSON list, a CSV file or a recording.")]
 
 
 @dataclass
@@ -91,3 +93,15 @@ class ProblemFlags:
             jobs = [Job(job.problem.replace(**changes), job.calls, job.rows) for job in jobs]
             return Workload(jobs, None, work.notes)
         return Workload(jobs, work.observed_on, work.notes)
+
+
+@dataclass
+class ProblemFile:
+    file: Annotated[Path | None, Argument(help="The same as --problems.")] = None
+    problems: Problems = None
+
+    @property
+    def path(self) -> Path | None:
+        if self.file and self.problems:
+            raise InputError("Give the file once: as an argument, or with --problems.")
+        return self.file or self.problems

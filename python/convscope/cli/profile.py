@@ -8,10 +8,7 @@ from typing import Annotated
 
 from typer import Argument, Exit, Option
 
-from convscope.cli.options import (
-    Cold,
-    Device,
-)
+from convscope.cli.options import Cold, Device
 from convscope.cli.printing import Printing
 from convscope.cli.problem_flags import ProblemFlags
 from convscope.errors import InputError
@@ -76,7 +73,7 @@ def profile_command(
     if kernels:
         printing.show(kernel_profiles(problem, algorithm, device))
         return
-    launch = profiling.Launch(
+    command = profiling.command_for(
         problem,
         algorithm,
         tool=tool,
@@ -87,9 +84,9 @@ def profile_command(
         as_json=printing.json or printing.csv,
     )
     if print_command:
-        print(shlex.join(profiling.command_for(launch)))
+        print(shlex.join(command))
         return
-    finished = profiling.run_program(launch, capture=printing.csv)
+    finished = profiling.run_program(command, device, capture=printing.csv)
     if finished.stdout:
         print(profiling.as_csv(finished.stdout), end="")
     raise Exit(finished.returncode if finished.returncode in (0, 2) else 1)

@@ -39,9 +39,7 @@ class RuleOptions:
     layers: Annotated[
         list[str] | None, Option(help="A glob on layer names, for the three above.")
     ] = None
-    passes: Annotated[
-        str | None, Option("--passes", "--pass", help="Their passes, separated by commas.")
-    ] = None
+    passes: Annotated[str | None, Option(help="Their passes, separated by commas.")] = None
     problems: Annotated[Path | None, Option(help="A file of the problems that they cover.")] = None
     fallback: Annotated[
         bool, Option("--fallback", help="Let PyTorch pick where they cannot be kept.")

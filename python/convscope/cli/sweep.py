@@ -8,12 +8,7 @@ from typing import Annotated
 
 from typer import Option
 
-from convscope.cli.options import (
-    Benchmark,
-    Device,
-    Output,
-    check_output,
-)
+from convscope.cli.options import Benchmark, Device, Output, check_output
 from convscope.cli.printing import Printing
 from convscope.cli.problem_flags import ProblemFlags
 from convscope.errors import InputError

@@ -11,21 +11,17 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Exit, Option
 
-from convscope.cli.options import (
-    Device,
-    MaxWorkspace,
-    ProblemFile,
-    check_output,
-    one_file,
-)
+from convscope.cli.options import Device, MaxWorkspace, check_output
 from convscope.cli.printing import Printing
-from convscope.cli.problem_flags import ProblemFlags
+from convscope.cli.problem_flags import ProblemFile, ProblemFlags, Problems
 from convscope.errors import InputError
 from convscope.progress import say
 from convscope.values import defaults
 
 if TYPE_CHECKING:
     from convscope.results.recording import Recording
+
+MODEL_FLAGS = {"input", "dtype", "layout", "deterministic", "allow_tf32", "pass_"}
 
 
 def _model_problems(spec: str, flags: ProblemFlags, device: str | None) -> Recording:
@@ -34,14 +30,7 @@ def _model_problems(spec: str, flags: ProblemFlags, device: str | None) -> Recor
     from convscope.tasks.model_apart import observe_before_timing
     from convscope.values.problem import ELEMENT_BYTES, LAYOUTS, choice, whole_numbers
 
-    if extra := set(flags.given()) - {
-        "input",
-        "dtype",
-        "layout",
-        "deterministic",
-        "allow_tf32",
-        "pass_",
-    }:
+    if extra := set(flags.given()) - MODEL_FLAGS:
         raise InputError(f"--{min(extra).replace('_', '-')} does not apply to a model.")
     setup = models.Setup(
         input=whole_numbers("input", flags.input or defaults.MODEL_INPUT, 1),
@@ -62,7 +51,7 @@ def tune_command(
         str | None,
         Argument(help="A recording, a problem file, or a model such as torchvision:resnet50."),
     ] = None,
-    problems: ProblemFile = None,
+    problems: Problems = None,
     output: Annotated[
         Path, Option("--output", "-o", help="The picks file: merged into, and resumed from.")
     ] = Path("picks.json"),
@@ -93,7 +82,7 @@ def tune_command(
     from convscope.results.recording import Recording
     from convscope.tasks.tune import tune
 
-    file = one_file(Path(source) if source else None, problems)
+    file = ProblemFile(Path(source) if source else None, problems).path
     check_output(output, "picks", file)
     warnings.simplefilter("ignore", PicksWarning)  # the table has them
     if freeze:

@@ -9,7 +9,6 @@ import os
 import shlex
 import shutil
 import subprocess
-from dataclasses import dataclass
 
 from convscope.bench import client
 from convscope.bench.turns import turn_on
@@ -29,18 +28,6 @@ TOOL_OPTIONS = {
 }
 
 
-@dataclass(frozen=True)
-class Launch:
-    problem: Problem
-    algorithm: str | None = None
-    tool: str | None = None
-    tool_arguments: str = ""
-    iterations: int = 1
-    device: object = None
-    cold: bool = False
-    as_json: bool = False
-
-
 def _tool(name: str) -> str:
     folder = os.path.join(os.environ.get("CUDA_HOME", "/usr/local/cuda"), "bin")
     path = shutil.which(name) or shutil.which(name, path=folder)
@@ -58,32 +45,44 @@ def _algorithm_argument(algorithm: str) -> str:
     return selector
 
 
-def command_for(launch: Launch) -> list[str]:
+def command_for(
+    problem: Problem,
+    algorithm: str | None = None,
+    *,
+    tool: str | None = None,
+    tool_arguments: str = "",
+    iterations: int = 1,
+    device: object = None,
+    cold: bool = False,
+    as_json: bool = False,
+) -> list[str]:
     """Builds the program if need be."""
-    index = client.device_index(launch.device)
+    index = client.device_index(device)
     if index == client.CPU:
         raise InputError("The standalone program runs on a GPU only.")
-    arguments = ["--iterations", str(launch.iterations), "--device", str(index)]
-    if launch.problem.bias:
+    arguments = ["--iterations", str(iterations), "--device", str(index)]
+    if problem.bias:
         say("the program runs cuDNN's part alone, without the bias; --kernels shows that too")
-    for name, text in as_text_fields(runnable(launch.problem).replace(bias=None)).items():
+    for name, text in as_text_fields(runnable(problem).replace(bias=None)).items():
         arguments += [f"--{name.replace('_', '-')}", text]
-    if launch.algorithm is not None:
-        arguments += ["--algorithm", _algorithm_argument(launch.algorithm)]
-    switches = {"--cold": launch.cold, "--json": launch.as_json, "--no-timing": launch.tool}
+    if algorithm is not None:
+        arguments += ["--algorithm", _algorithm_argument(algorithm)]
+    switches = {"--cold": cold, "--json": as_json, "--no-timing": tool}
     arguments += [switch for switch, on in switches.items() if on]
     try:
-        extra = shlex.split(launch.tool_arguments)
+        extra = shlex.split(tool_arguments)
     except ValueError as error:
         raise InputError(f"Cannot read the tool's arguments: {error}.") from None
-    wrapper = [_tool(launch.tool), *TOOL_OPTIONS[launch.tool], *extra] if launch.tool else []
+    wrapper = [_tool(tool), *TOOL_OPTIONS[tool], *extra] if tool else []
     return [*wrapper, str(build.built(recipe.PROGRAM)), *arguments]
 
 
-def run_program(launch: Launch, capture: bool) -> subprocess.CompletedProcess[str]:
+def run_program(
+    command: list[str], device: object, capture: bool
+) -> subprocess.CompletedProcess[str]:
     import torch
 
-    command, index = command_for(launch), client.device_index(launch.device)
+    index = client.device_index(device)
     with contextlib.ExitStack() as stack:
         if index < torch.cuda.device_count():  # or else the program says what is wrong
             stack.enter_context(turn_on(str(torch.cuda.get_device_properties(index).uuid)))
