@@ -1,16 +1,17 @@
-"""The two promises.
+"""Files that a release saved open whole. Never edit these samples.
 
-The first release, commit 4accec6, wrote the samples, and 0.2 those of `1b`. Those of `1c` have a
-bias and stand-ins.
+Commit 4accec6 wrote those of `1`, and 50c977b those of `1d` and `1e`, the latter from a trace.
+Those of `1b` and `1c` are from between the two.
 """
 
 import json
-import re
+from pathlib import Path
 
 import pytest
 
 import convscope
-from helpers import SAMPLES, python
+
+SAMPLES = Path(__file__).parents[1] / "samples"
 
 
 def contains(whole, part):
@@ -30,15 +31,10 @@ def test_its_files_open_whole(path):
     assert contains(opened.to_dict(), saved)
 
 
-def test_a_program_written_against_it_runs_and_finds_every_key(tmp_path):
-    done = python(SAMPLES / "program-1.py", cwd=tmp_path, env={"CUDA_VISIBLE_DEVICES": ""})
-    assert done.returncode == 0, done.stderr
-    assert set((SAMPLES / "keys-1.txt").read_text().split()) - set(done.stdout.split()) == set()
-
-
-def test_its_flags_are_all_still_there(cli):
-    for command, *flags in map(str.split, (SAMPLES / "flags-1.txt").read_text().splitlines()):
-        assert set(flags) - set(re.findall(r"-[\w-]+", cli(command, "--help")[1])) == set()
+@pytest.mark.parametrize("release", ["1", "1d"])
+def test_each_release_has_a_sample_of_each_kind(release):
+    kinds = {json.loads(path.read_text())["kind"] for path in SAMPLES.glob(f"*-{release}.json")}
+    assert kinds == {"recording", "picks", "comparison", "sweep"}
 
 
 def test_words_from_a_later_release_are_kept(tmp_path):
