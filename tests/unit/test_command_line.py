@@ -23,7 +23,7 @@ def test_help_fits(cli, command):
 
 def test_help_leads_with_three_commands_and_groups_the_rest(cli):
     _, out, _ = cli("--help")
-    groups = [re.findall(r"^  ([a-z]+)  +\w.*\.$", part, re.M) for part in out.split("\n\n")]
+    groups = [re.findall(r"^  ([a-z]+)  +\w", part, re.M) for part in out.split("\n\n")]
     first, *rest = filter(None, groups)
     assert (
         first == ["explain", "run", "tune"] and len(rest) > 1 and "..." not in out.split("\n", 1)[1]

@@ -42,7 +42,11 @@ def missing_options(words):
             yield f"convscope {command}"
         return
     for word in rest:
-        if word.endswith(".py") or word in ("SCRIPT", "-m"):  # what follows is the script's
+        if word.endswith(".py") or word in (
+            "SCRIPT",
+            "-m",
+            "torchrun",
+        ):  # what follows is the script's
             return
         option = word.strip("[]").partition("=")[0]
         if re.fullmatch(r"--?[a-z][\w-]*", option) and option not in OPTIONS[command]:

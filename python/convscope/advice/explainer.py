@@ -10,7 +10,7 @@ from dataclasses import replace
 
 from convscope.advice.commands import Commands
 from convscope.advice.remedies import TimedJob, suggestions
-from convscope.picks.coverage import Coverage
+from convscope.results.coverage import Coverage
 from convscope.results.explanation import (
     BUSY_SHARE,
     Explanation,

@@ -10,8 +10,9 @@ import msgspec
 
 from convscope.errors import InputError
 from convscope.native.toolchain import toolchain
-from convscope.picks.coverage import Coverage, differences
+from convscope.picks.coverage import differences
 from convscope.picks.file import Picks
+from convscope.results.coverage import Coverage
 from convscope.values.environment import Environment, cudnn_version_text
 from convscope.values.problem import Problem
 

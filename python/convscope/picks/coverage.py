@@ -1,17 +1,13 @@
-"""How many of a job's calls had a pick, and how the rest differed from the picks."""
+"""How the calls that had no pick differed from the picks."""
 
 from __future__ import annotations
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, field
 
 from convscope.picks.file import Pick
 from convscope.values.problem import Problem
-from convscope.values.units import plural
 
-LOW_SHARE = 0.5  # as in csrc/force/coverage.h
-MOST_CAUSES = 4
 # Comparing takes time, and the commonest problems tell the story.
 MOST_PROBLEMS_COMPARED, MOST_PICKS_COMPARED = 1000, 200
 
@@ -72,43 +68,3 @@ def differences(unseen: Mapping[Problem, int], picks: Iterable[Pick]) -> list[tu
             calls[name] += count
             examples.setdefault(name, example)
     return [(f"{name} ({examples[name]})", count) for name, count in calls.most_common()]
-
-
-@dataclass(frozen=True)
-class Coverage:
-    """Counts of passes. `str` gives the share, and the commonest `causes` of a miss.
-
-    calls: those that the picks were asked about.
-    picked, borrowed: those that ran their own pick, or a nearby size's.
-    unlent: those at a size that tuning was given, and left to the heuristic.
-    causes: what differed, each with its calls. A call may have several.
-    """
-
-    calls: int
-    picked: int = 0
-    borrowed: int = 0
-    unlent: int = 0
-    causes: list[tuple[str, int]] = field(default_factory=list)
-
-    @property
-    def share(self) -> float | None:
-        """None if no convolution ran."""
-        return (self.picked + self.borrowed) / self.calls if self.calls else None
-
-    @property
-    def is_low(self) -> bool:
-        return self.picked + self.borrowed + self.unlent < LOW_SHARE * self.calls
-
-    def __str__(self) -> str:
-        if not self.calls:
-            return "No convolution was left to the picks."
-        served = self.picked + self.borrowed
-        percent = max(100 * served // self.calls, served > 0)  # 0 and 100 mean none and all
-        text = f"{served:,} of {plural(self.calls, 'call')} had a pick ({percent:d}%)"
-        text += f", {self.borrowed:,} of them from a nearby size." if self.borrowed else "."
-        if self.unlent:
-            text += f" Tuning left the sizes of {self.unlent:,} to the heuristic."
-        if causes := sorted(self.causes, key=lambda cause: -cause[1])[:MOST_CAUSES]:
-            listed = "; ".join(f"{cause} in {plural(calls, 'call')}" for cause, calls in causes)
-            text += f" What differed: {listed}."
-        return text

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Any
 
-from convscope.picks.coverage import Coverage
+from convscope.results.coverage import Coverage
 from convscope.results.step_test import StepTest
 from convscope.rows.row import Step
 from convscope.values import schema

@@ -7,7 +7,7 @@ import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from convscope.picks.coverage import Coverage
+from convscope.results.coverage import Coverage
 from convscope.values.units import show_duration
 from convscope.values.words import Word
 
