@@ -5,7 +5,6 @@ import random
 import re
 import signal
 import subprocess
-import sys
 import textwrap
 import threading
 import time
@@ -16,10 +15,11 @@ import pytest
 import torch
 
 import convscope
+import forked_python
 from convscope import Pick, Problem
 from convscope.native import build, recipe
 from convscope.native.toolchain import toolchain
-from convscope.picks.cache import PickCache
+from convscope.picks.cache import FOLDER, PickCache
 from convscope.picks.provenance import KERNELS_VERSION
 from convscope.tuning.auto import pauses
 from helpers import net_and_input, picks_for, python, ran
@@ -30,17 +30,20 @@ ALL_PICKED = "pick pick pick pick pick\n"
 
 @pytest.fixture(autouse=True)
 def cache(tmp_path, monkeypatch):
-    """An empty one, but for the build."""
+    """One with no picks, but with the build and the compiled kernels."""
     built = build.built(recipe.EXTENSION).parent
     (root := tmp_path / "cache").mkdir()
-    (root / built.name).symlink_to(built)
+    for kept in built.parent.iterdir():
+        if kept.name != FOLDER:
+            (root / kept.name).symlink_to(kept)
     monkeypatch.setenv("CONVSCOPE_CACHE", str(root))
     return PickCache(root, toolchain().cudnn_version)
 
 
-def job(code, *arguments, **options):
+def job(code, *arguments, env=None):
     source = "from auto_job import *\n" + textwrap.dedent(code)
-    done = python("-c", source, *arguments, **options)
+    command = [*forked_python.command(), "-c", source, *arguments]
+    done = subprocess.run(command, env=os.environ | (env or {}), capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     return done.stdout, [line for line in done.stderr.splitlines() if "convscope: auto" in line]
 
@@ -64,8 +67,8 @@ def test_the_first_run_tunes_and_the_second_tunes_nothing(device, cache):
     assert re.search(r"tuned 5 problems, in .* of pauses .* predicted to save .* a step", said)
     first = saved(cache)
 
-    code = "auto(); print(*chosen()); train_until(lambda: False)"
-    output, [said] = job(code, f"device={device}", "seconds=3")
+    code = "auto(); print(*chosen()); train_until_idle()"
+    output, [said] = job(code, f"device={device}")
     assert output == ALL_PICKED and "auto tuned nothing. The picks" in said
     assert saved(cache) == first and len(first) == 5
 
@@ -81,8 +84,7 @@ def test_sizes_that_keep_changing_are_tuned_a_few_at_a_time_and_then_left(cache)
         auto()
         torch.conv1d(torch.ones(1, 1, 9), torch.ones(1, 1, 3))  # is taken for a step's first call
         train_until(lambda: len(cached()) >= 2)
-        given["seconds"] = 6
-        train_until(lambda: False)
+        train_until_idle()
     """
     job(code)
     assert 2 <= len(saved(cache)) <= 5
@@ -90,18 +92,15 @@ def test_sizes_that_keep_changing_are_tuned_a_few_at_a_time_and_then_left(cache)
 
 def test_a_family_that_never_gets_a_pick_is_not_tuned_for_ever():
     code = """
-        from convscope.tuning.auto import thread
         from convscope.search.tuner import NoPick, Tuner
         attempts = []
         def fail(*arguments):
             attempts.append(1)
             raise NoPick("made up")
         Tuner.on = fail
-        thread.SHORTEST_REST_SECONDS = thread.LONGEST_REST_SECONDS = thread.REST_FOR_EACH_SECOND = 0
         auto()
         train_until(lambda: attempts)
-        given["seconds"] = 3
-        train_until(lambda: False)
+        train_until_idle()
         print(len(attempts) // PROBLEMS)
     """
     output, said = job(code)
@@ -112,11 +111,13 @@ def test_a_gpu_that_never_falls_idle_costs_one_pause_which_is_counted():
     code = """
         waits = []
         pauses.LONGEST_PAUSE_SECONDS = 1
-        paused_device.PausedDevice._wait_for_gpu = lambda self: waits.append(time.sleep(1.5))
+        def wait_for_gpu(self):
+            waits.append(1)
+            while self._pauses.is_held():
+                time.sleep(0.01)
+        paused_device.PausedDevice._wait_for_gpu = wait_for_gpu
         auto()
-        train_until(lambda: waits)
-        given["seconds"] = 2
-        train_until(lambda: False)
+        train_until(lambda: ended)
         print(len(waits))
     """
     output, said = job(code)
@@ -129,8 +130,7 @@ def test_under_determinism_new_picks_wait_for_the_next_run(cache):
         auto()
         print(*set(chosen()))
         train_until(lambda: len(cached()) == PROBLEMS)
-        given["seconds"] = 3
-        train_until(lambda: False)
+        train_until_idle()
         print(*set(chosen()))
     """
     output, [said] = job(code, "deterministic=1")
@@ -139,12 +139,12 @@ def test_under_determinism_new_picks_wait_for_the_next_run(cache):
 
 
 def start(*arguments):
-    command = [sys.executable, TESTS / "auto_job.py", *arguments]
+    command = [*forked_python.command(), TESTS / "auto_job.py", "turns=1", *arguments]
     return subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True)
 
 
 def workers_of(process):
-    tasks = Path(f"/proc/{process.pid}/task").glob("*/children")
+    tasks = Path(f"/proc/{int(process.stdout.readline())}/task").glob("*/children")
     return [int(child) for task in tasks for child in task.read_text().split()]
 
 
@@ -193,9 +193,8 @@ def test_a_worker_that_dies_between_pauses_is_told_of_once():
 def test_a_worker_that_cannot_start_is_told_of_once(tmp_path):
     (tmp_path / "worker.py").write_text("raise SystemExit('no room')")
     output, said = job(
-        "auto(); train_until(lambda: False); print('done')",
+        "auto(); train_until(lambda: ended); print('done')",
         f"worker={tmp_path}/worker.py",
-        "seconds=4",
     )
     assert output == "done\n" and len(said) == 2
     assert "the job goes on" in said[0] and "no room" in said[0] and "tuned nothing" in said[1]
@@ -215,23 +214,14 @@ def test_crashing_candidates_and_a_cache_that_cannot_be_written_cost_only_the_tu
 
 def test_nothing_is_saved_from_a_pause_in_which_another_thread_convolved(cache):
     code = """
-        import threading
-        from convscope.tuning.auto import thread
         def convolve_in_each_pause(bench, *arguments, real=paused_device.RemoteBench.ask_once):
             reply = real(bench, *arguments)
             y = model[1](torch.ones(1, width, 2, 2))  # stands for a thread that no pause holds
             return reply
         paused_device.RemoteBench.ask_once = convolve_in_each_pause
-        ended = threading.Event()
-        def run(*arguments, real=thread.Tuning.run, **keywords):
-            try:
-                real(*arguments, **keywords)
-            finally:
-                ended.set()
-        thread.Tuning.run = run
         pauses.LONGEST_PAUSE_SECONDS = 1
         auto()
-        train_until(ended.is_set)
+        train_until(lambda: ended)
         step()
     """
     _, said = job(code)
@@ -251,7 +241,7 @@ def test_run_takes_auto_beside_a_scripts_own_modules(tmp_path, cache, cli):
     """
     (tmp_path / "job.py").write_text(textwrap.dedent(script))
     (tmp_path / "msgspec.py").write_text("MINE = 1")
-    done = python("-m", "convscope", "run", "--auto", "--auto-share", 0.6, "job.py", cwd=tmp_path)
+    done = python("-m", "convscope", "run", "--auto", "--auto-share", 0.95, "job.py", cwd=tmp_path)
     assert done.stdout == "1\n" and "convscope: auto tuned" in done.stderr, done.stderr
     assert saved(cache) and "pick" in {row.chosen for row in convscope.load("convscope.json")}, (
         done.stderr

@@ -2,7 +2,7 @@ import json
 import os
 import signal
 import subprocess
-import sys
+import textwrap
 import threading
 import time
 
@@ -10,15 +10,29 @@ import pytest
 import torch
 
 import convscope
+import forked_python
 from convscope import Picks, Problem
+from convscope.bench import client
 from convscope.picks.file import Pick
 from convscope.search.tuner import Tuner
 from convscope.tuning.attempt import Attempt
-from helpers import flags, net_and_input, picks_for, python, ran, run_code
+from helpers import flags, net_and_input, picks_for, ran
 
 A, B = "route:split_batch_2", "route:split_space_2"
 BLOCK = Problem((4, 8, 12, 12), (8, 8, 3, 3), padding=1)
 SMALL = [Problem((2, 4, 6 + i, 6), (4, 4, 1, 1)) for i in range(6)]
+QUICK_CLI = """
+import sys, forked_python
+from convscope.bench import client
+from convscope.cli.main import main
+client.COMMAND = forked_python.worker()
+main(sys.argv[1:])
+"""
+
+
+@pytest.fixture(autouse=True)
+def quick_worker(monkeypatch):
+    monkeypatch.setattr(client, "COMMAND", forked_python.worker())
 
 
 def test_tuned_picks_are_what_runs(device, tmp_path):
@@ -124,7 +138,8 @@ def test_a_killed_tune_keeps_what_it_saved(tmp_path):
     output = tmp_path / "picks.json"
     picks_for("cpu", Pick(BLOCK, A), cudnn=90800).save(output)
     with subprocess.Popen(
-        [sys.executable, "-m", "convscope", "tune", "p.json", "--device", "cpu"], cwd=tmp_path
+        [*forked_python.command(), "-c", QUICK_CLI, "tune", "p.json", "--device", "cpu"],
+        cwd=tmp_path,
     ) as process:
         while (seen := len(Picks.load(output))) < 2 and process.poll() is None:
             time.sleep(0.05)
@@ -134,10 +149,12 @@ def test_a_killed_tune_keeps_what_it_saved(tmp_path):
 
 
 DDP_SCRIPT = """
-import json, sys, torch, torch.distributed as dist, convscope
+import json, sys, torch, torch.distributed as dist, convscope, forked_python
+from convscope.bench import client
 from convscope.tuning.attempt import Attempt
 from helpers import net_and_input
 
+client.COMMAND = forked_python.worker()
 dist.init_process_group("gloo")
 rank, device = dist.get_rank(), sys.argv[1]
 model, x = net_and_input(device)
@@ -166,17 +183,10 @@ dist.destroy_process_group()
 
 
 def torchrun(folder, *arguments):
-    launch = [
-        "-m",
-        "torch.distributed.run",
-        "--standalone",
-        "--local-addr",
-        "127.0.0.1",
-        "--nproc-per-node",
-        "2",
-    ]
-    done = python(*launch, "-m", "convscope", *arguments, cwd=folder)
-    assert done.returncode == 0, done.stderr
+    python = forked_python.command()
+    launch = ["--standalone", "--local-addr", "127.0.0.1", "--nproc-per-node", "2", "--no-python"]
+    command = [*python, "-m", "torch.distributed.run", *launch, *python, "-c", QUICK_CLI]
+    subprocess.run([*command, *arguments], cwd=folder, check=True, timeout=280)
 
 
 def test_two_ranks_share_the_work_and_agree(device, tmp_path):
@@ -221,7 +231,7 @@ def test_nothing_to_tune_gives_no_picks_and_they_say_so():
 
 
 def test_one_bad_moment_does_not_switch_a_pick_off():
-    output = run_code("""
+    code = """
         import resource, warnings, torch, convscope
         from helpers import picks_for
         warnings.simplefilter("ignore")
@@ -240,5 +250,7 @@ def test_one_bad_moment_does_not_switch_a_pick_off():
                 fed = torch.conv2d(x, w, stride=100)
         assert torch.allclose(starved[0], fed)
         print([(row.chosen, row.calls) for row in recording])
-    """)
+    """
+    command = [*forked_python.command(), "-c", textwrap.dedent(code)]
+    output = subprocess.check_output(command, text=True, timeout=280)
     assert output.strip() == "[('fallback', 2), ('pick', 1)]"

@@ -1,8 +1,6 @@
 """find, compare, sweep and advise through a real worker process."""
 
 import json
-import os
-import sys
 import time
 from pathlib import Path
 
@@ -10,6 +8,7 @@ import pytest
 import torch
 
 import convscope
+import forked_python
 from convscope import Problem
 from convscope.bench import client
 from convscope.tasks import compare
@@ -20,12 +19,14 @@ PROBLEM = Problem((4, 8, 16, 16), (8, 8, 2, 2), stride=2)
 
 @pytest.fixture
 def faults(monkeypatch, tmp_path):
+    """The faulty worker stands beside the sound one, which stays warm for the next test."""
+    script = str(Path(__file__).parents[1] / "faulty_worker.py")
+    monkeypatch.setattr(client, "COMMAND", [*forked_python.command(), script])
+    monkeypatch.setattr(client, "_workers", {})
+    monkeypatch.setenv("FAULT_MARK", str(tmp_path / "happened"))
+
     def inject(text):
         monkeypatch.setenv("FAULTS", text)
-        monkeypatch.setenv("FAULT_MARK", str(tmp_path / "happened"))
-        monkeypatch.setattr(
-            client, "COMMAND", [sys.executable, str(Path(__file__).parents[1] / "faulty_worker.py")]
-        )
         client.stop_all()
 
     yield inject
@@ -57,7 +58,7 @@ def test_crashes_hangs_and_wrong_results_are_marked_and_survived(device, faults)
     faults("native>crash route:relayout>hang route:matmul>wrong")
     named = ["native", "route:relayout", "route:matmul", "route:split_batch_2"]
     result = convscope.find(
-        PROBLEM, algorithms=named, device=device, hang_timeout=10 if device == "cuda" else 3
+        PROBLEM, algorithms=named, device=device, hang_timeout=10 if device == "cuda" else 2
     )
     statuses = {c.id.partition("/")[0]: c.status for c in result}
     assert statuses == dict(zip(named, ["crashed", "hung", "wrong", "ok"], strict=True))
@@ -83,7 +84,7 @@ def test_a_hang_that_outlasts_the_budget_leaves_a_checked_pick(faults):
     faults("route:>hang")
     convscope.find(PROBLEM, algorithms="native", device="cpu")  # starts the worker
     with pytest.warns(UserWarning, match="cut short"):
-        (pick,) = convscope.tune(PROBLEM, device="cpu", budget=3)
+        (pick,) = convscope.tune(PROBLEM, device="cpu", budget=2)
     assert (pick.algorithm, pick.source) == ("native", "tune effort=normal unfinished")
 
 
@@ -100,26 +101,24 @@ def test_our_own_bug_is_not_blamed_on_the_candidate(faults):
         convscope.find(PROBLEM, algorithms="native", device="cpu")
 
 
-def test_the_worker_waits_for_a_build_however_long(monkeypatch):
-    impatient = "from convscope.bench import server, wire; wire.IDLE_SECONDS = 0.5; server.serve()"
-    monkeypatch.setattr(client, "COMMAND", [sys.executable, "-c", impatient])
-    client.stop_all()
+def test_the_worker_waits_for_a_build_however_long(faults, monkeypatch, tmp_path):
+    impatient = f"""
+from convscope.bench import server, wire
+wire.IDLE_SECONDS = 0.1
+open({str(listening := tmp_path / "listening")!r}, "w").close()
+server.serve()"""
+    monkeypatch.setattr(client, "COMMAND", [*forked_python.command(), "-c", impatient])
 
-    def slow_build(target):  # until the worker has long been listening
-        worker = client._workers[os.getpid(), client.CPU]._process
-        while (
-            len(os.listdir(f"/proc/{worker.pid}/task")) < 2
-            or "libtorch" not in Path(f"/proc/{worker.pid}/maps").read_text()
-        ):
-            time.sleep(0.1)
-        busy = None
-        while busy != (busy := Path(f"/proc/{worker.pid}/stat").read_text().split()[13]):
-            time.sleep(1)
+    def slow_build(target):
+        deadline = time.monotonic() + 200
+        while not listening.exists():
+            assert time.monotonic() < deadline
+            time.sleep(0.02)
+        time.sleep(0.5)
 
     monkeypatch.setattr(client.build, "built", slow_build)
     with client.borrow("cpu") as worker:
         assert worker.environment.gpu == "cpu"
-    client.stop_all()
 
 
 def test_the_users_flags_reach_the_worker():
@@ -230,8 +229,7 @@ def test_advise_covers_each_topic(cli, device, tmp_path):
     }
 
 
-def test_no_gpu_is_one_clear_message(cli, monkeypatch):
-    client.stop_all()
+def test_no_gpu_is_one_clear_message(cli, monkeypatch, faults):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     status, out, err = cli("find", "--input", "1,1,4,4", "--weight", "1,1,3,3")
     assert (status, out) == (1, "")
