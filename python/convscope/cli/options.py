@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Iterable
+from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, TypeVar
 
 from typer import Option
 
 from convscope.errors import InputError
+from convscope.values import defaults
 
 if TYPE_CHECKING:
     from convscope.results.candidates import CandidateLists, Candidates
@@ -21,10 +23,21 @@ MaxWorkspace = Annotated[
 ]
 Cold = Annotated[bool, Option("--cold", help="Evict L2 before each timed launch.")]
 TimeLimit = Annotated[float, Option(help="Seconds for each problem; no candidate starts later.")]
-HangTimeout = Annotated[float, Option(help="Seconds after which a candidate counts as hung.")]
 Output = Annotated[Path | None, Option("--output", "-o", help="Save the result to this JSON file.")]
 Follow = Annotated[bool, Option("--follow", help="Print each pick as it is made.")]
 Benchmark = Annotated[bool, Option("--benchmark", help="Turn PyTorch's autotuner on.")]
+
+
+@dataclass
+class TimingOptions:
+    """Named as the arguments of `find` and `compare`."""
+
+    cold: Cold = False
+    max_workspace: MaxWorkspace = None
+    hang_timeout: Annotated[
+        float, Option(help="Seconds after which a candidate counts as hung.")
+    ] = defaults.HANG_SECONDS
+    device: Device = None
 
 
 def each_until_interrupted(

@@ -12,6 +12,7 @@ from convscope.picks.file import in_any_batch
 from convscope.report.saved import Saved, load
 from convscope.results.comparison import Choice, Comparison
 from convscope.results.recording import Recording
+from convscope.results.recording_table import mean_call_us
 from convscope.rows.kernel_names import short_name
 from convscope.rows.row import Convolution
 from convscope.values import schema
@@ -148,14 +149,12 @@ def _batches_differ(old: Side | None, new: Side | None) -> bool:
 
 
 def _recorded_side(rows: list[Convolution]) -> Side:
-    timed = [row for row in rows if row.device_us and row.calls]
-    total_us, calls = sum(r.total_us or 0 for r in timed), sum(row.calls for row in timed)
     kernels = (k for row in rows for k in row.kernels if k.kind == KernelKind.CONVOLUTION)
     return Side(
         describe_setting(rows[0].problem),
         backends=sorted({row.backend for row in rows}),
         algorithms=sorted({row.algorithm for row in rows if row.algorithm}),
-        time_us=total_us / calls if timed else None,
+        time_us=mean_call_us(rows),
         unknown=any(row.backend.startswith("cudnn") and not row.algorithm for row in rows),
         descriptions=sorted({row.description for row in rows}),
         kernels=sorted({short_name(kernel.name) for kernel in kernels}),
@@ -175,14 +174,8 @@ def _sides(result: Recording | Comparison, chooser: str) -> dict[Site, Side]:
         choice = compared.choices.get(chooser, Choice())
         algorithms = [AlgorithmId(choice.algorithm)] if choice.algorithm else []
         backends = list(map(_backend_of, algorithms))
-        side = Side(
-            describe_setting(compared.problem),
-            backends,
-            algorithms,
-            choice.time_us,
-            choice.spread_us,
-            batch=compared.problem.input[0],
-        )
+        setting, batch = describe_setting(compared.problem), compared.problem.input[0]
+        side = Side(setting, backends, algorithms, choice.time_us, choice.spread_us, batch=batch)
         layers: list[str | None] = [*compared.layers] or [None]
         for layer in layers:
             sides[layer and plain_name(layer), site_problem(compared.problem)] = side

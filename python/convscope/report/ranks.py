@@ -10,9 +10,10 @@ from pathlib import Path
 from typing import Any
 
 from convscope.errors import InputError
-from convscope.report.diff import NOISE_PERCENT
+from convscope.report.diff import NOISE_PERCENT, Site
 from convscope.report.saved import load
 from convscope.results.recording import Recording
+from convscope.results.recording_table import mean_call_us
 from convscope.rows.row import Convolution, Step, algorithm_label
 from convscope.values import schema
 from convscope.values.environment import Environment
@@ -21,8 +22,6 @@ from convscope.values.problem import SHORT, Problem, describe_shape, site_proble
 from convscope.values.table import Result, Table
 from convscope.values.units import plural, show_duration, show_us
 from convscope.values.words import Basis
-
-Site = tuple[str | None, Problem]
 
 
 @dataclass(frozen=True)
@@ -67,9 +66,6 @@ class RankReport(Result):
     alike: int
     differences: list[Difference]
     notes: list[str]
-
-    def to_dict(self) -> dict[str, Any]:
-        return dict(schema.to_data(self))
 
     def _flat_rows(self) -> list[dict[str, Any]]:
         return [
@@ -129,12 +125,10 @@ def _groups(rows_by_rank: dict[str, list[Convolution]]) -> list[Group]:
     members: dict[tuple[str, ...], list[str]] = {}
     for name, rows in rows_by_rank.items():
         members.setdefault(tuple(sorted(set(map(algorithm_label, rows)))), []).append(name)
-    groups = []
-    for algorithms, names in members.items():
-        timed = [row for name in names for row in rows_by_rank[name] if row.total_us]
-        total_us, calls = sum(row.total_us or 0 for row in timed), sum(row.calls for row in timed)
-        groups.append(Group(algorithms, names, total_us / calls if timed else None))
-    return groups
+    return [
+        Group(algorithms, names, mean_call_us(row for name in names for row in rows_by_rank[name]))
+        for algorithms, names in members.items()
+    ]
 
 
 def _slowest(ranks: list[Rank]) -> tuple[str | None, list[str]]:

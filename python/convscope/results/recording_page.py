@@ -6,7 +6,7 @@ from collections import Counter
 from typing import Any
 
 from convscope.results.recording_table import SHAPE_KEY, TIME_KEY, of_several_models
-from convscope.results.roofline import FLOOR_KEY, floor_of, roofline_of
+from convscope.results.roofline import FLOOR_KEY, roofline_of
 from convscope.rows.commands import reproducing_command
 from convscope.rows.kernels import short_name, time_by_kind
 from convscope.rows.row import (
@@ -18,6 +18,7 @@ from convscope.rows.row import (
     shape_label,
 )
 from convscope.values.environment import Environment
+from convscope.values.floor import floor_in
 from convscope.values.page import PICK, Cell, Page, bars, point
 from convscope.values.problem import describe_setting, flops
 from convscope.values.units import show_bytes, show_ratio, show_share, show_us
@@ -61,7 +62,8 @@ def _row_detail(row: Convolution | Unshaped) -> dict[str, Any]:
 
 def _cells(row: Convolution | Unshaped, total_us: float, where: Environment) -> dict[str, Cell]:
     shaped = row if isinstance(row, Convolution) else None
-    workspace, least = shaped.workspace if shaped else None, floor_of(row, where)
+    workspace = shaped.workspace if shaped else None
+    least = floor_in(where, shaped.problem) if shaped and row.device_us else None
     ratio = row.device_us / least.time_us if least and least.time_us and row.device_us else None
     return {
         "layer": layer_label(row),

@@ -46,17 +46,21 @@ def _alone(row: Convolution | Unshaped) -> _Fold:
     return _Fold(row, shape_label(row), described_algorithm(row), chosen, work)
 
 
+def mean_call_us(rows: Iterable[Convolution]) -> float | None:
+    """Over the calls that were timed."""
+    timed = [row for row in rows if row.device_us and row.calls]
+    return sum(r.total_us or 0 for r in timed) / sum(r.calls for r in timed) if timed else None
+
+
 def _together(rows: list[Convolution]) -> _Fold:
     algorithms: Counter[str] = Counter()
     for row in rows:
         algorithms[described_algorithm(row)] += row.calls
-    timed = [row for row in rows if row.device_us is not None]
     calls, sizes = sum(row.calls for row in rows), {row.problem.input for row in rows}
-    mean_us = sum(row.total_us or 0 for row in timed) / max(sum(r.calls for r in timed), 1)
     summed = replace(
         rows[0],
         calls=calls,
-        device_us=mean_us if timed else None,
+        device_us=mean_call_us(rows),
         workspace=max((row.workspace for row in rows if row.workspace is not None), default=None),
         check=next((row.check for row in rows if row.check), None),
     )

@@ -7,8 +7,7 @@ from dataclasses import dataclass, field, replace
 from convscope.results.recording import Recording
 from convscope.rows.kernels import time_by_kind
 from convscope.rows.row import Convolution, Unshaped
-from convscope.values.floor import Floor, ceilings_of, floor
-from convscope.values.problem import Problem
+from convscope.values.floor import Floor, floor_in
 from convscope.values.words import KernelKind
 
 
@@ -33,22 +32,12 @@ def step_costs(recording: Recording) -> list[Cost]:
     step = recording.step
     scale = step.convolution_us / total if step else 1 / max(recording.steps, 1)
 
-    def floor_of(problem: Problem, calls: float) -> Floor | None:
-        if not (ceilings := ceilings_of(recording.environment, problem)):
-            return None
-        each = floor(problem, ceilings)
-        return replace(each, time_us=calls * each.time_us)
-
-    costs = []
+    costs, where = [], recording.environment
     for row in timed:
-        calls, least, half = row.calls * scale, None, None
-        if isinstance(row, Convolution):
-            least, half = (
-                floor_of(row.problem, calls),
-                floor_of(row.problem.replace(dtype="float16"), calls),
-            )
+        calls, least, half_us = row.calls * scale, None, 0.0
+        if isinstance(row, Convolution) and (each := floor_in(where, row.problem)):
+            half = floor_in(where, row.problem.replace(dtype="float16")) or each
+            least, half_us = replace(each, time_us=calls * each.time_us), calls * half.time_us
         kinds = {kind: calls * us for kind, us in time_by_kind(row.kernels).items()}
-        costs.append(
-            Cost(row, calls * (row.device_us or 0), kinds, least, half.time_us if half else 0)
-        )
+        costs.append(Cost(row, calls * (row.device_us or 0), kinds, least, half_us))
     return costs

@@ -22,6 +22,7 @@ from convscope.values.problem import FIELDS, Problem, field_name, flops, is_dept
 
 SHAPE_FIELDS = ("batch", "channels", "in_channels", "out_channels", "size", "kernel")
 OWN_FIELDS = tuple(name.rstrip("_") for name in FIELDS if name not in ("name", "note"))
+CHANNEL_FIELDS = {"channels", "in_channels", "out_channels", "groups", "transposed"}
 MOST_POINTS = 2000
 # Time may stay level as work grows, or grow with it. Outside that band by this factor is a jump.
 JUMP_FACTOR = 1.2
@@ -70,9 +71,7 @@ def vary(base: Problem, values: Mapping[str, str]) -> Problem:
             sizes = re.split("[xX]", values[name])
             shape[2:] = sizes * (len(shape) - 2) if len(sizes) == 1 else sizes
 
-    if {"channels", "in_channels", "out_channels", "groups", "transposed"} & set(
-        values
-    ) and "weight" not in values:
+    if CHANNEL_FIELDS & set(values) and "weight" not in values:
         try:
             inputs = int(values.get("in_channels", values.get("channels", data[1])))
             outputs = int(values.get("out_channels", values.get("channels", base.output[1])))
@@ -106,10 +105,8 @@ def mark_changes(points: Sequence[Point]) -> None:
 def _measure(point: Point, search: Search, benchmark: bool) -> None:
     choice = observe(search, benchmark=benchmark)
     fill_in_times(search, [choice], rounds=2)
-    point.algorithm, point.detail = (
-        choice.algorithm,
-        " ".join(filter(None, [choice.detail, *search.remarks()])) or None,
-    )
+    point.algorithm = choice.algorithm
+    point.detail = " ".join(filter(None, [choice.detail, *search.remarks()])) or None
     point.time_us, point.spread_us = choice.time_us, choice.spread_us
 
 

@@ -141,3 +141,8 @@ def floor(problem: Problem, ceilings: Ceilings) -> Floor:
     if compute_us >= memory_us:
         return Floor(compute_us, Bound.COMPUTE, ceilings.compute_source)
     return Floor(memory_us, Bound.MEMORY, ceilings.memory_source)
+
+
+def floor_in(environment: Environment, problem: Problem) -> Floor | None:
+    ceilings = ceilings_of(environment, problem)
+    return floor(problem, ceilings) if ceilings else None

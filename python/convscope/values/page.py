@@ -5,7 +5,7 @@ The data goes into the page as JSON, and page.js draws it with text nodes only.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -47,7 +47,7 @@ class Page:
     shares_title: str = ""
     # label, bar length or None, text; and for a split bar, the kind, fraction and text of each part
     shares: list[list[Any]] = field(default_factory=list)
-    roofline: Mapping[str, object] | None = None
+    roofline: dict[str, Any] | None = None
     curves: list[dict[str, Any]] = field(default_factory=list)
     axis: str = ""
 
