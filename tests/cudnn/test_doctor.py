@@ -92,14 +92,14 @@ def test_a_blind_profiler_proves_nothing(monkeypatch):
     ("fault", "finding"), [("os.kill(os.getpid(), 9)", "Killed"), ("time.sleep(60)", "not finish")]
 )
 def test_a_proof_that_dies_or_hangs_fails_alone(monkeypatch, fault, finding):
-    prover = f"""if True:
+    tester = f"""if True:
         import json, os, sys, time
         for name in sys.argv[3:]:
             if name == {SELF_TESTS[1]!r}: {fault}
             with open(sys.argv[1], "a") as file:
                 print(json.dumps(dict(name=name, status="ok", finding="")), file=file)
     """
-    monkeypatch.setattr(doctor, "PROVER", [sys.executable, "-c", prover])
+    monkeypatch.setattr(doctor, "SELF_TESTER", [sys.executable, "-c", tester])
     monkeypatch.setattr(doctor, "SELF_TEST_SECONDS", 3)
     checks = list(doctor._self_tests(CPU))
     assert [(c.name, c.status) for c in checks] == [

@@ -18,7 +18,7 @@ def doctor_command(
     ] = None,
     device: Device = None,
 ) -> None:
-    """Check torch, cuDNN and the compiler, and prove that convscope works on this GPU."""
+    """Check torch, cuDNN and the compiler, and test convscope on this GPU."""
     from convscope.tasks import doctor
     from convscope.tasks.gpu_properties import save_properties
 

@@ -46,9 +46,9 @@ class RuleOptions:
     ] = False
     picks: Annotated[Path | None, Option(help="Apply this picks file.")] = None
     strict: Annotated[bool, Option("--strict", help="Fail on a problem that has no pick.")] = False
-    nearby: Annotated[
-        bool, Option("--nearby", help="Let a new size borrow a tuned size's pick.")
-    ] = False
+    nearby: Annotated[bool, Option("--nearby", help="Let a new size run a nearby size's pick.")] = (
+        False
+    )
 
     def __post_init__(self) -> None:
         limits = self.layers or self.passes or self.problems or self.fallback

@@ -41,8 +41,8 @@ class _Fold(NamedTuple):
 def _alone(row: Convolution | Unshaped) -> _Fold:
     if isinstance(row, Unshaped):
         return _Fold(row, shape_label(row), described_algorithm(row), "-", 0)
-    origin = f" from {'x'.join(map(str, row.borrowed_from))}" if row.borrowed_from else ""
-    chosen, work = f"{row.chosen or '-'}{origin}", row.calls * flops(row.problem)
+    source = f" from {'x'.join(map(str, row.borrowed_from))}" if row.borrowed_from else ""
+    chosen, work = f"{row.chosen or '-'}{source}", row.calls * flops(row.problem)
     return _Fold(row, shape_label(row), described_algorithm(row), chosen, work)
 
 

@@ -28,7 +28,7 @@ from convscope.values.environment import cudnn_version_text
 from convscope.values.problem import Problem
 from convscope.version import __version__
 
-PROVER = own_python.command("convscope.tasks.self_tests")
+SELF_TESTER = own_python.command("convscope.tasks.self_tests")
 SELF_TEST_SECONDS = 300.0  # importing torch from a cold network drive is slow
 TOOL_SECONDS = 20.0
 
@@ -171,7 +171,7 @@ def _extension(device: int) -> Iterator[Check]:
     if device != client.CPU and not torch.cuda.is_available():
         remedy = (
             "Check nvidia-smi and CUDA_VISIBLE_DEVICES. With no GPU, use --gpu h200 to predict, "
-            "and doctor --device cpu to prove what can be proved here."
+            "and doctor --device cpu for the self-tests that need none."
         )
         yield Check("GPU", Health.WARNING, "none found, so nothing runs on cuDNN here", remedy)
         return
@@ -200,12 +200,12 @@ def _worker(device: int) -> Check:
     return Check("GPU", Health.PROBLEM, seen, "Reinstall torch from a build with cuDNN.")
 
 
-def _run_prover(names: list[str], device: int) -> tuple[list[Check], str]:
+def _run_self_tests(names: list[str], device: int) -> tuple[list[Check], str]:
     """The self-tests that it finished, and how it ended."""
     with tempfile.NamedTemporaryFile("r") as results:
         try:
             done = subprocess.run(
-                [*PROVER, results.name, str(device), *names],
+                [*SELF_TESTER, results.name, str(device), *names],
                 env=os.environ | {"PYTHONPATH": own_python.search_path()},
                 stdin=subprocess.DEVNULL,
                 capture_output=True,
@@ -227,7 +227,7 @@ def _self_tests(device: int) -> Iterator[Check]:
     """In another process, so that a crash is a finding too."""
     waiting = list(SELF_TESTS)
     while waiting:
-        checks, ending = _run_prover(waiting, device)
+        checks, ending = _run_self_tests(waiting, device)
         if len(checks) < len(waiting):
             checks.append(Check(waiting[len(checks)], Health.PROBLEM, ending, REPORT_IT))
         yield from checks

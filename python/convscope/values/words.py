@@ -104,7 +104,7 @@ class Chosen(Word):
     FORCED = "forced"
     BAN = "ban"
     PICK = "pick"
-    NEARBY = "nearby"  # a pick that was borrowed from another size
+    NEARBY = "nearby"  # the pick of a nearby size
     UNSEEN = "unseen"  # under picks that had none for it
     FALLBACK = "fallback"  # by PyTorch, since a rule could not be kept
     PREDICTED = "predicted"
