@@ -3,14 +3,12 @@
 #include <mutex>
 #include <unordered_set>
 
+#include "algorithms/registry.h"
 #include "algorithms/route_algorithm.h"
-#include "core/errors.h"
+#include "check/reference.h"
 #include "gpu/compiler.h"
-#include "gpu/launcher.h"
-#include "kernels/common/bias_kernels.h"
-#include "kernels/common/sources.h"
-#include "kernels/common/transpose_kernels.h"
-#include "kernels/implicit_gemm/implicit_gemm_kernels.h"
+#include "gpu/timer.h"
+#include "kernels/common/bias.h"
 
 namespace convscope {
 namespace {
@@ -28,55 +26,50 @@ void compile_once(const std::string& source, int architecture) {
   }
 }
 
-// All that these routes may launch for this problem.
-std::vector<std::string> sources_of(const Problem& problem, const std::vector<std::string>& routes,
-                                    int architecture) {
-  const auto seen = as_route_sees(problem);
-  if (!seen) return {};
-  const auto takes = [&](const char* route) {
-    return std::ranges::count(routes, route) && all_routes().at(route).applies(*seen) &&
-           all_routes().at(route).first_architecture <= architecture;
-  };
-  std::vector<std::string> sources;
-  const auto add = [&](auto source, std::initializer_list<const char*> kernels) {
-    for (const char* kernel : kernels) sources.push_back(source(kernel, problem.dtype));
-  };
-  using namespace elements;
-  using namespace implicit_gemm;
-  if (problem.has_bias() && problem.result() == kWeight) {
-    add(layout_or_bias_source, {SumPlanes::kName, SumColumns::kName, FinishSums::kName});
-  } else if (problem.has_bias()) {
-    add(layout_or_bias_source, {AddBias::kName});
+void compile_each(const Sources& sources, int architecture, const std::stop_token& stop = {}) {
+  for (const std::string& source : sources) {
+    if (!stop.stop_requested()) compile_once(source, architecture);
   }
-  if (takes("relayout") || takes("pad_channels") || takes("implicit_gemm")) {
-    add(layout_or_bias_source, {ToContiguous::kName, ToChannelsLast::kName});
-  }
-  if (takes("implicit_gemm")) {
-    if (problem.dtype != DType::Float32) add(implicit_gemm_source, {kLargeKernel});
-    add(implicit_gemm_source, {kMediumKernel, kNarrowKernel, kSmallKernel});
-  }
-  for (const bool any_size : {false, true}) {
-    if (!takes(any_size ? "direct_any_size" : "direct")) continue;
-    sources.push_back(direct_source(*seen, *direct::program_for(*seen, any_size)));
-  }
-  return sources;
+}
+
+bool can_run(const Route& route, const Problem& seen, int architecture) {
+  return route.first_architecture <= architecture && route.applies(seen);
 }
 
 }  // namespace
 
-void compile_ahead(const Problem& problem, bool any_size_too, int architecture) {
-  compile_once(core_source(), architecture);
-  std::vector<std::string> routes = {"relayout", "implicit_gemm", "direct"};
-  if (any_size_too) routes.push_back("direct_any_size");
-  for (const std::string& source : sources_of(problem, routes, architecture)) {
-    compile_once(source, architecture);
+void compile_ahead(const Problem& problem, size_t configs, const std::vector<std::string>& without,
+                   int device) {
+  const GpuLimits gpu = gpu_limits(device);
+  compile_each({timer_source(), reference_source()}, gpu.architecture);
+  const auto seen = as_route_sees(problem);
+  if (!seen) return;
+  compile_each(bias_sources(problem), gpu.architecture);
+  for (const auto& [name, entry] : registry().routes) {
+    if (std::ranges::count(without, name) || !can_run(entry.route, *seen, gpu.architecture))
+      continue;
+    const std::vector<Parameters> all = entry.route.configs(*seen, gpu);
+    for (size_t i = 0; i < std::min(configs, all.size()); ++i) {
+      compile_each(entry.route.sources(*seen, all[i]), gpu.architecture);
+    }
   }
 }
 
 void compile_ahead_for(const Problem& problem, const AlgorithmId& id, int architecture,
                        const std::stop_token& stop) {
-  for (const std::string& source : sources_of(problem, id.routes, architecture)) {
-    if (!stop.stop_requested()) compile_once(source, architecture);
+  auto seen = as_route_sees(problem);
+  if (!seen) return;
+  compile_each(bias_sources(problem), architecture, stop);
+  for (const auto& [name, parameters] : id.routes) {
+    const auto found = registry().routes.find(name);
+    if (found == registry().routes.end()) return;
+    const Route& route = found->second.route;
+    if (!can_run(route, *seen, architecture)) return;
+    try {
+      compile_each(route.sources(*seen, parameters), architecture, stop);
+    } catch (const Refused&) {  // a bare name, or parameters that are not the route's
+    }
+    if (route.inner) seen = inner_problem(route, *seen);
   }
 }
 

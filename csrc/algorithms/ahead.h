@@ -11,8 +11,10 @@
 
 namespace convscope {
 
-// For a tune: the bench's own kernels, and those of all the routes that it tries.
-void compile_ahead(const Problem& problem, bool any_size_too, int architecture);
+// For a tune: the bench's own kernels, and those of the first few configurations of every route
+// that is not named in `without`.
+void compile_ahead(const Problem& problem, size_t configs, const std::vector<std::string>& without,
+                   int device);
 
 // For a pick. Nothing is begun after the stop.
 void compile_ahead_for(const Problem& problem, const AlgorithmId& id, int architecture,

@@ -11,7 +11,6 @@
 #include "aten/versions.h"
 #include "cudnn/legacy.h"
 #include "cudnn/plan.h"
-#include "kernels/common/route.h"
 
 namespace convscope {
 namespace {
@@ -234,12 +233,6 @@ Json predicted_engines(const Problem& problem, const std::string& properties, in
   return each_to_json(
       Catalog(problem.under_tf32_override(), Target::described_by(properties), architecture)
           .engines());
-}
-
-std::vector<std::string> route_names() {
-  std::vector<std::string> names;
-  for (const auto& entry : all_routes()) names.push_back(entry.first);
-  return names;
 }
 
 }  // namespace convscope

@@ -46,6 +46,4 @@ class Bench {
 Json predicted_candidates(const Problem& problem, const std::string& properties, int architecture);
 Json predicted_engines(const Problem& problem, const std::string& properties, int architecture);
 
-std::vector<std::string> route_names();
-
 }  // namespace convscope

@@ -2,6 +2,7 @@
 
 #include "algorithms/cudnn_algorithm.h"
 #include "algorithms/native.h"
+#include "algorithms/registry.h"
 #include "algorithms/route_algorithm.h"
 #include "aten/device.h"
 
@@ -29,10 +30,11 @@ Catalog& Factory::catalog() {
 }
 
 void Factory::offer_route(const Selector& selector, const Taker& take, const Screen& screen) {
-  const std::string& name = selector.pattern.routes.front();
-  const auto found = all_routes().find(name);
-  if (found == all_routes().end()) throw Refused("there is no route named '" + name + "'");
-  const Route& route = found->second;
+  RouteChoice choice = selector.pattern.routes.front();
+  const auto found = registry().routes.find(choice.name);
+  if (found == registry().routes.end())
+    throw Refused("there is no route named '" + choice.name + "'");
+  const Route& route = found->second.route;
   const auto seen = as_route_sees(problem_);
   if (!seen) throw Refused("routes need output padding smaller than the stride");
   if (!route.applies(*seen)) throw Refused("this route needs " + route.needs);
@@ -42,13 +44,25 @@ void Factory::offer_route(const Selector& selector, const Taker& take, const Scr
   }
   const Selector inner = selector.inner();
   if (!route.inner && !inner.is_heuristic()) throw Refused("this route has no inner algorithm");
+  if (!route.configured && !choice.parameters.empty())
+    throw Refused("this route has no parameters");
+  if (route.configured && choice.parameters.empty()) {
+    const std::vector<Parameters> configs = route.configs(*seen, gpu_limits(device_));
+    if (configs.empty()) throw Refused("this route needs " + route.needs);
+    choice.parameters = configs.front();
+  }
 
-  screen(AlgorithmId().inside(name), route.notes(*seen));
-  if (!route.inner) return take(wrap_route(route, problem_, nullptr));
+  screen(AlgorithmId().inside(choice), route.notes(*seen));
+  const Route::Run run = route.configured
+                             ? route.configured(*seen, choice.parameters, gpu_limits(device_))
+                             : route.run;
+  const Taker wrap = [&](std::unique_ptr<Algorithm> algorithm) {
+    take(wrap_route(route, choice, run, problem_, std::move(algorithm)));
+  };
+  if (!route.inner) return wrap(nullptr);
   Factory(inner_problem(route, *seen), device_, veto_)
-      .offer(
-          inner, [&](auto algorithm) { take(wrap_route(route, problem_, std::move(algorithm))); },
-          [&](const AlgorithmId& id, Notes notes) { screen(id.inside(name), notes); });
+      .offer(inner, wrap,
+             [&](const AlgorithmId& id, Notes notes) { screen(id.inside(choice), notes); });
 }
 
 void Factory::offer(const Selector& selector, const Taker& take, const Screen& callers_screen) {
@@ -88,28 +102,32 @@ std::vector<Candidate> Factory::route_candidates(size_t engines,
                                                  const std::vector<std::string>& without) {
   std::vector<Candidate> found = {{AlgorithmId::native()}};
   const auto seen = as_route_sees(problem_);
-  for (const auto& entry : all_routes()) {
-    const Route& route = entry.second;
-    const auto names_it = [&](const std::string& start) { return route.name.starts_with(start); };
-    if (!seen || std::ranges::any_of(without, names_it) || !route.applies(*seen)) continue;
+  for (const auto& entry : registry().routes) {
+    const Route& route = entry.second.route;
+    if (!seen || std::ranges::count(without, entry.first) || !route.applies(*seen)) continue;
     if (!compiles_for(route, device_)) continue;
-    const size_t before = found.size();
-    const auto add = [&](const AlgorithmId& inner, Notes notes) {
-      const AlgorithmId id = inner.inside(route.name);
-      if (std::ranges::find(found, id, &Candidate::id) == found.end()) {
-        found.push_back({id, route.notes(*seen) | notes});
+    const size_t full = found.size() + engines;
+    for (const Parameters& parameters : route.configs(*seen, gpu_limits(device_))) {
+      if (found.size() >= full) break;
+      const auto add = [&](const AlgorithmId& inner, Notes notes) {
+        const AlgorithmId id = inner.inside({entry.first, parameters});
+        if (std::ranges::find(found, id, &Candidate::id) == found.end()) {
+          found.push_back({.id = id,
+                           .notes = route.notes(*seen) | notes,
+                           .uses_cublas = entry.second.uses_cublas});
+        }
+        return found.size() >= full;
+      };
+      if (!route.inner || !veto_.empty()) {
+        add(route.inner ? AlgorithmId::native() : AlgorithmId(), 0);
+        continue;
       }
-      return found.size() - before >= engines;
-    };
-    if (!route.inner || !veto_.empty()) {
-      add(route.inner ? AlgorithmId::native() : AlgorithmId(), 0);
-      continue;
-    }
-    try {
-      Factory(inner_problem(route, *seen), device_, veto_).catalog().visit(Selector(), add);
-    } catch (const Refused& refusal) {
-      add(AlgorithmId(), 0);
-      found.back().refusal = refusal.what();
+      try {
+        Factory(inner_problem(route, *seen), device_, veto_).catalog().visit(Selector(), add);
+      } catch (const Refused& refusal) {
+        add(AlgorithmId(), 0);
+        found.back().refusal = refusal.what();
+      }
     }
   }
   return found;

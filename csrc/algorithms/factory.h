@@ -20,7 +20,8 @@ class Factory {
   void offer(const Selector& selector, const Taker& take, const Screen& screen = nullptr);
   std::unique_ptr<Algorithm> make(const Selector& selector);
 
-  // `native`, and each route that applies, with at most `engines` inner algorithms each.
+  // `native`, and each route that applies, with at most `engines` configurations or inner
+  // algorithms.
   std::vector<Candidate> route_candidates(size_t engines, const std::vector<std::string>& without);
 
   const std::string& veto() const { return veto_; }

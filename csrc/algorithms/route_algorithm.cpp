@@ -1,18 +1,27 @@
 #include "algorithms/route_algorithm.h"
 
 #include "kernels/common/bias.h"
+#include "kernels/common/layouts.h"
 
 namespace convscope {
 namespace {
 
+// The bias's kernels read planes wherever they start.
+at::Tensor ready_to_sum(const at::Tensor& t) {
+  const bool planes = t.is_contiguous() && t.numel() > t.size(0) * t.size(1);
+  return planes ? t : laid_out(t, t.stride(1) == 1);
+}
+
 class RouteAlgorithm final : public Algorithm {
  public:
-  RouteAlgorithm(const Route& route, const Problem& problem, std::unique_ptr<Algorithm> inner)
+  RouteAlgorithm(const Route& route, const RouteChoice& choice, Route::Run run,
+                 const Problem& problem, std::unique_ptr<Algorithm> inner)
       : route_(route),
+        run_(std::move(run)),
         problem_(as_route_sees(problem).value()),
         transposed_(problem.transposed),
         inner_(std::move(inner)) {
-    id = (inner_ ? inner_->id : AlgorithmId()).inside(route.name);
+    id = (inner_ ? inner_->id : AlgorithmId()).inside(choice);
     notes = route.notes(problem_) | (inner_ ? inner_->notes : 0);
   }
 
@@ -23,9 +32,8 @@ class RouteAlgorithm final : public Algorithm {
     const bool sums = problem_.result() == kWeight;
     if (sums || !route_.adds_bias) tensors[kBias] = at::Tensor();
     // First, while the gradient that the last kernel wrote or read may still be in the cache.
-    if (problem_.has_bias() && sums) sum_for_bias(given[kOutput], given[kBias]);
-    at::Tensor result =
-        as_if_new(route_.run(problem_, tensors, inner_.get()), problem_.channels_last);
+    if (problem_.has_bias() && sums) sum_for_bias(ready_to_sum(given[kOutput]), given[kBias]);
+    at::Tensor result = as_if_new(run_(problem_, tensors, inner_.get()), problem_.channels_last);
     if (problem_.has_bias() && !sums && !route_.adds_bias) add_bias(result, given[kBias]);
     return result;
   }
@@ -36,6 +44,7 @@ class RouteAlgorithm final : public Algorithm {
 
  private:
   const Route& route_;
+  Route::Run run_;
   Problem problem_;
   bool transposed_;
   std::unique_ptr<Algorithm> inner_;
@@ -58,9 +67,9 @@ std::optional<Problem> as_route_sees(const Problem& problem) {
   return p.shape(kOutput) == input ? std::optional(p) : std::nullopt;
 }
 
-std::unique_ptr<Algorithm> wrap_route(const Route& route, const Problem& problem,
-                                      std::unique_ptr<Algorithm> inner) {
-  return std::make_unique<RouteAlgorithm>(route, problem, std::move(inner));
+std::unique_ptr<Algorithm> wrap_route(const Route& route, const RouteChoice& choice, Route::Run run,
+                                      const Problem& problem, std::unique_ptr<Algorithm> inner) {
+  return std::make_unique<RouteAlgorithm>(route, choice, std::move(run), problem, std::move(inner));
 }
 
 }  // namespace convscope

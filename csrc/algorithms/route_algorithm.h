@@ -9,8 +9,12 @@ namespace convscope {
 // whose input is the layer's output. Nothing if there is no such convolution.
 std::optional<Problem> as_route_sees(const Problem& problem);
 
-// The route must apply. `inner` is null if it hands nothing on.
-std::unique_ptr<Algorithm> wrap_route(const Route& route, const Problem& problem,
-                                      std::unique_ptr<Algorithm> inner);
+inline Problem inner_problem(const Route& route, const Problem& seen) {
+  return route.inner(seen.with_bias(Bias::None));
+}
+
+// `run` is the route's, as configured by `choice`. `inner` is null if it hands nothing on.
+std::unique_ptr<Algorithm> wrap_route(const Route& route, const RouteChoice& choice, Route::Run run,
+                                      const Problem& problem, std::unique_ptr<Algorithm> inner);
 
 }  // namespace convscope

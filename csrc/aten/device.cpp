@@ -25,6 +25,13 @@ int device_architecture(int device) {
   return 10 * properties->major + properties->minor;
 }
 
+GpuLimits gpu_limits(int device) {
+  if (device < 0) return {90, 3, 99 << 10};
+  const cudaDeviceProp* properties = at::cuda::getDeviceProperties(device);
+  return {device_architecture(device), properties->multiProcessorCount,
+          static_cast<int>(properties->sharedMemPerBlockOptin)};
+}
+
 cudnnHandle_t current_cudnn_handle() { return at::native::getCudnnHandle(); }
 
 Place current_place(int device) {

@@ -282,8 +282,7 @@ void bind_functions(py::module_& module) {
       .def("forget_layers", forget_layers)
       .def("convolutions_outside_hook", convolutions_outside_hook)
       .def("matches_layer", matches_layer, "pattern"_a, "name"_a)
-      .def("route_names", route_names)
-      .def("compile_ahead", compile_ahead, "problem"_a, "any_size_too"_a, "architecture"_a,
+      .def("compile_ahead", compile_ahead, "problem"_a, "configs"_a, "without"_a, "device"_a,
            WithoutGil())
       .def("policy_doubts", [] { return Policy(Problem(), 0).doubts(); })
       .def("predicted_candidates", predicted_candidates, "problem"_a, "properties"_a,

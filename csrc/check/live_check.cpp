@@ -4,8 +4,6 @@
 #include <bit>
 #include <cfloat>
 #include <cmath>
-#include <map>
-#include <mutex>
 
 #include "core/errors.h"
 #include "core/operation.h"
@@ -45,24 +43,14 @@ struct LiveCheckKernels {
   Kernel scan, survey, sample;
 };
 
-const LiveCheckKernels& loaded_kernels() {
-  static std::mutex mutex;
-  static auto& loaded = *new std::map<int, LiveCheckKernels>;
-  static auto& refusals = *new std::map<int, Refused>;  // or each call would compile again
-  int device = 0;
-  check(cudaGetDevice(&device), "finding the device");
-  const std::lock_guard lock(mutex);
-  if (refusals.contains(device)) throw refusals.at(device);
-  if (!loaded.contains(device)) {
-    try {
-      const Module module(live_check_source());
-      loaded[device] = {module["convscope_check_scan"], module["convscope_check_range"],
-                        module["convscope_check_sample"]};
-    } catch (const std::runtime_error& error) {
-      throw refusals.try_emplace(device, error.what()).first->second;
-    }
+LiveCheckKernels loaded_kernels() {
+  try {
+    const Module& module = Module::cached("live check", "", live_check_source);
+    return {module["convscope_check_scan"], module["convscope_check_range"],
+            module["convscope_check_sample"]};
+  } catch (const DeviceFault& fault) {
+    throw Refused(fault.what());
   }
-  return loaded.at(device);
 }
 
 bool has_no_gaps(const kernels::Tensor& t) {
@@ -152,10 +140,7 @@ std::string operand_name(const Problem& p, int which) {
 }  // namespace
 
 std::string live_check_source() {
-  const std::string core =
-#include "kernels_source.inc"
-      ;
-  return core +
+  return reference_source() +
 #include "live_check_kernels_source.inc"
       ;
 }
@@ -197,7 +182,7 @@ LiveCheck::~LiveCheck() {
 }
 
 void LiveCheck::run_on_gpu(const kernels::Scan& scan, cudaStream_t stream) const {
-  const LiveCheckKernels& launch = loaded_kernels();
+  const LiveCheckKernels launch = loaded_kernels();
   if (const Index blocks = scan.end[kernels::kTensors - 1]) {
     launch.scan(blocks, kLiveCheckThreads, stream, scan);
   }

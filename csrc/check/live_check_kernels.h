@@ -10,7 +10,7 @@
 #pragma once
 
 #ifndef __CUDACC_RTC__
-#include "gpu/kernels.h"
+#include "check/reference_kernels.h"
 #endif
 
 // For loops that hold 64-bit divisions, whose copies would take seconds to compile.

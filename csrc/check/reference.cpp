@@ -6,7 +6,6 @@
 #include <numeric>
 
 #include "core/operation.h"
-#include "gpu/launcher.h"
 
 namespace convscope {
 namespace {
@@ -55,6 +54,17 @@ void update_on_gpu(const Place& place, std::vector<T>& values, Launch launch) {
 }
 
 }  // namespace
+
+std::string reference_source() {
+  return
+#include "base_kernels_source.inc"
+#include "reference_kernels_source.inc"
+      ;
+}
+
+Kernel reference_kernel(const char* name) {
+  return Module::cached("reference", "", reference_source)[name];
+}
 
 Precision precision_of(const Problem& problem) {
   switch (problem.dtype) {
@@ -183,8 +193,8 @@ std::vector<kernels::Truth> Reference::truths_at(const Offsets& offsets) const {
   if (place_.gpu) {
     const auto where = copied_to(place_, offsets);
     update_on_gpu(place_, truths, [&](void* sums) {
-      core_kernel("convscope_reference")(offsets.size(), kCoreThreads, place_.stream, convolution_,
-                                         where.get(), sums);
+      reference_kernel("convscope_reference")(offsets.size(), kReferenceThreads, place_.stream,
+                                              convolution_, where.get(), sums);
     });
   } else {
     std::ranges::transform(offsets, truths.begin(),
@@ -214,9 +224,9 @@ std::vector<double> Reference::values_at(const kernels::Array& result,
   if (place_.gpu) {
     const auto where = copied_to(place_, offsets);
     update_on_gpu(place_, values, [&](void* gathered) {
-      core_kernel("convscope_gather")(offsets.size() / kCoreThreads + 1, kCoreThreads,
-                                      place_.stream, result, static_cast<Index>(offsets.size()),
-                                      where.get(), gathered);
+      reference_kernel("convscope_gather")(
+          offsets.size() / kReferenceThreads + 1, kReferenceThreads, place_.stream, result,
+          static_cast<Index>(offsets.size()), where.get(), gathered);
     });
   } else {
     std::ranges::transform(offsets, values.begin(),
@@ -229,7 +239,8 @@ std::optional<Index> Reference::first_non_finite(const kernels::Array& result) c
   std::vector<Index> first = {place_.gpu ? result.count : 0};
   if (place_.gpu) {
     update_on_gpu(place_, first, [&](void* lowest) {
-      core_kernel("convscope_scan")(kCoreBlocks, kCoreThreads, place_.stream, result, lowest);
+      reference_kernel("convscope_scan")(kReferenceBlocks, kReferenceThreads, place_.stream, result,
+                                         lowest);
     });
   } else {
     while (first[0] < result.count && kernels::is_finite(kernels::load(result, first[0]))) {

@@ -4,11 +4,16 @@
 
 #include <vector>
 
+#include "check/reference_kernels.h"
 #include "core/notes.h"
-#include "gpu/kernels.h"
+#include "gpu/launcher.h"
 #include "gpu/memory.h"
 
 namespace convscope {
+
+std::string reference_source();
+Kernel reference_kernel(const char* name);
+constexpr unsigned kReferenceBlocks = 2048, kReferenceThreads = 256;  // to stride over an array
 
 struct TestResult {
   enum class Kind {

@@ -65,7 +65,8 @@ void TestData::fill(Data data) {
                                static_cast<int>(problem_.dtype)};
     const kernels::Pattern values = pattern(data, role);
     if (place_.gpu) {
-      core_kernel("convscope_fill")(kCoreBlocks, kCoreThreads, place_.stream, array, values);
+      reference_kernel("convscope_fill")(kReferenceBlocks, kReferenceThreads, place_.stream, array,
+                                         values);
     } else {
       for (int64_t i = 0; i < array.count; ++i) {
         kernels::store(array, i, kernels::made_up(values, i));

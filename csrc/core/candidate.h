@@ -17,6 +17,7 @@ struct Candidate {
   std::map<List, int> ranks = {};  // its place in each list that has it, from 1
   std::string refusal = "";        // why cuDNN will not run it
   std::optional<int64_t> workspace_bytes = {};
+  bool uses_cublas = false;  // said of a route
 
   // Policy::assess fills these in.
   bool allowed = true;

@@ -16,14 +16,14 @@ bool take_word(std::string_view& rest, std::string_view word) {
   return true;
 }
 
-bool take_number(std::string_view& rest, int64_t& value) {
+bool take_number(std::string_view& rest, std::integral auto& value) {
   const auto [end, error] = std::from_chars(rest.data(), rest.data() + rest.size(), value);
   rest.remove_prefix(end - rest.data());
   return error == std::errc();
 }
 
-bool take_name(std::string_view& rest, char end, std::string& name) {
-  name = rest.substr(0, rest.find(end));
+bool take_name(std::string_view& rest, const char* ends, std::string& name) {
+  name = rest.substr(0, rest.find_first_of(ends));
   rest.remove_prefix(name.size());
   return !name.empty();
 }
@@ -40,10 +40,23 @@ bool take_engine(std::string_view& rest, EngineChoice& choice) {
   return true;
 }
 
+bool take_route(std::string_view& rest, RouteChoice& choice) {
+  if (!take_name(rest, ":=/", choice.name)) return false;
+  while (take_word(rest, ":")) {
+    std::string name;
+    int value = 0;
+    if (!take_name(rest, ":=/", name) || !take_word(rest, "=") || !take_number(rest, value) ||
+        value < 0 || !choice.parameters.emplace(name, value).second) {
+      return false;
+    }
+  }
+  return true;
+}
+
 bool take_selector(std::string_view& rest, Selector& selector) {
   AlgorithmId& id = selector.pattern;
   while (take_word(rest, "route:")) {
-    if (!take_name(rest, '/', id.routes.emplace_back())) return false;
+    if (!take_route(rest, id.routes.emplace_back())) return false;
     if (!take_word(rest, "/")) return true;
   }
   if (take_word(rest, "eng")) {
@@ -52,15 +65,15 @@ bool take_selector(std::string_view& rest, Selector& selector) {
   }
   if (take_word(rest, "legacy:")) {
     id.kind = AlgorithmId::Kind::Legacy;
-    return take_name(rest, '+', id.legacy_name) &&
-           (!take_word(rest, "+") || take_name(rest, '+', id.legacy_math));
+    return take_name(rest, "+", id.legacy_name) &&
+           (!take_word(rest, "+") || take_name(rest, "+", id.legacy_math));
   }
   if (take_word(rest, "native")) {
     id.kind = AlgorithmId::Kind::Native;
     return true;
   }
   std::string name;
-  return take_name(rest, '/', name) && (selector.family = note_named(name));
+  return take_name(rest, "/", name) && (selector.family = note_named(name));
 }
 
 }  // namespace
@@ -75,7 +88,7 @@ AlgorithmId AlgorithmId::of_legacy(std::string name, std::string math) {
   return {{}, Kind::Legacy, {}, std::move(name), std::move(math)};
 }
 
-AlgorithmId AlgorithmId::inside(const std::string& route) const {
+AlgorithmId AlgorithmId::inside(const RouteChoice& route) const {
   AlgorithmId id = *this;
   id.routes.insert(id.routes.begin(), route);
   return id;
@@ -83,7 +96,12 @@ AlgorithmId AlgorithmId::inside(const std::string& route) const {
 
 std::string AlgorithmId::text() const {
   std::string text;
-  for (const std::string& route : routes) text += "route:" + route + "/";
+  for (const RouteChoice& route : routes) {
+    text += "route:" + route.name;
+    for (const auto& [name, value] : route.parameters)
+      text += ':' + name + '=' + std::to_string(value);
+    text += '/';
+  }
   switch (kind) {
     case Kind::None:
       return text.substr(0, text.size() - 1);
@@ -118,14 +136,14 @@ Selector Selector::inner() const {
 }
 
 bool Selector::selects(const AlgorithmId& id, Notes notes) const {
-  const auto& routes = pattern.routes;
-  if (id.routes.size() < routes.size() ||
-      !std::equal(routes.begin(), routes.end(), id.routes.begin())) {
-    return false;
+  AlgorithmId known = id;  // without what the pattern leaves open
+  if (id.routes.size() < pattern.routes.size()) return false;
+  for (size_t i = 0; i < pattern.routes.size(); ++i) {
+    if (pattern.routes[i].parameters.empty()) known.routes[i].parameters.clear();
+    if (known.routes[i] != pattern.routes[i]) return false;
   }
   if (family) return notes & family;
   if (!names_its_end()) return true;
-  AlgorithmId known = id;  // without what the pattern leaves open
   if (!exact && pattern.choice.knobs.empty()) known.choice.knobs.clear();
   if (!exact && pattern.legacy_math.empty()) known.legacy_math.clear();
   return known == pattern;

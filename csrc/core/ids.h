@@ -20,11 +20,22 @@ struct EngineChoice {
   bool operator==(const EngineChoice&) const = default;
 };
 
+// One configuration of a route, such as its tile's sizes.
+using Parameters = std::map<std::string, int>;
+
+// `route:direct`, or `route:NAME:rows=64:stages=2`.
+struct RouteChoice {
+  std::string name;
+  Parameters parameters = {};
+
+  bool operator==(const RouteChoice&) const = default;
+};
+
 // `eng46_k2=4`, `legacy:FFT+FMA` or `native`, inside any number of routes: `route:crop/native`.
 struct AlgorithmId {
   enum class Kind { None, Native, Engine, Legacy };  // None: a route that hands nothing on
 
-  std::vector<std::string> routes;  // outermost first
+  std::vector<RouteChoice> routes;  // outermost first
   Kind kind = Kind::None;
   EngineChoice choice;
   std::string legacy_name, legacy_math;  // the math is empty if it is the problem's plain one
@@ -32,7 +43,7 @@ struct AlgorithmId {
   static AlgorithmId native();
   static AlgorithmId of_engine(EngineChoice choice);
   static AlgorithmId of_legacy(std::string name, std::string math);
-  AlgorithmId inside(const std::string& route) const;
+  AlgorithmId inside(const RouteChoice& route) const;
 
   bool ends_in_cudnn() const { return kind == Kind::Engine || kind == Kind::Legacy; }
   bool is_cudnn() const { return routes.empty() && ends_in_cudnn(); }
@@ -41,8 +52,9 @@ struct AlgorithmId {
   bool operator==(const AlgorithmId&) const = default;
 };
 
-// An id with parts left open: `eng46` for any knobs, `route:crop` for any inner algorithm, a family
-// such as `winograd`. With everything open, it stands for PyTorch's heuristic choice.
+// An id with parts left open: `eng46` for any knobs, `route:crop` for any parameters and inner
+// algorithm, a family such as `winograd`. With everything open, it stands for PyTorch's heuristic
+// choice.
 struct Selector {
   AlgorithmId pattern;
   Notes family = 0;

@@ -44,9 +44,10 @@ bool cublas_may_raise(const Problem& problem, const Versions& versions) {
          workspace != ":16:8";
 }
 
-bool uses_cublas(const AlgorithmId& id, const Problem& problem) {
+bool uses_cublas(const Candidate& candidate, const Problem& problem) {
+  const AlgorithmId& id = candidate.id;
   if (id.kind == AlgorithmId::Kind::Native) return !id.is_native() || !problem.is_depthwise();
-  return !id.routes.empty() && (id.routes.back() == "matmul" || id.routes.back() == "fft");
+  return candidate.uses_cublas;
 }
 
 // PyTorch keeps depthwise convolutions for its own kernel, but for those where it has found cuDNN
@@ -173,7 +174,7 @@ void Policy::assess(Candidate& candidate, bool pytorch_uses_cudnn) const {
   // whose own backend multiplies matrices has shown that it can.
   const bool job_has_cublas = !pytorch_uses_cudnn && !problem_.is_depthwise();
   if (candidate.reason.empty() && architecture_ && !job_has_cublas &&
-      uses_cublas(candidate.id, problem_) && cublas_may_raise(problem_, versions_)) {
+      uses_cublas(candidate, problem_) && cublas_may_raise(problem_, versions_)) {
     candidate.reason =
         "under determinism, this torch's cuBLAS needs CUBLAS_WORKSPACE_CONFIG=:4096:8";
   }

@@ -132,7 +132,9 @@ std::string nvrtc_target(int architecture, const std::vector<int>& known) {
 }
 
 std::string compile_kernels(const std::string& source, int architecture) {
-  const std::string target = nvrtc_target(architecture, nvrtc_architectures());
+  const std::string target = source.starts_with(kArchitectureSpecific)
+                                 ? "sm_" + std::to_string(architecture) + 'a'
+                                 : nvrtc_target(architecture, nvrtc_architectures());
   // NVRTC's own cache, from 12.9, spares only its last stage.
   const DiskCache cache("kernels", kMostKernelBytesOnDisk);
   const std::string key = std::to_string(nvrtc_release()) + ' ' + target + '\n' + source;

@@ -2,15 +2,19 @@
 
 #include <dlfcn.h>
 
-#include <map>
 #include <mutex>
-#include <string>
+#include <unordered_map>
 
 #include "core/errors.h"
 #include "gpu/compiler.h"
 
 namespace convscope {
 namespace {
+
+constexpr size_t kMostModulesOfAKind = 4096;
+constexpr int kMostDynamicSharedAttribute = 8;  // CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+
+std::mutex modules_mutex;  // never held while compiling, which would hold up every other launch
 
 // The driver is loaded on first use, so that everything else works on a machine without one.
 class DriverCall {
@@ -42,43 +46,73 @@ int current_device() {
 
 }  // namespace
 
-void Kernel::launch(unsigned blocks, unsigned threads, cudaStream_t stream,
-                    void** arguments) const {
+void Kernel::launch(Grid blocks, unsigned threads, cudaStream_t stream, void** arguments) const {
   static const DriverCall launch_kernel("cuLaunchKernel");
-  launch_kernel(device_, function_, blocks, 1u, 1u, threads, 1u, 1u, shared_bytes_, stream,
-                arguments, static_cast<void**>(nullptr));
+  launch_kernel(function_->device, function_->handle, blocks.x, blocks.y, blocks.z, threads, 1u, 1u,
+                shared_bytes_, stream, arguments, static_cast<void**>(nullptr));
+}
+
+Kernel Kernel::with_shared(unsigned bytes) const {
+  if (bytes > kPlainSharedBytes) {
+    static const DriverCall set_attribute("cuFuncSetAttribute");
+    const std::lock_guard lock(modules_mutex);
+    if (bytes > function_->shared_allowed) {
+      set_attribute(function_->device, function_->handle, kMostDynamicSharedAttribute, int(bytes));
+      function_->shared_allowed = bytes;
+    }
+  }
+  Kernel kernel = *this;
+  kernel.shared_bytes_ = bytes;
+  return kernel;
 }
 
 int Kernel::blocks_at_once(int threads) const {
+  if (const int known = function_->blocks_at_once) return known;
   static const DriverCall occupancy("cuOccupancyMaxActiveBlocksPerMultiprocessor");
   int blocks = 0;
-  occupancy(device_, &blocks, function_, threads, size_t{0});
-  return blocks * device_attribute(cudaDevAttrMultiProcessorCount);
+  occupancy(function_->device, &blocks, function_->handle, threads, size_t{0});
+  return function_->blocks_at_once = blocks * device_attribute(cudaDevAttrMultiProcessorCount);
 }
 
-Module::Module(const std::string& source) : device_(current_device()) {
-  static const DriverCall load("cuModuleLoadData");
-  load(device_, &module_, compile_kernels(source, current_architecture()).data());
+const Module& Module::cached(std::string_view kind, std::string variant,
+                             const std::function<std::string()>& source) {
+  static auto& kinds = *new std::map<std::string_view, std::unordered_map<std::string, Module>>;
+  const int device = current_device();
+  variant += static_cast<char>(device);
+  std::unique_lock lock(modules_mutex);
+  auto& modules = kinds[kind];
+  auto found = modules.find(variant);
+  if (found == modules.end()) {
+    if (modules.size() >= kMostModulesOfAKind) {
+      throw Refused("this process has compiled its limit of " +
+                    std::to_string(kMostModulesOfAKind) + ' ' + std::string(kind) + " kernels");
+    }
+    lock.unlock();
+    static const DriverCall load("cuModuleLoadData");
+    Module module;
+    module.device_ = device;
+    try {
+      load(device, &module.handle_, compile_kernels(source(), current_architecture()).data());
+    } catch (const Refused& refusal) {
+      module.refusal_ = refusal.what();
+    }
+    lock.lock();
+    found = modules.try_emplace(variant, std::move(module)).first;
+  }
+  if (!found->second.handle_) throw Refused(found->second.refusal_);
+  return found->second;
 }
 
 Kernel Module::operator[](const char* name) const {
   static const DriverCall get_function("cuModuleGetFunction");
-  void* function = nullptr;
-  get_function(device_, &function, module_, name);
-  return {function, device_};
-}
-
-const char* core_source() {
-  return
-#include "kernels_source.inc"  // kernels.h as a string, written by the build
-      ;
-}
-
-Kernel core_kernel(const char* name) {
-  static std::mutex mutex;
-  static auto& modules = *new std::map<int, Module>;
-  const std::lock_guard lock(mutex);
-  return modules.try_emplace(current_device(), core_source()).first->second[name];
+  const std::lock_guard lock(modules_mutex);
+  Kernel kernel;
+  kernel.function_ = &functions_[name];
+  if (!kernel.function_->handle) {
+    kernel.function_->device = device_;
+    get_function(device_, &kernel.function_->handle, handle_, name);
+  }
+  return kernel;
 }
 
 int device_attribute(cudaDeviceAttr attribute) {

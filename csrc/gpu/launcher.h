@@ -3,53 +3,68 @@
 
 #include <cuda_runtime_api.h>
 
+#include <atomic>
+#include <functional>
+#include <map>
 #include <string>
 
 namespace convscope {
 
+constexpr unsigned kPlainSharedBytes = 48 << 10;  // that every GPU gives a block unasked
+
+struct Grid {
+  Grid(unsigned x, unsigned y = 1, unsigned z = 1) : x(x), y(y), z(z) {}
+
+  unsigned x, y, z;
+};
+
 class Kernel {
  public:
-  Kernel() = default;
-  Kernel(void* function, int device) : function_(function), device_(device) {}
-
   // Its device must be current. The argument types must be exactly the kernel's.
   template <class... Arguments>
-  void operator()(unsigned blocks, unsigned threads, cudaStream_t stream,
+  void operator()(Grid blocks, unsigned threads, cudaStream_t stream,
                   Arguments... arguments) const {
     void* pointers[] = {&arguments...};
     launch(blocks, threads, stream, pointers);
   }
 
-  Kernel with_shared(unsigned bytes) const {
-    Kernel kernel = *this;
-    kernel.shared_bytes_ = bytes;
-    return kernel;
-  }
-  int blocks_at_once(int threads) const;  // on the whole device
+  Kernel with_shared(unsigned bytes) const;  // up to all that the GPU has for one block
+  // On the whole device, with no dynamic shared memory. A kernel's `threads` must not vary.
+  int blocks_at_once(int threads) const;
 
  private:
-  void launch(unsigned blocks, unsigned threads, cudaStream_t stream, void** arguments) const;
+  friend class Module;
 
-  void* function_ = nullptr;
-  int device_ = 0;
+  struct Function {
+    void* handle = nullptr;
+    int device = 0;
+    unsigned shared_allowed = kPlainSharedBytes;
+    std::atomic<int> blocks_at_once = 0;
+  };
+
+  void launch(Grid blocks, unsigned threads, cudaStream_t stream, void** arguments) const;
+
+  Function* function_ = nullptr;
   unsigned shared_bytes_ = 0;
 };
 
-// CUDA source, compiled for the current device and loaded for the life of the process.
+// CUDA source, compiled for the current device. A CUDA graph may still hold a kernel, so no module
+// is ever unloaded.
 class Module {
  public:
-  explicit Module(const std::string& source);  // throws Refused if it does not compile
+  // The one cache of modules. `kind` is a constant, and `variant` tells that kind's sources apart,
+  // so that `source` is called only the first time. Throws Refused if it does not compile.
+  static const Module& cached(std::string_view kind, std::string variant,
+                              const std::function<std::string()>& source);
 
-  Kernel operator[](const char* name) const;
+  Kernel operator[](const char* name) const;  // `name` is a constant
 
  private:
-  void* module_ = nullptr;
-  int device_;
+  void* handle_ = nullptr;
+  int device_ = 0;
+  std::string refusal_;  // kept, or each call would compile again
+  mutable std::map<std::string_view, Kernel::Function> functions_;
 };
-
-const char* core_source();                                  // kernels.h
-Kernel core_kernel(const char* name);                       // from it, for the current device
-constexpr unsigned kCoreBlocks = 2048, kCoreThreads = 256;  // for those that stride over an array
 
 int device_attribute(cudaDeviceAttr attribute);  // of the current device
 int current_architecture();                      // 90 for sm_90

@@ -5,7 +5,7 @@
 #include <cmath>
 
 #include "core/errors.h"
-#include "gpu/kernels.h"
+#include "gpu/base_kernels.h"
 
 namespace convscope {
 namespace {
@@ -32,10 +32,12 @@ double quantile(std::vector<double> values, double fraction) {
   return values[low] + (values[high] - values[low]) * (position - low);
 }
 
+Kernel timer_kernel(const char* name) { return Module::cached("timer", "", timer_source)[name]; }
+
 class Gate {
  public:
   Gate(unsigned long long* published, cudaStream_t stream) : published_(published) {
-    core_kernel("convscope_gate")(1, 1, stream, published, *published + 1, kGatePatienceNs);
+    timer_kernel("convscope_gate")(1, 1, stream, published, *published + 1, kGatePatienceNs);
   }
   ~Gate() { __atomic_add_fetch(published_, 1, __ATOMIC_SEQ_CST); }
 
@@ -44,6 +46,13 @@ class Gate {
 };
 
 }  // namespace
+
+std::string timer_source() {
+  return
+#include "base_kernels_source.inc"
+#include "timer_kernels_source.inc"
+      ;
+}
 
 double Timing::median_us() const { return quantile(samples_us, 0.5); }
 double Timing::spread_us() const { return quantile(samples_us, 0.75) - quantile(samples_us, 0.25); }
@@ -58,8 +67,8 @@ Json Timing::to_json() const {
 Timer::Timer(Place place) : place_(std::move(place)) {
   if (!place_.gpu) return;
   // Loading a kernel waits for the device, so it cannot be left until the gate is shut.
-  evict_ = core_kernel("convscope_evict");
-  shuffle_ = core_kernel("convscope_shuffle");
+  evict_ = timer_kernel("convscope_evict");
+  shuffle_ = timer_kernel("convscope_shuffle");
   check(
       cudaHostAlloc(reinterpret_cast<void**>(&published_), sizeof *published_, cudaHostAllocMapped),
       "allocating the gate");

@@ -30,6 +30,8 @@ struct Timing {
   Json to_json() const;
 };
 
+std::string timer_source();
+
 class Timer {
  public:
   using Launch = std::function<void()>;

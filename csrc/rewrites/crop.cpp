@@ -41,11 +41,11 @@ at::Tensor run(const Problem& p, const Tensors& t, const Algorithm* algorithm) {
   return algorithm->run({t[kInput], window(t[kWeight], kept), t[kOutput]});
 }
 
-const bool registered =
-    register_route({.name = "crop",
-                    .needs = "filter taps that only ever meet padding",
-                    .applies = [](const Problem& p) { return inner(p).weight != p.weight; },
-                    .inner = inner,
-                    .run = run});
+Route route() {
+  return {.needs = "filter taps that only ever meet padding",
+          .applies = [](const Problem& p) { return inner(p).weight != p.weight; },
+          .inner = inner,
+          .run = run};
+}
 
 }  // namespace convscope::crop

@@ -78,12 +78,12 @@ at::Tensor run(const Problem& p, const Tensors& t, const Algorithm*) {
       .copy_(on_grid(p, p.result(), at::fft_irfftn(mixed, sizes, axes)));
 }
 
-const bool registered = register_route(
-    {.name = "fft",
-     .needs = "a filter of 32 taps or more, and few enough channels that the spectra stay small",
-     .notes = [](const Problem&) { return kFft | kSpreadsNonFinite; },
-     .applies = applies,
-     .inner = nullptr,
-     .run = run});
+Route route() {
+  return {
+      .needs = "a filter of 32 taps or more, and few enough channels that the spectra stay small",
+      .notes = [](const Problem&) { return kFft | kSpreadsNonFinite; },
+      .applies = applies,
+      .run = run};
+}
 
 }  // namespace convscope::fft

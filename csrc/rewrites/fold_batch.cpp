@@ -43,13 +43,13 @@ at::Tensor run(const Problem& p, const Tensors& t, const Algorithm* algorithm) {
   return p.result() == kWeight ? blocks(p, result).sum(-1) : result.reshape(p.shape(p.result()));
 }
 
-const bool registered = register_route(
-    {.name = "fold_batch",
-     .needs = "one group, 16 channels or fewer, and a batch that divides into fours or more",
-     // Zero times a neighbour's NaN is NaN. The filter's gradient sums over samples anyway.
-     .notes = [](const Problem& p) { return p.result() == kWeight ? 0 : kSpreadsNonFinite; },
-     .applies = [](const Problem& p) { return p.groups == 1 && samples_folded(p) >= 4; },
-     .inner = inner,
-     .run = run});
+Route route() {
+  return {.needs = "one group, 16 channels or fewer, and a batch that divides into fours or more",
+          // Zero times a neighbour's NaN is NaN. The filter's gradient sums over samples anyway.
+          .notes = [](const Problem& p) { return p.result() == kWeight ? 0 : kSpreadsNonFinite; },
+          .applies = [](const Problem& p) { return p.groups == 1 && samples_folded(p) >= 4; },
+          .inner = inner,
+          .run = run};
+}
 
 }  // namespace convscope::fold_batch

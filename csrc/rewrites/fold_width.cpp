@@ -73,14 +73,15 @@ at::Tensor run(const Problem& p, const Tensors& t, const Algorithm* algorithm) {
   return result.as_strided(p.shape(p.result()), p.strides(p.result()));
 }
 
-const bool registered = register_route(
-    {.name = "fold_width",
-     .needs = "channels-last, one group, under 64 channels on one side, even widths, and little "
+Route route() {
+  return {.needs =
+              "channels-last, one group, under 64 channels on one side, even widths, and little "
               "dilation",
-     // Zero times a neighbour's NaN is NaN.
-     .notes = [](const Problem& p) { return p.result() == kWeight ? 0 : kSpreadsNonFinite; },
-     .applies = applies,
-     .inner = inner,
-     .run = run});
+          // Zero times a neighbour's NaN is NaN.
+          .notes = [](const Problem& p) { return p.result() == kWeight ? 0 : kSpreadsNonFinite; },
+          .applies = applies,
+          .inner = inner,
+          .run = run};
+}
 
 }  // namespace convscope::fold_width

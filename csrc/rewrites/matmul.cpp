@@ -73,11 +73,10 @@ at::Tensor run(const Problem& p, const Tensors& t, const Algorithm*) {
   return gradient;
 }
 
-const bool registered = register_route(
-    {.name = "matmul",
-     .needs = "one group, no padding and windows that do not overlap, as with 1x1 filters",
-     .applies = applies,
-     .inner = nullptr,
-     .run = run});
+Route route() {
+  return {.needs = "one group, no padding and windows that do not overlap, as with 1x1 filters",
+          .applies = applies,
+          .run = run};
+}
 
 }  // namespace convscope::matmul

@@ -11,22 +11,22 @@ at::Tensor run(const Problem& p, const Tensors& given, const Algorithm* inner) {
 }
 
 // Every route that does not add the bias itself leaves it to our kernels.
-const bool registered =
-    register_route({.name = "bias",
-                    .needs = "a bias, in the forward pass or in backward_filter",
-                    .applies = [](const Problem& p) { return p.has_bias(); },
-                    .inner = [](const Problem& p) { return p; },
-                    .run = run});
+Route route() {
+  return {.needs = "a bias, in the forward pass or in backward_filter",
+          .applies = [](const Problem& p) { return p.has_bias(); },
+          .inner = [](const Problem& p) { return p; },
+          .run = run};
+}
 
-const bool registered_fused = register_route(
-    {.name = "fused_bias",
-     .needs = "the forward pass of a channels-last layer with a bias that is not transposed",
-     .adds_bias = true,
-     .applies =
-         [](const Problem& p) {
-           return p.has_bias() && p.pass == Pass::Forward && p.channels_last;
-         },
-     .inner = [](const Problem& p) { return p.with_bias(Bias::Fused); },
-     .run = run});
+Route route_fused() {
+  return {.needs = "the forward pass of a channels-last layer with a bias that is not transposed",
+          .adds_bias = true,
+          .applies =
+              [](const Problem& p) {
+                return p.has_bias() && p.pass == Pass::Forward && p.channels_last;
+              },
+          .inner = [](const Problem& p) { return p.with_bias(Bias::Fused); },
+          .run = run};
+}
 
 }  // namespace convscope::own_bias

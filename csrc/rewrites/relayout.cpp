@@ -33,25 +33,30 @@ at::Tensor run(const Problem& p, const Tensors& t, const Algorithm* algorithm) {
   return laid_out(result, p.channels_last, p.shape(p.result()), t[kBias]);
 }
 
-const bool registered =
-    register_route({.name = "relayout",
-                    .needs = "a type other than float64, which cuDNN takes in one layout only",
-                    .adds_bias = true,
-                    .applies = [](const Problem& p) { return p.dtype != DType::Float64; },
-                    .inner = flipped,
-                    .run = run<flipped>});
+Sources sources(const Problem& p, const Parameters&) { return transpose_sources(p.dtype); }
+
+Route route() {
+  return {.needs = "a type other than float64, which cuDNN takes in one layout only",
+          .adds_bias = true,
+          .applies = [](const Problem& p) { return p.dtype != DType::Float64; },
+          .inner = flipped,
+          .run = run<flipped>,
+          .sources = sources};
+}
 
 // The zeros meet only zeros, or end in channels that are dropped, so no NaN spreads.
-const bool registered_padded = register_route(
-    {.name = "pad_channels",
-     .needs = "a contiguous layer of one group, not float64, whose channels do not fill 16 bytes",
-     .adds_bias = true,
-     .applies =
-         [](const Problem& p) {
-           return p.dtype != DType::Float64 && !p.channels_last && p.groups == 1 &&
-                  padded(p).weight != p.weight;
-         },
-     .inner = padded,
-     .run = run<padded>});
+Route route_padded() {
+  return {
+      .needs = "a contiguous layer of one group, not float64, whose channels do not fill 16 bytes",
+      .adds_bias = true,
+      .applies =
+          [](const Problem& p) {
+            return p.dtype != DType::Float64 && !p.channels_last && p.groups == 1 &&
+                   padded(p).weight != p.weight;
+          },
+      .inner = padded,
+      .run = run<padded>,
+      .sources = sources};
+}
 
 }  // namespace convscope::relayout

@@ -93,12 +93,12 @@ at::Tensor run(const Problem& p, const Tensors& t, const Algorithm* algorithm) {
   return p.result() == kOutput ? result : widen(p, p.result(), result);
 }
 
-const bool registered =
-    register_route({.name = "space_to_depth",
-                    .needs = "a stride over 1 and no larger than the filter, without dilation",
-                    .notes = notes,
-                    .applies = applies,
-                    .inner = inner,
-                    .run = run});
+Route route() {
+  return {.needs = "a stride over 1 and no larger than the filter, without dilation",
+          .notes = notes,
+          .applies = applies,
+          .inner = inner,
+          .run = run};
+}
 
 }  // namespace convscope::space_to_depth

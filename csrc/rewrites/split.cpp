@@ -64,23 +64,16 @@ at::Tensor run(const Problem& p, const Tensors& t, const Algorithm& algorithm, c
   return result.to(options.dtype());
 }
 
-bool register_all() {
-  for (const bool along_batch : {true, false}) {
-    for (const int64_t pieces : {2, 8, 32}) {
-      const auto cut = [=](const Problem& p) { return plan_cut(p, along_batch, pieces); };
-      const std::string count = std::to_string(pieces);
-      register_route(
-          {.name = (along_batch ? "split_batch_" : "split_space_") + count,
-           .needs = (along_batch ? "a batch of at least " : "an output side of at least ") + count,
-           .applies = [=](const Problem& p) { return p.shape(kOutput)[cut(p).dim] >= pieces; },
-           .inner = [=](const Problem& p) { return piece_of(p, cut(p)); },
-           .run = [=](const Problem& p, const Tensors& t,
-                      const Algorithm* inner) { return run(p, t, *inner, cut(p)); }});
-    }
-  }
-  return true;
+Route route_for(bool along_batch, int pieces) {
+  const auto cut = [=](const Problem& p) { return plan_cut(p, along_batch, pieces); };
+  return {.needs = c10::str(along_batch ? "a batch" : "an output side", " of at least ", pieces),
+          .applies = [=](const Problem& p) { return p.shape(kOutput)[cut(p).dim] >= pieces; },
+          .inner = [=](const Problem& p) { return piece_of(p, cut(p)); },
+          .run = [=](const Problem& p, const Tensors& t,
+                     const Algorithm* inner) { return run(p, t, *inner, cut(p)); }};
 }
 
-const bool registered = register_all();
+Route batch(int pieces) { return route_for(true, pieces); }
+Route space(int pieces) { return route_for(false, pieces); }
 
 }  // namespace convscope::split

@@ -12,11 +12,13 @@
 #include "check/live_check.h"
 #include "core/errors.h"
 #include "expect.h"
-#include "gpu/launcher.h"
+#include "gpu/timer.h"
 #include "kernels/common/bias_kernels.h"
 #include "kernels/common/sources.h"
 #include "kernels/common/transpose_kernels.h"
+#include "kernels/direct/direct_plan.h"
 #include "kernels/implicit_gemm/implicit_gemm_kernels.h"
+#include "kernels/implicit_gemm/source.h"
 
 using namespace convscope;
 
@@ -78,9 +80,19 @@ TEST(nvrtc_compiles_for_gpus_that_it_does_not_know) {
   EXPECT(refusal_of("no_such_type x;", 90).find("no_such_type") != std::string::npos);
 }
 
+TEST(a_source_can_ask_for_one_architectures_own_instructions) {
+  use_new_cache("specific");
+  const std::string source =
+      "extern \"C\" __global__ void fence() { asm volatile(\"wgmma.fence.sync.aligned;\"); }";
+  EXPECT(architecture_of_machine_code(compile_kernels(kArchitectureSpecific + source, 90)) == 90);
+  EXPECT(!refusal_of(source, 90).empty() &&
+         !refusal_of(kArchitectureSpecific + source, 80).empty());
+}
+
 TEST(our_own_kernels_compile_with_this_nvrtc) {
   use_new_cache("own");
-  EXPECT(compile_kernels(core_source(), 121).find("convscope_reference") != std::string::npos);
+  EXPECT(has_kernel(compile_kernels(timer_source(), 90), "convscope_gate"));
+  EXPECT(compile_kernels(reference_source(), 121).find("convscope_reference") != std::string::npos);
   for (const auto& [pass, dtype, gpu] :
        {std::tuple{"forward", "float16", 80}, {"backward_filter", "bfloat16", 990}}) {
     const Problem p = Problem::parse({{"input", "2,8,1,2001"},
@@ -122,8 +134,8 @@ TEST(the_layout_and_bias_kernels_compile_and_lay_their_arguments_out_as_the_host
 
 TEST(the_implicit_gemm_compiles_where_there_are_tensor_cores_for_it) {
   use_new_cache("implicit");
-  const std::string size = "static_assert(sizeof(convscope::implicit_gemm::Arguments) == " +
-                           std::to_string(sizeof(implicit_gemm::Arguments)) + ");";
+  const std::string size = "static_assert(sizeof(convscope::implicit_gemm::GemmArguments) == " +
+                           std::to_string(sizeof(implicit_gemm::GemmArguments)) + ");";
   using namespace implicit_gemm;
   for (const auto& [name, dtype, gpu] : {std::tuple{kLargeKernel, DType::BFloat16, 990},
                                          {kMediumKernel, DType::Float32, 80},
@@ -145,7 +157,7 @@ TEST(a_kernel_for_any_size_has_one_source) {
   EXPECT(source_for("1,8,20,31", false) != source_for("5,8,300,64", false));
 }
 
-TEST(the_audits_kernels_compile_and_lay_their_arguments_out_as_the_host_does) {
+TEST(the_live_checks_kernels_compile_and_lay_their_arguments_out_as_the_host_does) {
   use_new_cache("live_check");
   std::string source = live_check_source();
   for (const auto& [name, size] : {std::pair{"Scan", sizeof(kernels::Scan)},
@@ -161,7 +173,7 @@ TEST(the_audits_kernels_compile_and_lay_their_arguments_out_as_the_host_does) {
 }
 
 TEST(spare_cores_work_while_a_source_compiles_and_end_with_it) {
-  use_new_cache("meanwhile");
+  use_new_cache("background");
   cpu_set_t cores;
   sched_getaffinity(0, sizeof cores, &cores);
   std::atomic<int> begun = 0, ended = 0;

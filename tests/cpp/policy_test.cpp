@@ -11,6 +11,7 @@ Versions with_cudnn(int torch, int64_t cudnn) { return {torch, cudnn, cudnn}; }
 
 Candidate assessed(const char* id, const Problem& problem, const Versions& versions, int gpu = 90) {
   Candidate candidate{Selector::parse(id).pattern};
+  candidate.uses_cublas = candidate.id.text() == "route:multiplies";
   if (candidate.id.is_cudnn()) candidate.ranks[List::A] = 1;
   Policy(problem, gpu, versions)
       .assess(candidate, predicted_backend(problem, gpu, versions) == "cudnn");
@@ -103,7 +104,7 @@ TEST(the_depthwise_flag_vetoes_cudnn_only_where_pytorch_reads_it) {
 TEST(no_pick_leads_a_deterministic_job_to_a_cublas_that_would_raise) {
   Problem problem = Problem::parse({{"input", "2,8,8,8"}, {"weight", "8,8,1,1"}});
   const Versions older = with_cudnn(209, 91002), newer = with_cudnn(210, 91002);
-  for (const char* id : {"native", "route:matmul", "route:fft", "route:crop/native"}) {
+  for (const char* id : {"native", "route:multiplies", "route:crop/native"}) {
     unsetenv("CUBLAS_WORKSPACE_CONFIG");
     problem.deterministic = false;
     EXPECT(assessed(id, problem, older).allowed, id);

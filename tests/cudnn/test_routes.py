@@ -8,141 +8,35 @@ import torch
 
 import convscope
 from convscope import Problem
-from convscope.native import extension
 from convscope.values.problem import PASSES
-from helpers import (
-    assert_close,
-    flags,
-    offers,
-    ran,
-    random_problem,
-    reference,
-    step,
-    tensors_for,
-    verdict_on,
+from convscope.values.routes import ROUTES, Trait, has_trait
+from helpers import assert_close, flags, random_problem, reference, step, tensors_for, verdict_on
+from route_properties import (
+    assert_a_nan_reaches_as_far_as_admitted,
+    assert_returns_what_pytorch_would,
+    cases,
 )
 
-ROUTES = [
-    "bias",
-    "crop",
-    "direct",
-    "direct_any_size",
-    "fft",
-    "fold_batch",
-    "fold_width",
-    "fused_bias",
-    "implicit_gemm",
-    "matmul",
-    "pad_channels",
-    "relayout",
-    "space_to_depth",
-]
-ROUTES += [f"split_{axis}_{count}" for axis in ("batch", "space") for count in (2, 32, 8)]
-# The two for a bias are in test_bias.py.
-EVERY_ID = ["native", *(f"route:{name}" for name in ROUTES if "bias" not in name)]
-SHARES = {"route:direct": 4, "route:direct_any_size": 4}  # compiling is slow in one process
-
-
-def passes_of(route):
-    return PASSES[:2] if route == "route:implicit_gemm" else PASSES
-
-
-def applies(route, problem):
-    listed = offers(problem, "cpu")
-    return any(entry["id"].partition("/")[0] == route for entry in listed)
-
-
-def problems_for(route, device, count):
-    rng = random.Random(route)
-    dtypes = ["float32", "float32", "float64"] + ["float16", "bfloat16"] * (device == "cuda")
-    while count:
-        problem = random_problem(rng, dtype=rng.choice(dtypes), allow_tf32=rng.random() < 0.5)
-        if route in ("route:split_batch_32", "route:fold_batch"):
-            problem = problem.replace(input=(rng.randint(32, 40), *problem.input[1:]))
-        if route == "route:fold_width":
-            if 1 in (problem.input[1], problem.output[1]):
-                continue  # PyTorch would take it for contiguous
-            with contextlib.suppress(ValueError):
-                problem = problem.replace(input=(*problem.input[:-1], rng.choice([4, 12, 48])))
-        if route == "route:implicit_gemm":
-            problem = problem.replace(allow_tf32=True)
-        if all(applies(route, problem.replace(pass_=name)) for name in passes_of(route)):
-            count -= 1
-            yield problem
-
-
-def test_every_route_is_covered_here():
-    assert extension.module.route_names() == ROUTES
+EVERY_ID = [convscope.AlgorithmId("native"), *(route.id for route in ROUTES.values())]
+# These compile a kernel for each problem, which is slow in one process.
+COMPILES = Trait.FIRST | Trait.SLOWER_TWIN
+SHARES = {route: 4 if has_trait(route, COMPILES) else 1 for route in EVERY_ID}
 
 
 @pytest.mark.filterwarnings("error:convscope", "ignore:convscope.*turns some NaN")
 @pytest.mark.parametrize(
-    ("route", "share"),
-    [(route, share) for route in EVERY_ID for share in range(SHARES.get(route, 1))],
+    ("route", "share"), [(route, share) for route in EVERY_ID for share in range(SHARES[route])]
 )
 def test_route_returns_what_pytorch_would(device, route, share):
-    passes = passes_of(route)
-    problems = list(problems_for(route, device, 12 if "split" in route else 40))
-    for problem in problems[share :: SHARES.get(route, 1)]:
-        tensors = tensors_for(problem, device)
-        with flags(tf32=problem.allow_tf32):
-            stock = step(problem, *tensors)
-            with convscope.record() as recording, convscope.force(route, passes=passes):
-                results = step(problem, *tensors)
-        forced = [row.algorithm.partition("/")[0] for row in recording if row.chosen == "forced"]
-        assert forced == [route] * len(passes)
-        assert_close(problem, results, reference(problem, tensors))
-        for ours, theirs in zip(results, stock, strict=True):
-            assert (ours.dtype, ours.storage_offset(), ours.data_ptr() % 64) == (theirs.dtype, 0, 0)
-            assert ours.untyped_storage().nbytes() == ours.nbytes
-            # The stride of an axis of size 1 means nothing, and PyTorch's backends differ on it.
-            pairs = zip(ours.shape, ours.stride(), theirs.stride(), strict=True)
-            assert all(size == 1 or a == b for size, a, b in pairs), str(problem)
-
-
-def on_native(route):
-    """The id with PyTorch's own kernel for its inner convolution, where it has one."""
-    problem = next(problems_for(route, "cpu", 1))
-    return next(e["id"] for e in offers(problem, "cpu") if e["id"].partition("/")[0] == route)
-
-
-def results_and_reach(problem, device, rng):
-    """Each pass's result with NaN in one operand, and where a sum of marks says that it belongs."""
-    clean = tensors_for(problem, device)
-    x, w, bias, grad = (tensor.clone() for tensor in clean)
-    for tensor in (x, grad):  # the far corner is often out of every window's reach
-        tensor[(-1,) * x.dim()] = tensor[tuple(map(rng.randrange, tensor.shape))] = torch.nan
-
-    def passes(x, w, bias, grad, clean_x, clean_grad):
-        # Only the one that the filter moves over: PyTorch multiplies the other by the padding.
-        operands = (clean_x, w, bias, grad) if problem.transposed else (x, w, bias, clean_grad)
-        return [*step(problem, x, w, bias, grad)[:2], step(problem, *operands)[2]]
-
-    marks = [tensor.isnan().cpu().double().contiguous() for tensor in (x, w, bias, grad)]
-    marks[1] += 1
-    sums = passes(*marks, torch.ones_like(marks[0]), torch.ones_like(marks[3]))
-    return lambda: passes(x, w, bias, grad, clean[0], clean[3]), [total > 0.5 for total in sums]
+    found = list(cases(route, device, 12 if has_trait(route, Trait.SPLITS) else 40))
+    for case in found[share :: SHARES[route]]:
+        assert_returns_what_pytorch_would(device, *case)
 
 
 @pytest.mark.parametrize("route", EVERY_ID)
 def test_a_nan_reaches_as_far_as_the_filter_or_the_route_admits_more(device, route):
-    rng, spread, algorithm, passes = random.Random(0), 0, on_native(route), passes_of(route)
-    count = len(passes)
-    for problem in problems_for(route, device, 6 if "direct" in route or "split" in route else 25):
-        run, reach = results_and_reach(problem, device, rng)
-        # cuDNN's own FFT and Winograd spread it too, which is no doing of a route's.
-        with (
-            convscope.record() as recording,
-            convscope.force(algorithm, passes=passes, check=False),
-        ):
-            results = run()
-        for name, result, expected in zip(passes, results[:count], reach[:count], strict=True):
-            seen = result.isnan().cpu()
-            assert (seen >= expected).all(), (name, str(problem))
-            spread += not torch.equal(seen, expected)
-            admits = "spreads_nan_and_inf" in ran(recording, "notes")[None, name]
-            assert admits or torch.equal(seen, expected), (name, str(problem))
-    assert spread or route not in ("route:fft", "route:fold_batch", "route:space_to_depth")
+    count = 6 if has_trait(route, COMPILES | Trait.SPLITS) else 25
+    assert_a_nan_reaches_as_far_as_admitted(device, cases(route, device, count))
 
 
 def test_a_one_dimensional_result_has_pytorchs_strides(device):

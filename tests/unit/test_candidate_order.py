@@ -118,6 +118,12 @@ def test_a_stand_in_must_be_right_and_cost_little_more(ours, options, found):
     assert (pick.algorithm, pick.stand_in) == ("eng1", "route:implicit_gemm" if found else None)
 
 
+@pytest.mark.parametrize(("effort", "rows"), [("normal", 3), ("high", 5)])
+def test_a_routes_first_configurations_are_tried(effort, rows):
+    configs = {f"route:tiles:rows={n}": 100 - 10 * n for n in range(1, 6)}
+    assert tuned({"eng1": 100} | configs, effort=effort)[0].algorithm == f"route:tiles:rows={rows}"
+
+
 def erring(time, error, *notes, **others):
     return {"time": time, "error": error, "notes": notes, **others}
 

@@ -3,7 +3,6 @@
 #include <numeric>
 
 #include "kernels/common/bias_kernels.h"
-#include "kernels/common/layouts.h"
 #include "kernels/common/phased.h"
 
 namespace convscope {
@@ -89,12 +88,17 @@ void add_bias(const at::Tensor& tensor, const at::Tensor& bias) {
                 pieces_of(tensor.nbytes(), block_bytes), 0, tensor);
 }
 
-void sum_for_bias(const at::Tensor& gradient, const at::Tensor& result) {
-  const bool planes = gradient.is_contiguous() && plane_of(gradient) > 1;
-  const bool channels_last = gradient.stride(1) == 1;
-  const at::Tensor t = planes ? gradient : laid_out(gradient, channels_last);
+void sum_for_bias(const at::Tensor& t, const at::Tensor& result) {
   if (suits_columns(t)) return finish_sums(sum_columns(t), plane_of(t), result);
   finish_sums(sum_planes(t), 1, result);
+}
+
+std::vector<std::string> bias_sources(const Problem& p) {
+  using namespace elements;
+  const auto source = [&](const char* name) { return layout_or_bias_source(name, p.dtype); };
+  if (!p.has_bias()) return {};
+  if (p.result() != kWeight) return {source(AddBias::kName)};
+  return {source(SumPlanes::kName), source(SumColumns::kName), source(FinishSums::kName)};
 }
 
 }  // namespace convscope

@@ -7,7 +7,9 @@ namespace convscope {
 
 // The tensor must be packed in one of the two layouts, and start on a vector.
 void add_bias(const at::Tensor& tensor, const at::Tensor& bias);
-// `gradient` has any strides, and `result` is packed.
+// `gradient` is packed planes, or else packed in either layout and on a vector. `result` is packed.
 void sum_for_bias(const at::Tensor& gradient, const at::Tensor& result);
+
+std::vector<std::string> bias_sources(const Problem& problem);
 
 }  // namespace convscope

@@ -104,6 +104,11 @@ at::Tensor transposed(const at::Tensor& tensor, bool channels_last, at::IntArray
 
 }  // namespace
 
+std::vector<std::string> transpose_sources(DType dtype) {
+  return {layout_or_bias_source(elements::ToContiguous::kName, dtype),
+          layout_or_bias_source(elements::ToChannelsLast::kName, dtype)};
+}
+
 SharedConversion::SharedConversion(const at::Tensor& tensor)
     : tensor_(tensor), outer_(std::exchange(shared_conversion, this)) {}
 

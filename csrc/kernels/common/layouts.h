@@ -15,6 +15,8 @@ inline at::Tensor laid_out(const at::Tensor& tensor, bool channels_last) {
   return laid_out(tensor, channels_last, tensor.sizes());
 }
 
+std::vector<std::string> transpose_sources(DType dtype);
+
 // While this lives, a copy that laid_out makes of the tensor on this thread is kept and used again.
 // That is how a backward's two passes share one conversion of the output's gradient.
 class SharedConversion {

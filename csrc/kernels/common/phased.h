@@ -1,7 +1,13 @@
 // Launches the layout and bias kernels, on a GPU or, one thread after another, on the host.
+//
+// Such a kernel is written as phases, with a barrier between each and the next. The host gets the
+// same effect by running one phase for every thread of a block before it starts the next phase. So
+// the very code that a GPU runs, index arithmetic and all, is tested where there is no GPU.
 #pragma once
 
 #include <c10/cuda/CUDAStream.h>
+
+#include <bit>
 
 #include "aten/tensors.h"
 #include "gpu/launcher.h"
@@ -9,11 +15,13 @@
 
 namespace convscope {
 
-constexpr size_t kMostSharedBytes = 48 << 10;  // that every GPU gives a block
-
 // From a source that depends on the name and the tensor's type alone. `name` must be a constant.
-using Source = std::string (*)(const char* name, DType);
-Kernel typed_kernel(Source source, const char* name, const at::Tensor& like);
+inline Kernel typed_kernel(std::string (*source)(const char*, DType), const char* name,
+                           const at::Tensor& like) {
+  const DType dtype = dtype_of(like).value();
+  return Module::cached(name, {static_cast<char>(dtype)},
+                        [&] { return source(name, dtype); })[name];
+}
 
 // Calls work(T{}) for the tensor's type.
 template <class Work>
@@ -48,7 +56,7 @@ template <class Arguments>
 void launch_phased(const Arguments& kernel, int64_t blocks, size_t shared_bytes,
                    const at::Tensor& like) {
   TORCH_CHECK(blocks <= INT_MAX, "the tensor is too large for ", Arguments::kName);
-  TORCH_INTERNAL_ASSERT(shared_bytes <= kMostSharedBytes);
+  TORCH_INTERNAL_ASSERT(shared_bytes <= kPlainSharedBytes);
   if (like.is_cuda()) {
     typed_kernel(layout_or_bias_source, Arguments::kName, like)
         .with_shared(shared_bytes)(blocks, elements::kBlockThreads,

@@ -1,10 +1,9 @@
 // The text that NVRTC is given for the routes' kernels. Free of ATen.
 #pragma once
 
-#include <bit>
 #include <string>
 
-#include "kernels/direct/direct_plan.h"
+#include "core/problem.h"
 
 namespace convscope {
 
@@ -25,26 +24,6 @@ inline std::string layout_or_bias_source(const char* kernel, DType dtype) {
   return source_head(kernel, dtype) +
 #include "bias_kernels_source.inc"
 #include "transpose_kernels_source.inc"
-      ;
-}
-
-inline std::string implicit_gemm_source(const char* kernel, DType dtype) {
-  return source_head(kernel, dtype) +
-#include "implicit_gemm_kernels_source.inc"
-      ;
-}
-
-inline std::string direct_source(const Problem& p, const direct::Program& program) {
-  const direct::Plan& plan = program.plan;
-  std::string head = "#define CONVSCOPE_PLAN {";
-  for (int number : std::bit_cast<std::array<int, sizeof plan / sizeof(int)>>(plan)) {
-    head += std::to_string(number) + ',';
-  }
-  head += "}\n#define CONVSCOPE_BLOCKS " + std::to_string(direct::resident_blocks(p, plan)) + '\n';
-  head += "#define CONVSCOPE_FREE_AXES " + std::to_string(program.free_axes) + '\n';
-  if (p.pass == Pass::BackwardFilter) head += "#define CONVSCOPE_BACKWARD_FILTER\n";
-  return head + element_source(p.dtype) +
-#include "direct_kernels_source.inc"
       ;
 }
 

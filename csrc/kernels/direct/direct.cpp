@@ -2,51 +2,35 @@
 // there is no matrix product worth the name, and cuDNN and PyTorch run far above the memory floor.
 #include <c10/cuda/CUDAStream.h>
 
-#include <mutex>
-
-#include "core/errors.h"
 #include "gpu/launcher.h"
 #include "kernels/common/route.h"
-#include "kernels/common/sources.h"
+#include "kernels/direct/direct_plan.h"
 
 namespace convscope::direct {
 
-// A CUDA graph may still hold a kernel, so none is ever unloaded.
-constexpr size_t kMostModules = 4096;
 constexpr int kWaveOnCpu = 16;
 
-struct Kernels {
+struct KernelPair {
   Kernel main, helper;
   int wave = kWaveOnCpu;  // the blocks that run at once
 };
 
-Kernels compile(const Problem& p, const Program& program) {
+KernelPair kernels_for(const Problem& p, const CompiledCuts& program) {
   const bool filter = p.pass == Pass::BackwardFilter;
-  const Module module(direct_source(p, program));
+  std::string variant(reinterpret_cast<const char*>(&program), sizeof program);
+  variant += {static_cast<char>(p.dtype), filter};
+  const Module& module =
+      Module::cached("direct", std::move(variant), [&] { return direct_source(p, program); });
   if (!filter) return {module["convscope_direct_convolve"], module["convscope_direct_pack_filter"]};
   const Kernel main = module["convscope_direct_correlate"];
   return {main, module["convscope_direct_reduce"], main.blocks_at_once(kThreads)};
 }
 
-Kernels kernels_for(const Problem& p, const Program& program, int device) {
-  static std::mutex mutex;
-  static auto& known = *new std::unordered_map<std::string, Kernels>;
-  std::string key(reinterpret_cast<const char*>(&program), sizeof program);
-  key += {static_cast<char>(device), static_cast<char>(p.dtype), p.pass == Pass::BackwardFilter};
-  const std::lock_guard lock(mutex);
-  if (const auto found = known.find(key); found != known.end()) return found->second;
-  if (known.size() >= kMostModules) {
-    throw Refused("this process has compiled its limit of " + std::to_string(kMostModules) +
-                  " direct kernels");
-  }
-  return known[key] = compile(p, program);
-}
-
 // One call: the tensors in the kernels' terms, and how many blocks each kernel takes.
-struct Launch {
-  Plan plan;  // with the call's lengths
+struct DirectCall {
+  TileCuts plan;  // with the call's lengths
   Lengths lengths;
-  Kernels kernels;
+  KernelPair kernels;
   int batch;
   bool filter;  // the pass is backward_filter
   Element *source, *weight, *bias, *target;
@@ -102,8 +86,7 @@ struct Launch {
   }
 };
 
-template <bool kAnySize>
-at::Tensor run(const Problem& p, const Tensors& given, const Algorithm*) {
+at::Tensor run(const Problem& p, const Tensors& given, bool any_size) {
   const at::TensorOptions asked = options_of(p, given);
   const bool gpu = asked.device().is_cuda();
   const at::TensorOptions options = gpu ? asked : asked.dtype(at::kDouble);
@@ -121,17 +104,17 @@ at::Tensor run(const Problem& p, const Tensors& given, const Algorithm*) {
   };
   const bool upward = p.pass == Pass::BackwardData;
   const int device = options.device().index();
-  const Program program = *program_for(p, kAnySize);
+  const CompiledCuts program = *program_for(p, any_size);
   const Lengths lengths = lengths_of(p);
-  const Launch launch{.plan = with_lengths(program.plan, lengths, program.free_axes),
-                      .lengths = lengths,
-                      .kernels = gpu ? kernels_for(p, program, device) : Kernels(),
-                      .batch = static_cast<int>(p.input[0]),
-                      .filter = p.result() == kWeight,
-                      .source = data(upward ? kOutput : kInput),
-                      .weight = data(kWeight),
-                      .bias = data(kBias),
-                      .target = data(upward ? kInput : kOutput)};
+  const DirectCall launch{.plan = with_lengths(program.plan, lengths, program.free_axes),
+                          .lengths = lengths,
+                          .kernels = gpu ? kernels_for(p, program) : KernelPair(),
+                          .batch = static_cast<int>(p.input[0]),
+                          .filter = p.result() == kWeight,
+                          .source = data(upward ? kOutput : kInput),
+                          .weight = data(kWeight),
+                          .bias = data(kBias),
+                          .target = data(upward ? kInput : kOutput)};
   const size_t number_bytes = std::max(options.dtype().itemsize(), sizeof(float));
   const at::Tensor scratch = scratch_bytes(launch.scratch_size() * number_bytes, options.device());
   if (!gpu) {
@@ -142,26 +125,24 @@ at::Tensor run(const Problem& p, const Tensors& given, const Algorithm*) {
   return t[p.result()];
 }
 
-constexpr const char* kNeeds =
-    "few channels in a group (in times out at most 128, or 1,024 with 4 or fewer on one side), and "
-    "strides of 8 or less with no wide dilation";
+Route route_for(bool any_size) {
+  return {.needs =
+              "few channels in a group (in times out at most 128, or 1,024 with 4 or fewer on one "
+              "side), and strides of 8 or less with no wide dilation",
+          .adds_bias = true,
+          .notes = [=](const Problem&) { return any_size ? 0 : kRuntimeCompiled; },
+          .applies = [=](const Problem& p) { return program_for(p, any_size).has_value(); },
+          .run = [=](const Problem& p, const Tensors& t,
+                     const Algorithm*) { return run(p, t, any_size); },
+          .sources =
+              [=](const Problem& p, const Parameters&) {
+                return Sources{direct_source(p, *program_for(p, any_size))};
+              }};
+}
 
-const bool registered =
-    register_route({.name = "direct",
-                    .needs = kNeeds,
-                    .adds_bias = true,
-                    .notes = [](const Problem&) { return kRuntimeCompiled; },
-                    .applies = [](const Problem& p) { return program_for(p, false).has_value(); },
-                    .inner = nullptr,
-                    .run = run<false>});
-
-// Compiled once for a layer, whatever its batch and sides.
-const bool registered_any_size =
-    register_route({.name = "direct_any_size",
-                    .needs = kNeeds,
-                    .adds_bias = true,
-                    .applies = [](const Problem& p) { return program_for(p, true).has_value(); },
-                    .inner = nullptr,
-                    .run = run<true>});
+Route one_size() { return route_for(false); }
+Route any_size() {
+  return route_for(true);
+}  // compiled once for a layer, whatever its batch and sides
 
 }  // namespace convscope::direct

@@ -1,5 +1,13 @@
 // The direct route's kernels. Each thread keeps a tile of sums in registers.
 //
+// With few channels a convolution does little arithmetic for each value, so the aim is to load each
+// value once. A thread holds a tile of results and a band of the filter's taps, reads a stretch of
+// one source row, and adds each value into every sum that it has a part in. Bands let a long filter
+// pass through the registers in pieces. backward_filter walks the same products with the roles
+// swapped: the band is the sums, and the tile is loaded. Its blocks leave partial sums, which a
+// second kernel adds in a fixed order, since atomics would make the result vary from run to run.
+//
+// Registers cannot be indexed at run time, so all this works only if every index is a constant.
 // NVRTC is given the plan as a constant, and unrolls every loop over a tile or a band. The host
 // compiler makes a slow float64 version that reads the plan as it goes.
 #pragma once
@@ -24,7 +32,7 @@ CONVSCOPE_INLINE constexpr int ceil_div(int a, int b) { return -floor_div(-a, b)
 
 // The target is the tensor that is cut into tiles, and the source is the one that the filter moves
 // over. They are the output and the input, except in backward_data, which runs `upward`.
-struct Axis {
+struct BandedAxis {
   int source, target, taps;  // lengths
   int stride, padding, dilation, upward;
   // Upward, a tile and the reach of a band are whole strides, so every tile has the same phases.
@@ -32,7 +40,7 @@ struct Axis {
 
   CONVSCOPE_INLINE constexpr int tiles() const { return ceil_div(target, tile); }
   CONVSCOPE_INLINE constexpr int bands() const { return ceil_div(taps, band); }
-  CONVSCOPE_INLINE constexpr bool has_listener(int in_band, int tap) const {
+  CONVSCOPE_INLINE constexpr bool has_tap(int in_band, int tap) const {
     return tap < taps - (bands() - 1) * band || in_band < bands() - 1;
   }
   CONVSCOPE_INLINE constexpr bool has_target(int in_tile, int at) const {
@@ -70,9 +78,9 @@ struct Strides {
   Offset sample, channel, layer, row, column;
 };
 
-struct Plan {
-  Axis layers, rows, columns;    // a tile and a band are one layer deep
-  int groups, sources, targets;  // the last two are the channels of one group
+struct TileCuts {
+  BandedAxis layers, rows, columns;  // a tile and a band are one layer deep
+  int groups, sources, targets;      // the last two are the channels of one group
   int channels_last;
   int width;                   // adjacent target channels in a tile
   int source_run, target_run;  // adjacent columns in one access
@@ -136,8 +144,8 @@ struct Lengths {
   int source[3], target[3];
 };
 
-CONVSCOPE_INLINE Plan with_lengths(Plan p, const Lengths& lengths, int rank) {
-  const auto set = [&](Axis& axis, int i) {
+CONVSCOPE_INLINE TileCuts with_lengths(TileCuts p, const Lengths& lengths, int rank) {
+  const auto set = [&](BandedAxis& axis, int i) {
     axis.source = lengths.source[i];
     axis.target = lengths.target[i];
   };
@@ -179,7 +187,7 @@ struct Tile {
 };
 
 struct Band {
-  CONVSCOPE_INLINE Band(const Plan& p, unsigned index)
+  CONVSCOPE_INLINE Band(const TileCuts& p, unsigned index)
       : column(take(index, p.columns.bands())),
         row(take(index, p.rows.bands())),
         layer(take(index, p.layers.taps)),
@@ -190,7 +198,7 @@ struct Band {
 
 // Calls visit(offset in the target, count, whether it exists, slot in the tile, step in the tile).
 template <class Visit>
-CONVSCOPE_INLINE void each_run(const Plan& p, const Tile& tile, Visit visit) {
+CONVSCOPE_INLINE void each_run(const TileCuts& p, const Tile& tile, Visit visit) {
   const Strides s = p.target_strides();
   const Offset corner = tile.sample * s.sample + tile.channel * (p.width * s.channel) +
                         tile.layer * s.layer + tile.row * (p.rows.tile * s.row) +
@@ -209,14 +217,14 @@ CONVSCOPE_INLINE void each_run(const Plan& p, const Tile& tile, Visit visit) {
 
 // Calls visit(offset in the packed filter, whether the tap exists, slot in the band).
 template <class Visit>
-CONVSCOPE_INLINE void each_tap(const Plan& p, int channel_tile, const Band& band, Visit visit) {
+CONVSCOPE_INLINE void each_tap(const TileCuts& p, int channel_tile, const Band& band, Visit visit) {
   const int first = (band.layer * p.rows.taps + band.row * p.rows.band) * p.columns.taps +
                     band.column * p.columns.band;
   const Offset corner = p.packed_at(channel_tile, band.source, first);
   CONVSCOPE_UNROLLED for (int row = 0; row < p.rows.band; ++row) {
     CONVSCOPE_UNROLLED for (int column = 0; column < p.columns.band; ++column) {
       visit(corner + p.packed_at(0, 0, row * p.columns.taps + column),
-            p.rows.has_listener(band.row, row) && p.columns.has_listener(band.column, column),
+            p.rows.has_tap(band.row, row) && p.columns.has_tap(band.column, column),
             (row * p.columns.band + column) * p.width);
     }
   }
@@ -224,7 +232,7 @@ CONVSCOPE_INLINE void each_tap(const Plan& p, int channel_tile, const Band& band
 
 // Calls visit(slot in the tile, slot in the band, source value) for every product of the two.
 template <class Visit>
-CONVSCOPE_INLINE void each_product(const Plan& p, const Element* source, const Tile& tile,
+CONVSCOPE_INLINE void each_product(const TileCuts& p, const Element* source, const Tile& tile,
                                    const Band& band, Visit visit) {
   const int layer = p.layers.source_of(tile.layer, band.layer);
   if (unsigned(layer) >= unsigned(p.layers.source)) return;
@@ -249,8 +257,7 @@ CONVSCOPE_INLINE void each_product(const Plan& p, const Element* source, const T
       if (target_row < 0 || target_row >= p.rows.tile) continue;
       CONVSCOPE_UNROLLED for (int tap = 0; tap < p.columns.band; ++tap) {
         // Multiplying by zero instead would carry a NaN further than the filter reaches.
-        if (!p.rows.has_listener(band.row, tap_row) || !p.columns.has_listener(band.column, tap))
-          continue;
+        if (!p.rows.has_tap(band.row, tap_row) || !p.columns.has_tap(band.column, tap)) continue;
         CONVSCOPE_UNROLLED for (int column = 0; column < p.columns.tile; ++column) {
           const int at = p.columns.source_of(column, tap);
           if (at == kNowhere) continue;
@@ -293,15 +300,15 @@ CONVSCOPE_INLINE bool add_up(Number* values, int count, int lanes, int thread, N
   return thread / team == turns - 1 && thread % team < lanes;
 }
 
-CONVSCOPE_INLINE void pack_filter(const Plan& p, unsigned at, const Element* filter,
+CONVSCOPE_INLINE void pack_filter(const TileCuts& p, unsigned at, const Element* filter,
                                   Number* packed) {
   if (at < unsigned(p.weights())) packed[at] = filter[p.unpacked(at)];
 }
 
 // Rows that start anywhere cannot be stored in runs, and single values a tile apart would each
 // cost a memory transaction. So the tiles of a warp that keeps to one row change hands first.
-CONVSCOPE_INLINE void store_by_warp(const Plan& p, const Tile& tile, int lane, const Number* sums,
-                                    Element* stage, Element* target) {
+CONVSCOPE_INLINE void store_by_warp(const TileCuts& p, const Tile& tile, int lane,
+                                    const Number* sums, Element* stage, Element* target) {
   const int length = p.columns.tile, run = elements::least(length & -length, 8);
   CONVSCOPE_UNROLLED for (int c = 0; c < p.width; ++c) {
     CONVSCOPE_UNROLLED for (int i = 0; i < length; i += run) {
@@ -334,7 +341,7 @@ CONVSCOPE_INLINE void store_by_warp(const Plan& p, const Tile& tile, int lane, c
 }
 
 // Forward and backward_data: a thread for each tile of the result.
-CONVSCOPE_INLINE void convolve(const Plan& p, unsigned index, int batch, const Element* source,
+CONVSCOPE_INLINE void convolve(const TileCuts& p, unsigned index, int batch, const Element* source,
                                const void* filter, const Element* bias, Element* target,
                                Element* stage) {
   const int lane = index % kWarp, warp = index % kThreads / kWarp;
@@ -375,7 +382,7 @@ CONVSCOPE_INLINE void convolve(const Plan& p, unsigned index, int batch, const E
 }
 
 // backward_filter: a block sums one band over one of `parts` shares of the tiles.
-CONVSCOPE_INLINE void correlate(const Plan& p, unsigned block, int thread, int batch, int parts,
+CONVSCOPE_INLINE void correlate(const TileCuts& p, unsigned block, int thread, int batch, int parts,
                                 const Element* source, const Element* target, Number* partial,
                                 Number* shared) {
   const Band band(p, take(block, p.all_bands()));
@@ -413,7 +420,7 @@ CONVSCOPE_INLINE void correlate(const Plan& p, unsigned block, int thread, int b
   });
 }
 
-CONVSCOPE_INLINE void finish(const Plan& p, unsigned block, int thread, int parts,
+CONVSCOPE_INLINE void finish(const TileCuts& p, unsigned block, int thread, int parts,
                              const Number* partial, Element* filter, Number* shared) {
   const int at = block * kFinishLanes + thread % kFinishLanes;
   Number sum = 0;
@@ -435,7 +442,7 @@ CONVSCOPE_INLINE void finish(const Plan& p, unsigned block, int thread, int part
 CONVSCOPE_KERNEL convscope_direct_correlate(Lengths lengths, int batch, int parts,
                                             const Element* __restrict__ source,
                                             const Element* __restrict__ target, Number* partial) {
-  constexpr Plan p = CONVSCOPE_PLAN;
+  constexpr TileCuts p = CONVSCOPE_PLAN;
   __shared__ Number shared[p.band_size() * p.lanes];
   correlate(with_lengths(p, lengths, CONVSCOPE_FREE_AXES), blockIdx.x, threadIdx.x, batch, parts,
             source, target, partial, shared);
@@ -443,7 +450,7 @@ CONVSCOPE_KERNEL convscope_direct_correlate(Lengths lengths, int batch, int part
 
 CONVSCOPE_KERNEL convscope_direct_reduce(int parts, const Number* __restrict__ partial,
                                          Element* filter) {
-  constexpr Plan p = CONVSCOPE_PLAN;
+  constexpr TileCuts p = CONVSCOPE_PLAN;
   __shared__ Number shared[kFinishLanes];
   finish(p, blockIdx.x, threadIdx.x, parts, partial, filter, shared);
 }
@@ -451,7 +458,7 @@ CONVSCOPE_KERNEL convscope_direct_reduce(int parts, const Number* __restrict__ p
 #else
 
 CONVSCOPE_KERNEL convscope_direct_pack_filter(const Element* filter, Number* packed) {
-  constexpr Plan p = CONVSCOPE_PLAN;
+  constexpr TileCuts p = CONVSCOPE_PLAN;
   pack_filter(p, blockIdx.x * kThreads + threadIdx.x, filter, packed);
 }
 
@@ -460,7 +467,7 @@ CONVSCOPE_KERNEL convscope_direct_convolve(Lengths lengths, int batch,
                                            const void* __restrict__ filter,
                                            const Element* __restrict__ bias,
                                            Element* __restrict__ target) {
-  constexpr Plan p = CONVSCOPE_PLAN;
+  constexpr TileCuts p = CONVSCOPE_PLAN;
   alignas(elements::kWidestAccess)
       __shared__ Element stage[p.staged ? kThreads / kWarp * p.warp_stage() : 1];
   convolve(with_lengths(p, lengths, CONVSCOPE_FREE_AXES), blockIdx.x * kThreads + threadIdx.x,

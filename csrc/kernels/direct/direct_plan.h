@@ -3,10 +3,12 @@
 #pragma once
 
 #include <algorithm>
+#include <bit>
 #include <numeric>
 #include <optional>
 
 #include "core/problem.h"
+#include "kernels/common/sources.h"
 #include "kernels/direct/direct_kernels.h"
 
 namespace convscope::direct {
@@ -33,7 +35,7 @@ inline int piece_length(int length, int most, int step) {
   return step * ceil_div(steps, ceil_div(steps, std::max(most / step, 1)));
 }
 
-inline Axis axis_of(const Problem& p, int i) {
+inline BandedAxis axis_of(const Problem& p, int i) {
   const bool upward = p.pass == Pass::BackwardData;
   if (i < 0) return {1, 1, 1, 1, 0, 1, upward, 1, 1};
   const int input = p.input[i + 2], output = p.shape(kOutput)[i + 2];
@@ -48,17 +50,17 @@ inline Axis axis_of(const Problem& p, int i) {
           .band = 1};
 }
 
-inline int phases(const Axis& axis) { return axis.upward ? axis.stride : 1; }
+inline int phases(const BandedAxis& axis) { return axis.upward ? axis.stride : 1; }
 
 // A band that is not the whole filter is a multiple of `run` if it can be.
-inline void choose_band(Axis& axis, int most, int run) {
+inline void choose_band(BandedAxis& axis, int most, int run) {
   if (axis.dilation > kWidestDilationInBand) most = 1;
   const int step = std::lcm(phases(axis), most >= run * phases(axis) ? run : 1);
   axis.band =
       axis.taps <= most ? axis.taps : std::min(axis.taps, piece_length(axis.taps, most, step));
 }
 
-inline int choose_width(const Plan& plan, bool filter) {
+inline int choose_width(const TileCuts& plan, bool filter) {
   if (!plan.depthwise()) {
     int width = filter ? 4 : 8;
     while (plan.targets % width) --width;
@@ -73,15 +75,15 @@ inline int choose_width(const Plan& plan, bool filter) {
 }
 
 // Where threads lie along a row, narrow tiles keep their accesses next to each other.
-inline int widest_tile(const Plan& plan, int run) {
+inline int widest_tile(const TileCuts& plan, int run) {
   const bool tall = !plan.channels_last && plan.rows.target >= 7;
   if (tall) return plan.columns.target <= 8 ? 1 : run == 2 && plan.columns.band <= 8 ? 2 : 4;
   return plan.width > 2 ? 4 : 8;
 }
 
 // With `smallest`, tiles and bands are only as large as the strides demand.
-inline void cut(Plan& plan, const Problem& p, bool any_size, bool smallest) {
-  Axis &rows = plan.rows, &columns = plan.columns;
+inline void cut(TileCuts& plan, const Problem& p, bool any_size, bool smallest) {
+  BandedAxis &rows = plan.rows, &columns = plan.columns;
   const auto allowed = [&](int most) { return smallest ? 1 : std::max(most, 1); };
   const auto run_in = [&](const Strides& strides, int length) {
     const int longest =
@@ -114,7 +116,7 @@ inline void cut(Plan& plan, const Problem& p, bool any_size, bool smallest) {
   plan.source_run = power_of_two_dividing(columns.origin(1, 0) | band_step, source_run);
 }
 
-inline bool fits_a_thread(const Plan& plan) {
+inline bool fits_a_thread(const TileCuts& plan) {
   const int stretch = plan.columns.last() - plan.first_column() + plan.source_run;
   return plan.tile_size() <= kLargestTile && plan.band_size() <= kLargestBand &&
          stretch <= kLargestStretch / plan.source_width() &&
@@ -129,11 +131,11 @@ inline bool fits_32_bits(const Problem& p) {
   return p.elements(kWeight) <= kMostCounted && p.input[0] <= kMostCounted;
 }
 
-inline bool tiles_can_be_counted(const Problem& p, const Plan& plan) {
+inline bool tiles_can_be_counted(const Problem& p, const TileCuts& plan) {
   return p.input[0] * plan.channel_tiles() * plan.tiles_in_sample() < 4 * kMostCounted;
 }
 
-inline std::optional<Plan> plan_for(const Problem& p, bool any_size = false) {
+inline std::optional<TileCuts> plan_for(const Problem& p, bool any_size = false) {
   const int64_t inputs = p.weight[1], outputs = p.weight[0] / p.groups;
   const int64_t most_pairs =
       std::min(inputs, outputs) <= kThinSide ? kMostThinPairs : kMostChannelPairs;
@@ -142,7 +144,7 @@ inline std::optional<Plan> plan_for(const Problem& p, bool any_size = false) {
     return std::nullopt;
   }
   const bool upward = p.pass == Pass::BackwardData;
-  Plan plan = {};
+  TileCuts plan = {};
   plan.layers = axis_of(p, p.rank - 3);
   plan.rows = axis_of(p, p.rank - 2);
   plan.columns = axis_of(p, p.rank - 1);
@@ -158,7 +160,7 @@ inline std::optional<Plan> plan_for(const Problem& p, bool any_size = false) {
 inline Lengths lengths_of(const Problem& p) {
   Lengths lengths;
   for (int i = 0; i < 3; ++i) {
-    const Axis axis = axis_of(p, p.rank - 3 + i);
+    const BandedAxis axis = axis_of(p, p.rank - 3 + i);
     lengths.source[i] = axis.source;
     lengths.target[i] = axis.target;
   }
@@ -166,15 +168,15 @@ inline Lengths lengths_of(const Problem& p) {
 }
 
 // A plan as it is compiled. The lengths of its last `free_axes` axes come with each launch.
-struct Program {
-  Plan plan;
+struct CompiledCuts {
+  TileCuts plan;
   int free_axes;
 };
 
-inline std::optional<Program> program_for(const Problem& p, bool any_size) {
+inline std::optional<CompiledCuts> program_for(const Problem& p, bool any_size) {
   if (!any_size) {
     const auto plan = plan_for(p);
-    return plan ? std::optional(Program{*plan, 0}) : std::nullopt;
+    return plan ? std::optional(CompiledCuts{*plan, 0}) : std::nullopt;
   }
   if (!fits_32_bits(p)) return std::nullopt;
   const bool line = p.rank == 2 && p.input[2] == 1 && p.weight[2] == 1 && p.padding[0] == 0;
@@ -189,15 +191,29 @@ inline std::optional<Program> program_for(const Problem& p, bool any_size) {
   if (!plan || !tiles_can_be_counted(p, with_lengths(*plan, lengths_of(p), free_axes))) {
     return std::nullopt;
   }
-  return Program{*plan, free_axes};
+  return CompiledCuts{*plan, free_axes};
 }
 
 // Left to itself the compiler spends registers on loading early, and too few threads fit.
-inline int resident_blocks(const Problem& p, const Plan& plan) {
+inline int resident_blocks(const Problem& p, const TileCuts& plan) {
   const int held = plan.band_size() + plan.tile_size();
   if (p.dtype == DType::Float64 || held > 140) return 2;
   if (p.pass == Pass::BackwardFilter && p.channels_last) return held > 72 ? 2 : 3;
   return held > 80 ? 3 : 4;
+}
+
+inline std::string direct_source(const Problem& p, const CompiledCuts& program) {
+  const TileCuts& plan = program.plan;
+  std::string head = "#define CONVSCOPE_PLAN {";
+  for (int number : std::bit_cast<std::array<int, sizeof plan / sizeof(int)>>(plan)) {
+    head += std::to_string(number) + ',';
+  }
+  head += "}\n#define CONVSCOPE_BLOCKS " + std::to_string(resident_blocks(p, plan)) + '\n';
+  head += "#define CONVSCOPE_FREE_AXES " + std::to_string(program.free_axes) + '\n';
+  if (p.pass == Pass::BackwardFilter) head += "#define CONVSCOPE_BACKWARD_FILTER\n";
+  return head + element_source(p.dtype) +
+#include "direct_kernels_source.inc"
+      ;
 }
 
 }  // namespace convscope::direct

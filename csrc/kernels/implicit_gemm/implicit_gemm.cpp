@@ -6,6 +6,7 @@
 #include "kernels/common/phased.h"
 #include "kernels/common/route.h"
 #include "kernels/implicit_gemm/implicit_gemm_kernels.h"
+#include "kernels/implicit_gemm/source.h"
 
 namespace convscope::implicit_gemm {
 
@@ -42,7 +43,7 @@ bool applies(const Problem& p) {
          pixels < 2 * kMostCounted && p.groups * std::max(sources, targets) < kMostCounted;
 }
 
-Axis axis_of(const Problem& p, const Shape& output, int i) {
+PhasedAxis axis_of(const Problem& p, const Shape& output, int i) {
   if (i < 0) return {1, 1, 1, 1, 0, 1, 1, 1, 1, divisor_of(1)};
   const bool upward = p.pass == Pass::BackwardData;
   const int taps = p.weight[i + 2], stride = p.stride[i], dilation = p.dilation[i];
@@ -62,7 +63,7 @@ Axis axis_of(const Problem& p, const Shape& output, int i) {
 }
 
 // With the source's channels last. Sets the strides of its other axes.
-at::Tensor arranged_filter(const Problem& p, const at::Tensor& weight, Arguments& a) {
+at::Tensor arranged_filter(const Problem& p, const at::Tensor& weight, GemmArguments& a) {
   const auto [sources, targets] = channels_of(p);
   const int64_t taps = p.weight[2] * p.weight[3] * p.weight[4];
   const bool taps_first = a.upward && p.channels_last;
@@ -79,15 +80,15 @@ at::Tensor arranged_filter(const Problem& p, const at::Tensor& weight, Arguments
 }
 
 template <class T, int kPixels, int kChannels>
-void run_on_host(const Arguments& a, unsigned blocks) {
-  using Self = Worker<T, kPixels, kChannels>;
+void run_on_host(const GemmArguments& a, unsigned blocks) {
+  using Self = TileThread<T, kPixels, kChannels>;
   std::vector<Vector<T>> shared(Self::kSharedBytes / kWidestAccess + 1);
   for (unsigned block = 0; block < blocks; ++block) {
-    std::vector<Self> workers;
-    for (int thread = 0; thread < kThreads; ++thread) workers.emplace_back(a, block, thread);
+    std::vector<Self> threads;
+    for (int thread = 0; thread < kThreads; ++thread) threads.emplace_back(a, block, thread);
     std::vector<Number> sums(kPixels * kChannels), rows((kPixels + kChannels) * kLanes<T>);
     for (int step = 0; step < a.steps; ++step) {
-      for (const Self& worker : workers) worker.load(step, shared.data());
+      for (const Self& each : threads) each.load(step, shared.data());
       for (int vector = 0; vector < kStepVectors; ++vector) {
         for (size_t i = 0; i < rows.size(); ++i) {
           rows[i] = shared[staged_at(i / kLanes<T>, vector)].items[i % kLanes<T>];
@@ -101,33 +102,34 @@ void run_on_host(const Arguments& a, unsigned blocks) {
     }
     for (size_t i = 0; i < sums.size(); ++i) {
       Self::tile_in(shared.data())[i / kChannels * Self::kPitch + i % kChannels] =
-          T(sums[i] + workers[0].bias_of(i % kChannels));
+          T(sums[i] + threads[0].bias_of(i % kChannels));
     }
-    for (const Self& worker : workers) worker.locate(shared.data());
-    for (const Self& worker : workers) worker.store(shared.data());
+    for (const Self& each : threads) each.locate(shared.data());
+    for (const Self& each : threads) each.store(shared.data());
   }
 }
 
-int64_t blocks_of(const Arguments& a, int pixels, int channels) {
+int64_t blocks_of(const GemmArguments& a, int pixels, int channels) {
   return pieces_of(a.pixels, pixels) * pieces_of(a.targets, channels) * a.groups *
          a.axes[0].phases * a.axes[1].phases * a.axes[2].phases;
 }
 
 template <int kPixels, int kChannels>
-void launch(const char* name, Arguments a, const at::Tensor& like) {
+void launch(const char* name, GemmArguments a, const at::Tensor& like) {
   a.pixel_tiles = pieces_of(a.pixels, kPixels);
   a.channel_tiles = pieces_of(a.targets, kChannels);
   const unsigned blocks = blocks_of(a, kPixels, kChannels);
   with_host_type(like, [&]<class T>(T) {
     if (!like.is_cuda()) return run_on_host<T, kPixels, kChannels>(a, blocks);
     typed_kernel(implicit_gemm_source, name, like)
-        .with_shared(Worker<T, kPixels, kChannels>::kSharedBytes)(
+        .with_shared(TileThread<T, kPixels, kChannels>::kSharedBytes)(
             blocks, kThreads, c10::cuda::getCurrentCUDAStream(like.get_device()).stream(), a);
   });
 }
 
-// The order of each sum is the same in every tile.
-void launch_in_best_tile(const Arguments& a, const at::Tensor& like) {
+// The order of each sum is the same in every tile. The tile is no parameter of the id, since one
+// id must serve every size of a layer, and the best tile changes with the size.
+void launch_in_best_tile(const GemmArguments& a, const at::Tensor& like) {
   if (a.targets <= 32) return launch<128, 32>(kNarrowKernel, a, like);
   const bool wide = like.itemsize() == 2 && pieces_of(a.targets, 64) % 2 == 0;
   if (wide && blocks_of(a, 128, 128) >= kBlocksToFillAGpu) {
@@ -142,7 +144,7 @@ void launch_in_best_tile(const Arguments& a, const at::Tensor& like) {
 at::Tensor run(const Problem& p, const Tensors& t, const Algorithm*) {
   const auto [sources, targets] = channels_of(p);
   const Shape output = p.shape(kOutput);
-  Arguments a{};
+  GemmArguments a{};
   a.upward = p.pass == Pass::BackwardData;
   Shape shape = a.upward ? output : p.shape(kInput);
   shape[1] = sources * p.groups;
@@ -170,14 +172,23 @@ at::Tensor run(const Problem& p, const Tensors& t, const Algorithm*) {
   return result;
 }
 
-const bool registered = register_route(
-    {.name = "implicit_gemm",
-     .needs = "forward or backward_data, not float64, and groups whose channels fill 16 bytes",
-     .adds_bias = true,
-     .first_architecture = 80,
-     .notes = [](const Problem&) { return kTensorCore; },
-     .applies = applies,
-     .inner = nullptr,
-     .run = run});
+Sources tile_sources(const Problem& p, const Parameters&) {
+  Sources all = transpose_sources(p.dtype);
+  if (p.dtype != DType::Float32) all.push_back(implicit_gemm_source(kLargeKernel, p.dtype));
+  for (const char* name : {kMediumKernel, kNarrowKernel, kSmallKernel}) {
+    all.push_back(implicit_gemm_source(name, p.dtype));
+  }
+  return all;
+}
+
+Route route() {
+  return {.needs = "forward or backward_data, not float64, and groups whose channels fill 16 bytes",
+          .adds_bias = true,
+          .first_architecture = 80,
+          .notes = [](const Problem&) { return kTensorCore; },
+          .applies = applies,
+          .run = run,
+          .sources = tile_sources};
+}
 
 }  // namespace convscope::implicit_gemm

@@ -3,6 +3,13 @@
 // Every size is an argument, so nothing is planned or compiled for a new one. The source and the
 // filter are channels-last, in whole vectors. The target is the result, in either layout. The host
 // shares all but the product of two staged tiles.
+//
+// The matrix of pixels is never written out. Each vector of it is some pixel's channels at some
+// tap, so a thread works out where that lies in the source and copies it to shared memory, or zeros
+// if it lies in the padding. The copies are asynchronous and run two steps ahead of the product, in
+// a ring of three stages, which hides the wait for memory. The sums leave through shared memory
+// too: a tensor core scatters them over its lanes, and only there can they be lined up into whole
+// vectors.
 #pragma once
 
 #ifndef __CUDACC_RTC__
@@ -29,7 +36,7 @@ constexpr const char* kSmallKernel = "convscope_implicit_gemm_64x64";
 
 // In backward_data, which runs `upward`, the places of one phase of the stride meet the same taps.
 // A block keeps to one phase, and so multiplies nothing by the gaps.
-struct Axis {
+struct PhasedAxis {
   int source, target, taps;  // lengths
   int stride, padding, dilation;
   int phases, places, tap_step;  // the last two within a phase
@@ -41,10 +48,10 @@ struct Walk {
   int phase, first_tap, pace, origin, reach;
 };
 
-struct Arguments {
+struct GemmArguments {
   const void *source, *filter, *bias;
   void* target;
-  Axis axes[3];
+  PhasedAxis axes[3];
   int upward, target_channels_last;
   int groups, targets;                             // the latter in one group
   Divisor vectors;                                 // of one group's source channels
@@ -52,7 +59,7 @@ struct Arguments {
   unsigned pixels, pixel_tiles, channel_tiles;     // of one phase
   int steps;
 
-  CONVSCOPE_INLINE Walk walk(const Axis& a, int phase) const {
+  CONVSCOPE_INLINE Walk walk(const PhasedAxis& a, int phase) const {
     if (!upward) return {0, 0, a.stride, -a.padding, a.dilation};
     int tap = 0;
     while (tap < a.tap_step && (phase + a.padding - tap * a.dilation) % a.stride) ++tap;
@@ -79,7 +86,7 @@ CONVSCOPE_INLINE void copy_or_zero(Vector<T>* to, const T* base, Offset at, bool
 
 // One thread's part in a tile of kPixels by kChannels.
 template <class T, int kPixels, int kChannels>
-struct Worker {
+struct TileThread {
   static constexpr int kStageVectors = (kPixels + kChannels) * kStepVectors;
   static constexpr int kPitch = kChannels + (sizeof(T) == 2 ? 2 : 1);  // an odd number of words
   static constexpr int kLoadBytes = kStages * kStageVectors * kWidestAccess;
@@ -87,14 +94,14 @@ struct Worker {
   static constexpr int kSharedBytes = kLoadBytes > kStoreBytes ? kLoadBytes : kStoreBytes;
   static constexpr int kRows = kPixels / kRowsAtOnce;
 
-  const Arguments& a;
+  const GemmArguments& a;
   int thread, first_channel, group;
   unsigned first_pixel;
   Walk walks[3];
   int corners[kRows][3];
   Offset starts[kRows];
 
-  CONVSCOPE_INLINE Worker(const Arguments& arguments, unsigned block, int thread_in_block)
+  CONVSCOPE_INLINE TileThread(const GemmArguments& arguments, unsigned block, int thread_in_block)
       : a(arguments), thread(thread_in_block) {
     first_channel = take(block, a.channel_tiles) * kChannels;
     CONVSCOPE_UNROLLED for (int i = 2; i >= 0; --i) {
@@ -124,19 +131,19 @@ struct Worker {
     const int vector = step * kStepVectors + column;
     int rest = a.vectors.into(vector), shifts[3], taps[3];
     const int channel = (vector - rest * a.vectors.value) * kLanes<T>;
-    bool has_listener = true;
+    bool has_tap = true;
     CONVSCOPE_UNROLLED for (int i = 2; i >= 0; --i) {
-      const Axis& axis = a.axes[i];
+      const PhasedAxis& axis = a.axes[i];
       const int outer = i ? axis.phase_taps.into(rest) : 0;
       const int j = rest - outer * axis.phase_taps.value;
       taps[i] = walks[i].first_tap + j * axis.tap_step;
-      has_listener &= taps[i] < axis.taps;
+      has_tap &= taps[i] < axis.taps;
       shifts[i] = j * walks[i].reach;
       rest = outer;
     }
     const Offset shift = source_at(0, shifts) + channel;
     CONVSCOPE_UNROLLED for (int row = 0; row < kRows; ++row) {
-      bool inside = has_listener;
+      bool inside = has_tap;
       CONVSCOPE_UNROLLED for (int i = 0; i < 3; ++i) {
         inside &= unsigned(corners[row][i] + shifts[i]) < unsigned(a.axes[i].source);
       }
@@ -148,8 +155,7 @@ struct Worker {
                          tap * a.tap_stride + channel;
     CONVSCOPE_UNROLLED for (int row = 0; row < kChannels; row += kRowsAtOnce) {
       copy_or_zero(stage + staged_at(kPixels + row + top, column), static_cast<const T*>(a.filter),
-                   first + row * a.target_stride,
-                   has_listener && first_channel + top + row < a.targets);
+                   first + row * a.target_stride, has_tap && first_channel + top + row < a.targets);
     }
   }
 
@@ -239,18 +245,18 @@ CONVSCOPE_INLINE void multiply_add(float (&sums)[4], const unsigned (&a)[4], uns
 
 // Each of the four warps takes a quarter of the tile.
 template <int kPixels, int kChannels>
-CONVSCOPE_INLINE void run_block(const Arguments& a) {
-  using Self = Worker<Element, kPixels, kChannels>;
+CONVSCOPE_INLINE void run_block(const GemmArguments& a) {
+  using Self = TileThread<Element, kPixels, kChannels>;
   constexpr int kDown = kPixels / 32, kAcross = kChannels / 16;
   extern __shared__ uint4 shared[];
-  const Self worker(a, blockIdx.x, threadIdx.x);
+  const Self each(a, blockIdx.x, threadIdx.x);
   const int lane = threadIdx.x % 32, warp = threadIdx.x / 32;
   const int top = warp / 2 * (kPixels / 2), left = warp % 2 * (kChannels / 2);
   const auto stage = [&](int index) {
     return reinterpret_cast<Vector<Element>*>(shared) + index * Self::kStageVectors;
   };
   const auto fetch = [&](int step, int index) {
-    if (step < a.steps) worker.load(step, stage(index));
+    if (step < a.steps) each.load(step, stage(index));
     asm volatile("cp.async.commit_group;");
   };
 
@@ -280,10 +286,10 @@ CONVSCOPE_INLINE void run_block(const Arguments& a) {
   }
   __syncthreads();
 
-  worker.locate(shared);
+  each.locate(shared);
   CONVSCOPE_UNROLLED for (int j = 0; j < kAcross; ++j) {
     const int channel = left + 8 * j + lane % 4 * 2;
-    const float biases[] = {worker.bias_of(channel), worker.bias_of(channel + 1)};
+    const float biases[] = {each.bias_of(channel), each.bias_of(channel + 1)};
     CONVSCOPE_UNROLLED for (int i = 0; i < kDown; ++i) {
       CONVSCOPE_UNROLLED for (int k = 0; k < 4; ++k) {
         const int pixel = top + 16 * i + lane / 4 + k / 2 * 8;
@@ -293,13 +299,13 @@ CONVSCOPE_INLINE void run_block(const Arguments& a) {
     }
   }
   __syncthreads();
-  worker.store(shared);
+  each.store(shared);
 }
 
-#define CONVSCOPE_TILE(pixels, channels)                                                   \
-  extern "C" __global__ __launch_bounds__(                                                 \
-      kThreads, 2) void convscope_implicit_gemm_##pixels##x##channels(const Arguments a) { \
-    run_block<pixels, channels>(a);                                                        \
+#define CONVSCOPE_TILE(pixels, channels)                                                       \
+  extern "C" __global__ __launch_bounds__(                                                     \
+      kThreads, 2) void convscope_implicit_gemm_##pixels##x##channels(const GemmArguments a) { \
+    run_block<pixels, channels>(a);                                                            \
   }
 
 // Each is compiled alone: see sources.h.

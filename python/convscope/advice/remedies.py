@@ -17,6 +17,7 @@ from convscope.results.explanation import Explanation, Limit, Suggestion
 from convscope.results.step_costs import Cost
 from convscope.rows.row import Convolution, Step, Unshaped
 from convscope.values.problem import Problem
+from convscope.values.routes import Trait, has_trait
 from convscope.values.units import show_duration
 from convscope.values.words import KernelKind
 
@@ -107,7 +108,12 @@ def _is_linear(problem: Problem) -> bool:
 
 
 def _linear_saving(m: Measured) -> float:
-    wins = m.route == "route:matmul" and _route_saving(m) and _is_linear(m.job.problem)
+    wins = (
+        m.route
+        and has_trait(m.route, Trait.LINEAR)
+        and _route_saving(m)
+        and _is_linear(m.job.problem)
+    )
     return m.current - (m.best_route or 0) if wins else 0
 
 

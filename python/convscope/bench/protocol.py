@@ -148,9 +148,9 @@ class Bench(Protocol):
     def candidates(
         self, *, legacy: bool, route_engines: int, without: tuple[str, ...] = ()
     ) -> Listing:
-        """Builds no plan. Each route is listed with that many inner engines; with 0, none is.
+        """Builds no plan. Each route is listed with that many inner engines or configurations.
 
-        Nor are those whose names start with one of `without`.
+        With 0, none is. Nor are those that `without` names.
         """
 
     def engines(self) -> tuple[EngineOffer, ...]: ...

@@ -29,6 +29,7 @@ from convscope.native import driver, extension
 from convscope.native.flags import Flags
 from convscope.values.environment import Environment
 from convscope.values.problem import Problem
+from convscope.values.routes import CONFIGS_TRIED, Trait, routes_with
 
 NO_GPU = (
     "No GPU was found, and running algorithms needs one. Listing does not: "
@@ -76,11 +77,15 @@ class Server:
     def _prepare(self, request: wire.Prepare) -> None:
         if self._device < 0 or not COMPILERS:
             return
-        major, minor = torch.cuda.get_device_capability(self._device)
+        twins = [route.name for route in routes_with(Trait.SLOWER_TWIN)]
         self._compilers = self._compilers or ThreadPoolExecutor(COMPILERS)
         for fields, any_size_too in request.problems:
-            arguments = extension.module.Problem(fields), any_size_too, 10 * major + minor
-            self._compilers.submit(extension.module.compile_ahead, *arguments)
+            arguments = (
+                extension.module.Problem(fields),
+                CONFIGS_TRIED,
+                [] if any_size_too else twins,
+            )
+            self._compilers.submit(extension.module.compile_ahead, *arguments, self._device)
 
     def _release(self) -> None:
         if self._compilers:

@@ -19,6 +19,7 @@ from convscope.results.problem_files import Source
 from convscope.values import files
 from convscope.values.ids import Selector
 from convscope.values.problem import PASSES
+from convscope.values.routes import ROUTES
 from convscope.values.units import parse_bytes
 
 if TYPE_CHECKING:
@@ -41,9 +42,8 @@ def _opened(*rules: tuple[_C.Rule, Scope]) -> Iterator[None]:
 
 def _selector(algorithm: object) -> Selector:
     selector = Selector.parse(algorithm)
-    if selector.pattern.route and selector.pattern.route not in extension.module.route_names():
-        routes = ", ".join(extension.module.route_names())
-        raise InputError(f"{selector!r} names no route. They are: {routes}.")
+    if any(name not in ROUTES for name in selector.pattern.routes):
+        raise InputError(f"{selector!r} names no route. They are: {', '.join(sorted(ROUTES))}.")
     return selector
 
 

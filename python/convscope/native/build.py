@@ -19,6 +19,7 @@ from convscope.errors import Error
 from convscope.native import recipe
 from convscope.native import toolchain as tools
 from convscope.progress import say
+from convscope.values.routes import ROUTES
 
 PREBUILT = Path(__file__).resolve().parents[1] / "prebuilt"
 LOG_LINES_SHOWN = 30
@@ -40,6 +41,7 @@ def build_key() -> str:
     digest = hashlib.sha256(repr((chain, platform.libc_ver())).encode())
     for path in [Path(recipe.__file__), *sorted(p for p in sources.rglob("*") if p.is_file())]:
         digest.update(path.name.encode() + path.read_bytes())
+    digest.update(recipe.registry_source(ROUTES.values()).encode())
     python = sysconfig.get_config_var("SOABI")
     return (
         f"torch{chain.torch_version}-cudnn{chain.cudnn_version}-{python}-{digest.hexdigest()[:12]}"

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import re
 import shlex
 from collections.abc import Iterable
 from pathlib import Path
 
 from convscope.native import toolchain as tools
+from convscope.values.routes import ROUTES, Route, Trait
 
 EXTENSION = "_C.so"
 PROGRAM = "convscope-bench"
@@ -77,12 +79,25 @@ def link_flags(target: str) -> list[object]:
     return [*flags, *(f"-l:{library.name}" for library in libraries), "-ldl"]
 
 
+def registry_source(routes: Iterable[Route]) -> str:
+    """For csrc/algorithms/registry.cpp."""
+    declared, added = {}, []
+    for route in routes:
+        space, _, function = re.sub(r"\(\d+\)", "(int)", route.code).partition("::")
+        declared[space, function] = f"namespace {space} {{ Route {function}; }}\n"
+        cublas = str(Trait.CUBLAS in route.traits).lower()
+        added.append(f'  all.add("{route.name}", {route.code}, {cublas});\n')
+    start = "static Registry& add_routes(Registry& all) {\n"
+    return "".join([*declared.values(), start, *added, "  return all;\n}\n"])
+
+
 def write_build(target: str, folder: Path) -> None:
     """Writes build.ninja and what it needs into `folder`."""
     sources = source_folder()
     for kernels in sources.rglob("*kernels.h"):  # NVRTC compiles these from strings
         text = f'R"source({kernels.read_text()})source"\n'
         (folder / f"{kernels.stem}_source.inc").write_text(text)
+    (folder / "registry.inc").write_text(registry_source(ROUTES.values()))
     units = UNITS[target]
     compiler = _words(tools.compiler())
     lines = [

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from convscope.errors import InputError
-from convscope.picks.provenance import FROZEN, KERNELS_VERSION, Provenance
+from convscope.picks.provenance import FROZEN, Provenance, kernels_version
 from convscope.results.recording import Recording
 from convscope.values import files, schema
 from convscope.values.environment import Environment
@@ -49,7 +49,7 @@ class Pick:
     fastest_us: for such a pick, the time of the fastest algorithm, invariant or not.
     sizes: other input shapes that its tune was given and did not time. They borrow this pick where
         that is safe, even without `nearby`, and otherwise take the heuristic's.
-    kernels: the version of convscope's own kernels that it was tuned with. None means 1.
+    kernels: the version of convscope's own kernels that it uses, when tuned. None means 1.
     stand_in: an algorithm that needs no plan, for the first calls at a nearby size.
     """
 
@@ -279,7 +279,7 @@ def _was_tuned(pick: Pick) -> bool:
 def is_finished(pick: Pick) -> bool:
     """Tuned to the end, and with kernels no older than today's."""
     provenance = Provenance.parse(pick.source)
-    is_current = (pick.kernels or 1) >= KERNELS_VERSION
+    is_current = (pick.kernels or 1) >= kernels_version(pick.algorithm, pick.stand_in)
     return is_current and provenance is not None and provenance.tuned and provenance.finished
 
 

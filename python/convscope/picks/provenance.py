@@ -4,9 +4,12 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from convscope.values.ids import AlgorithmId
+from convscope.values.routes import ROUTES
+
 FROZEN = "frozen"
-# Raise it when a route's kernels change, or what may be picked, since others may now win. Older
-# picks still apply, and are tuned again. tests/unit/test_families.py notices a kernel's change.
+# Raise it when the kernels that all routes share change, or what may be picked. Every older pick
+# still applies, and is tuned again. A route's own kernels have their version in the registry.
 KERNELS_VERSION = 5
 _SWITCHES = {
     "cudnn_only": "cudnn-only",
@@ -17,6 +20,12 @@ _SWITCHES = {
     "busy_gpu": "busy-gpu",
 }
 _UNFINISHED = "unfinished"
+
+
+def kernels_version(*algorithms: str | None) -> int:
+    """For a pick of these, made today. It rises with the version of each route that they name."""
+    names = {name for algorithm in algorithms for name in AlgorithmId(algorithm or "").routes}
+    return KERNELS_VERSION + sum(ROUTES[name].version - 1 for name in names if name in ROUTES)
 
 
 @dataclass(frozen=True)

@@ -8,6 +8,7 @@ from collections.abc import Collection, Sequence
 from convscope.rows.kernel_names import short_name, stem, sums_parts
 from convscope.rows.kernels import Kernel
 from convscope.values.ids import AlgorithmId
+from convscope.values.routes import ROUTES
 from convscope.values.words import KernelKind
 
 IMPLICIT_GEMM = "implicit GEMM"
@@ -53,22 +54,6 @@ LEGACY = {
     "WINOGRAD": "Winograd",
     "WINOGRAD_NONFUSED": "non-fused Winograd",
 }
-ROUTES = {
-    "relayout": "in the other layout",
-    "pad_channels": "in channels-last, with channels padded",
-    "bias": "convscope's bias kernels",
-    "fused_bias": "the bias fused by cuDNN",
-    "direct_any_size": "convscope's direct kernel for any size",
-    "implicit_gemm": "convscope's implicit GEMM for any size",
-    "matmul": "one cuBLAS matrix product",
-    "direct": "convscope's direct kernel",
-    "fft": "FFT, by cuFFT",
-    "space_to_depth": "stride turned into channels",
-    "crop": "filter cropped to the image",
-    "fold_batch": "samples folded into channels",
-    "fold_width": "columns folded into channels",
-}
-SPLIT_ROUTE = re.compile(r"split_(batch|space)_(\d+)")
 BACKENDS = {
     "cudnn": "cuDNN",
     "cudnn_legacy": "cuDNN's legacy API",
@@ -116,17 +101,15 @@ def _method(
     algorithm: AlgorithmId | None, backend: str, notes: Collection[str], names: Sequence[str]
 ) -> str:
     if algorithm and (route := algorithm.route):
+        known = ROUTES.get(route)  # a file may be from another release
+        words = known.words if known else f"convscope's {route.replace('_', ' ')} route"
+        if algorithm.parameters:
+            words += f" ({', '.join(f'{k} {v}' for k, v in algorithm.parameters.items())})"
         inner = _named_method(algorithm.innermost, notes, names) if algorithm.inner else None
-        return f"{_route(route)}: {inner}" if inner else _route(route)
+        return f"{words}: {inner}" if inner else words
     if backend in BACKENDS and backend not in OPEN_BACKENDS:
         return BACKENDS[backend]
     return _named_method(algorithm, notes, names) or BACKENDS.get(backend, "unknown method")
-
-
-def _route(name: str) -> str:
-    if split := SPLIT_ROUTE.fullmatch(name):
-        return f"{'batch' if split[1] == 'batch' else 'image'} split in {split[2]}"
-    return ROUTES.get(name, f"convscope's {name.replace('_', ' ')} route")
 
 
 def _named_method(

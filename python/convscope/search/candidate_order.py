@@ -17,17 +17,18 @@ from convscope.search.order import is_promising
 from convscope.search.search import Search, time_of
 from convscope.values.environment import Environment
 from convscope.values.floor import ceilings_of, floor
-from convscope.values.ids import DIRECT_ANY_SIZE, NATIVE, AlgorithmId
+from convscope.values.ids import NATIVE, AlgorithmId
 from convscope.values.problem import ELEMENT_BYTES, Problem, flops, is_depthwise
+from convscope.values.routes import CONFIGS_TRIED, Trait, has_trait, routes_with
 from convscope.values.words import Note, Status
 
 # An engine this near the lead gets other knobs tried, down to the effort's knob depth.
 NEAR_LEAD = 1.3
 # Where a route is this far ahead of PyTorch's pick, only cuDNN's first few engines are tried. On a
 # depthwise problem the others take up to seconds a run, and in the wrong layout they all transpose.
-DIRECT_LEAD, RELAYOUT_LEAD, SHALLOW_DEPTH = 1.25, 1.1, 3
-# These give cuDNN the whole problem, so their inner engines deserve as deep a search as its own.
-LAYOUT_ROUTES, LAYOUT_ROUTE_ENGINES = ("relayout", "pad_channels"), 12
+FIRST_LEAD, LAYOUT_LEAD, SHALLOW_DEPTH = 1.25, 1.1, 3
+# Inner engines for a route that gives cuDNN the whole problem: as deep a search as its own.
+LAYOUT_ROUTE_ENGINES = 12
 # A call in this range of its floor is left alone. One far under it shows that the floor is not.
 NEAR_FLOOR = (0.9, 1.1)
 INDEX_LIMIT = 2**31
@@ -38,11 +39,10 @@ MOST_HALF_SPEED_UP = 2
 
 
 def needless_routes(problem: Problem, options: Options) -> tuple[str, ...]:
-    """How their names start. route:bias is tried with the leaders, and not from a list."""
+    """The names of those that a tune need not list."""
     huge = max(map(math.prod, (problem.input, problem.output))) >= INDEX_LIMIT
-    # Splitting adds copies and launches, so it pays only where the whole does not fit.
     splits = options.effort.splits or huge or options.max_workspace is not None
-    return ("bias",) if splits else ("bias", "split")
+    return tuple(r.name for r in routes_with(Trait.BIAS if splits else Trait.BIAS | Trait.SPLITS))
 
 
 def _unfolding_us(problem: Problem, environment: Environment) -> float:
@@ -56,7 +56,7 @@ def _unfolding_us(problem: Problem, environment: Environment) -> float:
 
 
 @dataclass
-class Challengers:
+class CandidateOrder:
     """The callables are the tuner's: may it be picked, what does it cost, and is it right."""
 
     search: Search
@@ -74,7 +74,7 @@ class Challengers:
             loops_us = LEAST_NATIVE_LOOP_US * problem.input[0] * problem.groups
             return max(loops_us, _unfolding_us(problem, environment))
         shortcuts = {Note.TENSOR_CORE, Note.FFT, Note.WINOGRAD}
-        does_less = candidate.id.route == "crop" or shortcuts & set(candidate.notes)
+        does_less = has_trait(candidate.id, Trait.LESS_WORK) or shortcuts & set(candidate.notes)
         if does_less or not candidate.id.innermost.is_cudnn:
             return 0
         plain = ceilings_of(environment, problem.replace(dtype="float32", allow_tf32=False))
@@ -114,6 +114,14 @@ class Challengers:
             ):
                 yield candidate.id
 
+    def _most_tried(self, algorithm: AlgorithmId) -> float:
+        """Of its route's inner engines or configurations."""
+        if has_trait(algorithm, Trait.OTHER_LAYOUT):
+            return LAYOUT_ROUTE_ENGINES
+        if algorithm.inner:
+            return ROUTE_ENGINES
+        return math.inf if self.options.effort.every_kind else CONFIGS_TRIED
+
     def _listed_routes(self) -> list[Candidate]:
         """And `native`."""
         needless = needless_routes(self.listed.problem, self.options)
@@ -123,9 +131,9 @@ class Challengers:
             own = routes.setdefault(name, [])
             if (
                 not candidate.id.is_cudnn
-                and candidate.id != DIRECT_ANY_SIZE  # never faster than route:direct
-                and not name.startswith(needless)
-                and len(own) < (LAYOUT_ROUTE_ENGINES if name in LAYOUT_ROUTES else ROUTE_ENGINES)
+                and not has_trait(candidate.id, Trait.SLOWER_TWIN)
+                and name not in needless
+                and len(own) < self._most_tried(candidate.id)
                 and self.permitted(candidate)
             ):
                 own.append(candidate)
@@ -140,8 +148,8 @@ class Challengers:
             ):
                 yield candidate.id
 
-    def _route(self, name: str) -> Iterator[AlgorithmId]:
-        return self._routes(lambda candidate: candidate.id.route == name)
+    def _having(self, trait: Trait) -> Iterator[AlgorithmId]:
+        return self._routes(lambda candidate: has_trait(candidate.id, trait))
 
     def _with_our_bias(self, count: int, compiled: bool = True) -> Iterator[AlgorithmId]:
         """The leading engines, with our kernels for the bias in place of PyTorch's."""
@@ -149,20 +157,22 @@ class Challengers:
             leaders = self.search.ranked(cudnn=True) or self.search.ranked()
             for leader in [c for c in leaders if not c.id.route][:count]:
                 if compiled or Note.RUNTIME_COMPILED not in leader.notes:
-                    yield AlgorithmId(f"route:bias/{leader.id}")
+                    yield from (AlgorithmId(f"{r.id}/{leader.id}") for r in routes_with(Trait.BIAS))
 
     def _folded(self) -> Iterator[AlgorithmId]:
         """A route within a route, which no list has. In the other passes it would spread NaN."""
         problem = self.listed.problem
         kind = problem.pass_, problem.layout, problem.groups
-        if kind == ("backward_filter", "contiguous", 1) and self._leads(("relayout",), 1):
-            yield AlgorithmId("route:relayout/route:fold_width")
+        if kind == ("backward_filter", "contiguous", 1) and self._leads(Trait.OTHER_LAYOUT, 1):
+            outer = routes_with(Trait.OTHER_LAYOUT)[0]
+            yield from (AlgorithmId(f"{outer.id}/{r.id}") for r in routes_with(Trait.FOLDS))
 
-    def _leads(self, routes: tuple[str, ...], lead: float) -> bool:
+    def _leads(self, trait: Trait, lead: float) -> bool:
         """Over all that has been timed in the problem's own layout."""
         ranked = self.search.ranked()
-        best = next((c for c in ranked if c.id.route in routes), None)
-        rival = min((self.cost(c) for c in ranked if c.id.route in (None, "bias")), default=0)
+        best = next((c for c in ranked if has_trait(c.id, trait)), None)
+        plain = (c for c in ranked if not c.id.route or has_trait(c.id, Trait.BIAS))
+        rival = min(map(self.cost, plain), default=0)
         return best is not None and lead * self.cost(best) <= rival and self.is_sound(best)
 
     def _is_near_floor(self, baseline: Candidate) -> bool:
@@ -174,7 +184,7 @@ class Challengers:
     def after(self, baseline: Candidate | None) -> Iterator[AlgorithmId]:
         if baseline is None or baseline.status != Status.OK:
             # Where cuDNN's first choice fails, its others tend to be slow too.
-            yield from self._route("direct")
+            yield from self._having(Trait.FIRST)
             yield from self._routes()
             yield from self._engines()
             yield from self._with_our_bias(1)
@@ -184,8 +194,8 @@ class Challengers:
             if self._is_near_floor(baseline):
                 return
             if is_depthwise(self.listed.problem):
-                yield from self._route("direct")
-                if self._leads(("direct",), DIRECT_LEAD):
+                yield from self._having(Trait.FIRST)
+                if self._leads(Trait.FIRST, FIRST_LEAD):
                     if self.listed.backend == CUDNN:
                         yield from islice(self._engines(compiled=False), SHALLOW_DEPTH)
                         yield from self._with_our_bias(1, compiled=False)
@@ -193,9 +203,8 @@ class Challengers:
                     return
             elif self.listed.problem.layout == "contiguous":
                 yield from self._with_our_bias(1)
-                for name in LAYOUT_ROUTES:
-                    yield from islice(self._route(name), 1)
-                if not self.tries_every_engine and self._leads(LAYOUT_ROUTES, RELAYOUT_LEAD):
+                yield from islice(self._having(Trait.OTHER_LAYOUT), 1)
+                if not self.tries_every_engine and self._leads(Trait.OTHER_LAYOUT, LAYOUT_LEAD):
                     depth = SHALLOW_DEPTH
         yield from islice(self._engines(), depth)
         yield from self._with_our_bias(2)

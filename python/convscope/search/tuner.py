@@ -11,22 +11,16 @@ from collections.abc import Iterable
 from convscope.bench.neighbours import BUSY
 from convscope.bench.protocol import LONGEST_RUN_US, Bench, Failed, OutOfTime
 from convscope.picks.file import Pick
-from convscope.picks.provenance import KERNELS_VERSION
+from convscope.picks.provenance import kernels_version
 from convscope.results.candidates import Candidate, Candidates
 from convscope.results.problem_files import Job
 from convscope.search.accuracy import most_error, rounding_error
-from convscope.search.candidate_order import LAYOUT_ROUTE_ENGINES, Challengers, needless_routes
+from convscope.search.candidate_order import LAYOUT_ROUTE_ENGINES, CandidateOrder, needless_routes
 from convscope.search.efforts import Options
 from convscope.search.listing import CUDNN, list_on
 from convscope.search.search import Search, beats, nearest_the_lead, time_of
-from convscope.values.ids import (
-    DIRECT_ANY_SIZE,
-    HEURISTIC,
-    IMPLICIT_GEMM,
-    NATIVE,
-    AlgorithmId,
-    Selector,
-)
+from convscope.values.ids import HEURISTIC, NATIVE, AlgorithmId, Selector
+from convscope.values.routes import Trait, routes_with
 from convscope.values.words import Chosen, Note, Status
 
 # A route is a finalist if it costs under this many times the best engine. That is generous, since a
@@ -266,8 +260,9 @@ class Tuner:
         return winner if winner.status == Status.OK else None
 
     def _best_stand_in(self, rival: Candidate) -> AlgorithmId | None:
-        listed = {c.id: c for c in self.listed if self._permitted(c)}
-        tried = [self._probe(name) for name in (IMPLICIT_GEMM, DIRECT_ANY_SIZE) if name in listed]
+        firsts = {c.id.route: c.id for c in reversed(list(self.listed)) if self._permitted(c)}
+        names = [route.name for route in routes_with(Trait.ANY_SIZE)]
+        tried = [self._probe(firsts[name]) for name in names if name in firsts]
         fit = [c for c in tried if c and self.cost(c) <= self.cost(rival) + STAND_IN_MARGIN_US]
         best = next(filter(self._is_sound, sorted(fit, key=self.cost)), None)
         return best.id if best else None
@@ -292,10 +287,10 @@ class Tuner:
         if baseline and not self._held and time_of(baseline) < LONGEST_RUN_US:
             self._secure(baseline)
         judges = self._permitted, self.cost, self._is_sound
-        challengers = Challengers(
+        order = CandidateOrder(
             self.search, self.listed, self.options, *judges, self.tries_every_engine
         )
-        for algorithm in challengers.after(baseline):
+        for algorithm in order.after(baseline):
             self._try(algorithm)
         if self.effort.knob_engines:
             self._search_knobs()
@@ -332,6 +327,6 @@ class Tuner:
             heuristic=baseline.id or None if baseline else None,
             heuristic_us=baseline.time_us if baseline else None,
             source=str(self.options.provenance(finished, busy_gpu=BUSY in troubles)),
-            kernels=KERNELS_VERSION,
+            kernels=kernels_version(winner.id, self.stand_in),
             stand_in=self.stand_in,
         )

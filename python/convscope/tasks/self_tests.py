@@ -25,6 +25,7 @@ from convscope.results.diagnosis import REPORT_IT, SELF_TESTS, Check, Health
 from convscope.values import schema
 from convscope.values.ids import NATIVE
 from convscope.values.problem import PASSES, Problem
+from convscope.values.routes import Trait, routes_with
 
 if TYPE_CHECKING:
     from convscope.native import _C
@@ -32,7 +33,7 @@ if TYPE_CHECKING:
 PLAIN = Problem((8, 32, 28, 28), (32, 32, 3, 3), padding=1)
 AUTOTUNED = PLAIN.replace(dtype="float16", layout="channels_last")
 DEPTHWISE = Problem((4, 24, 17, 19), (24, 1, 5, 3), groups=24, layout="channels_last")
-DIRECT = "route:direct"
+OWN_KERNEL = routes_with(Trait.FIRST)[0].id
 # Relative L2 errors. PyTorch's own picks reach 8e-4 with TF32, and a wrong result is near 1.
 TF32_TOLERANCE, FLOAT32_TOLERANCE = 1e-2, 1e-4
 MOST_RIVALS_TRIED = 12
@@ -182,18 +183,18 @@ def forcing(device: int) -> str:
 
 def own_kernels(device: int) -> str:
     layer = Layer(DEPTHWISE, device)
-    with record() as recorded, force(DIRECT, check=False):
+    with record() as recorded, force(OWN_KERNEL, check=False):
         results = layer.step()
-    if (ran := [row.algorithm for row in recorded]) != [DIRECT] * len(PASSES):
-        raise Disproved(f"{DIRECT} was asked for, but {ran} ran")
-    error = layer.error_of(DIRECT, results, FLOAT32_TOLERANCE)
+    if (ran := [row.algorithm for row in recorded]) != [OWN_KERNEL] * len(PASSES):
+        raise Disproved(f"{OWN_KERNEL} was asked for, but {ran} ran")
+    error = layer.error_of(OWN_KERNEL, results, FLOAT32_TOLERANCE)
     # The result check has kernels of its own, and must agree with what was just shown.
-    if fault := decode(_bench(DEPTHWISE, device).check(DIRECT), Verdict).fault:
-        raise Disproved(f"the result check rejects {DIRECT}, which is right: {fault}")
+    if fault := decode(_bench(DEPTHWISE, device).check(OWN_KERNEL), Verdict).fault:
+        raise Disproved(f"the result check rejects {OWN_KERNEL}, which is right: {fault}")
     how = "run on the CPU"
     if device >= 0:
         how = "compiled for compute capability {}.{}".format(*torch.cuda.get_device_capability())
-    return f"{DIRECT}, {how}, is off by {error:.0e} in its worst pass"
+    return f"{OWN_KERNEL}, {how}, is off by {error:.0e} in its worst pass"
 
 
 def prove(name: str, device: int) -> Check:

@@ -30,12 +30,14 @@ LEGACY_MATH = ("DEFAULT", "TENSOR_OP", "TENSOR_OP_ALLOW_CONVERSION", "FMA")
 _ENGINE = re.compile(r"eng([0-9]{1,9})((?:_k[0-9]{1,9}=-?[0-9]{1,18})*)")
 _KNOB = re.compile(r"_k([0-9]+)=(-?[0-9]+)")
 _LEGACY = re.compile(r"legacy:([^+]*)(\+(.*))?")
-_ROUTE = re.compile(r"route:([a-z0-9_]+)(?:/(.{1,300}))?")
+_ROUTE = re.compile(r"route:([a-z0-9_]+)((?::[a-z0-9_]+=[0-9]{1,9})*)(?:/(.{1,300}))?")
+_PARAMETER = re.compile(r":([a-z0-9_]+)=([0-9]+)")
 
 
 class AlgorithmId(str):
     """One exact algorithm: `eng46_k2=4`, `legacy:FFT`, `native`, `route:relayout/eng0`.
 
+    A route's id may have parameters, as an engine's has knobs: `route:NAME:rows=64:stages=2`.
     Any text is accepted, since a later release may save kinds of id that this one does not know.
     """
 
@@ -72,10 +74,21 @@ class AlgorithmId(str):
         return match[1] if match else None
 
     @property
+    def routes(self) -> list[str]:
+        """The names of all its routes, outermost first."""
+        return [self.route, *(self.inner.routes if self.inner else ())] if self.route else []
+
+    @property
+    def parameters(self) -> dict[str, int]:
+        """The route's configuration."""
+        match = _ROUTE.fullmatch(self)
+        return {k: int(v) for k, v in _PARAMETER.findall(match[2])} if match else {}
+
+    @property
     def inner(self) -> AlgorithmId | None:
         """The algorithm that a route hands its convolution on to."""
         match = _ROUTE.fullmatch(self)
-        return AlgorithmId(match[2]) if match and match[2] else None
+        return AlgorithmId(match[3]) if match and match[3] else None
 
     @property
     def innermost(self) -> AlgorithmId:
@@ -88,6 +101,7 @@ class AlgorithmId(str):
 
     @property
     def without_inner(self) -> AlgorithmId:
+        """Nor with its parameters."""
         return AlgorithmId(f"route:{self.route}") if self.route else self
 
     @property
@@ -104,13 +118,11 @@ def _is_cudnn(algorithm: AlgorithmId) -> bool:
 def _without_knobs(algorithm: AlgorithmId) -> AlgorithmId:
     if inner := algorithm.inner:
         return AlgorithmId(f"{algorithm.without_inner}/{inner.without_knobs}")
-    return algorithm if algorithm.engine is None else AlgorithmId.of_engine(algorithm.engine, {})
+    engine = algorithm.engine
+    return algorithm.without_inner if engine is None else AlgorithmId.of_engine(engine, {})
 
 
 NATIVE = AlgorithmId("native")
-DIRECT = AlgorithmId("route:direct")
-DIRECT_ANY_SIZE = AlgorithmId("route:direct_any_size")
-IMPLICIT_GEMM = AlgorithmId("route:implicit_gemm")
 
 
 class Selector(str):
@@ -143,7 +155,11 @@ def _spelling(text: str, given: object) -> str:
             raise InputError(f"{given!r} sets a knob twice.")
         return AlgorithmId.of_engine(int(match[1]), knobs)
     if match := _ROUTE.fullmatch(text):
-        return f"route:{match[1]}" + (f"/{_spelling(match[2], match[2])}" if match[2] else "")
+        parameters = AlgorithmId(text).parameters
+        if len(parameters) < match[2].count("="):
+            raise InputError(f"{given!r} sets a parameter twice.")
+        own = f"route:{match[1]}" + "".join(f":{k}={v}" for k, v in sorted(parameters.items()))
+        return own + (f"/{_spelling(match[3], match[3])}" if match[3] else "")
     if match := _LEGACY.fullmatch(text):
         if match[1].upper() not in LEGACY_NAMES:
             known = ", ".join(LEGACY_NAMES)

@@ -1,17 +1,12 @@
-// Test data and the float64 reference. This file is compiled twice: by the host compiler for CPU
-// problems, and by NVRTC for GPU problems. So it includes nothing and uses built-in types only.
+// Test data and the float64 reference: compiled by the host for CPU problems, and by NVRTC for
+// GPUs.
 #pragma once
 
-#ifdef __CUDACC_RTC__
-#define CONVSCOPE_SHARED __device__ inline
-#else
-#define CONVSCOPE_SHARED inline
+#ifndef __CUDACC_RTC__
+#include "gpu/base_kernels.h"
 #endif
 
 namespace convscope::kernels {
-
-using Index = long long;
-using Bits = unsigned long long;
 
 // Numbered as DType and Operation are.
 enum { kFloat32, kFloat16, kBFloat16, kFloat64 };
@@ -36,13 +31,6 @@ struct Convolution {
   Index terms;  // products that add up to one element of the result
   int operation;
 };
-
-CONVSCOPE_SHARED Bits scramble(Bits value) {
-  value = (value + 1) * 0x9E3779B97F4A7C15ull;
-  value = (value ^ value >> 32) * 0xD6E8FEB86659FD93ull;
-  value = (value ^ value >> 32) * 0xD6E8FEB86659FD93ull;
-  return value ^ value >> 32;
-}
 
 template <class To, class From>
 CONVSCOPE_SHARED To same_bits(From from) {
@@ -182,9 +170,6 @@ CONVSCOPE_SHARED Truth add_terms(const Convolution& c, Index offset, Index first
 
 #ifdef __CUDACC_RTC__
 
-__device__ inline Index first_index() { return Index(blockIdx.x) * blockDim.x + threadIdx.x; }
-__device__ inline Index index_step() { return Index(gridDim.x) * blockDim.x; }
-
 extern "C" __global__ void convscope_fill(Array a, Pattern pattern) {
   for (Index i = first_index(); i < a.count; i += index_step()) store(a, i, made_up(pattern, i));
 }
@@ -209,29 +194,6 @@ extern "C" __global__ void convscope_scan(Array a, Bits* first) {
     atomicMin(first, Bits(i));
     return;
   }
-}
-
-// A thread reads one 32-byte sector. Unlike writes, reads leave L2 with nothing to write back.
-extern "C" __global__ void convscope_evict(Bits* words) {
-  Bits& word = words[4 * first_index()];
-  if (word == scramble(first_index())) word = 0;  // so that the read is not optimised away
-}
-
-// Touches no memory. Its blocks end at uneven times, up to 3,000 cycles after they start.
-extern "C" __global__ void convscope_shuffle() {
-  const long long end = clock64() + 200 * (scramble(blockIdx.x + 4096ull * gridDim.x) % 16);
-  while (clock64() < end) {
-  }
-}
-
-// Holds the stream until the host publishes `ticket`, or patience runs out.
-extern "C" __global__ void convscope_gate(const volatile Bits* published, Bits ticket,
-                                          Bits patience_ns) {
-  Bits start, now;
-  asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(start));
-  do {
-    asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(now));
-  } while (*published < ticket && now - start < patience_ns);
 }
 
 #endif
