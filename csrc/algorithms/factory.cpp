@@ -4,7 +4,9 @@
 #include "algorithms/native.h"
 #include "algorithms/registry.h"
 #include "algorithms/route_algorithm.h"
+#include "algorithms/test_tensors.h"
 #include "aten/device.h"
+#include "aten/process.h"
 
 namespace convscope {
 namespace {
@@ -29,8 +31,38 @@ Catalog& Factory::catalog() {
   return *catalog_;
 }
 
+// The inner algorithm was chosen, and checked, for another problem: the one that the route made.
+void Factory::offer_for_retired(const Selector& selector, const Taker& take, const Screen& screen) {
+  const Selector inner = selector.inner();
+  const auto say = [&](const std::string& what_runs) {
+    const std::string message = c10::str("route:", selector.pattern.routes.front().name,
+                                         " has been removed, so ", what_runs, ". Tune again.");
+    if (first_time(message)) TORCH_WARN("convscope: ", message);
+  };
+  const Taker take_if_right = [&](std::unique_ptr<Algorithm> algorithm) {
+    if (is_capturing(device_)) throw Refused("it cannot be checked in a CUDA graph's capture");
+    TestResult verdict;
+    refusing_on_failure([&] { verdict = TestTensors(problem_, device_).check(*algorithm); });
+    if (!verdict.fault.empty()) throw Refused("it gives wrong results");
+    if (verdict.notes & kLosesNonFinite) throw Refused("it loses NaN or Inf");
+    take(std::move(algorithm));
+  };
+  std::string reason;
+  try {
+    if (!inner.is_heuristic()) {
+      offer(inner, take_if_right, screen);
+      return say("its inner " + inner.text + " runs alone, having passed the result check");
+    }
+  } catch (const Refused& refusal) {
+    reason = " in place of its inner " + inner.text + " (" + refusal.what() + ")";
+  }
+  offer(Selector(), take, screen);
+  say("the heuristic's pick runs" + reason);
+}
+
 void Factory::offer_route(const Selector& selector, const Taker& take, const Screen& screen) {
   RouteChoice choice = selector.pattern.routes.front();
+  if (registry().retired.contains(choice.name)) return offer_for_retired(selector, take, screen);
   const auto found = registry().routes.find(choice.name);
   if (found == registry().routes.end())
     throw Refused("there is no route named '" + choice.name + "'");

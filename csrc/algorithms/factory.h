@@ -29,6 +29,7 @@ class Factory {
 
  private:
   void offer_route(const Selector& selector, const Taker& take, const Screen& screen);
+  void offer_for_retired(const Selector& selector, const Taker& take, const Screen& screen);
 
   Problem problem_;
   int device_;

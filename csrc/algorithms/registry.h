@@ -2,6 +2,7 @@
 #pragma once
 
 #include <map>
+#include <set>
 
 #include "kernels/common/route.h"
 
@@ -19,6 +20,7 @@ struct Registry {
   }
 
   std::map<std::string, Entry> routes;
+  std::set<std::string> retired;  // which saved picks may still name
 };
 
 // Exported, so that a route which was compiled apart can be added before any is used.

@@ -5,9 +5,7 @@
 namespace convscope {
 
 Plan::Plan(const Graph& graph, const EngineConfig& config)
-    : x_(x_role(graph.problem())),
-      y_(y_role(graph.problem())),
-      tensors_(graph.problem().bias == Bias::Fused ? 4 : 3) {
+    : x_(x_role(graph.problem())), y_(y_role(graph.problem())) {
   const Target& target = graph.target();
   plan_.set(CUDNN_ATTR_EXECUTION_PLAN_ENGINE_CONFIG, config.descriptor);
   if (target.handle) {
@@ -22,10 +20,11 @@ Plan::Plan(const Graph& graph, const EngineConfig& config)
 }
 
 void Plan::run(cudnnHandle_t handle, const Pointers& data, void* workspace) const {
-  void* const pointers[] = {data[x_], data[kWeight], data[y_], data[kBias]};
+  void* const pointers[] = {data[x_], data[kWeight], data[y_]};
   Descriptor pack(CUDNN_BACKEND_VARIANT_PACK_DESCRIPTOR);
-  pack.set(CUDNN_ATTR_VARIANT_PACK_DATA_POINTERS, CUDNN_TYPE_VOID_PTR, tensors_, pointers);
-  pack.set(CUDNN_ATTR_VARIANT_PACK_UNIQUE_IDS, CUDNN_TYPE_INT64, tensors_, kTensorIds.data());
+  pack.set(CUDNN_ATTR_VARIANT_PACK_DATA_POINTERS, CUDNN_TYPE_VOID_PTR, kTensorIds.size(), pointers);
+  pack.set(CUDNN_ATTR_VARIANT_PACK_UNIQUE_IDS, CUDNN_TYPE_INT64, kTensorIds.size(),
+           kTensorIds.data());
   pack.set(CUDNN_ATTR_VARIANT_PACK_WORKSPACE, CUDNN_TYPE_VOID_PTR, 1, &workspace);
   pack.finalize("variant pack");
   check(cudnnBackendExecute(handle, plan_.raw(), pack.raw()), "execution");

@@ -18,7 +18,6 @@ class Plan final : public Runner {
 
  private:
   Role x_, y_;
-  int64_t tensors_;
   Descriptor plan_{CUDNN_BACKEND_EXECUTION_PLAN_DESCRIPTOR};
 };
 

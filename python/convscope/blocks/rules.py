@@ -19,7 +19,7 @@ from convscope.results.problem_files import Source
 from convscope.values import files
 from convscope.values.ids import Selector
 from convscope.values.problem import PASSES
-from convscope.values.routes import ROUTES
+from convscope.values.routes import RETIRED, ROUTES
 from convscope.values.units import parse_bytes
 
 if TYPE_CHECKING:
@@ -42,7 +42,7 @@ def _opened(*rules: tuple[_C.Rule, Scope]) -> Iterator[None]:
 
 def _selector(algorithm: object) -> Selector:
     selector = Selector.parse(algorithm)
-    if any(name not in ROUTES for name in selector.pattern.routes):
+    if not set(selector.pattern.routes) <= {*ROUTES, *RETIRED}:
         raise InputError(f"{selector!r} names no route. They are: {', '.join(sorted(ROUTES))}.")
     return selector
 

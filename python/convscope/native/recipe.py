@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from convscope.native import toolchain as tools
-from convscope.values.routes import ROUTES, Route, Trait
+from convscope.values.routes import RETIRED, ROUTES, Route, Trait
 
 EXTENSION = "_C.so"
 PROGRAM = "convscope-bench"
@@ -87,6 +87,7 @@ def registry_source(routes: Iterable[Route]) -> str:
         declared[space, function] = f"namespace {space} {{ Route {function}; }}\n"
         cublas = str(Trait.CUBLAS in route.traits).lower()
         added.append(f'  all.add("{route.name}", {route.code}, {cublas});\n')
+    added += [f'  all.retired.insert("{name}");\n' for name in RETIRED]
     start = "static Registry& add_routes(Registry& all) {\n"
     return "".join([*declared.values(), start, *added, "  return all;\n}\n"])
 

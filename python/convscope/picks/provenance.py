@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from convscope.values.ids import AlgorithmId
-from convscope.values.routes import ROUTES
+from convscope.values.routes import RETIRED, ROUTES
 
 FROZEN = "frozen"
 # Raise it when the kernels that all routes share change, or what may be picked. Every older pick
@@ -23,9 +23,11 @@ _UNFINISHED = "unfinished"
 
 
 def kernels_version(*algorithms: str | None) -> int:
-    """For a pick of these, made today. It rises with the version of each route that they name."""
+    """For a pick of these, made today. It rises with the version of each route that they name,
+    and when one is retired."""
     names = {name for algorithm in algorithms for name in AlgorithmId(algorithm or "").routes}
-    return KERNELS_VERSION + sum(ROUTES[name].version - 1 for name in names if name in ROUTES)
+    rises = [ROUTES[name].version - 1 for name in names if name in ROUTES]
+    return KERNELS_VERSION + sum(rises) + len(names.intersection(RETIRED))
 
 
 @dataclass(frozen=True)

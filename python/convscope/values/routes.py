@@ -63,19 +63,11 @@ ROUTES = registry(
         Trait.ANY_SIZE | Trait.SLOWER_TWIN,
     ),
     Route("relayout", "relayout::route()", "in the other layout", Trait.OTHER_LAYOUT),
-    Route(
-        "pad_channels",
-        "relayout::route_padded()",
-        "in channels-last, with channels padded",
-        Trait.OTHER_LAYOUT,
-    ),
     Route("bias", "own_bias::route()", "convscope's bias kernels", Trait.BIAS),
-    Route("fused_bias", "own_bias::route_fused()", "the bias fused by cuDNN"),
     Route("matmul", "matmul::route()", "one cuBLAS matrix product", Trait.CUBLAS | Trait.LINEAR),
     Route("fft", "fft::route()", "FFT, by cuFFT", Trait.CUBLAS),
     Route("space_to_depth", "space_to_depth::route()", "stride turned into channels"),
     Route("crop", "crop::route()", "filter cropped to the image", Trait.LESS_WORK),
-    Route("fold_batch", "fold_batch::route()", "samples folded into channels"),
     Route("fold_width", "fold_width::route()", "columns folded into channels", Trait.FOLDS),
     *(
         Route(f"split_{axis}_{n}", f"split::{axis}({n})", f"{what} split in {n}", Trait.SPLITS)
@@ -83,6 +75,8 @@ ROUTES = registry(
         for n in (2, 8, 32)
     ),
 )
+# Saved picks may name these. Their inner algorithm then runs, if it passes the result check.
+RETIRED = ("fold_batch", "fused_bias", "pad_channels")
 
 
 def routes_with(traits: Trait) -> list[Route]:
