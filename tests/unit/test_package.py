@@ -6,6 +6,7 @@ import graphlib
 import inspect
 import re
 import typing
+from collections import Counter
 from pathlib import Path
 
 import pytest
@@ -96,3 +97,10 @@ def test_the_examples_use_public_names_only():
     for path in (ROOT / "examples").glob("*.py"):
         names = re.findall(r"\bconvscope\.(\w+)", path.read_text())
         assert set(names) <= set(convscope.__all__), path
+
+
+def test_no_two_classes_share_a_name():
+    """_C.pyi is left out: the extension's classes are always named with their module."""
+    trees = (ast.parse(path.read_text()) for path in (ROOT / "python").rglob("*.py"))
+    names = Counter(n.name for tree in trees for n in ast.walk(tree) if isinstance(n, ast.ClassDef))
+    assert len(names) > 100 and [name for name, count in names.items() if count > 1] == []
