@@ -3,12 +3,12 @@
 python benchmarks/changing_sizes.py FOLDER [CASE ...]
 
 A case is train or infer, a dash, and cycle, random or endless, where no size comes twice. With
-`+picks` after it, `explain --picks` is run too. All jobs start together and take the GPU in turn.
+`+picks` after it, `explain --picks` is run too. All jobs load together, and then stand still until
+it is their turn, so that nothing else runs while one is timed.
 """
 
 from __future__ import annotations
 
-import fcntl
 import itertools
 import json
 import os
@@ -19,13 +19,15 @@ import sys
 import time
 from collections import defaultdict
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-CASES = ("train-cycle+picks", "infer-random")
+CASES = ("train-cycle", "infer-random")
 SIZES = [(480, 640), (512, 672), (544, 736), (608, 800), (640, 864), (704, 928), (768, 1024)]
 SIZES += [(800, 1088)]
-OWN_STEPS, TUNING_SECONDS = 48, 4
+OWN_SECONDS, TUNING_SECONDS = 3.0, 4
+MOST_TRACED_STEPS = 16
+READY, EXPLAIN = "ready", ("-m", "convscope", "explain")
+LOG_FLAGS = os.O_WRONLY | os.O_CREAT | os.O_TRUNC
 SCRIPT = str(Path(__file__).resolve())
 
 
@@ -40,8 +42,8 @@ def sizes_in(order: str) -> Iterator[tuple[int, int]]:
     return (draws.choice(SIZES) for _ in itertools.count())
 
 
-def job(case: str, steps: int, log: str) -> None:
-    """Logs each step's size and milliseconds."""
+def job(case: str, side: str) -> None:
+    """Logs each step's size and milliseconds. On its own, it ends once it has enough of them."""
     import torch
     from torchvision.models.detection import retinanet_resnet50_fpn
 
@@ -52,11 +54,9 @@ def job(case: str, steps: int, log: str) -> None:
     optimizer = torch.optim.SGD(model.parameters(), lr=1e-6)
     target = {"boxes": torch.tensor([[4.0, 4, 24, 24]]), "labels": torch.tensor([1])}
     targets = [{name: tensor.to(device) for name, tensor in target.items()}] * 2
-    lock = os.open("gpu.lock", os.O_CREAT)  # held until the process ends
-    fcntl.flock(lock, fcntl.LOCK_EX)
-    Path(log).write_text("")
-    for size in itertools.islice(sizes_in(order), steps):
-        start, (height, width) = time.perf_counter(), (side // shrink for side in size)
+
+    def step_seconds(size: tuple[int, int]) -> float:
+        start, (height, width) = time.perf_counter(), (length // shrink for length in size)
         model.transform.min_size, model.transform.max_size = (min(height, width),), 4096
         images = [torch.rand(3, height, width, device=device) for _ in targets]
         if mode == "train":
@@ -68,62 +68,78 @@ def job(case: str, steps: int, log: str) -> None:
         else:
             with torch.no_grad():
                 model(images)[0]["scores"].sum().item()
-        ms = 1e3 * (time.perf_counter() - start)
-        with open(log, "a") as file:
-            print(f"{height}x{width} {ms:.2f}", file=file)
-    os._exit(0)
+        return time.perf_counter() - start
+
+    if side == "own":  # start-up is no part of its answer
+        for size in SIZES[:1] if order == "endless" else SIZES:
+            step_seconds(size)
+    print(READY, flush=True)
+    sys.stdin.readline()
+    log, deadline = os.open(f"{case}.{side}.steps", LOG_FLAGS, 0o644), time.time() + OWN_SECONDS
+    for size in sizes_in(order):
+        os.write(log, b"%dx%d %.2f\n" % (*size, 1e3 * step_seconds(size)))
+        if side == "own" and time.time() > deadline:
+            os._exit(0)
 
 
-def python(*arguments: str) -> str:
-    done = subprocess.run([sys.executable, *arguments], capture_output=True, text=True)
-    return done.stdout + (done.stderr[-1500:] if done.returncode else "")
+def start(case: str, side: str, *lead: str) -> subprocess.Popen[str]:
+    command = [sys.executable, *lead, SCRIPT, "--job", case, side]
+    return subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
 
 
-def explain(case: str, *options: str) -> str:
-    log = f"{case}.{'picks' if '--picks' in options else 'explain'}.steps"
-    return python("-m", "convscope", "explain", *options, SCRIPT, "--job", case, "100000", log)
+def wait_until_ready(process: subprocess.Popen[str]) -> None:
+    assert process.stdout and READY in map(str.strip, process.stdout), "the job failed to start"
 
 
-def own_step_ms(case: str) -> float:
+def step_ms(case: str, side: str, steps: int | None = None) -> float:
     """The mean over the sizes, without each one's first step unless there is no other."""
-    log = f"{case}.own.steps"
-    print(end=python(SCRIPT, "--job", case, str(OWN_STEPS // (2 if "endless" in case else 1)), log))
     by_size = defaultdict(list)
-    for size, ms in map(str.split, Path(log).read_text().splitlines()[1:]):
+    for size, ms in map(str.split, Path(f"{case}.{side}.steps").read_text().splitlines()[1:steps]):
         by_size[size].append(float(ms))
     return statistics.fmean(statistics.median(times[1:] or times) for times in by_size.values())
 
 
-def measure(name: str) -> None:
-    case, _, with_picks = name.partition("+")
-    with ThreadPoolExecutor() as pool:
-        own = pool.submit(own_step_ms, case)
-        lines = [explain(case, "-o", f"{case}.json")]
-        saved = json.loads(Path(f"{case}.json").read_text())
-        if step := saved["step"]:
-            ours = step["wall_us"] / 1e3
-            lines.append(
-                f"own step {own.result():.1f} ms, explain {ours:.1f} ms after {saved['steps']} "
-                f"steps, ratio {ours / own.result():.3f}"
-            )
-    print(f"== {case}", *lines, sep="\n", flush=True)
-    if with_picks:
-        picks = f"{case}.picks.json"
-        with open("gpu.lock") as lock:
-            fcntl.flock(lock, fcntl.LOCK_EX)
-            tune = ("tune", f"{case}.json", "--budget", str(TUNING_SECONDS), "-o", picks)
-            python("-m", "convscope", *tune)
-        print(f"== {case} --picks", explain(case, "--picks", picks), sep="\n", flush=True)
+def compare(case: str) -> None:
+    saved = json.loads(Path(f"{case}.json").read_text())
+    if not saved["step"]:
+        return
+    ours, own = saved["step"]["wall_us"] / 1e3, step_ms(case, "own")
+    # The same process's own clock, which tells an error of ours from a host that wanders.
+    same = step_ms(case, "explain", saved["steps"] - MOST_TRACED_STEPS)
+    print(
+        f"own step {own:.1f} ms, explain {ours:.1f} ms after {saved['steps']} steps, "
+        f"ratio {ours / own:.3f}; by the explained script's own clock {same:.1f} ms",
+        flush=True,
+    )
 
 
-def main(folder: str, *cases: str) -> None:
+def try_picks(case: str) -> None:
+    picks = f"{case}.picks.json"
+    tune = ("tune", f"{case}.json", "--budget", str(TUNING_SECONDS), "-o", picks)
+    subprocess.run([sys.executable, "-m", "convscope", *tune], capture_output=True, check=True)
+    explained = start(case, "picks", *EXPLAIN, "--picks", picks)
+    print(f"== {case} --picks", explained.communicate("\n")[0], sep="\n", flush=True)
+
+
+def main(folder: str, *names: str) -> None:
     os.makedirs(folder, exist_ok=True)
     os.chdir(folder)
-    with ThreadPoolExecutor(len(cases or CASES)) as pool:
-        list(pool.map(measure, cases or CASES))
+    jobs = {
+        case: (start(case, "own"), start(case, "explain", *EXPLAIN, "-o", f"{case}.json"))
+        for case in (name.removesuffix("+picks") for name in names or CASES)
+    }
+    for process in itertools.chain(*jobs.values()):
+        wait_until_ready(process)
+    for case, sides in jobs.items():
+        print(f"== {case}", "".join(side.communicate("\n")[0] for side in sides), sep="\n")
+        compare(case)
+    for name in names:
+        if name.endswith("+picks"):
+            try_picks(name.removesuffix("+picks"))
 
 
 if __name__ == "__main__":
     if sys.argv[1] == "--job":
-        job(sys.argv[2], int(sys.argv[3]), sys.argv[4])
-    main(*sys.argv[1:])
+        job(*sys.argv[2:])
+    else:
+        main(*sys.argv[1:])

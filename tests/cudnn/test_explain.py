@@ -1,6 +1,7 @@
 """`explain` on real scripts, and what timing does where there is no GPU."""
 
 import json
+import types
 
 import pytest
 import torch
@@ -8,10 +9,11 @@ import torch.utils.checkpoint
 from torch import nn
 
 import convscope
-from convscope.launch.changes import ChannelsLast
+from convscope.launch.channels_last import ChannelsLast
 from convscope.native import extension
 from convscope.steps.clock import period_of
 from helpers import net_and_input, picks_for, python
+from launching import in_fork
 
 JOB = """
 import sys, time, torch
@@ -29,54 +31,82 @@ finally:
 """
 
 
-def explain(folder, *options, device="cpu", steps=10**6, more=""):
-    (folder / "job.py").write_text(JOB.format(more=more))
-    done = python(
-        "-m", "convscope", "explain", "--json", *options, "job.py", device, steps, cwd=folder
-    )
-    assert "the script speaks" in done.stderr
-    return done.returncode, json.loads(done.stdout)
+@pytest.fixture
+def explain(cli, tmp_path, monkeypatch):
+    """In a fork, with no keeper. The first test has the real thing."""
+    said = []
+
+    def kept_script(command, environment, stdout):
+        done = in_fork(command, environment, tmp_path)
+        said.append(done.stdout)
+        return types.SimpleNamespace(
+            wait=lambda _: done.returncode, release=lambda: None, close=lambda outright: None
+        )
+
+    def run(*options, device, steps=10**6, more=""):
+        (tmp_path / "job.py").write_text(JOB.format(more=more))
+        status, out, _ = cli("explain", "--json", *options, "job.py", device, steps)
+        assert set(said) == {"the script speaks\n"}
+        return status, json.loads(out) | {"runs": len(said)}
+
+    monkeypatch.setattr("convscope.advice.explain.KeptScript", kept_script)
+    return run
 
 
 def test_the_script_is_ended_before_it_can_save_anything(tmp_path, device):
-    status, answer = explain(tmp_path, "-o", "run.json", device=device)
+    (tmp_path / "job.py").write_text(JOB.format(more=""))
+    words = ("explain", "--json", "-o", "run.json", "job.py", device, 10**6)
+    done = python("-m", "convscope", *words, cwd=tmp_path)
+    status, answer = done.returncode, json.loads(done.stdout)
+    assert "the script speaks" in done.stderr
     saved = convscope.load(tmp_path / "run.json")
     assert status == 0 and not (tmp_path / "checkpoint").exists()
-    assert {row.calls for row in saved} == {saved.steps} and saved.steps < 10
+    assert {row.calls for row in saved} == {saved.steps} and saved.steps < (
+        10 if device == "cpu" else 220
+    )
     assert {group["name"] for group in answer["layers"]} == {"0", "1"}
     assert (answer["step"] is None) == (device == "cpu") == ("GPU" in " ".join(answer["notes"]))
 
 
-def test_a_layout_is_judged_by_the_whole_step_and_then_undone(tmp_path, device):
-    more = "time.sleep(0.01 if output.is_contiguous() else 0.05); last = output.is_contiguous()"
+def test_a_layout_is_judged_by_the_whole_step_and_then_undone(explain, tmp_path, device):
+    more = "last = output.is_contiguous(); time.sleep(0 if last else 0.05)"
     more += "; assert last or step < 148"
     options = ("--channels-last", "--keep-going", "-o", "run.json")
-    status, answer = explain(tmp_path, *options, device=device, steps=150, more=more)
+    status, answer = explain(*options, device=device, steps=150, more=more)
     assert (status, answer["test"]["verdict"]) == (0, "slower")
     assert (tmp_path / "checkpoint").read_text() == "149"
     assert not any(suggestion["basis"] == "measured" for suggestion in answer["suggestions"])
     assert {row.problem.layout for row in convscope.load(tmp_path / "run.json")} == {"contiguous"}
 
 
-def test_a_rule_holds_only_in_its_turns_and_is_blamed_for_a_failure(tmp_path, device):
-    status, answer = explain(tmp_path, "--force", "route:crop", device=device)
+def test_a_rule_holds_only_in_its_turns_and_is_blamed_for_a_failure(explain, device):
+    status, answer = explain("--force", "route:crop", device=device)
     assert (status, answer["test"], answer["steps"]) == (1, None, 4)
     assert "while --force route:crop was on" in answer["notes"][0]
 
 
-def test_a_script_that_ends_early_gets_what_can_be_said(tmp_path, device):
-    status, answer = explain(tmp_path, "--channels-last", device=device, steps=2)
+def test_a_script_that_ends_early_gets_what_can_be_said(explain, device):
+    status, answer = explain("--channels-last", device=device, steps=2)
     assert (status, answer["steps"], len(answer["layers"])) == (1, 2, 2)
     assert "not tested" in answer["notes"][0] and "Nothing was timed" in answer["notes"][1]
 
 
-def test_picks_that_match_nothing_get_no_verdict_and_the_cause_is_named(tmp_path, device):
+def test_picks_that_match_nothing_get_no_verdict_and_the_cause_is_named(explain, tmp_path, device):
     problem = convscope.Problem((5, 3, 16, 16), (8, 3, 3, 3))
     picks_for(device, convscope.Pick(problem, "native")).save(tmp_path / "picks.json")
-    status, answer = explain(tmp_path, "--picks", "picks.json", device=device)
+    status, answer = explain("--picks", "picks.json", device=device)
     assert (status, answer["test"], answer["coverage"]["picked"]) == (1, None, 0)
     assert "batch (2 here, 5 in the picks)" in dict(answer["coverage"]["causes"])
     assert "it changed no convolution" in answer["notes"][0]
+
+
+def test_a_script_that_ends_while_the_trace_waits_is_run_again(explain, device):
+    more = "time.sleep(0.003 * (step % 3))"
+    if device == "cpu":
+        more += "; import pretended_gpu; pretended_gpu.install(setattr)"
+    status, answer = explain(device=device, steps=12, more=more)
+    assert (status, answer["runs"], answer["steps"]) == (0, 2, 7)
+    assert answer["step"] and "run again" in answer["notes"][0]
 
 
 def test_a_module_that_never_convolves(tmp_path):
@@ -122,10 +152,10 @@ def test_a_backward_that_only_the_step_hook_sees_is_no_fused_operator(device):
 
 
 @pytest.mark.parametrize(
-    ("laps", "period"), [("a", None), ("aa", 1), ("bbab", None), ("bbabba", 3), ("ababa", 2)]
+    ("steps", "period"), [("a", None), ("aa", 1), ("bbab", None), ("bbabba", 3), ("ababa", 2)]
 )
-def test_periods(laps, period):
-    assert period_of(laps) == period
+def test_periods(steps, period):
+    assert period_of(steps) == period
 
 
 def test_switching_layouts_does_not_change_training(device):

@@ -7,6 +7,7 @@ import pytest
 
 from convscope import Recording
 from helpers import python
+from launching import launch
 
 RUN = ("-m", "convscope", "run", "-q")
 CONVOLVE = "torch.conv1d(torch.ones(1, 1, 9), torch.ones(1, 1, 3))"
@@ -95,6 +96,6 @@ def test_a_failed_build_stops_only_a_job_with_rules(tmp_path, options, status, o
         print("ran")
     """
     write(tmp_path, {"a.py": script})
-    done = python(*RUN, *options, "a.py", cwd=tmp_path)
+    done = launch("-q", *options, "a.py", cwd=tmp_path, fresh=True)
     assert (done.returncode, done.stdout) == (status, output)
     assert "cannot attach" in done.stderr and "no-such-compiler" in done.stderr

@@ -15,6 +15,7 @@ from convscope.launch.request import ExplainRequest, Request
 from convscope.launch.script import Target, prepare
 from convscope.native import ranks
 from helpers import python
+from launching import launch as launch_run
 
 FORCE = ("--force", "route:direct@0")
 LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo", "MASTER_ADDR": "127.0.0.1", "OMP_NUM_THREADS": "1"}
@@ -37,10 +38,13 @@ def free_port():
 
 @pytest.fixture
 def launch(tmp_path):
-    def launch_script(body, *words, status=0, env=None):
+    def launch_script(body, *words, status=0, env=None, fresh=False):
         (tmp_path / "train.py").write_text(PRELUDE + textwrap.dedent(body))
         environment = {**LOOPBACK, "MASTER_PORT": free_port(), **(env or {})}
-        done = python("-m", "convscope", *words, cwd=tmp_path, env=environment)
+        if words[0] == "run":
+            done = launch_run(*words[1:], cwd=tmp_path, env=environment, fresh=fresh)
+        else:
+            done = python("-m", "convscope", *words, cwd=tmp_path, env=environment)
         assert done.returncode == status, done.stderr
         return done
 
@@ -86,7 +90,7 @@ def test_ranks_behind_wrappers_keep_their_rules(launch, tmp_path):
         "with subprocess.Popen(command, env={**os.environ, 'RANK': '0'}):\n"
         "    os.system('RANK=1 ./wrap rank.py')\n"
     )
-    done = launch("", *run(*FORCE, "start.py"))
+    done = launch("", *run(*FORCE, "start.py"), fresh=True)
     assert forced_batches(tmp_path) == BOTH and not list(tmp_path.glob(".*"))
     assert done.stdout.count(":mine") == 2 and "startup" not in done.stdout
 
@@ -95,7 +99,7 @@ def test_a_script_that_only_binds_itself_keeps_its_rules(launch, tmp_path):
     (tmp_path / "bind.py").write_text(
         "import os, sys; os.execvp('env', ['env', sys.executable, 'train.py'])"
     )
-    launch("step(1)", *run(*FORCE, "bind.py"), env={"RANK": "1", "WORLD_SIZE": "2"})
+    launch("step(1)", *run(*FORCE, "bind.py"), env={"RANK": "1", "WORLD_SIZE": "2"}, fresh=True)
     assert forced_batches(tmp_path) == {"run.rank1.json": {3}}
 
 

@@ -6,7 +6,8 @@ import textwrap
 import pytest
 
 from convscope import Recording
-from helpers import forced, python
+from helpers import forced
+from launching import launch
 
 PRELUDE = """
 import os, signal, sys, time, torch
@@ -19,9 +20,9 @@ def step(): model(x).sum().backward()
 
 @pytest.fixture
 def run(tmp_path):
-    def run_script(body, *options, target=("train.py",)):
+    def run_script(body, *options, target=("train.py",), fresh=False):
         (tmp_path / "train.py").write_text(PRELUDE + textwrap.dedent(body))
-        done = python("-m", "convscope", "run", *options, *target, cwd=tmp_path)
+        done = launch(*options, *target, cwd=tmp_path, fresh=fresh)
         saved = tmp_path / "convscope.json"
         return done, Recording.load(saved) if saved.exists() else None
 
@@ -37,7 +38,7 @@ def test_the_script_sees_what_python_would_show_it(run, target):
         print(__name__, sys.argv[1:], os.path.basename(sys.argv[0]), picklable)
         sys.exit(7)
     """
-    done, recording = run(body, target=(*target, "--help", "-o", "x", "--steps"))
+    done, recording = run(body, target=(*target, "--help", "-o", "x", "--steps"), fresh=True)
     assert done.stdout == "__main__ ['--help', '-o', 'x', '--steps'] train.py True\n"
     assert (done.returncode, len(recording), recording[0].layer) == (7, 11, "stem")
 
@@ -54,7 +55,7 @@ def test_the_script_sees_what_python_would_show_it(run, target):
         ),
         ("signal.signal(15, lambda *_: sys.exit(9)); os.kill(os.getpid(), 15)", 9),
         (
-            "[time.sleep(.1) for _ in range(300) if not os.path.exists('convscope.json')]; "
+            "[time.sleep(.1) for _ in range(2000) if not os.path.exists('convscope.json')]; "
             "os.kill(os.getpid(), 9)",
             -9,
         ),

@@ -3,7 +3,7 @@
 import pytest
 
 from convscope import Recording
-from helpers import python
+from launching import launch
 
 JOB = """
 import os, sys, time, torch
@@ -13,7 +13,7 @@ model, x = net_and_input("cpu")
 with spoilt("cpu", backward_filter=lambda gradient: gradient.mul_(float(sys.argv[1]))):
     for _ in range(2):
         model(x).sum().backward()
-for _ in range(1000 if sys.argv[2:] else 0):
+for _ in range(4000 if sys.argv[2:] else 0):
     if "reproduce.py" in open("log").read():
         break
     time.sleep(0.05)
@@ -24,7 +24,7 @@ print("ended", os.listdir("faults") if os.path.exists("faults") else [])
 @pytest.fixture
 def run(tmp_path):
     (tmp_path / "job.py").write_text(JOB)
-    return lambda *words: python("-m", "convscope", "run", *words, cwd=tmp_path)
+    return lambda *words: launch(*words, cwd=tmp_path)
 
 
 @pytest.mark.parametrize(("factor", "status"), [(1, 0), (2, 1)])

@@ -1,27 +1,24 @@
 """Timing real steps on the CPU, with torch's real profiler. The clock and the kernels are faked."""
 
-import contextlib
+import functools
+import gc
 import itertools
 import os
 import random
 import statistics
 import threading
 import time
-import types
 
 import pytest
 import torch
 from torch import nn
 
 import convscope
+import pretended_gpu
 from convscope.blocks.recorder import Recorder
-from convscope.launch.changes import Rules
 from convscope.launch.experiment import Experiment
 from convscope.native import extension
 from convscope.results.step_test import judge
-from convscope.rows.launches import Launch
-from convscope.steps import clock as step_clock
-from convscope.steps import timer as step_timer
 from convscope.steps import trace_window
 from convscope.steps.timer import Schedule
 
@@ -35,41 +32,22 @@ class Job:
     def __init__(self, monkeypatch):
         self.now, self.steps, self.changed, self.busy_us = 0.0, 0, False, []
         self.model = nn.Sequential(nn.Conv1d(2, 2, 1), nn.Conv1d(2, 3, 1))
-        job, real_laps = self, step_timer.traced_laps
+        self.traced_at = None
+        put = functools.partial(monkeypatch.setattr, raising=False)
+        pretended_gpu.install(put, lambda: self.now, self.busy_us)
 
-        class Mark(step_clock.Mark):
-            def __init__(self, gpu):
-                self.gpu, self.host_seconds = None, job.now
-
-        def traced_laps(events):
-            laps = real_laps(events)
-            for lap, us in zip(laps, job.busy_us[-len(laps) :], strict=False):
-                lap.launches.append(Launch("kernel", 0.0, us, device=0))
-            return laps
-
-        on_gpu = property(lambda _: 0, lambda *_: None)
-        monkeypatch.setattr(step_clock.StepClock, "gpu", on_gpu, raising=False)
-        monkeypatch.setattr(step_clock, "Mark", Mark)
-        monkeypatch.setattr(step_timer, "traced_laps", traced_laps)
-        monkeypatch.setattr(trace_window, "why_not_traceable", lambda: None)
-        monkeypatch.setattr(torch.cuda, "synchronize", lambda *_: None)
-        monkeypatch.setattr(torch.cuda, "device", lambda _: contextlib.nullcontext())
-
-    def run(self, sizes, cost, *, warmup=4, training=True):
+    def run(self, sizes, cost, *, warmup=4, training=True, **options):
         """As under `explain`: until timing is over. Rules that are open are the change to test."""
         recorder, over, met = Recorder(), [], set()
         test = bool(extension.module.open_rules())
-        rules = Rules(extension.module.open_rules())
 
-        def switch(on):
-            self.changed = on
-            rules.switch(on)
+        def report(turns):
+            self.turns, self.changed = turns, turns.change_is_on
 
-        change = types.SimpleNamespace(switch=switch)
-        report = lambda turns: setattr(self, "turns", turns)  # noqa: E731
-        experiment = Experiment(recorder, rules=change, channels_last=False, report=report)
+        experiment = Experiment(recorder, channels_last=False, report=report)
         experiment = experiment.run if test else None
-        recorder.open(Schedule(warmup=warmup, experiment=experiment, then=lambda: over.append(1)))
+        options |= {"warmup": warmup, "experiment": experiment, "then": lambda: over.append(1)}
+        recorder.open(Schedule(**options))
         try:
             for size in sizes:
                 with torch.set_grad_enabled(training):
@@ -78,6 +56,8 @@ class Job:
                     output.sum().backward()
                 if over:
                     break
+                if self.traced_at is None and torch.autograd._profiler_enabled():
+                    self.traced_at = self.steps
                 ms = cost(size)
                 self.busy_us.append(500 * ms)
                 self.now += (ms + 200 * ((size, self.changed) not in met)) / 1e3
@@ -118,14 +98,35 @@ def test_start_up_is_told_from_the_steady_step(job, order, training):
     assert step.startup.total_us == pytest.approx(8 * 270_000)
 
 
-def test_one_size_takes_seven_steps_and_has_no_start_up(job):
-    step = job.run(itertools.repeat(8), cost).step
+@pytest.mark.parametrize("may_wait", [False, True])
+def test_one_size_at_an_even_pace_takes_seven_steps_and_has_no_start_up(job, may_wait):
+    step = job.run(itertools.repeat(8), cost, may_wait=may_wait).step
     assert (job.steps, step.wall_us, step.startup) == (7, 35_000, None)
 
 
-@pytest.mark.parametrize("steps", [24, 10**6])
-def test_sizes_that_keep_coming_count_in_the_step(job, steps):
-    step = job.run(range(8, 8 + steps), lambda _: 70).step
+@pytest.mark.parametrize("leave", [{"may_wait": True}, {"last_step": 150}])
+@pytest.mark.parametrize("order", ["one size", "cycle", 0, 1, 2])
+def test_a_noisy_host_is_timed_over_many_steps_before_the_profiler_slows_it(job, order, leave):
+    sizes = {"one size": itertools.repeat(8), "cycle": itertools.cycle(EIGHT)}.get(order)
+    noise = random.Random(0)
+
+    def host_bound(size):
+        slowed = job.steps < 12 or job.traced_at is not None
+        return 20 * noise.uniform(0.75, 1.25) * (1.4 if slowed else 1)
+
+    step = job.run(sizes or drawn(EIGHT, order), host_bound, **leave).step
+    assert step.wall_us == pytest.approx(20_000, rel=0.05)
+    assert job.traced_at > 100 and job.steps <= job.traced_at + 16 and job.now < 7
+
+
+def test_slow_steps_are_not_waited_for(job):
+    job.run(itertools.repeat(8), lambda _: 2000 + 200 * job.steps, may_wait=True)
+    assert job.traced_at == 4
+
+
+@pytest.mark.parametrize(("steps", "may_wait"), [(24, False), (10**6, False), (10**6, True)])
+def test_sizes_that_keep_coming_count_in_the_step(job, steps, may_wait):
+    step = job.run(range(8, 8 + steps), lambda _: 70, may_wait=may_wait).step
     assert (step.wall_us, step.startup.new_share) == (pytest.approx(270_000), 1)
     assert job.steps < 100 and "keep coming" in str(step)
 
@@ -143,11 +144,15 @@ def test_a_warm_up_is_never_cut(job, slow_steps):
     assert step.wall_us == pytest.approx(10_000) and job.steps >= 63
 
 
-def test_a_loaders_store_is_used_up(job):
-    batches = iter(torch.utils.data.DataLoader([8] * 1000, None, num_workers=1, prefetch_factor=8))
-    recording = job.run(batches, lambda _: 80 if job.steps > 14 and job.steps % 2 else 10)
+@pytest.mark.parametrize("may_wait", [False, True])
+def test_a_loaders_store_is_used_up(job, may_wait):
+    workers = {"num_workers": 1, "prefetch_factor": 8, "multiprocessing_context": "fork"}
+    batches = iter(torch.utils.data.DataLoader([8] * 1000, None, **workers))
+    recording = job.run(
+        batches, lambda _: 80 if job.steps > 14 and job.steps % 2 else 10, may_wait=may_wait
+    )
     assert recording.step.wall_us == pytest.approx(45_000, rel=0.1)
-    assert "batches in store" in recording.notes[0]
+    assert may_wait or "batches in store" in recording.notes[0]
 
 
 @pytest.mark.parametrize("count", [1, 8, 12])
@@ -194,7 +199,12 @@ def by_waiting(conv, x):
 
 
 def by_blocking(conv, x):
-    time.sleep(1)
+    """Runs no operator until the watchdog has given up on an answer."""
+    [window] = [
+        o for o in gc.get_objects() if type(o) is trace_window.TraceWindow and not o._closed
+    ]
+    while not (window.lost_kernels or window._closed):
+        time.sleep(0.01)
     x.add_(1)
 
 
@@ -213,7 +223,8 @@ def test_a_job_that_stops_stepping_loses_the_profiler(job, monkeypatch, go_on, o
     monkeypatch.setattr(trace_window, "MOST_IN_A_STEP", 5000)
     if go_on in (by_waiting, by_blocking):
         monkeypatch.setattr(trace_window, "MOST_QUIET_SECONDS", 0.1)
-    job.busy_us, found, x = [1.0], [], torch.ones(1, 2, 8)
+    job.busy_us.append(1.0)
+    found, x = [], torch.ones(1, 2, 8)
 
     def work():
         with torch.no_grad(), convscope.record(timed=True) as recording:

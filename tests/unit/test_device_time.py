@@ -6,10 +6,10 @@ import pytest
 
 from convscope.results.recording import Recording
 from convscope.rows.descriptions import describe
-from convscope.rows.device_time import TimedCall, row_times, step_of, typical_step, union_us
+from convscope.rows.device_time import TimedCall, row_times, typical_step, union_us
 from convscope.rows.kernel_names import kind_of
 from convscope.rows.kernels import Kernel, kernel_kind
-from convscope.rows.launches import DATA, FILTER, Launch, divide, pass_named_by
+from convscope.rows.launches import DATA, FILTER, KernelLaunch, divide, pass_named_by
 from convscope.rows.row import Convolution, Step
 from convscope.values.environment import Environment
 from convscope.values.floor import ceilings_of, floor
@@ -37,7 +37,9 @@ def test_time_is_the_count_of_busy_microseconds():
             for _ in range(rng.randint(0, 5)):
                 start, length, device = rng.randrange(200), rng.randrange(30), rng.randrange(2)
                 name = rng.choice([FPROP, TO_NHWC])
-                launches.append(Launch(name, 7e12 + start, 7e12 + start + length, device=device))
+                launches.append(
+                    KernelLaunch(name, 7e12 + start, 7e12 + start + length, device=device)
+                )
                 busy |= {(device, tick) for tick in range(start, start + length)}
             calls.append(TimedCall({"forward": rng.choice("abc")}, launches))
         times = row_times(iter(calls)).values()
@@ -49,8 +51,11 @@ def test_time_is_the_count_of_busy_microseconds():
 def test_kernels_that_overlap_share_the_time():
     times = row_times(
         [
-            TimedCall({"forward": "a"}, [Launch(FPROP, 0, 10)]),
-            TimedCall({"forward": "b"}, [Launch(FPROP, 6, 20), Launch(ADD, 30, 31, "aten::add_")]),
+            TimedCall({"forward": "a"}, [KernelLaunch(FPROP, 0, 10)]),
+            TimedCall(
+                {"forward": "b"},
+                [KernelLaunch(FPROP, 6, 20), KernelLaunch(ADD, 30, 31, "aten::add_")],
+            ),
         ]
     )
     assert times["a"].device_us == 8
@@ -59,8 +64,8 @@ def test_kernels_that_overlap_share_the_time():
 
 
 def test_the_typical_step_is_one_that_ran():
-    launches = [Launch(FPROP, 0, 10), Launch(ADD, 5, 15), Launch(ADD, 20, 21)]
-    assert step_of(30, launches, launches[:1]) == Step(30, 16, 10)
+    launches = [KernelLaunch(FPROP, 0, 10), KernelLaunch(ADD, 5, 15), KernelLaunch(ADD, 20, 21)]
+    assert union_us(*zip(*(k[1:3] for k in launches), strict=True)) == 16
     assert typical_step([Step(90, 1, 1), Step(30, 3, 2), Step(20, 5, 4)]) == Step(30, 3, 2)
     assert typical_step([]) is None
 
@@ -94,7 +99,9 @@ def test_the_typical_step_is_one_that_ran():
     ],
 )
 def test_a_backward_call_is_divided_between_its_passes(data, filter):
-    launches = [Launch(name, 0, 1) for name in data + filter] + [Launch("sum", 0, 1, "aten::sum")]
+    launches = [KernelLaunch(name, 0, 1) for name in data + filter] + [
+        KernelLaunch("sum", 0, 1, "aten::sum")
+    ]
     shares = divide(launches, (DATA, FILTER))
     assert [k.name for k in shares[DATA]] == data
     assert [k.name for k in shares[FILTER]] == [*filter, "sum"]
@@ -102,7 +109,7 @@ def test_a_backward_call_is_divided_between_its_passes(data, filter):
 
 def test_pytorchs_depthwise_kernels_take_the_filter_first():
     names = ["conv_depthwise2d_grad_weight_kernel", "conv_depthwise2d_backward_kernel"]
-    shares = divide([Launch(name, 0, 1) for name in names], (DATA, FILTER))
+    shares = divide([KernelLaunch(name, 0, 1) for name in names], (DATA, FILTER))
     assert [shares[FILTER][0].name, shares[DATA][0].name] == names
 
 
@@ -196,8 +203,10 @@ def test_descriptions_without_kernels(algorithm, backend, notes, words):
 
 
 def test_a_row_is_described_by_its_usual_call_and_saved_whole(tmp_path):
-    tuning = TimedCall({"forward": 0}, [Launch("fft2d_r2c_32x32", 0, 90), Launch(FPROP, 90, 100)])
-    time = row_times([tuning, TimedCall({"forward": 0}, [Launch(FPROP, 200, 210)])])[0]
+    tuning = TimedCall(
+        {"forward": 0}, [KernelLaunch("fft2d_r2c_32x32", 0, 90), KernelLaunch(FPROP, 90, 100)]
+    )
+    time = row_times([tuning, TimedCall({"forward": 0}, [KernelLaunch(FPROP, 200, 210)])])[0]
     row = Convolution("a", PROBLEM, "cudnn", "eng1", 2).with_time(time)
     assert (row.description, row.device_us) == ("implicit GEMM, tensor cores, 128x64 tile", 55)
     recording = Recording(convolutions=[row], step=Step(300, 200, 55))

@@ -52,7 +52,9 @@ def test_all_that_the_script_started_ends(tmp_path, end, status):
 def test_a_signal_to_the_whole_group_leaves_nothing(tmp_path, number):
     stubborn = "(trap '' TERM INT; exec sleep 100) & echo $! >> pids; wait"
     command = ["/bin/sh", "-c", FAMILY + stubborn, str(tmp_path)]
-    code = "import os; from convscope.launch.kept_script import KeptScript\n"
+    code = "import os, signal; from convscope.launch.kept_script import KeptScript\n"
+    # A background job starts with it ignored, and would wait for every sleep to end.
+    code += "signal.signal(signal.SIGINT, signal.default_int_handler)\n"
     code += f"KeptScript({command}, dict(os.environ)).wait()"
     with subprocess.Popen([sys.executable, "-c", code], start_new_session=True) as explain:
         family = family_in(tmp_path, 5)

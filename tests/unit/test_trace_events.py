@@ -12,7 +12,7 @@ import pytest
 
 from convscope.rows.device_time import row_times
 from convscope.rows.kernels import time_by_kind
-from convscope.traces.live import Event, Place, traced_laps
+from convscope.traces.live import GPU, HOST, LABEL, ProfilerEvent, traced_steps
 
 SAMPLE = Path(__file__).parents[1] / "samples" / "profiler-events.json.gz"
 FIRST_FORWARD, LAST_DATA, LAST_FILTER, DEPTHWISE_DATA, DEPTHWISE_FILTER = 0, 3, 4, 5, 6
@@ -20,13 +20,18 @@ FIRST_FORWARD, LAST_DATA, LAST_FILTER, DEPTHWISE_DATA, DEPTHWISE_FILTER = 0, 3, 
 
 @pytest.fixture(scope="module")
 def events():
-    return [Event(*fields) for fields in json.loads(gzip.decompress(SAMPLE.read_bytes()))]
+    return [ProfilerEvent(*fields) for fields in json.loads(gzip.decompress(SAMPLE.read_bytes()))]
 
 
 def test_kernels_go_to_their_row_and_kind(events):
-    laps = traced_laps(events)
-    times = row_times(laps[2].calls)
-    assert [len(lap.calls) for lap in laps] == [6, 6, 6] and len(laps[2].launches) == 46
+    steps = traced_steps(events, 0)
+    times = row_times(steps[2].calls)
+    assert [len(step.calls) for step in steps] == [6, 6, 6]
+    last_mark = max(event.start_ns for event in events if event.name == "convscope::step")
+    launched = {e.id for e in events if e.name.startswith("cu") and e.start_ns > last_mark}
+    durations = [e.end_ns - e.start_ns for e in events if e.where == GPU and e.id in launched]
+    assert len(durations) == 46 and steps[2].busy_us == pytest.approx(sum(durations) / 1e3)
+    assert steps[2].convolution_us == pytest.approx(sum(t.device_us for t in times.values()))
     for row, kinds in {
         FIRST_FORWARD: {"layout": 7.295, "convolution": 10.72, "bias": 4.672},
         LAST_DATA: {"layout": 12.289, "convolution": 10.432},
@@ -38,8 +43,8 @@ def test_kernels_go_to_their_row_and_kind(events):
 
 
 def test_the_autotuners_trials_count_only_as_busy_time(events):
-    tuned, _, steady = traced_laps(events)
-    assert len(tuned.launches) > 5 * len(steady.launches)
+    tuned, _, steady = traced_steps(events, 0)
+    assert tuned.busy_us > 5 * steady.busy_us
     assert [[k.name for k in call.launches] for call in tuned.calls] == [
         [k.name for k in call.launches] for call in steady.calls
     ]
@@ -47,10 +52,10 @@ def test_the_autotuners_trials_count_only_as_busy_time(events):
 
 def test_a_copy_that_another_thread_makes_during_a_call_is_not_the_calls(events):
     now = max(event.start_ns for event in events if event.name == "convscope::call") + 1
-    host = Event("cudaMemcpyAsync", Place.HOST, now, now + 1, 10**9, 0, thread=1, resource=12345)
-    copy = host._replace(name="Memcpy HtoD", place=Place.GPU, resource=0)
-    before, after = traced_laps(events)[2], traced_laps([*events, host, copy])[2]
-    assert len(after.launches) == len(before.launches) + 1 and after.calls == before.calls
+    host = ProfilerEvent("cudaMemcpyAsync", HOST, now, now + 1, 10**9, 0, thread=1, resource=12345)
+    copy = host._replace(name="Memcpy HtoD", where=GPU, resource=0)
+    before, after = traced_steps(events, 0)[2], traced_steps([*events, host, copy], 0)[2]
+    assert after.busy_us == pytest.approx(before.busy_us + 0.001) and after.calls == before.calls
 
 
 @pytest.mark.parametrize(
@@ -58,17 +63,17 @@ def test_a_copy_that_another_thread_makes_during_a_call_is_not_the_calls(events)
 )
 def test_a_sum_within_a_forced_run_is_the_bias_unless_a_route_makes_it(algorithm, kind):
     nested = [
-        ("convscope::step", Place.HOST, 0),
-        ("convscope::call", Place.HOST, 0),
-        ("convscope::row 0 backward_filter", Place.HOST, 0),
-        (f"backward_filter {algorithm}", Place.LABEL, 0),
-        ("aten::add_", Place.HOST, 1),
-        ("cudaLaunchKernel", Place.HOST, 2),
-        ("elementwise_kernel", Place.GPU, 2),
+        ("convscope::step", HOST, 0),
+        ("convscope::call", HOST, 0),
+        ("convscope::row 0 backward_filter", HOST, 0),
+        (f"backward_filter {algorithm}", LABEL, 0),
+        ("aten::add_", HOST, 1),
+        ("cudaLaunchKernel", HOST, 2),
+        ("elementwise_kernel", GPU, 2),
     ]
     events = [
-        Event(name, place, depth, 99 - depth, id_, 1, 1, 0)
-        for depth, (name, place, id_) in enumerate(nested)
+        ProfilerEvent(name, where, depth, 99 - depth, id_, 1, 1, 0)
+        for depth, (name, where, id_) in enumerate(nested)
     ]
-    [lap] = traced_laps(events)
-    assert set(time_by_kind(row_times(lap.calls)[0].kernels)) == {kind}
+    [step] = traced_steps(events, 0)
+    assert set(time_by_kind(row_times(step.calls)[0].kernels)) == {kind}

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from convscope.errors import InputError
 from convscope.native import extension
-from convscope.rows.check_text import Event
+from convscope.rows.check_text import FirstVerdict
 from convscope.rows.fault import OPERANDS, TENSORS_FILE, fault_bytes
 from convscope.rows.row import Convolution, chosen_by_convscope, may_use_mkldnn
 from convscope.rows.workarounds import errata
@@ -50,7 +50,7 @@ def _script(row: Convolution, environment: Environment) -> str:
         "mkldnn": may_use_mkldnn(row),
         "limit": ERROR_LIMITS[problem.dtype],
     }
-    story = f"Seen on {environment}, in {Event(row, row.check)}"
+    story = f"Seen on {environment}, in {FirstVerdict(row, row.check)}"
     if chosen_by_convscope(row):
         story += " That algorithm was not PyTorch's own choice, so this script may run another."
     comment = "".join(f"# {line}\n" for line in paragraph(story).splitlines())

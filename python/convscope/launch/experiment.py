@@ -10,10 +10,10 @@ from dataclasses import replace
 
 from convscope.blocks.applied import Applied
 from convscope.blocks.recorder import Recorder, parse_row
-from convscope.launch.changes import Change, ChannelsLast
-from convscope.native import ranks
+from convscope.launch.channels_last import ChannelsLast
+from convscope.native import extension, ranks
 from convscope.results.step_test import Pair, Turns, is_settled
-from convscope.steps.clock import Lap, Role, StepClock
+from convscope.steps.clock import Role, StepClock, TimedStep
 from convscope.steps.sizes import Sizes
 from convscope.steps.vote import Vote
 from convscope.values.words import Chosen
@@ -25,7 +25,7 @@ MOST_ROUNDS = 100
 LOCKSTEP_PAIRS = 10  # ranks must agree on when a job ends, so they cannot go by their own times
 BY_A_RULE = (Chosen.FORCED, Chosen.BAN, Chosen.PICK, Chosen.NEARBY)
 
-Turn = Generator[None, None, list[Lap]]
+Turn = Generator[None, None, list[TimedStep]]
 
 
 class _Matcher:
@@ -40,13 +40,13 @@ class _Matcher:
         self._waiting: dict[Hashable, tuple[list[float], ...]] = defaultdict(lambda: ([], []))
         self.seconds = 0.0
 
-    def add(self, laps: list[Lap], *, on: bool) -> None:
-        for start in range(0, len(laps), self._period):
-            step = laps[start : start + self._period]
-            if self._by_size and any(lap.is_new for lap in step):
+    def add(self, steps: list[TimedStep], *, on: bool) -> None:
+        for start in range(0, len(steps), self._period):
+            cycle = steps[start : start + self._period]
+            if self._by_size and any(step.is_new for step in cycle):
                 continue
-            key = tuple(lap.kind for lap in step) if self._by_size else None
-            wall_us = sum(lap.wall_us for lap in step)
+            key = tuple(step.kind for step in cycle) if self._by_size else None
+            wall_us = sum(step.wall_us for step in cycle)
             self._waiting[key][on].append(wall_us)
             self.seconds += wall_us / 1e6
 
@@ -65,6 +65,7 @@ class _Matcher:
 class Experiment:
     """The recorder is closed meanwhile, so the recording shows the job as it is.
 
+    It takes over the rules that are open, which then hold only in their turns.
     `report` gets the state of things at each switch, since the job may end or fail at any time.
     """
 
@@ -72,14 +73,15 @@ class Experiment:
         self,
         recorder: Recorder,
         *,
-        rules: Change,
         channels_last: bool,
         applied: Applied | None = None,
         report: Callable[[Turns], None],
     ) -> None:
         self._recorder, self._channels_last, self._report = recorder, channels_last, report
-        self._changes, self._applied = [rules], applied
-        self._layout_differs = False
+        self._rules, self._applied = extension.module.open_rules(), applied
+        for rule in self._rules:
+            rule.close()
+        self._layout: ChannelsLast | None = None
         self._turns = Turns()
 
     @property
@@ -94,30 +96,31 @@ class Experiment:
         """Returns why that cannot be done."""
         if any(row.compiled for row in self._recorder.recording()):
             return "compiled code holds on to its layouts, which the compiler chooses itself"
-        layout = ChannelsLast()
-        self._changes.append(layout)
-        self._layout_differs = not layout.changes_nothing
+        layout = self._layout = ChannelsLast()
         return None if layout.dimensions else "it is for 2-D and 3-D filters, and there are none"
 
     def _switch(self, on: bool) -> None:
         if on != self._turns.change_is_on:
             self._note(replace(self._turns, change_is_on=on))
-            for change in self._changes:
-                change.switch(on)
+            for rule in self._rules:
+                (rule.open if on else rule.close)()
+            if self._layout:
+                self._layout.switch(on)
 
     def _turn(self, clock: StepClock, period: int, steps: int, *, on: bool) -> Turn:
         self._switch(on)
-        for lap in range((1 + steps) * period):
-            clock.role = Role.CHANGED if on else Role.EARLY if lap >= period else Role.SETTLING
+        for place in range((1 + steps) * period):
+            clock.role = Role.CHANGED if on else Role.EARLY if place >= period else Role.SETTLING
             yield
-        return clock.laps[-steps * period :]
+        return clock.steps[-steps * period :]
 
     def _look_for_effect(self, witness: Recorder) -> None:
         """`witness` records the turns until a rule is seen to have chosen an algorithm."""
         if self._turns.took_effect:
             return
         rows = map(parse_row, witness.snapshot().convolutions)
-        took_effect = self._layout_differs or any(row["chosen"] in BY_A_RULE for row in rows)
+        took_effect = bool(self._layout and self._layout.differs)
+        took_effect |= any(row["chosen"] in BY_A_RULE for row in rows)
         if took_effect:
             witness.native.close()
         self._note(replace(self._turns, took_effect=took_effect))
@@ -140,7 +143,7 @@ class Experiment:
         if self._channels_last and (obstacle := self._add_layout()):
             self._note(Turns(obstacle=f"channels-last cannot be tested here: {obstacle}"))
             return
-        sizes = Sizes(clock.laps, clock.period())
+        sizes = Sizes(clock.steps, clock.period())
         period, vary = sizes.period, not vote.all_agree(not sizes.vary)
         matcher = _Matcher(period, by_size=not sizes.arrival_share)
         # Turns of one length could give each side its own half of a cycle of sizes.

@@ -14,10 +14,9 @@ from pathlib import Path
 
 import msgspec
 
-from convscope.launch.changes import Rules
 from convscope.launch.experiment import Experiment
-from convscope.launch.explained_ranks import Mark
-from convscope.launch.job import Job
+from convscope.launch.explained_ranks import RankMarker
+from convscope.launch.job import LaunchedJob
 from convscope.launch.request import TURNS_SUFFIX
 from convscope.launch.saver import POLL_SECONDS
 from convscope.native import extension
@@ -25,15 +24,15 @@ from convscope.results.step_test import Turns
 from convscope.steps.timer import Schedule
 
 
-class ExplainedJob(Job):
+class ExplainedJob(LaunchedJob):
     """Its rules are a change to test, and hold only during their turns."""
 
     _experiment: Experiment | None = None
     _status = 0
 
     @property
-    def _mark(self) -> Mark:
-        return Mark(Path(self._request.output).parent)
+    def _mark(self) -> RankMarker:
+        return RankMarker(Path(self._request.output).parent)
 
     def join_group(self, rank: int) -> None:
         self._mark.put()
@@ -51,7 +50,6 @@ class ExplainedJob(Job):
         if self._request.has_rules or explain.channels_last:
             self._experiment = Experiment(
                 self._recorder,
-                rules=Rules(extension.module.open_rules()),
                 channels_last=explain.channels_last,
                 applied=self._applied,
                 report=self._report,
@@ -59,7 +57,8 @@ class ExplainedJob(Job):
         if not explain.keep_going:
             _thread.start_new_thread(self._watch_for_graphs, ())
         experiment = self._experiment.run if self._experiment else None
-        return replace(super()._schedule(), experiment=experiment, then=self._timing_is_over)
+        schedule = replace(super()._schedule(), may_wait=explain.may_wait)
+        return replace(schedule, experiment=experiment, then=self._timing_is_over)
 
     def _report(self, turns: Turns) -> None:
         path = os.fsencode(self._saver.path.with_suffix(TURNS_SUFFIX))

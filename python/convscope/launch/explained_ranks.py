@@ -16,7 +16,7 @@ POLL_SECONDS = 0.05
 RUNNING, OVER = ".running", ".over"
 
 
-class Mark:
+class RankMarker:
     def __init__(self, folder: Path) -> None:
         self._path = folder / f"{os.getpid()}{RUNNING}"
 

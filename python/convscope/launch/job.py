@@ -11,9 +11,10 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from convscope.blocks.recorder import Recorder
 from convscope.errors import Error, InputError
 from convscope.launch import rank_files
-from convscope.launch.request import Request, make_recorder, open_rules
+from convscope.launch.request import Request, open_rules
 from convscope.launch.saver import Saver
 from convscope.native import extension, ranks
 
@@ -32,7 +33,7 @@ if TYPE_CHECKING:
 STDERR = 2
 
 
-class Job:
+class LaunchedJob:
     """Making one opens the blocks. `startup/sitecustomize.py` does that, and calls the methods.
 
     `own_imports` must be open around anything that may import. `say` writes a line to stderr.
@@ -55,7 +56,14 @@ class Job:
         self._ended = threading.Lock()
         self._announced_rows = 0
         self._blocks = contextlib.ExitStack()
-        self._recorder = make_recorder(request)
+        self._recorder = Recorder(
+            follow=request.follow,
+            steps=request.steps,
+            seconds=request.seconds,
+            nvtx=request.nvtx,
+            check=request.check,
+            save_fault=request.save_fault,
+        )
         with self._warnings_said():
             self._applied = open_rules(request, self._blocks)
         self._auto = contextlib.ExitStack()

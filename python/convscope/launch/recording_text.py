@@ -10,7 +10,7 @@ import msgspec
 from convscope.blocks.recorder import Recorder, gpu_of, parse_row, read_row
 from convscope.errors import InputError
 from convscope.rows.check import Check
-from convscope.rows.device_time import RowTime
+from convscope.rows.kernels import RowTime
 from convscope.values import files, schema
 from convscope.values.problem import Problem
 

@@ -11,7 +11,6 @@ import msgspec
 
 from convscope.blocks import rules
 from convscope.blocks.applied import Applied
-from convscope.blocks.recorder import Recorder
 from convscope.values import defaults
 
 # Beside its recording, a job under `explain` reports on the change that it tests.
@@ -34,6 +33,7 @@ class RuleRequest:
 class ExplainRequest:
     channels_last: bool = False
     keep_going: bool = False
+    may_wait: bool = False  # see Schedule
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -86,36 +86,8 @@ def open_rules(request: Request, blocks: contextlib.ExitStack) -> Applied | None
         applied = blocks.enter_context(
             rules.apply(request.picks, strict=request.strict, nearby=request.nearby)
         )
-    for ban in request.bans:
-        blocks.enter_context(
-            rules.ban(
-                ban.algorithm,
-                max_workspace=ban.max_workspace,
-                layers=ban.layers,
-                passes=ban.passes,
-                problems=ban.problems,
-                fallback=ban.fallback,
-            )
-        )
-    for force in request.forces:
-        blocks.enter_context(
-            rules.force(
-                force.algorithm or "",
-                layers=force.layers,
-                passes=force.passes,
-                problems=force.problems,
-                fallback=force.fallback,
-            )
-        )
+    for opener, asked in ((rules.ban, request.bans), (rules.force, request.forces)):
+        for rule in asked:
+            given = {name: value for name, value in vars(rule).items() if value is not None}
+            blocks.enter_context(opener(given.pop("algorithm", None), **given))
     return applied
-
-
-def make_recorder(request: Request) -> Recorder:
-    return Recorder(
-        follow=request.follow,
-        steps=request.steps,
-        seconds=request.seconds,
-        nvtx=request.nvtx,
-        check=request.check,
-        save_fault=request.save_fault,
-    )

@@ -11,7 +11,7 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
-from convscope.blocks.recorder import Recorder
+from convscope.blocks.recorder import UNTIMED, Recorder
 from convscope.errors import InputError
 from convscope.launch import rank_files
 from convscope.launch.recording_text import RecordingText
@@ -156,24 +156,18 @@ class Saver:
     def _watch(self, on_fault: Callable[[], None]) -> None:
         # Signals are for the script's threads, one of which may be in sigwait.
         signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
-        native = self._recorder.native
-        rows, step, faults, saved_at = 0, None, 0, -COUNTS_SECONDS
+        recorder, saved, saved_at = self._recorder, (0, UNTIMED.step, 0), -COUNTS_SECONDS
         while not self._finished:
-            if extension.module.sigterm_pending() or self._recorder.is_finished():
+            if extension.module.sigterm_pending() or recorder.is_finished():
                 self.finish()
                 return
             extension.module.defer_sigterm()  # again, if the script has put the default back
-            known, found = faults, self._recorder.faults()
-            is_news = (native.row_count(), self._recorder.times().step, found) != (
-                rows,
-                step,
-                known,
-            )
-            due = NEW_ROWS_SECONDS if is_news else COUNTS_SECONDS
-            if native.row_count() and time.monotonic() - saved_at > due:
-                rows, step, faults = native.row_count(), self._recorder.times().step, found
+            faults, rows = recorder.faults(), recorder.native.row_count()
+            now = rows, recorder.times().step, faults
+            due = COUNTS_SECONDS if now == saved else NEW_ROWS_SECONDS
+            if rows and time.monotonic() - saved_at > due:
                 self._save(last=False)
-                if found != known:
+                if faults != saved[-1]:
                     on_fault()
-                saved_at = time.monotonic()
+                saved, saved_at = now, time.monotonic()
             time.sleep(POLL_SECONDS)

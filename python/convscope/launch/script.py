@@ -1,6 +1,6 @@
 """Replaces this process with a plain `python script`, in which convscope will attach.
 
-launch.py -> exec -> startup/sitecustomize.py -> the script imports torch -> job.py
+script.py -> exec -> startup/sitecustomize.py -> the script imports torch -> job.py
 """
 
 from __future__ import annotations

@@ -17,7 +17,7 @@ from convscope.values.words import Verdict
 SCALER_START, SCALER_SHARE = 30, 0.01
 
 
-class Event(NamedTuple):
+class FirstVerdict(NamedTuple):
     """The first call of a row that got one verdict."""
 
     row: Convolution
@@ -34,13 +34,15 @@ class Event(NamedTuple):
         )
 
 
-def events(rows: Sequence[Convolution]) -> list[Event]:
+def events(rows: Sequence[Convolution]) -> list[FirstVerdict]:
     """All that were not ok, in the order of execution."""
-    found = [Event(row, c) for row in rows if row.check for c in (row.check, *row.check.milder)]
+    found = [
+        FirstVerdict(row, c) for row in rows if row.check for c in (row.check, *row.check.milder)
+    ]
     return sorted((e for e in found if e.check.verdict != Verdict.OK), key=lambda e: e.check.order)
 
 
-def _origin(event: Event) -> str:
+def _origin(event: FirstVerdict) -> str:
     """Of a NaN or Inf that no checked convolution was seen to make."""
     if event.check.verdict == Verdict.OVERFLOW:
         return "The algorithm is not at fault: use a wider type there, or smaller values."
@@ -51,7 +53,7 @@ def _origin(event: Event) -> str:
     return "The algorithm is not at fault: look at the data, and what comes before this layer."
 
 
-def _scaled_overflows(non_finite: list[Event]) -> list[Event]:
+def _scaled_overflows(non_finite: list[FirstVerdict]) -> list[FirstVerdict]:
     """Those that look like loss scaling's: few, in float16 gradients, and reaching no weight."""
     forward = [event for event in non_finite if event.row.pass_ == "forward"]
     if forward and {"weight", "bias"} & set(forward[0].check.non_finite):

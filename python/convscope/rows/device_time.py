@@ -8,48 +8,29 @@ from __future__ import annotations
 
 from array import array
 from collections import Counter
-from collections.abc import Hashable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Generic, TypeVar
+from collections.abc import Iterable, Mapping, Sequence
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from convscope.rows.kernels import Kernel
-from convscope.rows.launches import Launch, divide
+from convscope.rows.kernels import Kernel, RowTime
+from convscope.rows.launches import KernelLaunch, divide
 from convscope.rows.row import Step
 from convscope.values.words import KernelKind
 
-Row = TypeVar("Row", bound=Hashable)
 DIGITS = 4  # profilers give nanoseconds, and a mean gets one digit more
 
 
-@dataclass(frozen=True)
-class TimedCall(Generic[Row]):
+class TimedCall(NamedTuple):
     """One call of a convolution operator.
 
-    rows: for each pass that it ran, whatever names that pass's row. A backward call may have two.
+    rows: for each pass that it ran, the place of that pass's row. A backward call may have two.
     launches: in the order in which the host made them.
     """
 
-    rows: Mapping[str, Row]
-    launches: Sequence[Launch]
-
-
-@dataclass(frozen=True)
-class RowTime:
-    """What `Convolution.with_time` takes.
-
-    calls: how many were timed.
-    device_us: the mean of one call.
-    kernels: likewise means, in the order first launched.
-    usual_kernels: those of the commonest call, so without the autotuner's trials.
-    """
-
-    calls: int
-    device_us: float
-    kernels: tuple[Kernel, ...]
-    usual_kernels: tuple[Kernel, ...]
+    rows: Mapping[str, int]
+    launches: Sequence[KernelLaunch]
 
 
 def shared_us(starts: ArrayLike, ends: ArrayLike) -> NDArray[np.float64]:
@@ -70,13 +51,13 @@ def union_us(starts: ArrayLike, ends: ArrayLike) -> float:
     return round(float(shared_us(starts, ends).sum()), DIGITS)
 
 
-def row_times(calls: Iterable[TimedCall[Row]]) -> dict[Row, RowTime]:
+def row_times(calls: Iterable[TimedCall]) -> dict[int, RowTime]:
     """Reads `calls` once, and keeps 24 bytes for each launch.
 
     A call whose kernels the profiler lost is left out of the means, as is a row of such calls.
     """
-    slots: dict[tuple[Row, str, KernelKind], int] = {}
-    patterns: dict[Row, Counter[tuple[int, ...]]] = {}
+    slots: dict[tuple[int, str, KernelKind], int] = {}
+    patterns: dict[int, Counter[tuple[int, ...]]] = {}
     starts, ends, devices, slot_of = array("d"), array("d"), array("i"), array("i")
     for call in calls:
         if not call.rows or not call.launches:
@@ -124,15 +105,6 @@ def _row_time(
         kernels,
         tuple(kernel(slot, count) for slot, count in Counter(usual).items()),
     )
-
-
-def step_of(wall_us: float, launches: Iterable[Launch], of_convolutions: Iterable[Launch]) -> Step:
-    """One step on one GPU, from all its launches and from those that its convolutions made."""
-
-    def union(some: list[Launch]) -> float:
-        return union_us([k.start_us for k in some], [k.end_us for k in some])
-
-    return Step(round(wall_us, DIGITS), union(list(launches)), union(list(of_convolutions)))
 
 
 def typical_step(steps: Iterable[Step]) -> Step | None:

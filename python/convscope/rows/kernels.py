@@ -46,6 +46,22 @@ class Kernel:
         object.__setattr__(self, "kind", KernelKind(self.kind))
 
 
+@dataclass(frozen=True)
+class RowTime:
+    """What `Convolution.with_time` takes.
+
+    calls: how many were timed.
+    device_us: the mean of one call.
+    kernels: likewise means, in the order first launched.
+    usual_kernels: those of the commonest call, so without the autotuner's trials.
+    """
+
+    calls: int
+    device_us: float
+    kernels: tuple[Kernel, ...]
+    usual_kernels: tuple[Kernel, ...]
+
+
 def time_by_kind(kernels: Iterable[Kernel]) -> dict[KernelKind, float]:
     """Microseconds of one call, for the kinds that occur."""
     times: dict[KernelKind, float] = {}

@@ -24,7 +24,7 @@ _LAST_OF_ITS_PASS = re.compile(r"c2r|fft_clip|winograd\w*output", re.I)
 _DIRECTION = re.compile(r"nchwtonhwc|nhwctonchw|tofolded", re.I)
 
 
-class Launch(NamedTuple):
+class KernelLaunch(NamedTuple):
     """One kernel, memset or copy on the GPU.
 
     name: in full, as the profiler gives it.
@@ -56,14 +56,16 @@ def pass_named_by(name: str) -> str | None:
     return FILTER if _FILTER_KERNEL.search(text) else DATA if _DATA_KERNEL.search(text) else None
 
 
-def divide(launches: Sequence[Launch], passes: Collection[str]) -> dict[str, list[Launch]]:
+def divide(
+    launches: Sequence[KernelLaunch], passes: Collection[str]
+) -> dict[str, list[KernelLaunch]]:
     """Shares a call's launches, given in the order made, among the passes that it ran.
 
     The bias gradient goes with the filter's, the other gradient of a parameter.
     """
     if len(passes) == 1:
         return {pass_: list(launches) for pass_ in passes}
-    shares: dict[str, list[Launch]] = {DATA: [], FILTER: []}
+    shares: dict[str, list[KernelLaunch]] = {DATA: [], FILTER: []}
     rest = [launch for launch in launches if launch.kind != KernelKind.BIAS]
     seen = [launch.pass_ for launch in rest]
     for launch, pass_ in zip(rest, seen if all(seen) else _passes_by_name(rest), strict=True):
@@ -72,7 +74,7 @@ def divide(launches: Sequence[Launch], passes: Collection[str]) -> dict[str, lis
     return shares
 
 
-def _passes_by_name(launches: Sequence[Launch]) -> list[str | None]:
+def _passes_by_name(launches: Sequence[KernelLaunch]) -> list[str | None]:
     """One pass runs after the other, so the question is where the first one ends."""
     named = [pass_named_by(launch.name) for launch in launches]
     proper = [i for i, launch in enumerate(launches) if _does_the_product(launch)]
@@ -91,17 +93,17 @@ def _passes_by_name(launches: Sequence[Launch]) -> list[str | None]:
     return [first if i < end else second for i in range(len(launches))]
 
 
-def _does_the_product(launch: Launch) -> bool:
+def _does_the_product(launch: KernelLaunch) -> bool:
     transform = re.search(r"fft|winograd", short_name(launch.name), re.I)
     return launch.kind == KernelKind.CONVOLUTION and not transform and not sums_parts(launch.name)
 
 
-def _direction(launch: Launch) -> str | None:
+def _direction(launch: KernelLaunch) -> str | None:
     match = _DIRECTION.search(short_name(launch.name))
     return match[0].lower() if match else None
 
 
-def _end_of_pass(launches: Sequence[Launch], last: int) -> int:
+def _end_of_pass(launches: Sequence[KernelLaunch], last: int) -> int:
     """After its product, a pass sums its parts, and undoes what it did to its inputs."""
     end = last + 1
     while end < len(launches) and (

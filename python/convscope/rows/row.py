@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING
 
 from convscope.rows.check import Check
 from convscope.rows.descriptions import describe
-from convscope.rows.kernels import Kernel
+from convscope.rows.kernels import Kernel, RowTime
 from convscope.rows.startup import Startup
 from convscope.values.ids import AlgorithmId
 from convscope.values.problem import (
@@ -16,9 +15,6 @@ from convscope.values.problem import (
 )
 from convscope.values.units import show_duration
 from convscope.values.words import Chosen
-
-if TYPE_CHECKING:
-    from convscope.rows.device_time import RowTime
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,7 @@
 """The wall time of a job's steps, taken without making the host wait for the GPU.
 
-A lap runs from one step's first convolution to the next one's, and so holds one of everything that
-a step does. Where a model runs its first layer several times a step, a step is a cycle of laps.
+A timed step runs from one first convolution to the next, and so holds one of everything that the
+job does. Where a model runs its first layer several times, the job's step is a cycle of them.
 """
 
 from __future__ import annotations
@@ -13,14 +13,14 @@ from dataclasses import dataclass
 
 import torch
 
-# The warm-up and the trace each wait this many laps for a job to repeat itself.
+# The warm-up and the trace each wait this many steps for a job to repeat itself.
 LONGEST_CYCLE = 12
-RECENT_LAPS = 128  # in which a cycle is looked for
+RECENT_STEPS = 128  # in which a cycle is looked for
 MANY_ROWS = 2000  # a recording may be full, and then a new problem makes no row
-FAMILIAR = 0  # the kind of a lap that only puts known problems in a new order
+FAMILIAR = 0  # the kind of a step that only puts known problems in a new order
 
 
-class Mark:
+class Timestamp:
     """A moment on the host, and the moment at which the GPU has done all that came before it."""
 
     def __init__(self, gpu: int | None) -> None:
@@ -29,7 +29,7 @@ class Mark:
             self._event = torch.cuda.Event(enable_timing=True)  # type: ignore[no-untyped-call]
             self._event.record(torch.cuda.current_stream(gpu))
 
-    def microseconds_since(self, earlier: Mark) -> float:
+    def microseconds_since(self, earlier: Timestamp) -> float:
         if self.gpu is None or self.gpu != earlier.gpu:
             return 1e6 * (self.host_seconds - earlier.host_seconds)
         earlier._event.synchronize()
@@ -38,7 +38,7 @@ class Mark:
 
 
 class Role(enum.Enum):
-    """What convscope was doing during a lap."""
+    """What convscope was doing during a step."""
 
     EARLY = enum.auto()  # nothing, and the profiler has not yet run
     TRACED = enum.auto()
@@ -48,14 +48,14 @@ class Role(enum.Enum):
 
 
 @dataclass(frozen=True)
-class Lap:
-    """`layers` is a digest of its calls. Laps of one `kind` also have the same sizes.
+class TimedStep:
+    """`layers` is a digest of its calls. Steps of one `kind` also have the same sizes.
 
     Both are None if the job ended within it. One that `is_new` had plans to build or to tune.
     """
 
-    start: Mark
-    end: Mark
+    start: Timestamp
+    end: Timestamp
     role: Role
     layers: int | None
     kind: int | None
@@ -82,30 +82,30 @@ def period_of(items: Sequence[Hashable]) -> int | None:
 
 
 class StepClock:
-    """What happens between `end_lap` and `begin_lap` is convscope's work, and belongs to no lap.
+    """What happens between `end_step` and `begin_step` is convscope's work, and belongs to no step.
 
-    `rows` counts the recording's rows, which tells whether a lap met a new problem.
+    `rows` counts the recording's rows, which tells whether a step met a new problem.
     """
 
     def __init__(self, rows: Callable[[], int]) -> None:
-        self.laps: list[Lap] = []
+        self.steps: list[TimedStep] = []
         self.gpu: int | None = None
-        self.role = Role.EARLY  # of the lap that begins next
+        self.role = Role.EARLY  # of the step that begins next
         self.is_recorded = True
         self._rows, self._rows_before = rows, 0
-        self._start: Mark | None = None
-        self._kinds: dict[int, int] = {}  # by the digest of a lap's sizes
+        self._start: Timestamp | None = None
+        self._kinds: dict[int, int] = {}  # by the digest of a step's sizes
         self._met: set[tuple[int, bool]] = set()  # a change has its own plans to build
 
-    def begin_lap(self) -> None:
+    def begin_step(self) -> None:
         self._rows_before = self._rows()
-        self._start = Mark(self.gpu)
+        self._start = Timestamp(self.gpu)
 
-    def end_lap(self, *, layers: int | None = None, sizes: int | None = None) -> None:
+    def end_step(self, *, layers: int | None = None, sizes: int | None = None) -> None:
         start, self._start = self._start, None
         if start is None:
             return
-        end, kind, is_new = Mark(self.gpu), None, self._rows() > self._rows_before
+        end, kind, is_new = Timestamp(self.gpu), None, self._rows() > self._rows_before
         if sizes is not None:
             brings_problems = is_new if self.is_recorded else (FAMILIAR, False) not in self._met
             brings_problems |= self._rows_before > MANY_ROWS
@@ -113,13 +113,13 @@ class StepClock:
             meeting = kind, self.role == Role.CHANGED
             is_new |= kind != FAMILIAR and meeting not in self._met
             self._met.add(meeting)
-        self.laps.append(Lap(start, end, self.role, layers, kind, is_new))
+        self.steps.append(TimedStep(start, end, self.role, layers, kind, is_new))
 
     def period(self) -> int | None:
-        """How many laps make a step. The first lap is left out, since it may set things up."""
-        recent = self.laps[max(len(self.laps) - RECENT_LAPS, 1) :]
-        return period_of([lap.layers for lap in recent if lap.is_whole])
+        """How many timed steps make a cycle. The first is left out, since it may set things up."""
+        recent = self.steps[max(len(self.steps) - RECENT_STEPS, 1) :]
+        return period_of([step.layers for step in recent if step.is_whole])
 
-    def host_seconds(self, first_lap: int) -> float:
-        """Of the laps from this one on."""
-        return sum(lap.host_seconds for lap in self.laps[first_lap:])
+    def host_seconds(self, first: int) -> float:
+        """Of the steps from this one on."""
+        return sum(step.host_seconds for step in self.steps[first:])

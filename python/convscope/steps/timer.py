@@ -1,7 +1,9 @@
 """Times a running job: warm-up, then wall time, then a short trace.
 
-Tracing leaves later steps slower, so it comes last wherever the job is known to go on. The
-steps after it only tell how often each size comes, and whether the early ones were typical.
+Tracing leaves the host slower for good, so wall time is best taken first, from many steps. But
+nothing tells when a job will end, and one that ends first has no trace. So those steps come first
+only if the job can be run again, or is known to go on. Otherwise they follow the trace, and only
+tell how often each size comes, and whether the few early ones were typical.
 """
 
 from __future__ import annotations
@@ -19,26 +21,28 @@ from convscope.native import extension, ranks
 from convscope.steps import trace_window
 from convscope.steps.clock import LONGEST_CYCLE, Role, StepClock
 from convscope.steps.sizes import Sizes
-from convscope.steps.times import Evidence, Times, wall_only
+from convscope.steps.times import BEFORE_TRACE, Times, times_of, wall_only
 from convscope.steps.trace_window import TraceWindow
 from convscope.steps.vote import Vote
-from convscope.steps.wall_time import WallTime
-from convscope.traces.live import TracedLap, traced_laps
+from convscope.steps.wall_time import WallTime, error_of_mean
+from convscope.traces.live import TracedStep
 from convscope.values.units import plural
 
 if TYPE_CHECKING:
     from convscope.native import _C
 
-TRACED_LAPS = 3  # the fewest that have a median worth the name
-WALL_LAPS_AFTER_TRACE = 2 * LONGEST_CYCLE
+TRACED_STEPS = 3  # the fewest that have a median worth the name
+WALL_STEPS_AFTER_TRACE = 2 * LONGEST_CYCLE
 # Slow steps are steady enough for one to stand for several, so a stage ends after this long.
 STAGE_SECONDS = 2.0
 STORES_TO_USE_UP, LOADER_SECONDS = 4, 10.0  # a loader that is a little slow runs dry slowly
+# Steps that the host sets the pace of wander by tens of percent, and many are needed. Those that
+# the GPU paces agree closely, and the warm-up's will do.
+AGREEMENT, FEWEST_SAMPLES, MOST_SAMPLES, WALL_ERROR, WALL_SECONDS = 1.02, 12, 200, 0.01, 3.0
 
 # For a job whose sizes vary.
-FEWEST_REPEATS, STEPS_BEFORE_TRACE, MOST_TRACED_LAPS = 8, 16, 16
+FEWEST_REPEATS, STEPS_BEFORE_TRACE, MOST_TRACED_STEPS = 8, 16, 16
 MINOR_SIZES, RARE_SIZES = 0.1, 0.03  # shares of the steps that the trace, and the answer, may lack
-MIX_ERROR, MIX_SECONDS = 0.02, 5.0
 # After so many steps and seconds, sizes that are still new are taken to keep coming.
 PATIENCE = ((400, 0.0), (48, 15.0), (0, 90.0))
 
@@ -53,6 +57,7 @@ class Schedule:
     warmup: the steps before the trace. The later ones give wall time. With none, those after
         the trace give it. A job whose sizes vary gets more, until they have come round again.
     last_step: where the recording ends, if that is known.
+    may_wait: the job is run again if it ends before the trace, so that can wait for wall time.
     thread: the native id of the only thread that may be traced, if not any may.
     experiment: runs between the warm-up and the trace.
     then: is called once timing is over, unless the recording ended first.
@@ -60,6 +65,7 @@ class Schedule:
 
     warmup: int
     last_step: int | None = None
+    may_wait: bool = False
     thread: int | None = None
     experiment: Callable[[StepClock, Vote], Stage] | None = None
     then: Callable[[], None] | None = None
@@ -85,19 +91,20 @@ class StepTimer:
         self._vote = Vote()
         self._plan = self._stages()
         self._lock = threading.RLock()
-        self._threads: list[int] = []  # on which the last two laps began
+        self._threads: list[int] = []  # on which the last two steps began
         self._window: TraceWindow | None = None
         self._stranded: TraceWindow | None = None  # left for its own thread to close
-        self._warmed_at = self._first_traced = self._in_store = 0
-        self._traced: dict[int, TracedLap] = {}
-        self._cut: list[TracedLap] = []
+        self._warmed_at = self._waited_from = self._first_traced = self._in_store = 0
+        self._traced: dict[int, TracedStep] = {}
+        self._cut: list[TracedStep] = []
         self._obstacle: str | None = None
         self._over = self._unread_trace = self._is_at_work = False
         self._times = Times.none("the job has not yet run enough steps")
 
     @property
     def times(self) -> Times:
-        return Times.none(trace_window.GRAPHS) if self.saw_capture() else self._times
+        obstacle = trace_window.GRAPHS if self.saw_capture() else self._obstacle
+        return Times.none(obstacle) if obstacle else self._times
 
     @property
     def has_times_to_come(self) -> bool:
@@ -114,7 +121,7 @@ class StepTimer:
             if self.saw_capture():  # which may be going on, and which a CUDA call would break
                 self._obstacle = trace_window.GRAPHS
             if not self._over and not self._obstacle:
-                self._guarded(self._clock.end_lap)
+                self._guarded(self._clock.end_step)
             self._finish()
 
     def _guarded(self, work: Callable[[], object]) -> None:
@@ -141,68 +148,91 @@ class StepTimer:
 
     def _advance(self, start: _C.StepStart) -> None:
         clock = self._clock
-        clock.end_lap(layers=start.layers, sizes=start.sizes)
+        clock.end_step(layers=start.layers, sizes=start.sizes)
         clock.gpu = start.gpu if start.gpu >= 0 else None
         self._threads = [*self._threads[-1:], threading.get_native_id()]
-        used_up = len(clock.laps) == self._schedule.last_step or self._recorder.finished()
-        if used_up or self._obstacle or self.saw_capture() or not self._follow_plan():
+        used_up = len(clock.steps) == self._schedule.last_step or self._recorder.finished()
+        if used_up or self._obstacle or self.saw_capture() or next(self._plan, "done"):
             self._finish()
             return
         if self._window:
             self._window.mark_step()
-        clock.begin_lap()
-
-    def _follow_plan(self) -> bool:
-        """Takes the plan one step on. False once it is done."""
-        return next(self._plan, False) is None
+        clock.begin_step()
 
     def _stages(self) -> Stage:
         schedule, clock = self._schedule, self._clock
         warmup = min(schedule.warmup, (schedule.last_step or schedule.warmup + 1) - 1)
         if warmup:
             yield from self._run_for(warmup, is_warmup=True)
-            self._warmed_at = len(clock.laps)
-            yield from self._run_until(self._is_ready_for_trace)
+            self._warmed_at = len(clock.steps)
+            self._in_store = _batches_in_store()
+            if self._is_worth_waiting():
+                self._waited_from = self._warmed_at
+                yield from self._run_on(Role.EARLY)
+            else:
+                yield from self._run_until(self._is_ready_for_trace)
         if schedule.experiment:
             yield from schedule.experiment(clock, self._vote)
         if clock.gpu is None and not warmup:  # a job may begin with a convolution on the CPU
-            yield from self._run_for(TRACED_LAPS, spare=1)
+            yield from self._run_for(TRACED_STEPS, spare=1)
         if clock.gpu is not None:
             yield from self._trace()
             if not self._all_agree(bool(self._traced) or not self._cut):
                 yield from self._trace()  # now that the length of a step is known
             if self._obstacle:
                 return
-        if warmup or not schedule.then:
-            yield from self._run_on(has_wall_time=bool(warmup) or clock.gpu is None)
+        if not self._waited_from and (warmup or not schedule.then):
+            self._in_store = _batches_in_store()
+            lacks_time = not warmup and clock.gpu is not None
+            least = WALL_STEPS_AFTER_TRACE * (lacks_time or WallTime(self._sizes()).drift != 1)
+            if least or self._in_store or self._sizes().vary:
+                self._conclude()  # since the job may end at any time
+                yield from self._run_on(Role.LATE, least=least)
+
+    def _is_worth_waiting(self) -> bool:
+        """Waits for the GPU, as the trace would. An experiment has many steps of its own."""
+        schedule, sizes = self._schedule, self._sizes()
+        if self._clock.gpu is None or schedule.experiment or ranks.launched_rank() is not None:
+            return False
+        if not (schedule.may_wait or self._steps_to_spare() >= FEWEST_SAMPLES):
+            return False
+        if sizes.vary or self._in_store:
+            return True
+        times = [step.wall_us for step in sizes.steps[-TRACED_STEPS * sizes.period :: sizes.period]]
+        return max(times) > AGREEMENT * min(times) and self._clock.host_seconds(1) < WALL_SECONDS
+
+    def _steps_to_spare(self) -> int:
+        """Before the recording is known to end, apart from those to trace."""
+        traced = MOST_TRACED_STEPS if self._sizes().vary else TRACED_STEPS * self._sizes().period
+        return (self._schedule.last_step or 0) - len(self._clock.steps) - traced
 
     def _all_agree(self, mine: bool) -> bool:
         return self._vote.all_agree(mine) if self._schedule.then else mine
 
     def _sizes(self) -> Sizes:
-        return Sizes(self._clock.laps, self._clock.period())
+        return Sizes(self._clock.steps, self._clock.period())
 
-    def _run_for(self, laps: int, *, spare: int = 0, is_warmup: bool = False) -> Stage:
-        """That many laps, and on to a step's end. `spare` come on top of a step of several.
+    def _run_for(self, steps: int, *, spare: int = 0, is_warmup: bool = False) -> Stage:
+        """That many steps, and on to a cycle's end. `spare` come on top of a cycle of several.
 
         Slow steps shorten any stage but the warm-up, whose length is the user's.
         """
-        clock, first, last_step = self._clock, len(self._clock.laps), self._schedule.last_step
+        clock, first, last_step = self._clock, len(self._clock.steps), self._schedule.last_step
         # Ranks must agree on when a job ends, and their clocks do not.
         may_hurry = ranks.launched_rank() is None
         seconds = 0.0
         while True:
             yield
-            done, period = len(clock.laps) - first, clock.period()
-            seconds += clock.host_seconds(max(len(clock.laps) - 1, 1))
+            done, period = len(clock.steps) - first, clock.period()
+            seconds += clock.host_seconds(max(len(clock.steps) - 1, 1))
             slow, cycle = may_hurry and seconds > STAGE_SECONDS, period or 1
-            due = laps * cycle if is_warmup and not last_step else laps
+            due = steps * cycle if is_warmup and not last_step else steps
             enough = done >= due or (slow and not is_warmup)
-            if period is None and len(clock.laps) > 2:
+            if period is None and len(clock.steps) > 2:
                 enough &= slow or done >= LONGEST_CYCLE
             else:
                 enough &= not done % cycle and (cycle == 1 or done >= cycle + (spare or is_warmup))
-            if enough or (not self._window and len(clock.laps) + 1 == last_step):
+            if enough or (not self._window and len(clock.steps) + 1 == last_step):
                 return
 
     def _run_until(self, is_enough: Callable[[Sizes], bool]) -> Stage:
@@ -212,40 +242,42 @@ class StepTimer:
 
     def _has_waited_enough(self, sizes: Sizes) -> bool:
         """For new sizes to stop coming."""
-        steps = (len(sizes.laps) - self._warmed_at) / sizes.period
+        steps = (len(sizes.steps) - self._warmed_at) / sizes.period
         seconds = self._clock.host_seconds(max(self._warmed_at, 1))
         return any(steps >= enough and seconds >= long for enough, long in PATIENCE)
 
     def _is_ready_for_trace(self, sizes: Sizes) -> bool:
         """Its usual sizes have come round again, or it would be a long wait and the job may end."""
-        steps, last_step = len(sizes.laps) // sizes.period, self._schedule.last_step
-        if not sizes.vary or (last_step and len(sizes.laps) + TRACED_LAPS >= last_step):
+        steps, last_step = len(sizes.steps) // sizes.period, self._schedule.last_step
+        if not sizes.vary or (last_step and len(sizes.steps) + TRACED_STEPS >= last_step):
             return True
         if sizes.repeats >= FEWEST_REPEATS and sizes.unmet_share <= MINOR_SIZES:
             return True
         is_late = steps >= (2 if sizes.repeats else 1) * STEPS_BEFORE_TRACE
         return (is_late and not self._schedule.experiment) or self._has_waited_enough(sizes)
 
-    def _run_on(self, *, has_wall_time: bool) -> Stage:
-        """For as long as later steps could change the answer."""
-        clock, first = self._clock, len(self._clock.laps)
-        self._in_store = _batches_in_store()
-        is_early = not has_wall_time or WallTime(self._sizes()).drift != 1
-        least = max(WALL_LAPS_AFTER_TRACE * is_early, STORES_TO_USE_UP * self._in_store)
+    def _run_on(self, role: Role, *, least: int = 0) -> Stage:
+        """For as long as more steps could change the answer."""
+        clock, first = self._clock, len(self._clock.steps)
+        least = max(least, STORES_TO_USE_UP * self._in_store)
         longest = LOADER_SECONDS if self._in_store else STAGE_SECONDS
-        if least or self._sizes().vary:
-            self._conclude()  # since the job may end at any time
 
         def is_enough(sizes: Sizes) -> bool:
-            done, seconds = len(sizes.laps) - first, clock.host_seconds(first)
-            clock.role = Role.LATE if done else Role.SETTLING
-            if done < least and (seconds < longest or done <= sizes.period):
-                return False
-            if not sizes.vary or self._has_waited_enough(sizes):
+            done = len(sizes.steps) - first
+            clock.role = role if done or (role == Role.EARLY and sizes.vary) else Role.SETTLING
+            if role == Role.EARLY and self._schedule.last_step and self._steps_to_spare() <= 0:
                 return True
-            has_samples = done >= WALL_LAPS_AFTER_TRACE
-            is_precise = (has_samples and sizes.mix_error <= MIX_ERROR) or seconds > MIX_SECONDS
-            return sizes.unmet_share <= RARE_SIZES and not sizes.arrival_share and is_precise
+            if done < least and (clock.host_seconds(first) < longest or done <= sizes.period):
+                return False
+            if self._has_waited_enough(sizes):
+                return True
+            if sizes.vary and (sizes.unmet_share > RARE_SIZES or sizes.arrival_share):
+                return False
+            if role == Role.LATE and not sizes.vary:
+                return True
+            times = [step.host_seconds for step in sizes.steps[first:] if not step.is_new]
+            is_long = len(times) >= MOST_SAMPLES or sum(times) > WALL_SECONDS
+            return is_long or (len(times) >= FEWEST_SAMPLES and error_of_mean(times) <= WALL_ERROR)
 
         yield from self._run_until(is_enough)
 
@@ -260,8 +292,8 @@ class StepTimer:
         self._obstacle = self._why_not_traceable()
         if self._obstacle or gpu is None:
             return
-        first = self._first_traced = len(clock.laps)
-        clock.role, recent = Role.TRACED, clock.laps[max(first - LONGEST_CYCLE, 1) :]
+        first = self._first_traced = len(clock.steps)
+        clock.role, recent = Role.TRACED, clock.steps[max(first - LONGEST_CYCLE, 1) :]
         # The end of a scope that an earlier trace saw begin would write to that trace's memory.
         if not (self._cut and extension.module.operators_open()):
             self._window = TraceWindow(
@@ -269,19 +301,19 @@ class StepTimer:
                 give_way=self._give_way,
                 cut=self._cut_trace,
                 calls=self._step_hook.calls,
-                step_seconds=max((lap.host_seconds for lap in recent), default=0.0),
+                step_seconds=max((step.host_seconds for step in recent), default=0.0),
             )
             self._recorder.mark_calls(True)
             self._unread_trace = True
 
         def has_each_size(sizes: Sizes) -> bool:
-            places = range(first, len(sizes.laps))
-            warm = {sizes.key(place) for place in places if not sizes.laps[place].is_new}
-            is_long = len(places) >= MOST_TRACED_LAPS or clock.host_seconds(first) > STAGE_SECONDS
+            places = range(first, len(sizes.steps))
+            warm = {sizes.key(place) for place in places if not sizes.steps[place].is_new}
+            is_long = len(places) >= MOST_TRACED_STEPS or clock.host_seconds(first) > STAGE_SECONDS
             is_covered = not sizes.vary or sizes.share_of(warm) >= 1 - MINOR_SIZES
             return is_covered or is_long or not self._window
 
-        yield from self._run_for(TRACED_LAPS)
+        yield from self._run_for(TRACED_STEPS)
         yield from self._run_until(has_each_size)
         self._close_window()
 
@@ -310,12 +342,12 @@ class StepTimer:
             self._stranded = window
             extension.module.interrupt_operators()
             return
-        laps = traced_laps(window.close())
-        ended = len(self._clock.laps) - self._first_traced
-        whole = min(ended, len(laps) - window.lost_kernels)
-        self._traced |= dict(enumerate(laps[:whole], self._first_traced))
-        self._cut += laps[whole:]
-        if not any(lap.launches for lap in laps):
+        steps = window.close()
+        ended = len(self._clock.steps) - self._first_traced
+        whole = min(ended, len(steps) - window.lost_kernels)
+        self._traced |= dict(enumerate(steps[:whole], self._first_traced))
+        self._cut += steps[whole:]
+        if not any(step.busy_us or any(call.launches for call in step.calls) for step in steps):
             self._obstacle = self._obstacle or trace_window.NO_CUPTI
 
     def _why_untraced(self, wall: WallTime) -> str:
@@ -323,25 +355,20 @@ class StepTimer:
             return "no convolution was seen, as also happens when CUDA graphs are replayed"
         if self._clock.gpu is None:
             return f"no convolution ran on a GPU{wall_only(wall)}"
-        steps = plural(len(self._clock.laps), "step")
+        steps = plural(len(self._clock.steps), "step")
         return (
-            f"the job ended after {steps}, before the trace began{wall_only(wall)}. "
+            f"the job ended after {steps}, {BEFORE_TRACE}{wall_only(wall)}. "
             "--warmup 0 traces at once"
         )
 
     def _conclude(self) -> None:
-        if self._obstacle:
-            self._times = Times.none(self._obstacle)
-        else:
+        if not self._obstacle:
             sizes, gpu = self._sizes(), self._clock.gpu
-            wall = WallTime(sizes, prefetches=bool(self._in_store))
+            wall = WallTime(sizes, waited_from=self._waited_from, prefetches=bool(self._in_store))
             if gpu is None or not (self._traced or self._cut):
                 self._times = Times.none(self._why_untraced(wall))
             else:
-                found = Evidence(
-                    sizes=sizes, wall=wall, traced=self._traced, cut=self._cut, gpu=gpu
-                )
-                self._times = found.times()
+                self._times = times_of(sizes, wall, self._traced, self._cut)
         self._unread_trace = False
 
     def _finish(self) -> None:
@@ -352,6 +379,4 @@ class StepTimer:
         self._plan = iter(())  # which ends a stage that is under way
         self._guarded(self._close_window)
         self._guarded(self._conclude)
-        if self._obstacle:
-            self._times = Times.none(self._obstacle)
         self._traced, self._cut, self._unread_trace = {}, [], False

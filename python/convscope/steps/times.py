@@ -1,23 +1,25 @@
-"""What timing a job has found, and how that follows from its laps."""
+"""What timing a job has found, and how that follows from its steps."""
 
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
-from convscope.rows.device_time import DIGITS, RowTime, row_times, step_of, typical_step
+from convscope.rows.device_time import DIGITS, row_times, typical_step
+from convscope.rows.kernels import RowTime
 from convscope.rows.row import Convolution, Step
 from convscope.values.units import show_duration
 
 if TYPE_CHECKING:
-    from convscope.steps.sizes import Key, Sizes
+    from convscope.steps.sizes import SizeKey, Sizes
     from convscope.steps.wall_time import WallTime
-    from convscope.traces.live import TracedLap
+    from convscope.traces.live import TracedStep
 
 # Wall and busy time come from different steps, which differ by this much with no cause to name.
 STEP_NOISE = 0.05
+BEFORE_TRACE = "before the trace began"  # in the note of a job that ended then
 
 
 @dataclass(frozen=True)
@@ -34,16 +36,6 @@ class Times:
         return row.with_time(self.rows[place]) if place in self.rows else row
 
 
-def _row_times(*groups: Iterable[TracedLap]) -> dict[int, RowTime]:
-    """Each group of laps serves for the rows that ran in no later one."""
-    return {
-        place: time
-        for group in groups
-        for place, time in row_times(c for lap in group for c in lap.calls if c.launches).items()
-        if time.kernels
-    }
-
-
 def wall_only(wall: WallTime) -> str:
     """To end a note with, where there is no trace of a step."""
     if not (step_us := wall.step_us()):
@@ -52,80 +44,69 @@ def wall_only(wall: WallTime) -> str:
     return f"; a step took {show_duration(step_us)}" + (f". {startup}"[:-1] if startup else "")
 
 
-@dataclass(frozen=True, kw_only=True)
-class Evidence:
-    """`traced` goes by a lap's place. `cut` are laps in the middle of which the trace ended."""
+def _best_places(sizes: Sizes, traced: Collection[int]) -> Iterator[int]:
+    """For each part of a cycle: warm steps if there are any, and among those the whole ones."""
+    steps, new_is_usual = sizes.steps, sizes.arrival_share
+    for part in range(sizes.period):
+        places = [place for place in traced if place % sizes.period == part]
+        warm = [p for p in places if p and (new_is_usual or not steps[p].is_new)] or places
+        yield from [place for place in warm if steps[place].is_whole] or warm
 
-    sizes: Sizes
-    wall: WallTime
-    traced: Mapping[int, TracedLap]
-    cut: Sequence[TracedLap]
-    gpu: int
 
-    def _traced_lap(self, place: int) -> Step:
-        lap = self.traced[place]
-        own = (k for call in lap.calls if call.rows for k in call.launches)
-        return step_of(
-            self.sizes.laps[place].wall_us,
-            (k for k in lap.launches if k.device == self.gpu),
-            (k for k in own if k.device == self.gpu),
-        )
-
-    def _best_places(self) -> list[int]:
-        """For each part of a step: warm laps if there are any, and among those the whole ones."""
-        laps, period, new_is_usual = self.sizes.laps, self.sizes.period, self.sizes.arrival_share
-        best = []
-        for part in range(period):
-            places = [place for place in self.traced if place % period == part]
-            warm = [p for p in places if p and (new_is_usual or not laps[p].is_new)] or places
-            best += [place for place in warm if laps[place].is_whole] or warm
-        return best
-
-    def _step(self) -> tuple[Step | None, list[str]]:
-        sizes, places = self.sizes, self._best_places()
-        alike: dict[Key, list[Step]] = defaultdict(list)
-        for place in places:
-            alike[sizes.key(place)].append(self._traced_lap(place))
-        typical = {key: step for key, some in alike.items() if (step := typical_step(some))}
-        traced_wall, busy, convolutions = (
-            sizes.mean_step({key: getattr(step, name) for key, step in typical.items()})
-            for name in ("wall_us", "busy_us", "convolution_us")
-        )
-        if traced_wall is None or busy is None or convolutions is None:
-            why = "The traced calls do not cover a whole step"
-            if self.cut:
-                why = "The job went on for long with other work, so the trace was ended in mid-step"
-            return None, [f"{why}{wall_only(self.wall)}."]
-        notes, scale = [], 1.0
-        if (wall := self.wall.step_us()) is None:
-            wall = traced_wall
-            notes.append("With so few steps, wall time was taken under the profiler, and is high.")
-        elif not sizes.arrival_share and typical.keys() <= self.wall.by_size.keys():
-            # Sizes that were not traced are taken to keep the GPU as busy as those that were.
-            theirs = sizes.mean_step({key: self.wall.by_size[key] for key in typical})
-            scale = wall / self.wall.drift / theirs if theirs and sizes.vary else 1.0
+def _step(
+    sizes: Sizes, wall: WallTime, traced: Mapping[int, TracedStep], notes: list[str]
+) -> Step | None:
+    """None unless they cover a whole cycle. Adds to `notes`."""
+    places = list(_best_places(sizes, traced))
+    alike: dict[SizeKey, list[Step]] = defaultdict(list)
+    for place in places:
+        alike[sizes.key(place)].append(Step(sizes.steps[place].wall_us, *traced[place][1:]))
+    typical = {key: step for key, some in alike.items() if (step := typical_step(some))}
+    traced_us, busy, convolutions = (
+        sizes.mean_step({key: getattr(step, name) for key, step in typical.items()})
+        for name in ("wall_us", "busy_us", "convolution_us")
+    )
+    if traced_us is None or busy is None or convolutions is None:
+        return None
+    if (wall_us := wall.step_us()) is None:
+        wall_us = traced_us
+        notes.append("With so few steps, wall time was taken under the profiler, and is high.")
+    elif sizes.vary and not sizes.arrival_share and typical.keys() <= wall.by_size.keys():
+        # Sizes that were not traced are taken to keep the GPU as busy as those that were.
+        theirs = sizes.mean_step({key: wall.by_size[key] for key in typical})
+        scale = wall_us / wall.drift / theirs if theirs else 1.0
         busy, convolutions = scale * busy, scale * convolutions
-        if not all(sizes.laps[place].is_whole for place in places):
-            notes.append("The timed step runs from its first convolution to the recording's end.")
-        if busy > (1 + STEP_NOISE) * wall:
-            notes.append("The traced step was busy for longer than others took. Its time is given.")
-        wall, busy, convolutions = (
-            round(us, DIGITS) for us in (max(wall, busy), busy, convolutions)
+    if not all(sizes.steps[place].is_whole for place in places):
+        notes.append("The timed step runs from its first convolution to the recording's end.")
+    if busy > (1 + STEP_NOISE) * wall_us:
+        notes.append("The traced step was busy for longer than others took. Its time is given.")
+    notes += wall.remarks()
+    wall_us, busy, convolutions = (
+        round(t, DIGITS) for t in (max(wall_us, busy), busy, convolutions)
+    )
+    return Step(wall_us, busy, convolutions, wall.startup())
+
+
+def times_of(
+    sizes: Sizes, wall: WallTime, traced: Mapping[int, TracedStep], cut: Sequence[TracedStep]
+) -> Times:
+    """`traced` goes by a step's place. `cut` are steps in the middle of which the trace ended."""
+    notes: list[str] = []
+    if not (step := _step(sizes, wall, traced, notes)):
+        why = "The traced calls do not cover a whole step"
+        if cut:
+            why = "The job went on for long with other work, so the trace was ended in mid-step"
+        notes.append(f"{why}{wall_only(wall)}.")
+    if sizes.period > 1:
+        notes.append(
+            f"The job repeats itself after every {sizes.period} counted steps, as when "
+            "its first layer runs several times. The typical step is one such cycle."
         )
-        return Step(wall, busy, convolutions, self.wall.startup()), notes + self.wall.remarks()
-
-    def _remarks(self) -> Iterator[str]:
-        if self.sizes.period > 1:
-            yield (
-                f"The job repeats itself after every {self.sizes.period} counted steps, as when "
-                "its first layer runs several times. The typical step is one such cycle."
-            )
-        if self.sizes.vary:
-            yield "The steps differ in their layers or sizes, so the step's times are means."
-
-    def times(self) -> Times:
-        # A cold lap may check results or fill caches.
-        cold = [lap for place, lap in self.traced.items() if self.sizes.laps[place].is_new]
-        warm = [lap for place, lap in self.traced.items() if not self.sizes.laps[place].is_new]
-        step, notes = self._step()
-        return Times(_row_times(self.cut, cold, warm), step, (*notes, *self._remarks()))
+    if sizes.vary:
+        notes.append("The steps differ in their layers or sizes, so the step's times are means.")
+    # A cold step may check results or fill caches, and serves only for rows that no warm one has.
+    cold = [one for place, one in traced.items() if sizes.steps[place].is_new]
+    warm = [one for place, one in traced.items() if not sizes.steps[place].is_new]
+    groups = (row_times(call for one in group for call in one.calls) for group in (cut, cold, warm))
+    rows = {place: time for group in groups for place, time in group.items() if time.kernels}
+    return Times(rows, step, tuple(notes))

@@ -18,7 +18,16 @@ from torch._C._autograd import DeviceType
 from torch.autograd import profiler
 
 from convscope.native import extension
-from convscope.traces.live import STEP_MARK, Event, Place
+from convscope.traces.live import (
+    GPU,
+    GPU_LABEL,
+    HOST,
+    LABEL,
+    STEP_MARK,
+    ProfilerEvent,
+    TracedStep,
+    traced_steps,
+)
 
 if TYPE_CHECKING:
     from torch._C._autograd import _KinetoEvent
@@ -47,8 +56,11 @@ os.register_at_fork(after_in_child=_stop_in_child)
 
 def _collect_kernels(on: bool) -> None:
     """Any thread may. The host's part is per thread, and naming it only keeps a warning away."""
-    activity = torch.profiler.ProfilerActivity
-    torch.autograd._toggle_collection_dynamic(on, {activity.CPU, activity.CUDA})  # type: ignore[attr-defined]
+    activity, toggle = torch.profiler.ProfilerActivity, torch.autograd._toggle_collection_dynamic  # type: ignore[attr-defined]
+    try:
+        toggle(on, {activity.CPU, activity.CUDA})
+    except RuntimeError:  # the newest torch refuses that on a thread that it does not follow
+        toggle(on, {activity.CUDA})
 
 
 def _unfinished_profiles() -> list[profiler.profile]:
@@ -70,15 +82,11 @@ def why_not_traceable() -> str | None:
     return None
 
 
-def _plain(event: _KinetoEvent) -> Event:
-    name, on_gpu = event.name(), event.device_type() == DeviceType.CUDA
-    if event.is_user_annotation():
-        place = Place.GPU_LABEL if on_gpu else Place.LABEL
-    else:
-        place = Place.GPU if on_gpu else Place.HOST
-    return Event(
-        name=name,
-        place=place,
+def _plain(event: _KinetoEvent) -> ProfilerEvent:
+    on_gpu = event.device_type() == DeviceType.CUDA
+    return ProfilerEvent(
+        name=event.name(),
+        where=((HOST, GPU), (LABEL, GPU_LABEL))[event.is_user_annotation()][on_gpu],
         start_ns=event.start_ns(),
         end_ns=event.end_ns(),
         id=event.correlation_id(),
@@ -172,7 +180,7 @@ class TraceWindow:
         with torch._C._profiler._RecordFunctionFast(STEP_MARK):
             pass
 
-    def close(self) -> list[Event]:
+    def close(self) -> list[TracedStep]:
         with self._lock:
             self._closed, TraceWindow.is_open = True, False
         extension.module.stop_watching_operators()
@@ -186,4 +194,4 @@ class TraceWindow:
             self._profile.__exit__(None, None, None)  # type: ignore[no-untyped-call]
         # Not events(), which builds a tree of Python objects and takes seconds for a large step.
         results = self._profile.kineto_results
-        return list(map(_plain, results.events())) if results else []
+        return traced_steps([*map(_plain, results.events())], self._gpu) if results else []

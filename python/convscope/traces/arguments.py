@@ -42,7 +42,7 @@ DTYPES = {
 Shapes = tuple[tuple[int, ...], ...]
 
 
-class Arguments(msgspec.Struct, frozen=True, gc=False):
+class SavedInputs(msgspec.Struct, frozen=True, gc=False):
     dims: Shapes = msgspec.field(name="Input Dims", default=())
     dims_in_torch_1: Shapes = msgspec.field(name="Input dims", default=())
     strides: Shapes = msgspec.field(name="Input Strides", default=())
@@ -50,7 +50,7 @@ class Arguments(msgspec.Struct, frozen=True, gc=False):
     values: tuple[str, ...] = msgspec.field(name="Concrete Inputs", default=())
 
 
-class Flags(NamedTuple):
+class CudnnSettings(NamedTuple):
     """torch.backends.cudnn's settings. Only a forward call has them among its arguments."""
 
     benchmark: bool = False
@@ -69,13 +69,13 @@ class Signature:
     geometry: Problem | None = None  # forward, contiguous and with default flags
     passes: tuple[str, ...] = ()  # known with the geometry
     bias: bool = False  # it is added, or its gradient is made
-    flags: Flags | None = None
+    flags: CudnnSettings | None = None
     input_last: bool = False  # its strides suggest channels-last
     weight_last: bool = False
     lacks_strides: bool = False
     lacks: str = ""  # why there is no geometry, to follow "N calls"
 
-    def problem(self, pass_: str, backend: str, flags: Flags) -> Problem:
+    def problem(self, pass_: str, backend: str, flags: CudnnSettings) -> Problem:
         assert self.geometry
         last = (self.input_last or self.weight_last) and not backend.startswith("cuda_depthwise")
         # Such an input is both layouts at once, so PyTorch leaves its strides as they are, and
@@ -111,7 +111,7 @@ def _truths(text: str) -> list[bool]:
     return [word.strip().lower() in ("true", "1") for word in text.strip("[]").split(",")]
 
 
-def signature_of(operator: str, arguments: Arguments) -> Signature:
+def signature_of(operator: str, arguments: SavedInputs) -> Signature:
     names, backward = CALLS[operator].split(), operator.endswith("backward")
     dims = dict(zip(names, arguments.dims or arguments.dims_in_torch_1, strict=False))
     input, weight = dims.get("input", ()), dims.get("weight", ())
@@ -134,7 +134,7 @@ def signature_of(operator: str, arguments: Arguments) -> Signature:
         return Signature(backward, input, weight, lacks=f"are no valid problem: {str(error)[:-1]}")
     mask = _truths(values.get("mask", ""))
     wanted = zip((DATA, FILTER), mask, strict=False)
-    flags = {name: _truths(values[name])[0] for name in Flags._fields if name in values}
+    flags = {name: _truths(values[name])[0] for name in CudnnSettings._fields if name in values}
     strides = dict(zip(names, arguments.strides, strict=False))
     return Signature(
         backward,
@@ -143,7 +143,7 @@ def signature_of(operator: str, arguments: Arguments) -> Signature:
         geometry,
         passes=tuple(pass_ for pass_, on in wanted if on) if backward else ("forward",),
         bias=any(mask[2:]) if backward else bool(dims.get("bias")),
-        flags=Flags(**flags) if flags else None,
+        flags=CudnnSettings(**flags) if flags else None,
         input_last=suggests_channels_last(input, strides.get("input", ())),
         weight_last=suggests_channels_last(weight, strides.get("weight", ())),
         lacks_strides=not strides and len(weight) > 3,

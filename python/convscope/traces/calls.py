@@ -4,15 +4,21 @@ from __future__ import annotations
 
 import bisect
 import functools
+import math
 from collections.abc import Iterator
-from dataclasses import dataclass
 from typing import NamedTuple
 
-import numpy as np
-
-from convscope.rows.launches import DATA, FILTER, Launch, pass_named_by
+from convscope.rows.launches import DATA, FILTER, KernelLaunch, pass_named_by
 from convscope.traces.arguments import BACKWARD, CALLS, FORWARD, Signature, signature_of
-from convscope.traces.timeline import COMPILED, COMPILING, MODULE, NONE, NUMBERED, Timeline
+from convscope.traces.timeline import (
+    COMPILED,
+    COMPILING,
+    MODULE,
+    NONE,
+    NUMBERED,
+    RUN_LABEL,
+    Timeline,
+)
 from convscope.values.words import KernelKind
 
 AUTOGRAD = "autograd::engine::evaluate_function"
@@ -35,6 +41,11 @@ BACKENDS = {
     "aten::slow_conv_transpose2d": "slow_transpose2d",
     "aten::slow_conv_transpose3d": "slow_transpose3d",
 }
+# While a job is traced live, the hook marks each call, and within it each row that the call was
+# counted in: its place, its pass, and whether it was autotuned (csrc/dispatch/hooked_call.cpp).
+CALL_MARK, ROW_MARK = "convscope::call", "convscope::row "
+_CONVOLUTION_OPERATORS = (*CALLS, *BACKENDS, "aten::convolution", "convscope::")
+_ADDING_OPERATORS = ("aten::add_", "aten::sum")
 
 
 class Site(NamedTuple):
@@ -48,22 +59,30 @@ class Site(NamedTuple):
 
 
 class Inner(NamedTuple):
-    """An operator within a call."""
+    """An operator within a call, or the run of an algorithm, which goes by its pass."""
 
     name: str
     start: float
     end: float
+    is_route: bool = False
 
 
-@dataclass(slots=True)
-class Call:
+class Contents(NamedTuple):
+    """Of one call."""
+
+    backend: str | None  # if an operator names it
+    rows: dict[str, int]  # by pass, if the hook marked them
+    launches: dict[int, KernelLaunch]  # by place in the timeline's kernels
+
+
+class Call(NamedTuple):
     span: int  # its place in the timeline's spans
     start: float
     end: float
     signature: Signature
     site: Site
     sequence: int  # autograd's number, or NONE
-    kernels: range = range(0)  # places in the timeline's kernels
+    kernels: range  # places in the timeline's kernels
 
 
 def _is_context(name: str) -> bool:
@@ -120,20 +139,15 @@ def _outermost_calls(timeline: Timeline) -> Iterator[Call]:
         numbers = [number for outer, _, number in around if outer in NUMBERED and number != NONE]
         context = tuple(outer for outer, _, _ in around if outer not in NUMBERED)
         site = site_of(context, found.backward)
-        call = Call(place, start, end, found, site, numbers[-1] if numbers else NONE)
+        sequence = numbers[-1] if numbers else NONE
+        call = Call(place, start, end, found, site, sequence, timeline.kernels_of(place))
     if call:
         yield call
 
 
 def find_calls(timeline: Timeline) -> list[Call]:
     """In the order made."""
-    kernels, calls = timeline.kernels, list(_outermost_calls(timeline))
-    for call in calls:
-        thread = timeline.spans.thread[call.span]
-        low, high = np.searchsorted(kernels.thread, [thread, thread + 1])
-        first, last = low + np.searchsorted(kernels.launched[low:high], [call.start, call.end])
-        call.kernels = range(first, last)
-    return sorted(calls, key=lambda call: call.start)
+    return sorted(_outermost_calls(timeline), key=lambda call: call.start)
 
 
 @functools.lru_cache(1024)
@@ -141,58 +155,69 @@ def _backend_named(operator: str) -> str | None:
     return next((name for start, name in BACKENDS.items() if operator.startswith(start)), None)
 
 
-def look_inside(timeline: Timeline, call: Call) -> tuple[str | None, list[Launch]]:
-    """The backend, if an operator names it, and the launches."""
-    spans, names = timeline.spans, timeline.names
-    backend, inner, place = None, list[Inner](), call.span
-    thread = spans.thread[place]
-    while (
-        place < len(spans.name) and spans.thread[place] == thread and spans.start[place] < call.end
-    ):
-        name = names[spans.name[place]]
-        if named := _backend_named(name):
+def look_inside(timeline: Timeline, span: int) -> Contents:
+    """The one way from a call to its launches, each with the operator and the pass that made it."""
+    spans, kernels, names = timeline.spans, timeline.kernels, timeline.names
+    inside = slice(span, timeline.during(span, spans.thread, spans.start).stop)
+    backend, rows, tuned, im2col_end = None, {}, set(), -math.inf
+    operators, runs = list[Inner](), list[Inner]()
+    columns = (column[inside].tolist() for column in (spans.name, spans.start, spans.end))
+    for number, start, end in zip(*columns, strict=True):
+        if named := _backend_named(name := names[number]):
             backend = backend or named
-        elif name not in CALLS and not (inner and spans.start[place] < inner[-1].end):
-            inner.append(Inner(name, float(spans.start[place]), float(spans.end[place])))
-        place += 1
-    here = slice(call.kernels.start, call.kernels.stop)
-    kernels, starts = timeline.kernels, [operator.start for operator in inner]
-    launched: list[float] = kernels.launched[here].tolist()
+            im2col_end = max(im2col_end, end) if named.startswith("slow") else im2col_end
+        elif name.startswith(ROW_MARK):
+            _, place, pass_, *is_tuned = name.split()
+            rows[pass_] = int(place)
+            tuned |= {pass_} if is_tuned else set()
+        elif " " in name and (label := RUN_LABEL.search(name)):
+            if not label[1]:  # one that names two passes does not tell them apart
+                runs.append(Inner(label[2], start, end, label[3].startswith("route:")))
+        elif not (name.startswith(_CONVOLUTION_OPERATORS) or _at(start, operators)):
+            # PyTorch's im2col backends begin by copying the bias into the output.
+            copies_bias = name == "aten::copy_" and start < im2col_end
+            operators.append(Inner("aten::add_" if copies_bias else name, start, end))
 
-    def operator_at(when: float) -> str:
-        before = bisect.bisect_right(starts, when)
-        name = inner[before - 1].name if before and when < inner[before - 1].end else ""
-        # PyTorch's im2col backends begin by copying the bias into the output.
-        copies_bias = name == "aten::copy_" and backend and backend.startswith("slow")
-        return "aten::add_" if copies_bias else name
-
-    launches = list(
-        map(
-            Launch,
-            [names[name] for name in kernels.name[here].tolist()],
-            kernels.start[here].tolist(),
-            kernels.end[here].tolist(),
-            map(operator_at, launched),
-            kernels.device[here].tolist(),
-        )
-    )
-    if call.signature.backward:
-        launches = _with_passes(launches, launched, inner)
-    return backend, launches
+    places, last_runs = timeline.kernels_of(span), {run.name: run for run in runs}
+    here, launches = slice(places.start, places.stop), {}
+    fields = (kernels.launched, kernels.name, kernels.start, kernels.end, kernels.device)
+    launched, *rest = (column[here].tolist() for column in fields)
+    for kernel, when, number, start, end, device in zip(places, launched, *rest, strict=True):
+        operator, served = _at(when, operators), None
+        if runs:
+            # What precedes a run, such as a copy into its layout, is done for it.
+            run = next((run for run in runs if when <= run.end), runs[-1])
+            if run.name in tuned and when < last_runs[run.name].start and not operator:
+                continue  # one of the autotuner's trials, or its preparations
+            if run.is_route and run.start <= when <= run.end and operator in _ADDING_OPERATORS:
+                operator = ""  # its own sum, since it has kernels of ours for the bias
+            served = run.name if len(last_runs) == 2 else None
+        launches[kernel] = KernelLaunch(names[number], start, end, operator, device, served)
+    if not runs and names[spans.name[span]].endswith("backward"):
+        launches = _with_passes(launches, launched, operators)
+    return Contents(backend, rows, launches)
 
 
-def _with_passes(launches: list[Launch], launched: list[float], inner: list[Inner]) -> list[Launch]:
+def _at(when: float, operators: list[Inner]) -> str:
+    """The name of the one that was running, if any was."""
+    before = bisect.bisect_right(operators, when, key=lambda operator: operator.start)
+    return operators[before - 1].name if before and when < operators[before - 1].end else ""
+
+
+def _with_passes(
+    launches: dict[int, KernelLaunch], launched: list[float], operators: list[Inner]
+) -> dict[int, KernelLaunch]:
     """cuDNN's filter pass begins with the call's only `aten::empty`, for the gradient.
 
     That tells the passes apart where names cannot, as between two matrix products.
     """
-    marks = [operator.start for operator in inner if operator.name == "aten::empty"]
+    marks = [operator.start for operator in operators if operator.name == "aten::empty"]
     if len(marks) != 1:
         return launches
-    marked = [
-        Launch(*launch[:-1], pass_=DATA if when < marks[0] else FILTER)
-        for launch, when in zip(launches, launched, strict=True)
-    ]
-    proper = [launch for launch in marked if launch.kind == KernelKind.CONVOLUTION]
+    marked = {
+        place: KernelLaunch(*launch[:-1], pass_=DATA if when < marks[0] else FILTER)
+        for (place, launch), when in zip(launches.items(), launched, strict=True)
+    }
+    proper = [launch for launch in marked.values() if launch.kind == KernelKind.CONVOLUTION]
     agrees = all(pass_named_by(launch.name) in (None, launch.pass_) for launch in proper)
     return marked if agrees and len({launch.pass_ for launch in proper}) == 2 else launches

@@ -10,16 +10,6 @@ from convscope.traces.calls import Call
 from convscope.traces.timeline import Timeline
 
 
-def _with_lost_launches(timeline: Timeline, calls: Sequence[Call]) -> Iterator[Call]:
-    threads, times = timeline.lost.T
-    by_thread = {thread: np.sort(times[threads == thread]) for thread in np.unique(threads)}
-    for call in calls:
-        if (lost := by_thread.get(timeline.spans.thread[call.span])) is not None:
-            first, last = np.searchsorted(lost, [call.start, call.end])
-            if first < last:
-                yield call
-
-
 def _cut_off(timeline: Timeline, calls: Sequence[Call]) -> Iterator[Call]:
     """Where launches are dropped along with their kernels, tracing may end within a call."""
     timed = [call for call in calls if call.kernels]
@@ -38,5 +28,7 @@ def _cut_off(timeline: Timeline, calls: Sequence[Call]) -> Iterator[Call]:
 
 def incomplete(timeline: Timeline, calls: Sequence[Call]) -> set[int]:
     """Their spans."""
-    found = [*_with_lost_launches(timeline, calls), *_cut_off(timeline, calls)]
+    found = [*_cut_off(timeline, calls)]
+    if timeline.lost.size:
+        found += (call for call in calls if timeline.during(call.span, *timeline.lost))
     return {call.span for call in found if call.kernels}

@@ -1,4 +1,4 @@
-"""A trace as a recording."""
+"""A saved trace as rows."""
 
 from __future__ import annotations
 
@@ -12,13 +12,13 @@ import msgspec
 import numpy as np
 
 from convscope.errors import InputError
-from convscope.results.recording import Recording
 from convscope.rows.descriptions import describe
-from convscope.rows.device_time import RowTime, TimedCall, row_times
+from convscope.rows.device_time import TimedCall, row_times, typical_step
 from convscope.rows.kernel_names import sums_parts
-from convscope.rows.launches import DATA, FILTER, Launch, divide, pass_named_by
-from convscope.rows.row import Convolution, Unshaped
-from convscope.traces.arguments import Flags, Signature
+from convscope.rows.kernels import RowTime
+from convscope.rows.launches import DATA, FILTER, KernelLaunch, divide, pass_named_by
+from convscope.rows.row import Convolution, Step, Unshaped
+from convscope.traces.arguments import CudnnSettings, Signature
 from convscope.traces.calls import Call, Site, find_calls, look_inside
 from convscope.traces.losses import incomplete
 from convscope.traces.steps import Steps, find_steps, step_times
@@ -28,7 +28,7 @@ from convscope.values.environment import Environment
 from convscope.values.files import PathLike
 from convscope.values.problem import Problem
 from convscope.values.units import plural
-from convscope.values.words import Basis, KernelKind
+from convscope.values.words import KernelKind
 
 MOST_ROWS = 200_000
 GPU_BACKENDS = ("cudnn", "miopen", "cuda_")
@@ -38,7 +38,18 @@ NO_TIME = RowTime(0, 0.0, (), ())
 UNLISTED = ("triton_tem_fused_conv", "mkldnn::_convolution", "quantized::conv")
 
 
-class Key(NamedTuple):
+class TraceRows(NamedTuple):
+    """Named as in a Recording."""
+
+    environment: Environment
+    steps: int
+    notes: list[str]
+    convolutions: list[Convolution]
+    step: Step | None
+    unshaped: list[Unshaped]
+
+
+class RowKey(NamedTuple):
     """What the calls of one row have in common."""
 
     layer: str | None
@@ -68,18 +79,19 @@ class Rows:
     def __init__(self, timeline: Timeline, steps: Steps, gpu: int, path: PathLike) -> None:
         self._timeline, self._steps, self._gpu, self._path = timeline, steps, gpu, path
         self._problem = functools.cache(Signature.problem)
-        self._flags = Flags()
-        self._forwards: dict[object, tuple[str, Flags]] = {}
+        self._flags = CudnnSettings()
+        self._forwards: dict[object, tuple[str, CudnnSettings]] = {}
         self._sites: dict[tuple[int, tuple[int, ...]], Site] = {}
-        self.tallies: dict[Key, Tally] = {}
+        self.tallies: dict[RowKey, Tally] = {}
         self.troubles: Counter[str] = Counter()
         self.untimed: list[float] = []  # when each call began that lacks kernels
 
-    def timed_calls(self, calls: list[Call]) -> Iterator[TimedCall[int]]:
+    def timed_calls(self, calls: list[Call]) -> Iterator[TimedCall]:
         partial = incomplete(self._timeline, calls)
         for call in calls:
-            backend, launches = look_inside(self._timeline, call)
-            keys, flags = self._keys(call, backend, launches)
+            contents = look_inside(self._timeline, call.span)
+            launches = [*contents.launches.values()]
+            keys, flags = self._keys(call, contents.backend, launches)
             places = {}
             for key in keys:
                 if (tally := self.tallies.get(key)) is None:
@@ -98,7 +110,7 @@ class Rows:
             yield TimedCall(places, launches)
 
     def _count_troubles(
-        self, signature: Signature, keys: list[Key], launches: list[Launch]
+        self, signature: Signature, keys: list[RowKey], launches: list[KernelLaunch]
     ) -> None:
         if signature.lacks:
             self.troubles[signature.lacks] += 1
@@ -114,8 +126,8 @@ class Rows:
             ] += 1
 
     def _keys(
-        self, call: Call, named: str | None, launches: list[Launch]
-    ) -> tuple[list[Key], Flags]:
+        self, call: Call, named: str | None, launches: list[KernelLaunch]
+    ) -> tuple[list[RowKey], CudnnSettings]:
         signature, site = call.signature, call.site
         convolution = signature.geometry or (signature.input, signature.weight)
         if signature.backward:
@@ -136,17 +148,17 @@ class Rows:
         shared = (site.layer, site.model, site.compiled, backend, device, flags.cudnn_enabled)
         if signature.geometry:
             problems = [self._problem(signature, p, backend, flags) for p in signature.passes]
-            return [Key(*shared, problem.pass_, problem) for problem in problems], flags
+            return [RowKey(*shared, problem.pass_, problem) for problem in problems], flags
         shares = divide(launches, _passes_shown_by(launches) if signature.backward else ["forward"])
         return [
-            Key(
+            RowKey(
                 *shared, pass_, None, (signature.input, signature.weight), frozenset(_products(own))
             )
             for pass_, own in shares.items()
         ], flags
 
 
-def _products(launches: list[Launch]) -> dict[str, str | None]:
+def _products(launches: list[KernelLaunch]) -> dict[str, str | None]:
     """The kernels of the convolution proper, each with its pass if that is known."""
     return {
         launch.name: launch.pass_ or pass_named_by(launch.name)
@@ -155,13 +167,13 @@ def _products(launches: list[Launch]) -> dict[str, str | None]:
     }
 
 
-def _passes_shown_by(launches: list[Launch]) -> list[str]:
+def _passes_shown_by(launches: list[KernelLaunch]) -> list[str]:
     passes = set(_products(launches).values())
     known = sorted(filter(None, passes | {launch.pass_ for launch in launches}))
     return known if len(known) == 2 or len(known) == len(passes) == 1 else ["backward"]
 
 
-def _unnamed_backend(signature: Signature, launches: list[Launch]) -> str:
+def _unnamed_backend(signature: Signature, launches: list[KernelLaunch]) -> str:
     """PyTorch calls these backends directly, so no operator names them."""
     if signature.input[:1] == (0,):
         return "empty"
@@ -169,13 +181,13 @@ def _unnamed_backend(signature: Signature, launches: list[Launch]) -> str:
     return "mkldnn_transpose" if transposed and not launches else "unknown"
 
 
-def _backend_of_kernels(launches: list[Launch]) -> str:
+def _backend_of_kernels(launches: list[KernelLaunch]) -> str:
     own = " ".join(name for name in _products(launches) if "at::native" in name)
     depthwise = [rank for rank in "23" if f"conv_depthwise{rank}d" in own]
     return f"cuda_depthwise{depthwise[0]}d" if depthwise else "native" if own else "cudnn"
 
 
-def _row(key: Key, tally: Tally, time: RowTime) -> Convolution | Unshaped:
+def _row(key: RowKey, tally: Tally, time: RowTime) -> Convolution | Unshaped:
     if key.problem is None:
         return Unshaped(
             layer=key.layer,
@@ -237,7 +249,7 @@ def _notes(timeline: Timeline, gpus: list[int]) -> Iterator[str]:
         yield f"{len(gpus)} GPUs took part. The step is that of the busiest, cuda:{gpus[0]}."
 
 
-def read_trace(path: PathLike) -> Recording:
+def read_trace(path: PathLike) -> TraceRows:
     try:
         timeline = timeline_of(batches(path))
     except (msgspec.DecodeError, OverflowError) as error:
@@ -264,12 +276,13 @@ def read_trace(path: PathLike) -> Recording:
     if any(tally.benchmark_calls for tally in rows.tallies.values()) and gpus:
         notes.append("cudnn.benchmark was on, so a shape's first call may hold the tuner's trials.")
     on_gpu = any(key.device.startswith("cuda") for key in rows.tallies)
-    return Recording(
+    windows, convolving = steps.windows_without(rows.untimed), (k for c in calls for k in c.kernels)
+    timed = step_times(timeline, windows, convolving, gpus[0]) if gpus else ()
+    return TraceRows(
         _environment(timeline, gpus or ([0] if on_gpu else [])),
-        Basis.OBSERVED,
         len(steps.starts),
         notes,
         [row for row in made if isinstance(row, Convolution)],
-        step_times(timeline, calls, steps.without(rows.untimed), gpus[0]) if gpus else None,
+        typical_step(filter(None, timed)),
         [row for row in made if isinstance(row, Unshaped)],
     )

@@ -3,21 +3,19 @@
 from __future__ import annotations
 
 import bisect
-import functools
 import itertools
-from collections.abc import Hashable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Hashable, Iterable, Iterator, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
-from convscope.rows.device_time import DIGITS, typical_step, union_us
+from convscope.rows.device_time import DIGITS, union_us
 from convscope.rows.row import Step
 from convscope.traces.calls import Call
 from convscope.traces.timeline import STEP, Timeline
 
 
-@dataclass(frozen=True)
-class Steps:
+class Steps(NamedTuple):
     starts: list[float]  # of each step, on the host
     windows: list[tuple[float, float]]  # stretches of the host's time that hold one whole step
     note: str | None = None
@@ -25,10 +23,10 @@ class Steps:
     def number_at(self, time: float) -> int:
         return max(1, bisect.bisect_right(self.starts, time))
 
-    def without(self, times: Sequence[float]) -> Steps:
-        """Less the windows that hold one of these times, which are in order."""
-        before = functools.partial(bisect.bisect_left, times)
-        return replace(self, windows=[w for w in self.windows if before(w[0]) == before(w[1])])
+    def windows_without(self, times: Sequence[float]) -> list[tuple[float, float]]:
+        """Those that hold none of these times, which are in order."""
+        before = bisect.bisect_left
+        return [(a, b) for a, b in self.windows if before(times, a) == before(times, b)]
 
 
 def _marked(timeline: Timeline, calls: Sequence[Call]) -> list[tuple[float, float]]:
@@ -95,23 +93,26 @@ def find_steps(timeline: Timeline, calls: Sequence[Call]) -> Steps:
     )
 
 
-def step_times(timeline: Timeline, calls: Sequence[Call], steps: Steps, device: int) -> Step | None:
-    """A kernel belongs to the step that launched it, which lasts until that kernel is done."""
+def step_times(
+    timeline: Timeline, windows: Iterable[tuple[float, float]], convolving: Iterable[int], gpu: int
+) -> Iterator[Step | None]:
+    """For each window, if it has a kernel. `convolving` are the convolutions' kernels, by place.
+
+    A kernel belongs to the step that launched it, which lasts until that kernel is done.
+    """
     kernels = timeline.kernels
     convolves = np.zeros(len(kernels.name), bool)
-    for call in calls:
-        convolves[call.kernels.start : call.kernels.stop] = True
-    order = np.flatnonzero(kernels.device == device)
+    convolves[np.fromiter(convolving, np.int64)] = True
+    order = np.flatnonzero(kernels.device == gpu)
     order = order[np.argsort(kernels.launched[order], kind="stable")]
     launched, done = kernels.launched[order], np.maximum.accumulate(kernels.end[order])
-    found = []
-    for opened, closed in steps.windows:
+    for opened, closed in windows:
         first, last = np.searchsorted(launched, [opened, closed])
         if first == last:
+            yield None
             continue
         own = order[first:last]
         starts, ends, inside = kernels.start[own], kernels.end[own], convolves[own]
         begin = min(max(opened, done[first - 1]) if first else opened, starts.min())
         wall = round(float(max(closed, done[last - 1]) - begin), DIGITS)
-        found.append(Step(wall, union_us(starts, ends), union_us(starts[inside], ends[inside])))
-    return typical_step(found)
+        yield Step(wall, union_us(starts, ends), union_us(starts[inside], ends[inside]))

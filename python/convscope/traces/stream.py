@@ -32,7 +32,7 @@ _NOT_FINITE = re.compile(r'(?<=":)\s*-?(inf(inity)?|nan)(?=\s*[,}])', re.I)
 _CONTROL = re.compile(r"[\x00-\x1f]")
 
 
-class Event(msgspec.Struct, gc=False):
+class TraceEvent(msgspec.Struct, gc=False):
     ph: str | None = None
     cat: str | None = None
     name: str = ""
@@ -51,7 +51,7 @@ class Device(msgspec.Struct):
 class Batch(msgspec.Struct):
     """Only the last one has what the file holds besides events."""
 
-    events: list[Event] = msgspec.field(name="traceEvents")
+    events: list[TraceEvent] = msgspec.field(name="traceEvents")
     schema_version: int | str | None = msgspec.field(name="schemaVersion", default=None)
     devices: list[Device] = msgspec.field(name="deviceProperties", default_factory=list)
     cuda_runtime_version: int | None = None

@@ -1,11 +1,11 @@
-"""A trace's operators and kernels as columns of numbers.
+"""A trace's operators and kernels as columns of numbers, whether it is live or was saved.
 
 The profiler writes all operators and then all kernels, so nothing can be matched until the end.
 """
 
 from __future__ import annotations
 
-import enum
+import re
 from array import array
 from collections.abc import Hashable, Iterable
 from dataclasses import dataclass
@@ -15,44 +15,26 @@ import msgspec
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from convscope.traces.arguments import CALLS, Arguments
-from convscope.traces.stream import Batch, Event
+from convscope.traces.arguments import CALLS, SavedInputs
+from convscope.traces.stream import Batch, TraceEvent
 
 T = TypeVar("T", bound=Hashable)
 Floats = NDArray[np.float64]
 Ints = NDArray[np.int64]
 NONE = -1
 
-
-class Category(enum.Enum):
-    OPERATOR = enum.auto()
-    ANNOTATION = enum.auto()
-    LAUNCH = enum.auto()
-    KERNEL = enum.auto()
-
-
-CATEGORIES = {
-    "cpu_op": Category.OPERATOR,
-    "user_annotation": Category.ANNOTATION,
-    "python_function": Category.ANNOTATION,
-    "cuda_runtime": Category.LAUNCH,
-    "cuda_driver": Category.LAUNCH,
-    "kernel": Category.KERNEL,
-    "gpu_memset": Category.KERNEL,
-    "gpu_memcpy": Category.KERNEL,
-    # As torch 1 spells them.
-    "Operator": Category.OPERATOR,
-    "Runtime": Category.LAUNCH,
-    "Kernel": Category.KERNEL,
-    "Memset": Category.KERNEL,
-    "Memcpy": Category.KERNEL,
-}
+OPERATORS = ("cpu_op", "Operator")  # those with capitals are as torch 1 spells them
+ANNOTATIONS = ("user_annotation", "python_function")
+LAUNCHES = ("cuda_runtime", "cuda_driver", "Runtime")
+KERNELS = ("kernel", "gpu_memset", "gpu_memcpy", "Kernel", "Memset", "Memcpy")
 MODULE = "nn.Module: "
 STEP = "ProfilerStep#"
 COMPILED = ("Torch-Compiled Region", "CompiledFunction", "## Call CompiledFxGraph")
 COMPILING = "(dynamo_timed)"
 # Autograd gives a forward operator and its backward node the same number.
 NUMBERED = ("aten::convolution", "ConvolutionBackward0")
+# Ours, around each run of an algorithm (csrc/aten/label.h). One run may serve both backward passes.
+RUN_LABEL = re.compile(r"(backward_data )?(forward|backward_data|backward_filter) (\S*)$")
 
 
 class Links(msgspec.Struct, gc=False):
@@ -63,7 +45,7 @@ class Links(msgspec.Struct, gc=False):
 
 
 _LINKS = msgspec.json.Decoder(list[Links | None], strict=False)
-_ARGUMENTS = msgspec.json.Decoder(Arguments | None, strict=False)
+_ARGUMENTS = msgspec.json.Decoder(SavedInputs | None, strict=False)
 _NO_LINKS = Links()
 
 
@@ -103,10 +85,10 @@ class Timeline:
     """Times are microseconds from the first event."""
 
     names: list[str]
-    arguments: list[Arguments]
+    arguments: list[SavedInputs]
     spans: Spans
     kernels: Kernels
-    lost: Floats  # the thread and time of each launch whose kernel the profiler did not keep
+    lost: Floats  # the threads, and the times, of launches whose kernels the profiler did not keep
     graph_launches: int
     trailer: Batch
 
@@ -114,10 +96,20 @@ class Timeline:
         """The places of the spans whose name is marked in `matches`, which follows `names`."""
         return np.flatnonzero(np.fromiter(matches, bool)[self.spans.name])
 
+    def during(self, span: int, threads: Ints | Floats, times: Floats) -> range:
+        """The places of what this span's thread did within it, where those columns are in order."""
+        thread = self.spans.thread[span]
+        low, high = threads.searchsorted((thread, thread + 1)).tolist()
+        first, last = times[low:high].searchsorted((self.spans.start[span], self.spans.end[span]))
+        return range(low + first, low + last)
+
+    def kernels_of(self, span: int) -> range:
+        return self.during(span, self.kernels.thread, self.kernels.launched)
+
 
 class _Columns:
     def __init__(self) -> None:
-        self.names, self.arguments = Numbering[str](), Numbering[Arguments]()
+        self.names, self.arguments = Numbering[str](), Numbering[SavedInputs]()
         self.threads = Numbering[tuple[object, object]]()
         # Each holds its rows end to end. Doubles are exact for every id that the profiler gives.
         #   spans: name, thread, start, end, detail, external id
@@ -127,22 +119,23 @@ class _Columns:
         self.origin: float | None = None
         self.graph_launches = 0
 
-    def add(self, events: list[Event]) -> None:
+    def add(self, events: list[TraceEvent]) -> None:
         """Works column by column, since a loop over events would take most of the reading time."""
-        sorted_events: dict[Category, list[Event]] = {category: [] for category in Category}
-        lists = {cat: sorted_events[category] for cat, category in CATEGORIES.items()}
+        kinds: dict[tuple[str, ...], list[TraceEvent]] = {
+            kind: [] for kind in (OPERATORS, ANNOTATIONS, LAUNCHES, KERNELS)
+        }
+        lists = {cat: found for kind, found in kinds.items() for cat in kind}
         for event in events:
             if event.ph == "X" and event.ts is not None and event.name:
                 if event.cat in lists:
                     lists[event.cat].append(event)
                 elif not event.cat and "aten::" in event.name:  # torch.autograd.profiler's
-                    sorted_events[Category.OPERATOR].append(event)
-        scopes = [e for e in sorted_events[Category.ANNOTATION] if _is_scope(e.name)]
-        self._add_spans(sorted_events[Category.OPERATOR] + scopes)
-        self._add_launches(sorted_events[Category.LAUNCH])
-        self._add_kernels(sorted_events[Category.KERNEL])
+                    kinds[OPERATORS].append(event)
+        self._add_spans([*kinds[OPERATORS], *filter(_is_scope, kinds[ANNOTATIONS])])
+        self._add_launches(kinds[LAUNCHES])
+        self._add_kernels(kinds[KERNELS])
 
-    def _times(self, events: list[Event]) -> tuple[Floats, Floats]:
+    def _times(self, events: list[TraceEvent]) -> tuple[Floats, Floats]:
         starts = np.array([event.ts for event in events], np.float64)
         if self.origin is None and events:
             self.origin = float(starts[0])
@@ -153,38 +146,32 @@ class _Columns:
             raise OverflowError("a time is not a finite number")
         return starts, ends
 
-    def _threads(self, events: list[Event]) -> list[int]:
+    def _threads(self, events: list[TraceEvent]) -> list[int]:
         return [self.threads[event.pid, event.tid] for event in events]
 
-    def _names(self, events: list[Event]) -> list[int]:
+    def _names(self, events: list[TraceEvent]) -> list[int]:
         return [self.names[event.name] for event in events]
 
-    def _add_spans(self, events: list[Event]) -> None:
+    def _add_spans(self, events: list[TraceEvent]) -> None:
         links = _links(events)
         details = [NONE] * len(events)
         for place, event in enumerate(events):
             if event.name in CALLS:
-                details[place] = self.arguments[_ARGUMENTS.decode(event.args) or Arguments()]
+                details[place] = self.arguments[_ARGUMENTS.decode(event.args) or SavedInputs()]
             elif event.name in NUMBERED:
                 details[place] = links[place].sequence
         external = [link.external or NONE for link in links]
-        _append(
-            self.spans,
-            self._names(events),
-            self._threads(events),
-            *self._times(events),
-            details,
-            external,
-        )
+        names, threads = self._names(events), self._threads(events)
+        _append(self.spans, names, threads, *self._times(events), details, external)
 
-    def _add_launches(self, events: list[Event]) -> None:
+    def _add_launches(self, events: list[TraceEvent]) -> None:
         self.graph_launches += sum("GraphLaunch" in event.name for event in events)
         correlations = [link.correlation for link in _links(events)]
         of_kernels = ["LaunchKernel" in event.name for event in events]
         starts = self._times(events)[0]
         _append(self.launches, correlations, self._threads(events), starts, of_kernels)
 
-    def _add_kernels(self, events: list[Event]) -> None:
+    def _add_kernels(self, events: list[TraceEvent]) -> None:
         links = _links(events)
         _append(
             self.kernels,
@@ -196,7 +183,7 @@ class _Columns:
         )
 
 
-def _links(events: list[Event]) -> list[Links]:
+def _links(events: list[TraceEvent]) -> list[Links]:
     found = _LINKS.decode(b"[" + b",".join([event.args for event in events]) + b"]")
     return [links or _NO_LINKS for links in found]
 
@@ -205,8 +192,10 @@ def _append(rows: array[float], *columns: ArrayLike) -> None:
     rows.frombytes(np.array(columns, np.float64).T.tobytes())
 
 
-def _is_scope(name: str) -> bool:
-    return name.startswith((MODULE, STEP, *COMPILED)) or name.endswith(COMPILING)
+def _is_scope(event: TraceEvent) -> bool:
+    if event.name.startswith((MODULE, STEP, *COMPILED)) or event.name.endswith(COMPILING):
+        return True
+    return event.cat == "user_annotation" and bool(RUN_LABEL.search(event.name))
 
 
 def _rows(values: array[float], width: int) -> Floats:
@@ -230,7 +219,7 @@ def _launched_by(kernels: Floats, launches: Floats, spans: Floats) -> tuple[Floa
     thread[seen], when[seen] = launches[launch[seen], 1], launches[launch[seen], 2]
     # Some traces lack a launch, or number its thread in another way than the operators'. The
     # operator that the kernel names comes second, since some releases name the wrong one.
-    lost = np.flatnonzero(~np.isin(thread, np.unique(spans[:, 1])))
+    lost = np.flatnonzero(_look_up(thread, spans[:, 1]) == NONE)
     if len(lost):
         operator = _look_up(kernels[lost, 5], spans[:, 5])
         lost, operator = lost[operator != NONE], operator[operator != NONE]
@@ -241,7 +230,8 @@ def _launched_by(kernels: Floats, launches: Floats, spans: Floats) -> tuple[Floa
 
 def _lost(kernels: Floats, launches: Floats) -> Floats:
     own = launches[(launches[:, 3] > 0) & (launches[:, 0] != NONE)]
-    return own[~np.isin(own[:, 0], kernels[:, 4]), 1:3]
+    own = own[_look_up(own[:, 0], kernels[:, 4]) == NONE]
+    return own[np.lexsort((own[:, 2], own[:, 1])), 1:3].T.copy()
 
 
 def timeline_of(batches: Iterable[Batch]) -> Timeline:
@@ -254,26 +244,14 @@ def timeline_of(batches: Iterable[Batch]) -> Timeline:
     lost = _lost(kernels, _rows(columns.launches, 4))
     del columns.launches
 
-    def whole(values: Floats) -> Ints:
-        return values.astype(np.int64)
-
     by = np.lexsort((kernels[:, 4], launched, thread))
+    name, device = (kernels[by, column].astype(np.int64) for column in (0, 1))
     gpu = Kernels(
-        name=whole(kernels[by, 0]),
-        device=whole(kernels[by, 1]),
-        start=kernels[by, 2],
-        end=kernels[by, 3],
-        thread=whole(thread[by]),
-        launched=launched[by],
+        name, device, kernels[by, 2], kernels[by, 3], thread[by].astype(int), launched[by]
     )
     del kernels, columns.kernels
     by = np.lexsort((-spans[:, 3], spans[:, 2], spans[:, 1]))
-    host = Spans(
-        name=whole(spans[by, 0]),
-        thread=whole(spans[by, 1]),
-        start=spans[by, 2],
-        end=spans[by, 3],
-        detail=whole(spans[by, 4]),
-    )
+    name, threads, detail = (spans[by, column].astype(np.int64) for column in (0, 1, 4))
+    host = Spans(name, threads, spans[by, 2], spans[by, 3], detail)
     names, arguments = list(columns.names), list(columns.arguments)
     return Timeline(names, arguments, host, gpu, lost, columns.graph_launches, trailer)

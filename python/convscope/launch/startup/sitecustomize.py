@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from types import ModuleType
     from typing import Any
 
-    from convscope.launch.job import Job
+    from convscope.launch.job import LaunchedJob
 
 # Set by launch/script.py, which says what they hold.
 REQUEST = "CONVSCOPE_LAUNCH_REQUEST"
@@ -104,7 +104,9 @@ class Watcher:
         self._tried_in: int | None = None
         self._in_group: bool = False
         self._own_imports: Any = None
-        self._jobs: dict[int, Job] = {}  # by process; a fork must not close its parent's blocks
+        self._jobs: dict[
+            int, LaunchedJob
+        ] = {}  # by process; a fork must not close its parent's blocks
 
     def find_spec(
         self, name: str, path: "Sequence[str] | None" = None, target: "ModuleType | None" = None
@@ -215,17 +217,17 @@ class Watcher:
             finally:
                 os._exit(1)
 
-    def _start_job(self, child_rank: "int | None") -> "Job":
+    def _start_job(self, child_rank: "int | None") -> "LaunchedJob":
         if self._own_imports:
             self._own_imports.after_fork()
         else:  # by its file, since it is what makes our other imports safe
             own_path = self._launch[OWN_PATH].split(os.pathsep)
             self._own_imports = load_beside("own_imports").OwnImports(own_path)
         with self._own_imports:
-            from convscope.launch.job import Job
+            from convscope.launch.job import LaunchedJob
             from convscope.launch.request import Request
 
-            request, kind = Request.from_text(self._launch[REQUEST]), Job
+            request, kind = Request.from_text(self._launch[REQUEST]), LaunchedJob
             if request.explain:
                 from convscope.launch.explained_job import ExplainedJob
 

@@ -1,37 +1,13 @@
-"""Changes to a running job that can be switched on and off between its steps."""
+"""Switches a running job to channels-last and back, between its steps."""
 
 from __future__ import annotations
 
 import gc
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Protocol
 
 import torch
 
-if TYPE_CHECKING:
-    from convscope.native import _C
-
 LAYOUTS = {4: torch.channels_last, 5: torch.channels_last_3d}
-
-
-class Change(Protocol):
-    def switch(self, on: bool) -> None:
-        """Called only when that makes a difference. A change begins switched off."""
-
-
-class Rules:
-    """Takes over rules that are open."""
-
-    def __init__(self, rules: Sequence[_C.Rule]) -> None:
-        self._rules = rules
-        self.switch(False)
-
-    def switch(self, on: bool) -> None:
-        for rule in self._rules:
-            if on:
-                rule.open()
-            else:
-                rule.close()
 
 
 def _restride(tensor: torch.Tensor, strides: Sequence[int]) -> None:
@@ -59,10 +35,7 @@ class ChannelsLast:
         self._optimizers = [o for o in objects if issubclass(type(o), torch.optim.Optimizer)]
         self._weights = [(weight, weight.stride()) for weight in weights]
         self.dimensions = {weight.dim() for weight in weights}
-
-    @property
-    def changes_nothing(self) -> bool:
-        return all(w.is_contiguous(memory_format=LAYOUTS[w.dim()]) for w, _ in self._weights)
+        self.differs = not all(w.is_contiguous(memory_format=LAYOUTS[w.dim()]) for w in weights)
 
     def switch(self, on: bool) -> None:
         for weight, own_strides in self._weights:
