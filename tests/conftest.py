@@ -1,4 +1,5 @@
 import os
+import signal
 from pathlib import Path
 
 import pytest
@@ -12,10 +13,13 @@ os.environ["PYTHONPATH"] = os.pathsep.join(
 os.environ["ONEDNN_MAX_CPU_ISA"] = "AVX2"
 # Tests run side by side on one GPU, and would take each other for its other users.
 os.environ["CONVSCOPE_IGNORE_BUSY_GPU"] = "1"
+# A shell starts its background jobs with Ctrl-C ignored, which the jobs under test would inherit.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "gpu: needs a GPU")
+    config.addinivalue_line("markers", "both_ends: CI also runs it on the oldest torch and Python")
 
 
 @pytest.hookimpl(tryfirst=True)

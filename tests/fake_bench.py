@@ -3,13 +3,13 @@
 from convscope import AlgorithmId, Environment, Knob, Problem, Status
 from convscope.bench.protocol import (
     Built,
+    CheckReply,
     EngineOffer,
     Failed,
     Listing,
     Offer,
     OutOfTime,
     Timing,
-    Verdict,
 )
 
 
@@ -59,7 +59,7 @@ class FakeBench:
         spec = self._spec("check", algorithm)
         fate = spec.get("fate")
         notes = ("loses_nan_or_inf",) if fate == "loses" else ()
-        return Verdict(spec.get("error", 0.0), "off" if fate == "wrong" else None, notes)
+        return CheckReply(spec.get("error", 0.0), "off" if fate == "wrong" else None, notes)
 
     def batch_variance(self, *, algorithm, batches):
         return "it varies" if self._spec("batches", algorithm).get("varies") else None

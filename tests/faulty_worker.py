@@ -9,7 +9,7 @@ import torch
 
 from convscope.bench import server
 from convscope.bench.local import LocalBench, _failing_as_the_algorithm
-from convscope.bench.protocol import ShortOfMemory, Timing, Verdict
+from convscope.bench.protocol import CheckReply, ShortOfMemory, Timing
 
 
 def fault(algorithm):
@@ -40,7 +40,7 @@ class FaultyBench(LocalBench):
 
     def check(self, *, algorithm):
         if fault(algorithm) == "wrong":
-            return Verdict(1.0, "made wrong")
+            return CheckReply(1.0, "made wrong")
         return super().check(algorithm=algorithm)
 
 

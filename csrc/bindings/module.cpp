@@ -205,11 +205,11 @@ void bind_rule(py::module_& module) {
   py::class_<Rule, std::shared_ptr<Rule>> rule(module, "Rule");
   rule.def_static(
           "force",
-          [](Scope scope, const std::string& selector, bool check, bool fallback) {
-            return std::make_shared<Rule>(std::move(scope), Force{Selector::parse(selector), check},
-                                          fallback);
+          [](Scope scope, const std::string& selector, bool exact, bool check, bool fallback) {
+            return std::make_shared<Rule>(std::move(scope),
+                                          Force{Selector::parse(selector, exact), check}, fallback);
           },
-          "scope"_a, "selector"_a, py::kw_only(), "check"_a, "fallback"_a)
+          "scope"_a, "selector"_a, py::kw_only(), "exact"_a, "check"_a, "fallback"_a)
       .def_static(
           "ban",
           [](Scope scope, const std::vector<std::string>& texts, std::optional<int64_t> cap,

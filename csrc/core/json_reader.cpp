@@ -108,7 +108,7 @@ class JsonReader {
     } else if ((read.is_true = take("true")) || take("false")) {
       read.type = Boolean;
     } else if (!take("null")) {
-      read.type = Number;
+      read.type = Numeric;
       const auto [end, error] =
           std::from_chars(rest_.data(), rest_.data() + rest_.size(), read.number.emplace());
       require(error == std::errc() && std::isfinite(*read.number));

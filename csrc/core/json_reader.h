@@ -9,7 +9,7 @@
 namespace convscope {
 
 struct JsonValue {
-  enum class Type { Null, Boolean, Number, Text, Array, Object };
+  enum class Type { Null, Boolean, Numeric, Text, Array, Object };
 
   // From UTF-8, with or without a BOM. Throws std::invalid_argument, also past the limits on size.
   static JsonValue parse(std::string_view text);

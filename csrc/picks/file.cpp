@@ -44,7 +44,7 @@ Problem saved_problem(const JsonValue& data) {
     if (value.type == Null || key == "name" || key == "note") continue;
     std::string& text = fields[key] = value.text.value_or("");
     if (value.type == Boolean) text = value.is_true ? "true" : "false";
-    if (value.type == Number) text = std::to_string(whole_number(value, key));
+    if (value.type == Numeric) text = std::to_string(whole_number(value, key));
     for (const JsonValue& item : value.items) {
       text += (text.empty() ? "" : ",") + std::to_string(whole_number(item, key));
     }
@@ -88,8 +88,8 @@ Pick saved_pick(const JsonValue& data) {
   if (const auto& layer = json_field(data, "layer", Text).text)
     pick.layer = without_wrappers(*layer);
   pick.heuristic = json_field(data, "heuristic", Text).text.value_or("");
-  pick.time_us = json_field(data, "time_us", Number).number.value_or(0);
-  pick.heuristic_us = json_field(data, "heuristic_us", Number).number.value_or(0);
+  pick.time_us = json_field(data, "time_us", Numeric).number.value_or(0);
+  pick.heuristic_us = json_field(data, "heuristic_us", Numeric).number.value_or(0);
   pick.any_batch = json_field(data, "batches", Array).type == Array;
   for (const JsonValue& size : json_field(data, "sizes", Array).items) {
     insist(std::ssize(size.items) == pick.problem.rank + 2, "`sizes` has one of another rank");
@@ -113,12 +113,12 @@ TableOrError read_picks(std::string_view text, int64_t cudnn) {
   try {
     const JsonValue file = JsonValue::parse(text);
     insist(json_field(file, "kind", Text).text == "picks", "it is not a picks file");
-    const int64_t format = whole_number(json_field(file, "format", Number), "format");
+    const int64_t format = whole_number(json_field(file, "format", Numeric), "format");
     insist(format > 0, "it has no valid format number");
     insist(format <= kNewestFormat, "its format is newer than this convscope");
     for (const JsonValue& section : json_field(file, "environments", Array).items) {
       const std::string& gpu = *json_field(section, "gpu", Text, true).text;
-      const int64_t version = whole_number(json_field(section, "cudnn", Number), "cudnn");
+      const int64_t version = whole_number(json_field(section, "cudnn", Numeric), "cudnn");
       const auto& rows = json_field(section, "picks", Array).items;
       has_picks |= !rows.empty();
       made_for += (made_for.empty() ? "" : "; ") + (gpu == "cpu" ? "the CPU" : gpu) + ", " +

@@ -101,11 +101,11 @@ def test_picks_that_match_nothing_get_no_verdict_and_the_cause_is_named(explain,
 
 
 def test_a_script_that_ends_while_the_trace_waits_is_run_again(explain, device):
-    more = "time.sleep(0.003 * (step % 3))"
+    more = "x = x.new_ones(2, 3, 16 + step % 3, 16)"
     if device == "cpu":
         more += "; import pretended_gpu; pretended_gpu.install(setattr)"
-    status, answer = explain(device=device, steps=12, more=more)
-    assert (status, answer["runs"], answer["steps"]) == (0, 2, 7)
+    status, answer = explain(device=device, steps=40, more=more)
+    assert (status, answer["runs"]) == (0, 2)
     assert answer["step"] and "run again" in answer["notes"][0]
 
 

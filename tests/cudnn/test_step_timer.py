@@ -104,8 +104,13 @@ def test_one_size_at_an_even_pace_takes_seven_steps_and_has_no_start_up(job, may
     assert (job.steps, step.wall_us, step.startup) == (7, 35_000, None)
 
 
-@pytest.mark.parametrize("leave", [{"may_wait": True}, {"last_step": 150}])
-@pytest.mark.parametrize("order", ["one size", "cycle", 0, 1, 2])
+@pytest.mark.parametrize(
+    ("order", "leave"),
+    [
+        ("one size", {"last_step": 150}),
+        *itertools.product(["cycle", 0, 1, 2], [{"may_wait": True}, {"last_step": 150}]),
+    ],
+)
 def test_a_noisy_host_is_timed_over_many_steps_before_the_profiler_slows_it(job, order, leave):
     sizes = {"one size": itertools.repeat(8), "cycle": itertools.cycle(EIGHT)}.get(order)
     noise = random.Random(0)
@@ -119,8 +124,9 @@ def test_a_noisy_host_is_timed_over_many_steps_before_the_profiler_slows_it(job,
     assert job.traced_at > 100 and job.steps <= job.traced_at + 16 and job.now < 7
 
 
-def test_slow_steps_are_not_waited_for(job):
-    job.run(itertools.repeat(8), lambda _: 2000 + 200 * job.steps, may_wait=True)
+@pytest.mark.parametrize(("ms", "leave"), [(2000, {"last_step": 150}), (20, {"may_wait": True})])
+def test_one_size_is_not_waited_for_if_slow_or_if_the_job_might_end(job, ms, leave):
+    job.run(itertools.repeat(8), lambda _: ms * (1 + job.steps / 10), **leave)
     assert job.traced_at == 4
 
 

@@ -11,6 +11,7 @@
 
 #include "aten/tensors.h"
 #include "gpu/launcher.h"
+#include "kernels/common/element_kernels.h"
 #include "kernels/common/sources.h"
 
 namespace convscope {

@@ -24,6 +24,7 @@ from convscope.launch.script import Target, prepare
 from convscope.results.explanation import Explanation
 from convscope.results.recording import Recording
 from convscope.results.step_test import Turns, judge
+from convscope.steps.times import ENDED_WAITING
 from convscope.traces.stream import is_trace
 from convscope.values import defaults
 from convscope.values.files import check_replaceable
@@ -118,10 +119,14 @@ def _wait_for_ranks(folder: Path) -> None:
         time.sleep(explained_ranks.POLL_SECONDS)
 
 
-def _run(run: ScriptRun, folder: Path) -> tuple[Recording, Turns, Path | None, int | None]:
+def _run(
+    run: ScriptRun, folder: Path, may_wait: bool
+) -> tuple[Recording, Turns, Path | None, int | None]:
     """The first timed rank's recording and turns, where that was saved, and the status."""
     saved = folder / "recording.json"
-    explain = ExplainRequest(channels_last=run.channels_last, keep_going=run.keep_going)
+    explain = ExplainRequest(
+        channels_last=run.channels_last, keep_going=run.keep_going, may_wait=may_wait
+    )
     request = replace(run.request, output=str(saved), quiet=True, timed=True, explain=explain)
     command, environment = prepare(run.target, request)
     stdout = sys.__stderr__ if run.stdout_is_ours else None
@@ -158,8 +163,13 @@ def explain_script(run: ScriptRun) -> tuple[Explanation, int]:
     """Also gives the exit status: the script's if it failed, and 1 if a test was not made."""
     if run.seconds is not None:
         positive("--seconds", run.seconds)
-    with tempfile.TemporaryDirectory(prefix="convscope-", ignore_cleanup_errors=True) as folder:
-        recording, turns, output, status = _run(run, Path(folder))
+    notes = []
+    for may_wait in (not (run.keep_going or run.seconds), False):
+        with tempfile.TemporaryDirectory(prefix="convscope-", ignore_cleanup_errors=True) as folder:
+            recording, turns, output, status = _run(run, Path(folder), may_wait)
+        if status or not may_wait or not any(ENDED_WAITING in note for note in recording.notes):
+            break
+        notes.append("The script was run again, since it ended while its steps were being counted.")
     warmup = run.request.warmup
     commands = Commands(
         recording=str(output) if output else None,
@@ -169,7 +179,6 @@ def explain_script(run: ScriptRun) -> tuple[Explanation, int]:
         tested_layout=run.channels_last,
     )
     test = judge(run.change, turns.pairs) if turns.took_effect and not status else None
-    notes = []
     if status is None:
         notes.append(f"The script was ended after {run.seconds:g} seconds.")
     elif status:

@@ -59,8 +59,7 @@ def _held(algorithm: AlgorithmId) -> Iterator[None]:
     scope = native.Scope(
         names={}, patterns=[], pattern_elements=[], problems=[], passes=[True, False, False]
     )
-    selector = native.Selector(algorithm, exact=True)
-    rule = native.Rule.force(scope, selector, check=False, fallback=False)
+    rule = native.Rule.force(scope, algorithm, exact=True, check=False, fallback=False)
     rule.open()
     try:
         yield

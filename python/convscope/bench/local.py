@@ -13,6 +13,7 @@ import torch
 from convscope.bench import invariance, measures
 from convscope.bench.protocol import (
     Built,
+    CheckReply,
     EngineOffer,
     Failed,
     Frozen,
@@ -24,7 +25,6 @@ from convscope.bench.protocol import (
     Sampling,
     ShortOfMemory,
     Timing,
-    Verdict,
     decode,
 )
 from convscope.native import extension
@@ -139,12 +139,12 @@ class LocalBench:
         return built
 
     @_failing_as_the_algorithm
-    def check(self, *, algorithm: AlgorithmId) -> Verdict:
-        return decode(self._native.check(algorithm), Verdict)
+    def check(self, *, algorithm: AlgorithmId) -> CheckReply:
+        return decode(self._native.check(algorithm), CheckReply)
 
     @_failing_as_the_algorithm
-    def replay(self, *, algorithm: AlgorithmId, path: str) -> Verdict:
-        return decode(self._native.replay(algorithm, Fault.open(path).operands()), Verdict)
+    def replay(self, *, algorithm: AlgorithmId, path: str) -> CheckReply:
+        return decode(self._native.replay(algorithm, Fault.open(path).operands()), CheckReply)
 
     @_failing_as_the_algorithm
     def batch_variance(self, *, algorithm: AlgorithmId, batches: tuple[int, ...]) -> str | None:

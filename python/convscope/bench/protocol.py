@@ -79,7 +79,7 @@ class Built(Frozen, frozen=True):
     workspace: int | None = None  # None for routes and native kernels: see Bench.memory
 
 
-class Verdict(Frozen, frozen=True):
+class CheckReply(Frozen, frozen=True):
     error: float
     fault: str | None = None
     notes: tuple[str, ...] = ()  # what the check found out about the algorithm
@@ -157,9 +157,9 @@ class Bench(Protocol):
 
     def build(self, *, selector: Selector) -> Built: ...
 
-    def check(self, *, algorithm: AlgorithmId) -> Verdict: ...
+    def check(self, *, algorithm: AlgorithmId) -> CheckReply: ...
 
-    def replay(self, *, algorithm: AlgorithmId, path: str) -> Verdict:
+    def replay(self, *, algorithm: AlgorithmId, path: str) -> CheckReply:
         """The check of a job's calls, on the tensors that one of them saved."""
 
     def batch_variance(self, *, algorithm: AlgorithmId, batches: tuple[int, ...]) -> str | None:

@@ -72,7 +72,7 @@ def force(
     selector = _selector(algorithm)
     scope = Scope(Where(model, layers, passes, problems), _default_passes(selector))
     rule = extension.module.Rule.force(
-        scope.native(), selector, check=bool(check), fallback=bool(fallback)
+        scope.native(), selector, exact=False, check=bool(check), fallback=bool(fallback)
     )
     return _opened((rule, scope))
 

@@ -77,7 +77,7 @@ class PickTable:
 
 class Rule:
     @staticmethod
-    def force(scope: Scope, selector: str, *, check: bool, fallback: bool) -> Rule: ...
+    def force(scope: Scope, selector: str, *, exact: bool, check: bool, fallback: bool) -> Rule: ...
     @staticmethod
     def ban(
         scope: Scope, selectors: Sequence[str], *, max_workspace: int | None, fallback: bool

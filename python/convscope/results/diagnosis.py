@@ -21,7 +21,7 @@ class Health(Word):
 
 
 @dataclass(frozen=True)
-class Check:
+class DoctorCheck:
     name: str
     status: Health
     finding: str
@@ -30,7 +30,7 @@ class Check:
 
 @dataclass(repr=False)
 class Diagnosis(Result):
-    checks: list[Check]
+    checks: list[DoctorCheck]
 
     @property
     def healthy(self) -> bool:

@@ -12,6 +12,7 @@ from convscope.results.recording_table import main_table
 from convscope.rows.check_text import check_summary
 from convscope.rows.kernels import short_name, time_by_kind
 from convscope.rows.row import Convolution, Step, Unshaped, by_layer, layer_label
+from convscope.traces.reader import read_trace
 from convscope.traces.stream import is_trace
 from convscope.values import files, schema
 from convscope.values.environment import Environment
@@ -48,9 +49,7 @@ class Recording(SavedResult):
     def load(cls, path: files.PathLike) -> Recording:
         """Opens a saved recording, or a torch.profiler trace."""
         if is_trace(path):
-            from convscope.traces.reader import read_trace  # which builds on this module
-
-            return read_trace(path)
+            return Recording(**read_trace(path)._asdict())
         return schema.from_document(Recording, "recording", files.read_json(path), path)
 
     def __iter__(self) -> Iterator[Convolution]:

@@ -10,11 +10,11 @@ from convscope.bench.neighbours import BUSY, BUSY_NOTE
 from convscope.bench.protocol import (
     LONGEST_RUN_US,
     Bench,
+    CheckReply,
     Failed,
     OutOfTime,
     Sampling,
     Timing,
-    Verdict,
 )
 from convscope.results.candidates import Candidate
 from convscope.values.ids import AlgorithmId, Selector
@@ -169,7 +169,7 @@ class Search:
                 if self.saved_call:
                     real = self.bench.replay(algorithm=candidate.id, path=self.saved_call)
                     fault = f"on the saved tensors {real.fault}" if real.fault else verdict.fault
-                    verdict = Verdict(real.error, fault)
+                    verdict = CheckReply(real.error, fault)
                 candidate.error = verdict.error
                 if verdict.fault:
                     candidate.status, candidate.detail = Status.WRONG, verdict.fault

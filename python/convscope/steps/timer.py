@@ -21,7 +21,7 @@ from convscope.native import extension, ranks
 from convscope.steps import trace_window
 from convscope.steps.clock import LONGEST_CYCLE, Role, StepClock
 from convscope.steps.sizes import Sizes
-from convscope.steps.times import BEFORE_TRACE, Times, times_of, wall_only
+from convscope.steps.times import ENDED_WAITING, Times, times_of, wall_only
 from convscope.steps.trace_window import TraceWindow
 from convscope.steps.vote import Vote
 from convscope.steps.wall_time import WallTime, error_of_mean
@@ -194,10 +194,11 @@ class StepTimer:
         schedule, sizes = self._schedule, self._sizes()
         if self._clock.gpu is None or schedule.experiment or ranks.launched_rank() is not None:
             return False
-        if not (schedule.may_wait or self._steps_to_spare() >= FEWEST_SAMPLES):
+        is_known_to_go_on = self._steps_to_spare() >= FEWEST_SAMPLES
+        if sizes.vary or self._in_store:  # it would be left to run for that long anyway
+            return schedule.may_wait or is_known_to_go_on
+        if not is_known_to_go_on:  # or it might get as far as saving a checkpoint
             return False
-        if sizes.vary or self._in_store:
-            return True
         times = [step.wall_us for step in sizes.steps[-TRACED_STEPS * sizes.period :: sizes.period]]
         return max(times) > AGREEMENT * min(times) and self._clock.host_seconds(1) < WALL_SECONDS
 
@@ -356,10 +357,8 @@ class StepTimer:
         if self._clock.gpu is None:
             return f"no convolution ran on a GPU{wall_only(wall)}"
         steps = plural(len(self._clock.steps), "step")
-        return (
-            f"the job ended after {steps}, {BEFORE_TRACE}{wall_only(wall)}. "
-            "--warmup 0 traces at once"
-        )
+        when = ENDED_WAITING if self._waited_from else "before the trace began"
+        return f"the job ended after {steps}, {when}{wall_only(wall)}. --warmup 0 traces at once"
 
     def _conclude(self) -> None:
         if not self._obstacle:

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
 # Wall and busy time come from different steps, which differ by this much with no cause to name.
 STEP_NOISE = 0.05
-BEFORE_TRACE = "before the trace began"  # in the note of a job that ended then
+ENDED_WAITING = "while the trace waited for its wall time"  # `explain` then runs the job again
 
 
 @dataclass(frozen=True)

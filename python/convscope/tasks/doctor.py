@@ -22,7 +22,7 @@ from convscope.bench.protocol import Failed
 from convscope.bench.remote import RemoteBench
 from convscope.errors import Error
 from convscope.native import build, extension, recipe, toolchain, versions
-from convscope.results.diagnosis import REPORT_IT, SELF_TESTS, Check, Diagnosis, Health
+from convscope.results.diagnosis import REPORT_IT, SELF_TESTS, Diagnosis, DoctorCheck, Health
 from convscope.results.problem_files import Job
 from convscope.values.environment import cudnn_version_text
 from convscope.values.problem import Problem
@@ -47,12 +47,12 @@ VARIABLES = {
 }
 
 
-def _cudnn_copies() -> Iterator[Check]:
+def _cudnn_copies() -> Iterator[DoctorCheck]:
     loaded = toolchain.loaded_libraries("libcudnn")
     folders = {path.parent for path in loaded}
     remedy = "Take that folder out of LD_LIBRARY_PATH, so that torch loads the cuDNN it came with."
     if len(folders) > 1:
-        yield Check(
+        yield DoctorCheck(
             "cuDNN copies",
             Health.PROBLEM,
             f"Parts are loaded from {', '.join(map(str, sorted(folders)))}",
@@ -68,17 +68,17 @@ def _cudnn_copies() -> Iterator[Check]:
         path for path in on_path if path.resolve() not in own and any(path.glob("libcudnn*.so*"))
     ]
     if others:
-        yield Check(
+        yield DoctorCheck(
             "cuDNN copies",
             Health.WARNING,
             f"LD_LIBRARY_PATH has a second copy in {others[0]}",
             remedy,
         )
     else:
-        yield Check("cuDNN copies", Health.OK, "one")
+        yield DoctorCheck("cuDNN copies", Health.OK, "one")
 
 
-def _settings() -> Iterator[Check]:
+def _settings() -> Iterator[DoctorCheck]:
     cudnn = versions.backends().cudnn
     flags = {
         "enabled": cudnn.enabled,
@@ -88,12 +88,12 @@ def _settings() -> Iterator[Check]:
         "conv.fp32_precision": versions.conv_precision(),
     }
     listed = ", ".join(f"{name}={value}" for name, value in flags.items())
-    yield Check("cudnn flags", Health.INFO, f"{listed} (as a script finds them)")
+    yield DoctorCheck("cudnn flags", Health.INFO, f"{listed} (as a script finds them)")
     for name, meaning in VARIABLES.items():
         if name in os.environ:
-            yield Check("variable", Health.INFO, f"{name}={os.environ[name]}: {meaning}")
+            yield DoctorCheck("variable", Health.INFO, f"{name}={os.environ[name]}: {meaning}")
     if unset := [name for name in VARIABLES if name not in os.environ]:
-        yield Check("not set", Health.INFO, ", ".join(unset))
+        yield DoctorCheck("not set", Health.INFO, ", ".join(unset))
 
 
 def _first_line_from(*command: str) -> str | None:
@@ -106,9 +106,9 @@ def _first_line_from(*command: str) -> str | None:
     return None
 
 
-def _system() -> Iterator[Check]:
+def _system() -> Iterator[DoctorCheck]:
     system = f"{platform.system()} {platform.machine()}, {' '.join(platform.libc_ver())}"
-    yield Check(
+    yield DoctorCheck(
         "convscope",
         Health.INFO,
         f"{__version__} on Python {platform.python_version()}, {system}",
@@ -116,71 +116,75 @@ def _system() -> Iterator[Check]:
     compiler = None
     with contextlib.suppress(Error):
         compiler = _first_line_from(*toolchain.compiler(), "--version")
-    yield Check("compiler", Health.INFO, compiler or "none found")
+    yield DoctorCheck("compiler", Health.INFO, compiler or "none found")
 
 
-def _driver(chain: toolchain.Toolchain) -> Check:
+def _driver(chain: toolchain.Toolchain) -> DoctorCheck:
     cuda = ctypes.c_int(0)
     ctypes.CDLL(str(chain.libraries["cudart"])).cudaDriverGetVersion(ctypes.byref(cuda))
     if not cuda.value:
-        return Check("driver", Health.INFO, "none found")
+        return DoctorCheck("driver", Health.INFO, "none found")
     release = _first_line_from("nvidia-smi", "--query-gpu=driver_version", "--format=csv,noheader")
     newest = f"{cuda.value // 1000}.{cuda.value % 1000 // 10}"
-    return Check("driver", Health.INFO, f"{release or 'unknown release'}, for CUDA up to {newest}")
+    return DoctorCheck(
+        "driver", Health.INFO, f"{release or 'unknown release'}, for CUDA up to {newest}"
+    )
 
 
-def _libraries(chain: toolchain.Toolchain) -> Iterator[Check]:
+def _libraries(chain: toolchain.Toolchain) -> Iterator[DoctorCheck]:
     import torch
 
     made_with = (
         f"CUDA {torch.version.cuda} and cuDNN {cudnn_version_text(chain.built_cudnn_version)}"
     )
-    yield Check(
+    yield DoctorCheck(
         "torch",
         Health.OK,
         f"{chain.torch_version}, built with {made_with}, in {chain.torch_folder}",
     )
-    yield Check(
+    yield DoctorCheck(
         "cuDNN", Health.OK, f"{cudnn_version_text(chain.cudnn_version)}, {chain.libraries['cudnn']}"
     )
     if chain.cudnn_version < toolchain.FIRST_CUDNN_THAT_PREDICTS:
         missing = "missing: this cuDNN cannot describe a GPU, so --gpu and --save-gpu do not work"
-        yield Check("prediction", Health.WARNING, missing, "Use cuDNN 9.8 or later.")
+        yield DoctorCheck("prediction", Health.WARNING, missing, "Use cuDNN 9.8 or later.")
     for name in ("cudart", "cublasLt", "nvrtc"):
-        yield Check(name, Health.INFO, str(chain.libraries[name]))
+        yield DoctorCheck(name, Health.INFO, str(chain.libraries[name]))
     yield _driver(chain)
 
 
-def _extension(device: int) -> Iterator[Check]:
+def _extension(device: int) -> Iterator[DoctorCheck]:
     import torch
 
     try:
         extension.attach()
     except Error as error:
         remedy = "Install what is named here, and try again."
-        yield Check("extension", Health.PROBLEM, str(error), remedy)
+        yield DoctorCheck("extension", Health.PROBLEM, str(error), remedy)
         return
-    yield Check("extension", Health.OK, str(build.built(recipe.EXTENSION)))
+    yield DoctorCheck("extension", Health.OK, str(build.built(recipe.EXTENSION)))
     if failure := extension.module.attach_listener():
         remedy = "Use a torch that links cuDNN dynamically. Until then picks show as unknown."
-        yield Check("listener", Health.WARNING, failure, remedy)
+        yield DoctorCheck("listener", Health.WARNING, failure, remedy)
     else:
-        yield Check("listener", Health.OK, "attached to libtorch_cuda.so")
+        yield DoctorCheck("listener", Health.OK, "attached to libtorch_cuda.so")
     for doubt in extension.module.policy_doubts():
-        yield Check("errata", Health.WARNING, doubt)
+        yield DoctorCheck("errata", Health.WARNING, doubt)
     if device != client.CPU and not torch.cuda.is_available():
         remedy = (
             "Check nvidia-smi and CUDA_VISIBLE_DEVICES. With no GPU, use --gpu h200 to predict, "
             "and doctor --device cpu for the self-tests that need none."
         )
-        yield Check("GPU", Health.WARNING, "none found, so nothing runs on cuDNN here", remedy)
+        yield DoctorCheck(
+            "GPU", Health.WARNING, "none found, so nothing runs on cuDNN here", remedy
+        )
         return
     yield (worker := _worker(device))
     if worker.status != Health.PROBLEM:
         yield from _self_tests(device)
 
 
-def _worker(device: int) -> Check:
+def _worker(device: int) -> DoctorCheck:
     try:
         with client.borrow("cpu" if device == client.CPU else device) as worker:
             problem = Problem((8, 32, 16, 16), (32, 32, 3, 3))
@@ -189,18 +193,20 @@ def _worker(device: int) -> Check:
         remedy = (
             "Check that the driver is new enough for this torch, and that the GPU has free memory."
         )
-        return Check("GPU", Health.PROBLEM, f"a test convolution failed: {error}", remedy)
+        return DoctorCheck("GPU", Health.PROBLEM, f"a test convolution failed: {error}", remedy)
     finally:
         client.stop_all()  # a GPU in exclusive-process mode takes one process at a time
     seen = f"{worker.environment.gpu} ran a test convolution on {row.backend}: {row.algorithm}"
     if device == client.CPU:
-        return Check("GPU", Health.INFO, "none was asked for, so the self-tests run on the CPU")
+        return DoctorCheck(
+            "GPU", Health.INFO, "none was asked for, so the self-tests run on the CPU"
+        )
     if row.backend.startswith("cudnn"):
-        return Check("GPU", Health.OK, seen)
-    return Check("GPU", Health.PROBLEM, seen, "Reinstall torch from a build with cuDNN.")
+        return DoctorCheck("GPU", Health.OK, seen)
+    return DoctorCheck("GPU", Health.PROBLEM, seen, "Reinstall torch from a build with cuDNN.")
 
 
-def _run_self_tests(names: list[str], device: int) -> tuple[list[Check], str]:
+def _run_self_tests(names: list[str], device: int) -> tuple[list[DoctorCheck], str]:
     """The self-tests that it finished, and how it ended."""
     with tempfile.NamedTemporaryFile("r") as results:
         try:
@@ -219,17 +225,19 @@ def _run_self_tests(names: list[str], device: int) -> tuple[list[Check], str]:
             if done.returncode < 0:
                 ending = f"its process died: {signal.strsignal(-done.returncode)}"
         found = [json.loads(line) for line in results]
-    checks = [Check(c["name"], Health(c["status"]), c["finding"], c.get("remedy")) for c in found]
+    checks = [
+        DoctorCheck(c["name"], Health(c["status"]), c["finding"], c.get("remedy")) for c in found
+    ]
     return checks, ending
 
 
-def _self_tests(device: int) -> Iterator[Check]:
+def _self_tests(device: int) -> Iterator[DoctorCheck]:
     """In another process, so that a crash is a finding too."""
     waiting = list(SELF_TESTS)
     while waiting:
         checks, ending = _run_self_tests(waiting, device)
         if len(checks) < len(waiting):
-            checks.append(Check(waiting[len(checks)], Health.PROBLEM, ending, REPORT_IT))
+            checks.append(DoctorCheck(waiting[len(checks)], Health.PROBLEM, ending, REPORT_IT))
         yield from checks
         del waiting[: len(checks)]
 
@@ -249,12 +257,12 @@ def _anonymous(text: str) -> str:
     return text
 
 
-def _checks(device: int) -> Iterator[Check]:
+def _checks(device: int) -> Iterator[DoctorCheck]:
     yield from _system()
     try:
         chain = toolchain.toolchain()
     except Error as error:
-        yield Check(
+        yield DoctorCheck(
             "torch", Health.PROBLEM, str(error), "Install a CUDA build of torch, 2.8 or later."
         )
         return

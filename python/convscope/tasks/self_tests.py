@@ -17,11 +17,11 @@ from typing import TYPE_CHECKING
 import torch
 
 from convscope.bench import measures
-from convscope.bench.protocol import Listing, Verdict, decode
+from convscope.bench.protocol import CheckReply, Listing, decode
 from convscope.blocks.recorder import record
 from convscope.blocks.rules import force
 from convscope.native import extension
-from convscope.results.diagnosis import REPORT_IT, SELF_TESTS, Check, Health
+from convscope.results.diagnosis import REPORT_IT, SELF_TESTS, DoctorCheck, Health
 from convscope.values import schema
 from convscope.values.ids import NATIVE
 from convscope.values.problem import PASSES, Problem
@@ -189,7 +189,7 @@ def own_kernels(device: int) -> str:
         raise Disproved(f"{OWN_KERNEL} was asked for, but {ran} ran")
     error = layer.error_of(OWN_KERNEL, results, FLOAT32_TOLERANCE)
     # The result check has kernels of its own, and must agree with what was just shown.
-    if fault := decode(_bench(DEPTHWISE, device).check(OWN_KERNEL), Verdict).fault:
+    if fault := decode(_bench(DEPTHWISE, device).check(OWN_KERNEL), CheckReply).fault:
         raise Disproved(f"the result check rejects {OWN_KERNEL}, which is right: {fault}")
     how = "run on the CPU"
     if device >= 0:
@@ -197,21 +197,21 @@ def own_kernels(device: int) -> str:
     return f"{OWN_KERNEL}, {how}, is off by {error:.0e} in its worst pass"
 
 
-def prove(name: str, device: int) -> Check:
+def prove(name: str, device: int) -> DoctorCheck:
     self_test = dict(zip(SELF_TESTS, (own_kernels, recording, forcing), strict=True))[name]
     try:
         if device >= 0:
             torch.cuda.set_device(device)
         extension.attach()
-        return Check(name, Health.OK, self_test(device))
+        return DoctorCheck(name, Health.OK, self_test(device))
     except Unproved as reason:
         remedy = "Close any other profiler, and check that this user may use CUPTI."
-        return Check(name, Health.WARNING, f"not proved: {reason}", remedy)
+        return DoctorCheck(name, Health.WARNING, f"not proved: {reason}", remedy)
     except Disproved as reason:
-        return Check(name, Health.PROBLEM, str(reason), REPORT_IT)
+        return DoctorCheck(name, Health.PROBLEM, str(reason), REPORT_IT)
     except Exception as error:
         first_line = str(error).partition("\n")[0]
-        return Check(name, Health.PROBLEM, f"{type(error).__name__}: {first_line}", REPORT_IT)
+        return DoctorCheck(name, Health.PROBLEM, f"{type(error).__name__}: {first_line}", REPORT_IT)
 
 
 def main() -> None:

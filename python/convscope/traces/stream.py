@@ -43,7 +43,7 @@ class TraceEvent(msgspec.Struct, gc=False):
     args: msgspec.Raw = msgspec.Raw(b"{}")  # most are never needed
 
 
-class Device(msgspec.Struct):
+class TracedGpu(msgspec.Struct):
     id: int = 0
     name: str | None = None
 
@@ -53,7 +53,7 @@ class Batch(msgspec.Struct):
 
     events: list[TraceEvent] = msgspec.field(name="traceEvents")
     schema_version: int | str | None = msgspec.field(name="schemaVersion", default=None)
-    devices: list[Device] = msgspec.field(name="deviceProperties", default_factory=list)
+    devices: list[TracedGpu] = msgspec.field(name="deviceProperties", default_factory=list)
     cuda_runtime_version: int | None = None
 
 
