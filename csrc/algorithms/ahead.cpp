@@ -45,12 +45,11 @@ void compile_ahead(const Problem& problem, size_t configs, const std::vector<std
   const auto seen = as_route_sees(problem);
   if (!seen) return;
   compile_each(bias_sources(problem), gpu.architecture);
-  for (const auto& [name, entry] : registry().routes) {
-    if (std::ranges::count(without, name) || !can_run(entry.route, *seen, gpu.architecture))
-      continue;
-    const std::vector<Parameters> all = entry.route.configs(*seen, gpu);
+  for (const auto& [name, route] : registry().routes) {
+    if (std::ranges::count(without, name) || !can_run(route, *seen, gpu.architecture)) continue;
+    const std::vector<Parameters> all = route.configs(*seen, gpu);
     for (size_t i = 0; i < std::min(configs, all.size()); ++i) {
-      compile_each(entry.route.sources(*seen, all[i]), gpu.architecture);
+      compile_each(route.sources(*seen, all[i]), gpu.architecture);
     }
   }
 }
@@ -63,7 +62,7 @@ void compile_ahead_for(const Problem& problem, const AlgorithmId& id, int archit
   for (const auto& [name, parameters] : id.routes) {
     const auto found = registry().routes.find(name);
     if (found == registry().routes.end()) return;
-    const Route& route = found->second.route;
+    const Route& route = found->second;
     if (!can_run(route, *seen, architecture)) return;
     try {
       compile_each(route.sources(*seen, parameters), architecture, stop);

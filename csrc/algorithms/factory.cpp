@@ -66,7 +66,7 @@ void Factory::offer_route(const Selector& selector, const Taker& take, const Scr
   const auto found = registry().routes.find(choice.name);
   if (found == registry().routes.end())
     throw Refused("there is no route named '" + choice.name + "'");
-  const Route& route = found->second.route;
+  const Route& route = found->second;
   const auto seen = as_route_sees(problem_);
   if (!seen) throw Refused("routes need output padding smaller than the stride");
   if (!route.applies(*seen)) throw Refused("this route needs " + route.needs);
@@ -135,7 +135,7 @@ std::vector<Candidate> Factory::route_candidates(size_t engines,
   std::vector<Candidate> found = {{AlgorithmId::native()}};
   const auto seen = as_route_sees(problem_);
   for (const auto& entry : registry().routes) {
-    const Route& route = entry.second.route;
+    const Route& route = entry.second;
     if (!seen || std::ranges::count(without, entry.first) || !route.applies(*seen)) continue;
     if (!compiles_for(route, device_)) continue;
     const size_t full = found.size() + engines;
@@ -144,9 +144,8 @@ std::vector<Candidate> Factory::route_candidates(size_t engines,
       const auto add = [&](const AlgorithmId& inner, Notes notes) {
         const AlgorithmId id = inner.inside({entry.first, parameters});
         if (std::ranges::find(found, id, &Candidate::id) == found.end()) {
-          found.push_back({.id = id,
-                           .notes = route.notes(*seen) | notes,
-                           .uses_cublas = entry.second.uses_cublas});
+          found.push_back(
+              {.id = id, .notes = route.notes(*seen) | notes, .uses_cublas = route.uses_cublas});
         }
         return found.size() >= full;
       };

@@ -9,17 +9,12 @@
 namespace convscope {
 
 struct Registry {
-  struct Entry {
-    Route route;
-    bool uses_cublas;
-  };
-
   void add(const std::string& name, Route route, bool uses_cublas) {
-    TORCH_CHECK(routes.try_emplace(name, Entry{std::move(route), uses_cublas}).second,
-                "two routes are named ", name);
+    route.uses_cublas = uses_cublas;
+    TORCH_CHECK(routes.try_emplace(name, std::move(route)).second, "two routes are named ", name);
   }
 
-  std::map<std::string, Entry> routes;
+  std::map<std::string, Route> routes;
   std::set<std::string> retired;  // which saved picks may still name
 };
 

@@ -154,6 +154,18 @@ class LegacyRunner final : public Runner {
   int algorithm_;
 };
 
+std::vector<LegacyResult> ask_legacy(const Problem& problem, const char* step, auto call) {
+  const LegacyDescriptors d(problem, search_math(problem));
+  return with_calls(d, [&](auto c) {
+    typename decltype(c)::PerfType found[kMostLegacyResults];
+    int count = 0;
+    check(call(c, d.conv.get(), &count, found), step);
+    // cuDNN may answer with its default math type, which brings TF32 back. PyTorch overrides it.
+    for (int i = 0; i < count && problem.forbids_tf32(); ++i) found[i].mathType = CUDNN_FMA_MATH;
+    return legacy_results(found, count);
+  });
+}
+
 }  // namespace
 
 LegacyChoice LegacyChoice::named(const Problem& problem, const AlgorithmId& id) {
@@ -206,38 +218,18 @@ Notes LegacyChoice::notes(const Problem& problem) const {
 }
 
 std::vector<LegacyResult> legacy_get(cudnnHandle_t handle, const Problem& problem) {
-  const LegacyDescriptors d(problem, search_math(problem));
-  auto results = with_calls(d, [&](auto c) {
-    typename decltype(c)::PerfType found[kMostLegacyResults];
-    int count = 0;
-    check(
-        c.get(handle, c.first, c.second, d.conv.get(), c.result, kMostLegacyResults, &count, found),
-        "legacy get");
-    return legacy_results(found, count);
+  return ask_legacy(problem, "legacy get", [&](auto c, auto conv, int* count, auto* found) {
+    return c.get(handle, c.first, c.second, conv, c.result, kMostLegacyResults, count, found);
   });
-  // cuDNN may answer with its default math type, which would bring TF32 back. PyTorch overrides it.
-  if (problem.forbids_tf32()) {
-    for (LegacyResult& result : results) result.choice.math = CUDNN_FMA_MATH;
-  }
-  return results;
 }
 
 std::vector<LegacyResult> legacy_find(cudnnHandle_t handle, const Problem& problem,
                                       const Pointers& data, void* workspace, size_t bytes) {
-  const LegacyDescriptors d(problem, search_math(problem));
-  auto results = with_calls(d, [&](auto c) {
-    typename decltype(c)::PerfType found[kMostLegacyResults];
-    int count = 0;
-    check(c.find(handle, c.first, data[c.first_role], c.second, data[c.second_role], d.conv.get(),
-                 c.result, data[problem.result()], kMostLegacyResults, &count, found, workspace,
-                 bytes),
-          "legacy find");
-    return legacy_results(found, count);
+  return ask_legacy(problem, "legacy find", [&](auto c, auto conv, int* count, auto* found) {
+    return c.find(handle, c.first, data[c.first_role], c.second, data[c.second_role], conv,
+                  c.result, data[problem.result()], kMostLegacyResults, count, found, workspace,
+                  bytes);
   });
-  if (problem.forbids_tf32()) {
-    for (LegacyResult& result : results) result.choice.math = CUDNN_FMA_MATH;
-  }
-  return results;
 }
 
 std::unique_ptr<Runner> make_legacy_runner(cudnnHandle_t handle, const Problem& problem,

@@ -7,12 +7,14 @@ import torch
 
 import convscope
 from convscope import Picks, Problem
-from convscope.bench import client, exclusive
+from convscope.bench import client
+from convscope.native import driver
 
 WORKER = """
 import torch
-from convscope.bench import exclusive, server
-exclusive.compute_mode = lambda device: {mode}
+from convscope.bench import server
+from convscope.native import driver
+driver.compute_mode = lambda device: {mode}
 def busy(device): raise RuntimeError("CUDA-capable device(s) is/are busy or unavailable")
 torch.cuda.is_available, torch.cuda.device_count = lambda: True, lambda: 1
 torch.cuda.set_device = busy
@@ -36,7 +38,7 @@ def mode(monkeypatch):
     client.stop_all()
 
 
-@pytest.mark.parametrize("value", [exclusive.MODE_EXCLUSIVE_PROCESS, None])
+@pytest.mark.parametrize("value", [driver.EXCLUSIVE_PROCESS, None])
 def test_a_worker_that_is_locked_out_names_the_two_steps(mode, value):
     mode(value)
     with pytest.raises(convscope.Error, match="busy or unavailable") as raised:
@@ -45,7 +47,7 @@ def test_a_worker_that_is_locked_out_names_the_two_steps(mode, value):
 
 
 def test_the_worker_is_not_kept_warm(mode):
-    mode(exclusive.MODE_EXCLUSIVE_PROCESS)
+    mode(driver.EXCLUSIVE_PROCESS)
     with client.borrow("cpu") as worker:
         with client.borrow("cpu"):
             process = worker._process
@@ -54,7 +56,7 @@ def test_the_worker_is_not_kept_warm(mode):
 
 
 def test_a_named_model_runs_in_a_process_that_has_ended(cli, tmp_path, monkeypatch):
-    monkeypatch.setattr(exclusive, "compute_mode", lambda _: exclusive.MODE_EXCLUSIVE_PROCESS)
+    monkeypatch.setattr(driver, "compute_mode", lambda _: driver.EXCLUSIVE_PROCESS)
     monkeypatch.setattr(torch.backends.cudnn, "benchmark", False)
     (tmp_path / "lodger.py").write_text(MODEL)
     options = ("--device", "cpu", "--pass", "forward", "--input")
@@ -66,4 +68,4 @@ def test_a_named_model_runs_in_a_process_that_has_ended(cli, tmp_path, monkeypat
 
 
 def test_a_device_that_the_driver_does_not_know_is_not_exclusive():
-    assert exclusive.compute_mode(999) is None and not exclusive.is_exclusive(-1)
+    assert driver.compute_mode(999) is None and not driver.is_exclusive(-1)

@@ -10,7 +10,7 @@ MODES = {"Default": "0", "Prohibited": "2", "Exclusive_Process": "3"}
 def test_the_compute_mode_is_read_without_a_context():
     mode, has_context, uuid = run_code("""
         import torch
-        from convscope.bench.exclusive import compute_mode
+        from convscope.native.driver import compute_mode
         print(compute_mode(0), torch._C._cuda_hasPrimaryContext(0))
         print(torch.cuda.get_device_properties(0).uuid)
     """).split()

@@ -41,6 +41,7 @@ struct Route {
   // All that it may launch, to compile ahead. A saved pick's parameters come here unchecked.
   std::function<Sources(const Problem&, const Parameters&)> sources =
       [](const Problem&, const Parameters&) { return Sources(); };
+  bool uses_cublas = false;  // the registry sets it
 };
 
 // Their values in this order. Throws Refused unless they have just these names.

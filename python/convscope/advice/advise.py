@@ -18,7 +18,7 @@ from convscope.results.problem_files import workload
 from convscope.results.recording import Recording
 from convscope.values import defaults, files
 from convscope.values.environment import same_engines
-from convscope.values.interrupted import Interrupted
+from convscope.values.table import Interrupted
 from convscope.values.units import positive
 
 

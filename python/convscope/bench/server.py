@@ -21,7 +21,7 @@ from concurrent.futures import ThreadPoolExecutor
 import msgspec
 import torch
 
-from convscope.bench import exclusive, wire
+from convscope.bench import wire
 from convscope.bench.local import LocalBench
 from convscope.bench.protocol import Bench, Failed, ShortOfMemory, decode, encode
 from convscope.errors import Error
@@ -40,6 +40,11 @@ MOST_MEMORY_KEPT = 256 * 2**20
 COMPILERS = min(len(os.sched_getaffinity(0)) // 2, 8)
 
 MakeBench = Callable[[Problem, int, Flags, Environment], Bench]
+TWO_STEPS = (
+    "The GPU is in exclusive-process mode, so nothing can be timed while a job or another command "
+    "is using it. Take two steps: save a recording, as with `convscope run -o run.json SCRIPT`, "
+    "and once that has ended give run.json to `convscope tune`, `compare` or `find`."
+)
 
 
 class Server:
@@ -56,7 +61,7 @@ class Server:
         name, uuid = self._start_gpu() if self._device >= 0 else ("cpu", "cpu")
         hardware = driver.hardware_of(name) if self._device >= 0 else None
         self._environment = dataclasses.replace(extension.environment(name), hardware=hardware)
-        return wire.Greeting(self._environment, uuid, doubts, exclusive.is_exclusive(self._device))
+        return wire.Greeting(self._environment, uuid, doubts, driver.is_exclusive(self._device))
 
     def _start_gpu(self) -> tuple[str, str]:
         if not torch.cuda.is_available():
@@ -68,7 +73,7 @@ class Server:
             torch.empty(1, device="cuda")
         except RuntimeError as error:
             reason = str(error).partition("\n")[0]
-            advice = f"\n{exclusive.TWO_STEPS}" if exclusive.is_exclusive(self._device) else ""
+            advice = f"\n{TWO_STEPS}" if driver.is_exclusive(self._device) else ""
             message = f"The worker process cannot use GPU {self._device}: {reason}{advice}"
             raise Error(message) from None
         properties = torch.cuda.get_device_properties(self._device)

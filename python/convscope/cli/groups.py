@@ -27,7 +27,7 @@ def with_groups(command: Callable[..., object]) -> Callable[..., object]:
 
     @functools.wraps(command)
     def flattened(**values: Any) -> object:
-        from convscope.values.interrupted import Interrupted
+        from convscope.values.table import Interrupted
 
         for name, group in groups.items():
             values[name] = group(**{f.name: values.pop(f.name) for f in dataclasses.fields(group)})

@@ -45,7 +45,7 @@ def each_until_interrupted(
 ) -> CandidateLists:
     from convscope.progress import progress
     from convscope.results.candidates import CandidateLists
-    from convscope.values.interrupted import Interrupted
+    from convscope.values.table import Interrupted
 
     lists = CandidateLists([])
     try:

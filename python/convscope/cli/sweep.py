@@ -33,8 +33,7 @@ def sweep_command(
     """Show how PyTorch's pick and its time change with a problem's fields."""
     from convscope.results.sweep import Sweep
     from convscope.tasks.sweep import sweep
-    from convscope.values.interrupted import Interrupted
-    from convscope.values.table import write_page
+    from convscope.values.table import Interrupted, write_page
 
     check_output(output, "sweep")
     check_output(plot, "page")

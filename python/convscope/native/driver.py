@@ -10,7 +10,8 @@ from convscope.values.environment import Hardware
 
 # From cuda.h and nvml.h.
 CLOCK_KHZ, MULTIPROCESSORS, INTEGRATED, MEMORY_KHZ, BUS_BITS = 13, 16, 18, 36, 37
-MAJOR, MINOR = 75, 76
+COMPUTE_MODE, MAJOR, MINOR = 20, 75, 76
+EXCLUSIVE_PROCESS = 3
 NVML_CLOCK_SM = 1
 
 
@@ -53,6 +54,25 @@ def _attribute(device: ctypes.c_int, which: int) -> int:
     value = ctypes.c_int()
     _call("cuDeviceGetAttribute", ctypes.pointer(value), which, device)
     return value.value
+
+
+def compute_mode(index: int) -> int | None:
+    """None if the driver cannot say, as for the CPU's negative index.
+
+    This starts the driver, after which a fork cannot use CUDA, so it is not for a user's process.
+    """
+    device = ctypes.c_int()
+    try:
+        _call("cuInit", 0)
+        _call("cuDeviceGet", ctypes.pointer(device), index)
+        return _attribute(device, COMPUTE_MODE)
+    except Unanswered:
+        return None
+
+
+def is_exclusive(index: int) -> bool:
+    """Whether it admits one process at a time, as many clusters' GPUs do."""
+    return compute_mode(index) == EXCLUSIVE_PROCESS
 
 
 def _top_mhz(device: ctypes.c_int) -> int:

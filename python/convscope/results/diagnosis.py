@@ -21,7 +21,7 @@ class Health(Word):
 
 
 @dataclass(frozen=True)
-class DoctorCheck:
+class Probe:
     name: str
     status: Health
     finding: str
@@ -30,7 +30,7 @@ class DoctorCheck:
 
 @dataclass(repr=False)
 class Diagnosis(Result):
-    checks: list[DoctorCheck]
+    checks: list[Probe]
 
     @property
     def healthy(self) -> bool:

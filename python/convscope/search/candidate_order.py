@@ -41,7 +41,7 @@ MOST_HALF_SPEED_UP = 2
 def needless_routes(problem: Problem, options: Options) -> tuple[str, ...]:
     """The names of those that a tune need not list."""
     huge = max(map(math.prod, (problem.input, problem.output))) >= INDEX_LIMIT
-    splits = options.effort.splits or huge or options.max_workspace is not None
+    splits = options.effort.thorough or huge or options.max_workspace is not None
     return tuple(r.name for r in routes_with(Trait.BIAS if splits else Trait.BIAS | Trait.SPLITS))
 
 
@@ -82,7 +82,7 @@ class CandidateOrder:
 
     def _cannot_win(self, candidate: Candidate) -> bool:
         """Such a candidate can take seconds to show it."""
-        if self.options.effort.every_kind or self.tries_every_engine:
+        if self.options.effort.thorough or self.tries_every_engine:
             return False
         if not (least_us := self._least_us(candidate)):
             return False
@@ -120,7 +120,7 @@ class CandidateOrder:
             return LAYOUT_ROUTE_ENGINES
         if algorithm.inner:
             return ROUTE_ENGINES
-        return math.inf if self.options.effort.every_kind else CONFIGS_TRIED
+        return math.inf if self.options.effort.thorough else CONFIGS_TRIED
 
     def _listed_routes(self) -> list[Candidate]:
         """And `native`."""
@@ -190,7 +190,7 @@ class CandidateOrder:
             yield from self._with_our_bias(1)
             return
         depth = None
-        if not self.options.effort.every_kind:
+        if not self.options.effort.thorough:
             if self._is_near_floor(baseline):
                 return
             if is_depthwise(self.listed.problem):

@@ -14,39 +14,18 @@ class Effort:
     """A depth is a place in cuDNN's lists, counting only the engines that are allowed."""
 
     name: str
-    full_depth: float  # everything is tried this far down; further, each new engine once
-    knob_depth: float  # and this far, other knobs for the engines near the lead
-    compiled_depth: float  # for engines that cuDNN compiles, at about a second each
-    legacy: bool  # the legacy API's algorithms too
-    splits: bool  # the split routes, even where the whole problem fits
-    every_kind: bool  # cuDNN's best engine is sought even where a route is sure to win
-    every_size: bool  # of a layer that has many
-    knob_engines: int  # for this many leading engines, knob values that no list has
+    full_depth: float = math.inf  # everything is tried this far down; further, each new engine once
+    knob_depth: float = math.inf  # and this far, other knobs for the engines near the lead
+    compiled_depth: float = math.inf  # for engines that cuDNN compiles, at about a second each
+    # Then it tries the legacy API, the split routes, every configuration, cuDNN's best engine even
+    # where a route is sure to win, and each of a layer's many sizes.
+    thorough: bool = False
+    knob_engines: int = 0  # for this many leading engines, knob values that no list has
 
 
 # Its depths cover the ten that PyTorch's autotuner tries.
-NORMAL = Effort(
-    "normal",
-    full_depth=12,
-    knob_depth=24,
-    compiled_depth=10,
-    legacy=False,
-    splits=False,
-    every_kind=False,
-    every_size=False,
-    knob_engines=0,
-)
-HIGH = Effort(
-    "high",
-    full_depth=math.inf,
-    knob_depth=math.inf,
-    compiled_depth=math.inf,
-    legacy=True,
-    splits=True,
-    every_kind=True,
-    every_size=True,
-    knob_engines=0,
-)
+NORMAL = Effort("normal", full_depth=12, knob_depth=24, compiled_depth=10)
+HIGH = Effort("high", thorough=True)
 MAX = dataclasses.replace(HIGH, name="max", knob_engines=3)
 EFFORTS = {effort.name: effort for effort in (NORMAL, HIGH, MAX)}  # least first
 
@@ -66,7 +45,7 @@ class Options:
     @property
     def times_every_size(self) -> bool:
         """A borrowed pick cannot be checked in a graph's capture, nor known to be invariant."""
-        return self.effort.every_size or self.cuda_graphs or self.batch_invariant
+        return self.effort.thorough or self.cuda_graphs or self.batch_invariant
 
     @property
     def seeks_stand_in(self) -> bool:

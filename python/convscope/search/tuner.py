@@ -50,7 +50,7 @@ class Tuner:
         engines = LAYOUT_ROUTE_ENGINES if options.routes else 0
         without = needless_routes(bench.problem, options)
         listed = list_on(
-            bench, legacy=options.effort.legacy, route_engines=engines, without=without
+            bench, legacy=options.effort.thorough, route_engines=engines, without=without
         )
         # An earlier pick of ours is no measure of what the job can bear.
         own = [row for row in job.rows if row.chosen not in (Chosen.PICK, Chosen.NEARBY)]

@@ -18,9 +18,8 @@ from convscope.search.search import Search
 from convscope.tasks.find import COLD_NOTE
 from convscope.values import defaults, files
 from convscope.values.environment import same_engines
-from convscope.values.interrupted import Interrupted
 from convscope.values.problem import runnable
-from convscope.values.table import printable
+from convscope.values.table import Interrupted, printable
 from convscope.values.units import counted, parse_bytes, positive, show_us
 
 # Saving takes no more than about this share of the time, however large the file grows.

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import getpass
-import json
 import os
 import platform
 import re
@@ -17,12 +16,14 @@ from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
+import msgspec
+
 from convscope.bench import client, own_python
 from convscope.bench.protocol import Failed
 from convscope.bench.remote import RemoteBench
 from convscope.errors import Error
 from convscope.native import build, extension, recipe, toolchain, versions
-from convscope.results.diagnosis import REPORT_IT, SELF_TESTS, Diagnosis, DoctorCheck, Health
+from convscope.results.diagnosis import REPORT_IT, SELF_TESTS, Diagnosis, Health, Probe
 from convscope.results.problem_files import Job
 from convscope.values.environment import cudnn_version_text
 from convscope.values.problem import Problem
@@ -47,12 +48,12 @@ VARIABLES = {
 }
 
 
-def _cudnn_copies() -> Iterator[DoctorCheck]:
+def _cudnn_copies() -> Iterator[Probe]:
     loaded = toolchain.loaded_libraries("libcudnn")
     folders = {path.parent for path in loaded}
     remedy = "Take that folder out of LD_LIBRARY_PATH, so that torch loads the cuDNN it came with."
     if len(folders) > 1:
-        yield DoctorCheck(
+        yield Probe(
             "cuDNN copies",
             Health.PROBLEM,
             f"Parts are loaded from {', '.join(map(str, sorted(folders)))}",
@@ -68,17 +69,17 @@ def _cudnn_copies() -> Iterator[DoctorCheck]:
         path for path in on_path if path.resolve() not in own and any(path.glob("libcudnn*.so*"))
     ]
     if others:
-        yield DoctorCheck(
+        yield Probe(
             "cuDNN copies",
             Health.WARNING,
             f"LD_LIBRARY_PATH has a second copy in {others[0]}",
             remedy,
         )
     else:
-        yield DoctorCheck("cuDNN copies", Health.OK, "one")
+        yield Probe("cuDNN copies", Health.OK, "one")
 
 
-def _settings() -> Iterator[DoctorCheck]:
+def _settings() -> Iterator[Probe]:
     cudnn = versions.backends().cudnn
     flags = {
         "enabled": cudnn.enabled,
@@ -88,12 +89,12 @@ def _settings() -> Iterator[DoctorCheck]:
         "conv.fp32_precision": versions.conv_precision(),
     }
     listed = ", ".join(f"{name}={value}" for name, value in flags.items())
-    yield DoctorCheck("cudnn flags", Health.INFO, f"{listed} (as a script finds them)")
+    yield Probe("cudnn flags", Health.INFO, f"{listed} (as a script finds them)")
     for name, meaning in VARIABLES.items():
         if name in os.environ:
-            yield DoctorCheck("variable", Health.INFO, f"{name}={os.environ[name]}: {meaning}")
+            yield Probe("variable", Health.INFO, f"{name}={os.environ[name]}: {meaning}")
     if unset := [name for name in VARIABLES if name not in os.environ]:
-        yield DoctorCheck("not set", Health.INFO, ", ".join(unset))
+        yield Probe("not set", Health.INFO, ", ".join(unset))
 
 
 def _first_line_from(*command: str) -> str | None:
@@ -106,85 +107,79 @@ def _first_line_from(*command: str) -> str | None:
     return None
 
 
-def _system() -> Iterator[DoctorCheck]:
+def _system() -> Iterator[Probe]:
     system = f"{platform.system()} {platform.machine()}, {' '.join(platform.libc_ver())}"
-    yield DoctorCheck(
-        "convscope",
-        Health.INFO,
-        f"{__version__} on Python {platform.python_version()}, {system}",
+    yield Probe(
+        "convscope", Health.INFO, f"{__version__} on Python {platform.python_version()}, {system}"
     )
     compiler = None
     with contextlib.suppress(Error):
         compiler = _first_line_from(*toolchain.compiler(), "--version")
-    yield DoctorCheck("compiler", Health.INFO, compiler or "none found")
+    yield Probe("compiler", Health.INFO, compiler or "none found")
 
 
-def _driver(chain: toolchain.Toolchain) -> DoctorCheck:
+def _driver(chain: toolchain.Toolchain) -> Probe:
     cuda = ctypes.c_int(0)
     ctypes.CDLL(str(chain.libraries["cudart"])).cudaDriverGetVersion(ctypes.byref(cuda))
     if not cuda.value:
-        return DoctorCheck("driver", Health.INFO, "none found")
+        return Probe("driver", Health.INFO, "none found")
     release = _first_line_from("nvidia-smi", "--query-gpu=driver_version", "--format=csv,noheader")
     newest = f"{cuda.value // 1000}.{cuda.value % 1000 // 10}"
-    return DoctorCheck(
-        "driver", Health.INFO, f"{release or 'unknown release'}, for CUDA up to {newest}"
-    )
+    return Probe("driver", Health.INFO, f"{release or 'unknown release'}, for CUDA up to {newest}")
 
 
-def _libraries(chain: toolchain.Toolchain) -> Iterator[DoctorCheck]:
+def _libraries(chain: toolchain.Toolchain) -> Iterator[Probe]:
     import torch
 
     made_with = (
         f"CUDA {torch.version.cuda} and cuDNN {cudnn_version_text(chain.built_cudnn_version)}"
     )
-    yield DoctorCheck(
+    yield Probe(
         "torch",
         Health.OK,
         f"{chain.torch_version}, built with {made_with}, in {chain.torch_folder}",
     )
-    yield DoctorCheck(
+    yield Probe(
         "cuDNN", Health.OK, f"{cudnn_version_text(chain.cudnn_version)}, {chain.libraries['cudnn']}"
     )
     if chain.cudnn_version < toolchain.FIRST_CUDNN_THAT_PREDICTS:
         missing = "missing: this cuDNN cannot describe a GPU, so --gpu and --save-gpu do not work"
-        yield DoctorCheck("prediction", Health.WARNING, missing, "Use cuDNN 9.8 or later.")
+        yield Probe("prediction", Health.WARNING, missing, "Use cuDNN 9.8 or later.")
     for name in ("cudart", "cublasLt", "nvrtc"):
-        yield DoctorCheck(name, Health.INFO, str(chain.libraries[name]))
+        yield Probe(name, Health.INFO, str(chain.libraries[name]))
     yield _driver(chain)
 
 
-def _extension(device: int) -> Iterator[DoctorCheck]:
+def _extension(device: int) -> Iterator[Probe]:
     import torch
 
     try:
         extension.attach()
     except Error as error:
         remedy = "Install what is named here, and try again."
-        yield DoctorCheck("extension", Health.PROBLEM, str(error), remedy)
+        yield Probe("extension", Health.PROBLEM, str(error), remedy)
         return
-    yield DoctorCheck("extension", Health.OK, str(build.built(recipe.EXTENSION)))
+    yield Probe("extension", Health.OK, str(build.built(recipe.EXTENSION)))
     if failure := extension.module.attach_listener():
         remedy = "Use a torch that links cuDNN dynamically. Until then picks show as unknown."
-        yield DoctorCheck("listener", Health.WARNING, failure, remedy)
+        yield Probe("listener", Health.WARNING, failure, remedy)
     else:
-        yield DoctorCheck("listener", Health.OK, "attached to libtorch_cuda.so")
+        yield Probe("listener", Health.OK, "attached to libtorch_cuda.so")
     for doubt in extension.module.policy_doubts():
-        yield DoctorCheck("errata", Health.WARNING, doubt)
+        yield Probe("errata", Health.WARNING, doubt)
     if device != client.CPU and not torch.cuda.is_available():
         remedy = (
             "Check nvidia-smi and CUDA_VISIBLE_DEVICES. With no GPU, use --gpu h200 to predict, "
             "and doctor --device cpu for the self-tests that need none."
         )
-        yield DoctorCheck(
-            "GPU", Health.WARNING, "none found, so nothing runs on cuDNN here", remedy
-        )
+        yield Probe("GPU", Health.WARNING, "none found, so nothing runs on cuDNN here", remedy)
         return
     yield (worker := _worker(device))
     if worker.status != Health.PROBLEM:
         yield from _self_tests(device)
 
 
-def _worker(device: int) -> DoctorCheck:
+def _worker(device: int) -> Probe:
     try:
         with client.borrow("cpu" if device == client.CPU else device) as worker:
             problem = Problem((8, 32, 16, 16), (32, 32, 3, 3))
@@ -193,20 +188,18 @@ def _worker(device: int) -> DoctorCheck:
         remedy = (
             "Check that the driver is new enough for this torch, and that the GPU has free memory."
         )
-        return DoctorCheck("GPU", Health.PROBLEM, f"a test convolution failed: {error}", remedy)
+        return Probe("GPU", Health.PROBLEM, f"a test convolution failed: {error}", remedy)
     finally:
         client.stop_all()  # a GPU in exclusive-process mode takes one process at a time
     seen = f"{worker.environment.gpu} ran a test convolution on {row.backend}: {row.algorithm}"
     if device == client.CPU:
-        return DoctorCheck(
-            "GPU", Health.INFO, "none was asked for, so the self-tests run on the CPU"
-        )
+        return Probe("GPU", Health.INFO, "none was asked for, so the self-tests run on the CPU")
     if row.backend.startswith("cudnn"):
-        return DoctorCheck("GPU", Health.OK, seen)
-    return DoctorCheck("GPU", Health.PROBLEM, seen, "Reinstall torch from a build with cuDNN.")
+        return Probe("GPU", Health.OK, seen)
+    return Probe("GPU", Health.PROBLEM, seen, "Reinstall torch from a build with cuDNN.")
 
 
-def _run_self_tests(names: list[str], device: int) -> tuple[list[DoctorCheck], str]:
+def _run_self_tests(names: list[str], device: int) -> tuple[list[Probe], str]:
     """The self-tests that it finished, and how it ended."""
     with tempfile.NamedTemporaryFile("r") as results:
         try:
@@ -224,20 +217,16 @@ def _run_self_tests(names: list[str], device: int) -> tuple[list[DoctorCheck], s
             ending = f"its process exited with status {done.returncode}. {last_words}".strip()
             if done.returncode < 0:
                 ending = f"its process died: {signal.strsignal(-done.returncode)}"
-        found = [json.loads(line) for line in results]
-    checks = [
-        DoctorCheck(c["name"], Health(c["status"]), c["finding"], c.get("remedy")) for c in found
-    ]
-    return checks, ending
+        return [msgspec.json.decode(line, type=Probe) for line in results], ending
 
 
-def _self_tests(device: int) -> Iterator[DoctorCheck]:
+def _self_tests(device: int) -> Iterator[Probe]:
     """In another process, so that a crash is a finding too."""
     waiting = list(SELF_TESTS)
     while waiting:
         checks, ending = _run_self_tests(waiting, device)
         if len(checks) < len(waiting):
-            checks.append(DoctorCheck(waiting[len(checks)], Health.PROBLEM, ending, REPORT_IT))
+            checks.append(Probe(waiting[len(checks)], Health.PROBLEM, ending, REPORT_IT))
         yield from checks
         del waiting[: len(checks)]
 
@@ -257,12 +246,12 @@ def _anonymous(text: str) -> str:
     return text
 
 
-def _checks(device: int) -> Iterator[DoctorCheck]:
+def _checks(device: int) -> Iterator[Probe]:
     yield from _system()
     try:
         chain = toolchain.toolchain()
     except Error as error:
-        yield DoctorCheck(
+        yield Probe(
             "torch", Health.PROBLEM, str(error), "Install a CUDA build of torch, 2.8 or later."
         )
         return

@@ -15,8 +15,9 @@ from pathlib import Path
 
 import msgspec
 
-from convscope.bench import exclusive, own_python
+from convscope.bench import own_python
 from convscope.errors import Error, InputError
+from convscope.native import driver
 from convscope.results.recording import Recording
 from convscope.tasks.models import Setup, impose_flags, observe_model
 
@@ -36,7 +37,7 @@ def observe_before_timing(
     spec: str, setup: Setup, device: int, follow: bool | str = False
 ) -> Recording:
     """As `observe_model`."""
-    if not exclusive.is_exclusive(device):
+    if not driver.is_exclusive(device):
         return observe_model(spec, setup, device, follow)
     impose_flags(setup)  # which the timing is to have too
     order = msgspec.json.encode(_Order(spec, setup, device, follow)).decode()

@@ -21,7 +21,7 @@ from convscope.bench.protocol import CheckReply, Listing, decode
 from convscope.blocks.recorder import record
 from convscope.blocks.rules import force
 from convscope.native import extension
-from convscope.results.diagnosis import REPORT_IT, SELF_TESTS, DoctorCheck, Health
+from convscope.results.diagnosis import REPORT_IT, SELF_TESTS, Health, Probe
 from convscope.values import schema
 from convscope.values.ids import NATIVE
 from convscope.values.problem import PASSES, Problem
@@ -197,21 +197,21 @@ def own_kernels(device: int) -> str:
     return f"{OWN_KERNEL}, {how}, is off by {error:.0e} in its worst pass"
 
 
-def prove(name: str, device: int) -> DoctorCheck:
+def prove(name: str, device: int) -> Probe:
     self_test = dict(zip(SELF_TESTS, (own_kernels, recording, forcing), strict=True))[name]
     try:
         if device >= 0:
             torch.cuda.set_device(device)
         extension.attach()
-        return DoctorCheck(name, Health.OK, self_test(device))
+        return Probe(name, Health.OK, self_test(device))
     except Unproved as reason:
         remedy = "Close any other profiler, and check that this user may use CUPTI."
-        return DoctorCheck(name, Health.WARNING, f"not proved: {reason}", remedy)
+        return Probe(name, Health.WARNING, f"not proved: {reason}", remedy)
     except Disproved as reason:
-        return DoctorCheck(name, Health.PROBLEM, str(reason), REPORT_IT)
+        return Probe(name, Health.PROBLEM, str(reason), REPORT_IT)
     except Exception as error:
         first_line = str(error).partition("\n")[0]
-        return DoctorCheck(name, Health.PROBLEM, f"{type(error).__name__}: {first_line}", REPORT_IT)
+        return Probe(name, Health.PROBLEM, f"{type(error).__name__}: {first_line}", REPORT_IT)
 
 
 def main() -> None:

@@ -17,8 +17,8 @@ from convscope.results.problem_files import Job
 from convscope.results.sweep import Point, Sweep
 from convscope.search.observing import fill_in_times, observe
 from convscope.search.search import Search
-from convscope.values.interrupted import Interrupted
 from convscope.values.problem import FIELDS, Problem, field_name, flops, is_depthwise, runnable
+from convscope.values.table import Interrupted
 
 SHAPE_FIELDS = ("batch", "channels", "in_channels", "out_channels", "size", "kernel")
 OWN_FIELDS = tuple(name.rstrip("_") for name in FIELDS if name not in ("name", "note"))

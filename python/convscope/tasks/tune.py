@@ -25,13 +25,13 @@ from convscope.picks.file import (
 from convscope.results.problem_files import Job, Source, Workload, workload
 from convscope.search.efforts import EFFORTS, Options
 from convscope.tuning.account import SHORTFALLS, Fate, account_of
+from convscope.tuning.attempt import SharedDevice
 from convscope.tuning.output import Output
 from convscope.tuning.plan import Task, tasks_of
-from convscope.tuning.shared_device import SharedDevice
 from convscope.values import defaults, files
 from convscope.values.environment import Environment, same_engines
-from convscope.values.interrupted import Interrupted
 from convscope.values.problem import Problem, choice, runnable
+from convscope.values.table import Interrupted
 from convscope.values.units import counted, parse_bytes, positive
 
 if TYPE_CHECKING:

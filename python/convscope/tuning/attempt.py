@@ -2,19 +2,22 @@
 
 from __future__ import annotations
 
+import contextlib
 import time
-from collections.abc import Callable
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from typing import Protocol, TypeVar
 
 from convscope.bench.client import Worker
 from convscope.bench.protocol import Failed, OutOfTime
 from convscope.bench.remote import RemoteBench
+from convscope.bench.turns import turn_on
 from convscope.picks.file import Pick
 from convscope.results.problem_files import Job
 from convscope.search.efforts import Options
 from convscope.search.invariant import InvariantTuner
 from convscope.search.tuner import NoPick, Tuner
+from convscope.values import defaults
 from convscope.values.words import Status
 
 T = TypeVar("T")
@@ -36,10 +39,32 @@ class Device(Protocol):
     deadline: float  # on time.monotonic; a wait for a turn may move it
     patience: float  # the most seconds that one request may take
 
-    def turn(self) -> AbstractContextManager[None]:
+    def turn(self) -> contextlib.AbstractContextManager[None]:
         """Benches are made and used within one. It may raise Disturbed."""
 
     def bench(self, job: Job) -> RemoteBench: ...
+
+
+@dataclass
+class SharedDevice:
+    """tune's: it takes turns with other processes, and has a budget."""
+
+    worker: Worker
+    deadline: float
+    patience: float = defaults.HANG_SECONDS
+
+    @contextlib.contextmanager
+    def turn(self) -> Iterator[None]:
+        """The wait is another process's time, and moves the deadline."""
+        asked_at, was_ready = time.monotonic(), self.worker.is_ready()
+        with turn_on(self.worker.uuid):
+            if was_ready:  # and may have left, idle, during the wait
+                self.worker.ensure_running()
+            self.deadline += time.monotonic() - asked_at
+            yield
+
+    def bench(self, job: Job) -> RemoteBench:
+        return RemoteBench(self.worker, job)
 
 
 class Attempt:

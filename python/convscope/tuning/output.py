@@ -15,9 +15,9 @@ from convscope.results.problem_files import Job
 from convscope.search.efforts import NORMAL, Options
 from convscope.search.invariant import largest_batch
 from convscope.tuning.account import Fate
+from convscope.tuning.attempt import SharedDevice
 from convscope.tuning.plan import Task
 from convscope.tuning.scheduler import Scheduler
-from convscope.tuning.shared_device import SharedDevice
 from convscope.values import files
 from convscope.values.problem import Problem, canonical
 

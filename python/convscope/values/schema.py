@@ -5,8 +5,7 @@ from __future__ import annotations
 import dataclasses
 import difflib
 import functools
-from collections.abc import Hashable
-from typing import Any, TypeVar, cast
+from typing import Any, TypeVar
 
 import msgspec
 
@@ -36,12 +35,8 @@ NEVER_NEGATIVE = frozenset(
 
 
 @functools.cache
-def _names_in(cls: Any) -> tuple[str, ...]:
+def _field_names(cls: Any) -> tuple[str, ...]:
     return tuple(field.name for field in dataclasses.fields(cls))
-
-
-def _field_names(value: object) -> tuple[str, ...]:
-    return _names_in(cast(Hashable, type(value)))
 
 
 def to_data(value: Any) -> Any:
@@ -56,7 +51,7 @@ def to_data(value: Any) -> Any:
         return {str(key): to_data(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
         return [to_data(item) for item in value]
-    return {name: to_data(getattr(value, name)) for name in _field_names(value)}
+    return {name: to_data(getattr(value, name)) for name in _field_names(value.__class__)}
 
 
 def text_subclass(cls: type, data: Any) -> Any:
@@ -98,7 +93,7 @@ def _check_sense(value: Any, data: Any, place: str) -> None:
         if value < 0 and place.rpartition(".")[2] in NEVER_NEGATIVE:
             raise msgspec.ValidationError(f"`{place}` cannot be negative")
     elif isinstance(data, dict):
-        names = _field_names(value)
+        names = _field_names(value.__class__)
         # Keys that a later version adds are passed over. A misspelt one must not become a default.
         for key in sorted(data.keys() - names):
             absent = set(names) - data.keys()

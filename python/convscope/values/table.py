@@ -249,6 +249,14 @@ class Result:
         return "".join(table.html() for table in self._tables())
 
 
+class Interrupted(KeyboardInterrupt):
+    """`finished` is the result for the part that was done. The command line prints it."""
+
+    def __init__(self, finished: Result) -> None:
+        super().__init__()
+        self.finished = finished
+
+
 class SavedResult(Result):
     """A result that is also a kind of file."""
 
