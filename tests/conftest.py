@@ -1,4 +1,5 @@
 import os
+import re
 import signal
 from pathlib import Path
 
@@ -16,6 +17,13 @@ os.environ["CONVSCOPE_IGNORE_BUSY_GPU"] = "1"
 # A shell starts its background jobs with Ctrl-C ignored, which the jobs under test would inherit.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
+# What leans on torch's or Python's version. The launcher, auto and the browser are slow to test,
+# and run at CI's newest end only.
+BOTH_ENDS = re.compile(
+    r"unit/test_(?!page|kept_script)|cudnn/test_(between_steps|bias|force|layouts|listing|"
+    r"live_check|pick_lookup|policy|record|step_timer|traces_from_torch|wrapped)\.py"
+)
+
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "gpu: needs a GPU")
@@ -27,6 +35,8 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if item.path.parent.name == "gpu":
             item.add_marker(pytest.mark.gpu)
+        if BOTH_ENDS.match(f"{item.path.parent.name}/{item.path.name}"):
+            item.add_marker(pytest.mark.both_ends)
 
 
 def pytest_runtest_setup(item):

@@ -15,7 +15,7 @@ from convscope.picks.file import is_finished, merge
 from convscope.results.problem_files import Job
 from convscope.search import tuner
 from convscope.search.efforts import MAX, NORMAL, Options
-from convscope.tuning import attempt, scheduler, shared_device
+from convscope.tuning import attempt, scheduler
 from convscope.tuning import output as tune_output
 from convscope.tuning.account import Fate, account_of
 from convscope.tuning.plan import tasks_of
@@ -44,7 +44,7 @@ def tune(monkeypatch):
         clock.now += seconds
 
     clock = SimpleNamespace(now=0.0, monotonic=lambda: clock.now, sleep=sleep)
-    for module in (tuner, attempt, scheduler, shared_device, tune_output, neighbours):
+    for module in (tuner, attempt, scheduler, tune_output, neighbours):
         monkeypatch.setattr(module, "time", clock)
 
     def run(
@@ -57,7 +57,7 @@ def tune(monkeypatch):
         def turn_on(device):
             yield sleep(wait)
 
-        monkeypatch.setattr(shared_device, "turn_on", turn_on)
+        monkeypatch.setattr(attempt, "turn_on", turn_on)
         monkeypatch.setattr(tune_output, "watch_on", neighbours.Watch)
         monkeypatch.setenv(neighbours.IGNORING_VARIABLE, "0" if busy else "1")
         monkeypatch.setattr(driver, "busy_percent", lambda device: busy(clock.now))
@@ -81,12 +81,12 @@ def tune(monkeypatch):
                     timed.append((self.problem, name))
                 return spec
 
-        monkeypatch.setattr(shared_device, "RemoteBench", ClockedBench)
+        monkeypatch.setattr(attempt, "RemoteBench", ClockedBench)
         clock.now = 0.0
         worker = SimpleNamespace(
             environment=GPU, prepare=lambda _: None, uuid="fake", is_ready=lambda: False
         )
-        device = shared_device.SharedDevice(worker, budget)
+        device = attempt.SharedDevice(worker, budget)
         store = tune_output.Output(device, Options(effort), known or Picks(), output)
         store.tune(
             tasks_of([Job(p, (calls or {}).get(p, 1)) for p in algorithms], store.options_for)

@@ -82,7 +82,7 @@ class CandidateOrder:
 
     def _cannot_win(self, candidate: Candidate) -> bool:
         """Such a candidate can take seconds to show it."""
-        if self.options.effort.thorough or self.tries_every_engine:
+        if self.options.effort.every_kind or self.tries_every_engine:
             return False
         if not (least_us := self._least_us(candidate)):
             return False
@@ -120,7 +120,7 @@ class CandidateOrder:
             return LAYOUT_ROUTE_ENGINES
         if algorithm.inner:
             return ROUTE_ENGINES
-        return math.inf if self.options.effort.thorough else CONFIGS_TRIED
+        return math.inf if self.options.effort.every_kind else CONFIGS_TRIED
 
     def _listed_routes(self) -> list[Candidate]:
         """And `native`."""
@@ -190,7 +190,7 @@ class CandidateOrder:
             yield from self._with_our_bias(1)
             return
         depth = None
-        if not self.options.effort.thorough:
+        if not self.options.effort.every_kind:
             if self._is_near_floor(baseline):
                 return
             if is_depthwise(self.listed.problem):

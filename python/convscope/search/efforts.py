@@ -17,15 +17,14 @@ class Effort:
     full_depth: float = math.inf  # everything is tried this far down; further, each new engine once
     knob_depth: float = math.inf  # and this far, other knobs for the engines near the lead
     compiled_depth: float = math.inf  # for engines that cuDNN compiles, at about a second each
-    # Then it tries the legacy API, the split routes, every configuration, cuDNN's best engine even
-    # where a route is sure to win, and each of a layer's many sizes.
-    thorough: bool = False
+    thorough: bool = False  # the legacy API, the split routes, and each of a layer's many sizes too
+    every_kind: bool = False  # cuDNN's best engine is sought even where a route is sure to win
     knob_engines: int = 0  # for this many leading engines, knob values that no list has
 
 
 # Its depths cover the ten that PyTorch's autotuner tries.
 NORMAL = Effort("normal", full_depth=12, knob_depth=24, compiled_depth=10)
-HIGH = Effort("high", thorough=True)
+HIGH = Effort("high", thorough=True, every_kind=True)
 MAX = dataclasses.replace(HIGH, name="max", knob_engines=3)
 EFFORTS = {effort.name: effort for effort in (NORMAL, HIGH, MAX)}  # least first
 
