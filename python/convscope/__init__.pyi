@@ -14,6 +14,7 @@ from convscope.report.diff import Change as Change
 from convscope.report.diff import Diff as Diff
 from convscope.report.diff import Side as Side
 from convscope.report.diff import diff as diff
+from convscope.report.explanation import explain as explain
 from convscope.report.saved import load as load
 from convscope.results.advice import Advice as Advice
 from convscope.results.advice import Finding as Finding
@@ -25,7 +26,15 @@ from convscope.results.comparison import Choice as Choice
 from convscope.results.comparison import Compared as Compared
 from convscope.results.comparison import Comparison as Comparison
 from convscope.results.comparison import Unfinished as Unfinished
+from convscope.results.coverage import Coverage as Coverage
+from convscope.results.explanation import Explanation as Explanation
+from convscope.results.explanation_parts import LayerGroup as LayerGroup
+from convscope.results.explanation_parts import Limit as Limit
+from convscope.results.explanation_parts import Preparation as Preparation
+from convscope.results.explanation_parts import Suggestion as Suggestion
 from convscope.results.recording import Recording as Recording
+from convscope.results.step_test import StepTest as StepTest
+from convscope.results.step_test import StepVerdict as StepVerdict
 from convscope.results.sweep import Point as Point
 from convscope.results.sweep import Sweep as Sweep
 from convscope.rows.check import Check as Check
@@ -46,6 +55,7 @@ from convscope.values.environment import Hardware as Hardware
 from convscope.values.ids import AlgorithmId as AlgorithmId
 from convscope.values.problem import Problem as Problem
 from convscope.values.words import Basis as Basis
+from convscope.values.words import Bound as Bound
 from convscope.values.words import Chosen as Chosen
 from convscope.values.words import KernelKind as KernelKind
 from convscope.values.words import Status as Status

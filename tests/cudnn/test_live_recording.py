@@ -29,6 +29,8 @@ def test_each_reading_takes_one_snapshot(monkeypatch, tmp_path):
         for read in (
             recording.to_dict,
             recording.to_csv,
+            recording.to_html,
+            lambda: convscope.explain(recording),
             recording.problems,
             recording._repr_html_,
             lambda: str(recording),

@@ -11,8 +11,8 @@ from pathlib import Path
 import pytest
 
 from convscope import Convolution, Environment, Kernel, Problem, Recording, Step
-from convscope.advice.commands import Commands
-from convscope.advice.explainer import explanation_of, folded_name
+from convscope.results.analysis.commands import Commands
+from convscope.results.analysis.explainer import explanation_of, folded_name
 from convscope.results.explanation_text import screen
 from convscope.results.step_test import is_settled, judge
 from convscope.rows.startup import Startup

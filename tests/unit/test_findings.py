@@ -3,11 +3,11 @@
 import pytest
 
 from convscope import AlgorithmId, InputError, Problem, Recording, Step
-from convscope.advice import remedies
-from convscope.advice.commands import Commands
-from convscope.advice.explainer import explanation_of
-from convscope.advice.measuring import Measured, Measurements
 from convscope.results.advice import Advice
+from convscope.results.analysis import remedies
+from convscope.results.analysis.commands import Commands
+from convscope.results.analysis.explainer import explanation_of
+from convscope.results.analysis.measurements import Measured, Measurements
 from convscope.results.problem_files import Job
 from convscope.results.sweep import Point
 from convscope.rows.kernels import kernel_kind, short_name

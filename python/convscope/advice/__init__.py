@@ -1,1 +1,1 @@
-"""explain and advise."""
+"""The work behind explain and advise: running a script, and measuring."""

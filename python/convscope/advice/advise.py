@@ -6,14 +6,15 @@ import os
 import random
 import time
 
-from convscope.advice.commands import Commands
-from convscope.advice.measuring import Measured, Measurements, measure
-from convscope.advice.remedies import findings_of, variants_of
+from convscope.advice.measuring import measure
 from convscope.bench import client
 from convscope.bench.neighbours import BUSY_NOTE, watched_turn
 from convscope.errors import Error, InputError
 from convscope.progress import progress
 from convscope.results.advice import Advice
+from convscope.results.analysis.commands import Commands
+from convscope.results.analysis.measurements import Measured, Measurements
+from convscope.results.analysis.remedies import findings_of, variants_of
 from convscope.results.problem_files import workload
 from convscope.results.recording import Recording
 from convscope.values import defaults, files

@@ -15,17 +15,16 @@ from pathlib import Path
 
 import msgspec
 
-from convscope.advice.commands import Commands
-from convscope.advice.explainer import explanation_of
 from convscope.launch import explained_ranks, rank_files
 from convscope.launch.kept_script import KeptScript
 from convscope.launch.request import TURNS_SUFFIX, ExplainRequest, Request
 from convscope.launch.script import Target, prepare
+from convscope.results.analysis.commands import Commands
+from convscope.results.analysis.explainer import explanation_of
 from convscope.results.explanation import Explanation
 from convscope.results.recording import Recording
 from convscope.results.step_test import Turns, judge
 from convscope.steps.times import ENDED_WAITING
-from convscope.traces.stream import is_trace
 from convscope.values import defaults
 from convscope.values.files import check_replaceable
 from convscope.values.units import positive
@@ -59,12 +58,7 @@ def explain_file(path: str, *, output: Path | None) -> Explanation:
     recording = Recording.load(path)
     if output:
         recording.save(output)
-    explanation = explanation_of(recording, Commands(recording=path))
-    if recording.step and is_trace(path):
-        explanation.notes.append("The profiler slows the host, so a trace overstates its part.")
-    if not any(row.device_us for row in recording.all_rows()):
-        explanation.notes.append("`convscope explain SCRIPT` times a job on a GPU.")
-    return explanation
+    return recording._explanation()
 
 
 def _status_of(script: KeptScript, folder: Path, seconds: float | None) -> int:

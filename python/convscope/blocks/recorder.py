@@ -16,6 +16,7 @@ from convscope.blocks.checks import Checks
 from convscope.blocks.model_names import ModelNames
 from convscope.errors import InputError
 from convscope.native import driver, extension
+from convscope.results.explanation import Explanation
 from convscope.results.recording import Recording
 from convscope.rows.row import Convolution
 from convscope.steps.times import Times
@@ -225,6 +226,9 @@ class LiveRecording(Recording):
 
     def _tables(self) -> list[Table]:
         return self._recorder.recording()._tables()
+
+    def _explanation(self) -> Explanation:
+        return self._recorder.recording()._explanation()
 
     def _page(self) -> Page:
         return self._recorder.recording()._page()

@@ -37,7 +37,7 @@ def report_command(
     from convscope.results.recording_table import trial_table
     from convscope.rows.commands import reproducing_command
     from convscope.rows.row import by_layer, layer_label
-    from convscope.values.table import printable, write_page
+    from convscope.values.table import printable
 
     if bool(output) + trials + commands + printing.json + printing.csv > 1:
         raise InputError("Choose one of -o, --trials, --commands, --json and --csv.")
@@ -54,7 +54,7 @@ def report_command(
     check_output(output, "page", file)
     result = saved.load(file)
     if output:
-        write_page(result, output)
+        result.to_html(output)
     elif not (trials or commands):
         printing.show(result, saved=True)
     elif not isinstance(result, Recording):

@@ -33,7 +33,7 @@ def sweep_command(
     """Show how PyTorch's pick and its time change with a problem's fields."""
     from convscope.results.sweep import Sweep
     from convscope.tasks.sweep import sweep
-    from convscope.values.table import Interrupted, write_page
+    from convscope.values.table import Interrupted
 
     check_output(output, "sweep")
     check_output(plot, "page")
@@ -47,7 +47,7 @@ def sweep_command(
         if output:
             result.save(output)
         if plot:
-            write_page(result, plot)
+            result.to_html(plot)
 
     try:
         result = sweep(flags.problem(), variations, benchmark=benchmark, device=device)

@@ -12,12 +12,15 @@ from pathlib import Path
 from typing import Any
 
 from convscope.errors import InputError
+from convscope.picks.page import PickRow, picks_page
 from convscope.picks.provenance import FROZEN, Provenance, kernels_version
 from convscope.results.recording import Recording
 from convscope.values import files, schema
 from convscope.values.environment import Environment
 from convscope.values.families import FEW_SIZES, by_family, describe_range
+from convscope.values.flat import Columns, columns_of
 from convscope.values.ids import Selector
+from convscope.values.page import Page
 from convscope.values.problem import (
     FULL_ALIGNMENT,
     SHORT,
@@ -170,21 +173,34 @@ class Picks(SavedResult):
     def __len__(self) -> int:
         return sum(len(section.picks) for section in self.environments)
 
+    def _rows(self) -> Iterator[tuple[Pick, PickRow]]:
+        for section in self.environments:
+            where = Environment(section.gpu, section.cudnn)
+            for pick in section.picks:
+                yield pick, PickRow(where, *(getattr(pick, name) for name in PickRow._fields[1:]))
+
     def _flat_rows(self) -> list[dict[str, Any]]:
         rows = []
-        for section in self.environments:
-            for data in schema.to_data(section.picks):
-                problem = data.pop("problem")
-                data["sizes"] = ["x".join(map(str, size)) for size in data["sizes"] or ()]
-                rows.append({"gpu": section.gpu, "cudnn": section.cudnn, **problem, **data})
+        for pick, row in self._rows():
+            data, least = schema.to_data(pick), row.floor
+            problem = data.pop("problem")
+            data["sizes"] = ["x".join(map(str, size)) for size in data["sizes"] or ()]
+            data |= {"gain": row.gain, "floor_us": least and least.time_us}
+            rows.append({"gpu": row.where.gpu, "cudnn": row.where.cudnn, **problem, **data})
         return rows
+
+    def _columns(self) -> Columns:
+        return {"gpu": str, "cudnn": int} | columns_of(Pick) | {"gain": float, "floor_us": float}
+
+    def _remarks(self) -> list[str]:
+        return list(filter(None, [self.saving, *self.notes, self.account]))
+
+    def _page(self) -> Page:
+        return picks_page([row for _, row in self._rows()], self._remarks())
 
     def _tables(self) -> list[Table]:
         tables = list(map(_table, self.environments)) or [Table("No picks.", [], [])]
-        tables[-1].notes = [
-            *tables[-1].notes,
-            *filter(None, [self.saving, *self.notes, self.account]),
-        ]
+        tables[-1].notes = [*tables[-1].notes, *self._remarks()]
         return tables
 
 

@@ -18,6 +18,7 @@ from convscope.rows.row import Convolution
 from convscope.values import schema
 from convscope.values.environment import Environment
 from convscope.values.files import PathLike
+from convscope.values.flat import Columns, columns_of
 from convscope.values.ids import AlgorithmId
 from convscope.values.layer_names import plain_name
 from convscope.values.problem import SHORT, Problem, describe_setting, describe_shape, site_problem
@@ -112,6 +113,10 @@ class Diff(Result):
             }
             rows.append(data.pop("problem") | data | sides)
         return rows
+
+    def _columns(self) -> Columns:
+        sides = columns_of(Side, "before_") | columns_of(Side, "after_")
+        return columns_of(Change, without=["before", "after"]) | sides
 
     def _tables(self) -> list[Table]:
         def side_text(side: Side | None, change: Change) -> str:

@@ -5,13 +5,13 @@ from __future__ import annotations
 from convscope.errors import InputError
 from convscope.picks.file import Picks, picks_from_document
 from convscope.results.comparison import Comparison
-from convscope.results.recording import Recording
+from convscope.results.recording import Recording, recording_from_document
 from convscope.results.sweep import Sweep
 from convscope.traces.stream import is_trace
 from convscope.values import files, schema
 
 Saved = Recording | Comparison | Sweep | Picks
-KINDS: dict[str, type[Saved]] = {k._KIND: k for k in (Recording, Comparison, Sweep)}
+KINDS: dict[str, type[Saved]] = {k._KIND: k for k in (Comparison, Sweep)}
 
 
 def load(path: files.PathLike) -> Saved:
@@ -23,6 +23,8 @@ def load(path: files.PathLike) -> Saved:
         return Recording.load(path)
     data = files.read_json(path)
     kind = schema.kind_of(data)
+    if kind == "recording":
+        return recording_from_document(data, path)
     if kind == "picks":
         return picks_from_document(data, path)  # which also checks the ids
     if kind not in KINDS:

@@ -7,6 +7,7 @@ from typing import Any
 
 from convscope.values import schema
 from convscope.values.environment import Environment
+from convscope.values.flat import Columns, columns_of
 from convscope.values.table import Result, Table
 from convscope.values.units import show_duration
 
@@ -45,6 +46,9 @@ class Advice(Result):
 
     def _flat_rows(self) -> list[dict[str, Any]]:
         return list(map(schema.to_data, self.findings))
+
+    def _columns(self) -> Columns:
+        return columns_of(Finding)
 
     def _tables(self) -> list[Table]:
         step = show_duration(self.step_us)

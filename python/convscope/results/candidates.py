@@ -8,6 +8,7 @@ from typing import Any
 
 from convscope.values import schema
 from convscope.values.environment import Environment
+from convscope.values.flat import PROBLEM_COLUMNS, Columns, columns_of
 from convscope.values.ids import AlgorithmId
 from convscope.values.problem import Problem
 from convscope.values.table import Result, Table
@@ -119,6 +120,9 @@ class Candidates(Result):
     def _flat_rows(self) -> list[dict[str, Any]]:
         shared = {**self.problem.to_dict(), "basis": self.basis}
         return [{**shared, **c.to_dict(), "predicted": c.id == self.predicted} for c in self]
+
+    def _columns(self) -> Columns:
+        return PROBLEM_COLUMNS | {"basis": str} | columns_of(Candidate) | {"predicted": bool}
 
     def _tables(self) -> list[Table]:
         name = f"{self.problem.name}: " if self.problem.name else ""

@@ -11,6 +11,7 @@ from convscope.results.candidates import Candidate
 from convscope.results.recording_table import SHAPE_KEY
 from convscope.values import files, schema
 from convscope.values.environment import Environment
+from convscope.values.flat import PROBLEM_COLUMNS, Columns, columns_of
 from convscope.values.ids import AlgorithmId
 from convscope.values.page import PICK, Cell, Page, bars, point
 from convscope.values.problem import SHORT, Problem, describe_setting, describe_shape
@@ -145,6 +146,10 @@ class Comparison(SavedResult):
             for r in self
             for chooser, choice in r.choices.items()
         ]
+
+    def _columns(self) -> Columns:
+        shared = {"layers": str, **PROBLEM_COLUMNS, "calls": int, "chooser": str}
+        return shared | columns_of(Choice)
 
     def _tables(self) -> list[Table]:
         basis = f"PyTorch's picks observed and all times measured on {self.environment}."

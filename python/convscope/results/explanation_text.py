@@ -1,20 +1,21 @@
-"""An explanation on one screen."""
+"""An explanation on one screen, and at the top of a page."""
 
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from rich.cells import cell_len, chop_cells
 
-from convscope.results.explanation import (
+from convscope.results.explanation_parts import (
     MINOR_SHARE,
-    Explanation,
+    Explained,
     LayerGroup,
     Limit,
     Preparation,
     Suggestion,
 )
+from convscope.values.page import Opening
 from convscope.values.problem import SHORT
 from convscope.values.table import WIDTH, printable, wrapped
 from convscope.values.units import plural, show_duration
@@ -29,6 +30,8 @@ KINDS = {
     KernelKind.CONVOLUTION: "convolution proper",
     KernelKind.LAYOUT: "transposes",
 }
+TO_TRY = 'To try. "Up to" is a bound, not a gain: only a test tells.'
+NOTHING_TO_TRY = "No further change to the convolutions could save much of this step."
 _SHELL_WORD = re.compile(r"""(?:'[^']*'|"[^"]*"|[^\s'"])+""")
 
 
@@ -64,12 +67,15 @@ def _command_lines(command: str) -> list[str]:
     return lines
 
 
-def _headline(explanation: Explanation) -> str:
+def _headline(explanation: Explained) -> str:
     step = explanation.step
     if not explanation.layers:
         return "No convolution was seen. Those in child processes and in replayed graphs cannot be."
+    if explanation.basis == Basis.PREDICTED:
+        return "Nothing was run or timed. This is what is predicted to run."
     if step is None or not step.wall_us:
-        return f"The step was not timed. This is what ran in {plural(explanation.steps, 'step')}."
+        within = f" in {plural(explanation.steps, 'step')}" if explanation.steps else ""
+        return f"The step was not timed. This is what ran{within}."
     share, busy = step.convolution_us / step.wall_us, step.busy_us / step.wall_us
     lead = "Convolutions hardly matter here: they" if share < MINOR_SHARE else "Convolutions"
     limit = (
@@ -83,7 +89,7 @@ def _headline(explanation: Explanation) -> str:
     ) + (f"\n{step.startup}" if step.startup else "")
 
 
-def _group_lines(group: LayerGroup, explanation: Explanation) -> list[str]:
+def _group_lines(group: LayerGroup, explanation: Explained) -> list[str]:
     step = explanation.step
     if group.time_us is None:
         figures = f"{group.share:>5.0%}"
@@ -100,7 +106,7 @@ def _group_lines(group: LayerGroup, explanation: Explanation) -> list[str]:
     return [f"{figures}  {name}{count}  {shape}", *_lines(words, INDENT + "  ")]
 
 
-def _layers(explanation: Explanation, most: int) -> Iterator[str]:
+def _layers(explanation: Explained, most: int) -> Iterator[str]:
     shown, rest = explanation.layers[:most], explanation.layers[most:]
     timed = shown[0].time_us is not None
     figures = f"{'time':>9} {'step':>4} {'over its floor':>14}" if timed else "FLOPs"
@@ -127,52 +133,85 @@ def _preparation(name: str, preparation: Preparation) -> str:
     return f" {name} took {show_duration(preparation.total_us)}, once."
 
 
-def _breakdown(explanation: Explanation) -> list[str]:
+def _breakdown(explanation: Explained) -> list[str]:
     total = sum(explanation.kinds.values())
     parts = [
         f"{KINDS.get(kind, kind)} {show_duration(us)} ({us / total:.0%})"
         for kind, us in explanation.kinds.items()
         if us > LEAST_KIND_SHARE * total
     ]
-    kinds = f"Of that: {', '.join(parts)}." if parts else ""
+    kinds = f"By kind of kernel: {', '.join(parts)}." if parts else ""
     host = _preparation("Autotuning", explanation.autotuning)
     host += _preparation("Planning", explanation.planning)
-    return [*_lines(kinds), *_lines(host.strip())]
+    return list(filter(None, [kinds, host.strip()]))
+
+
+def _offer(suggestion: Suggestion) -> str:
+    lead = "Measured to save" if suggestion.basis == Basis.MEASURED else "Up to"
+    return f"{lead} {show_duration(suggestion.saving_us)}. {suggestion.summary}"
 
 
 def _suggestion_lines(number: int, suggestion: Suggestion) -> Iterator[str]:
-    lead = "Measured to save" if suggestion.basis == Basis.MEASURED else "Up to"
-    amount = f"{lead} {show_duration(suggestion.saving_us)}. "
-    yield from _lines(f"{number}. {amount}{suggestion.summary}", "   ")
+    yield from _lines(f"{number}. {_offer(suggestion)}", "   ")
     for command in suggestion.commands:
         yield from _command_lines(command)
 
 
-def _sections(explanation: Explanation, groups: int, suggestions: int) -> list[list[str]]:
-    opening = [line for text in _headline(explanation).split("\n") for line in _lines(text)]
-    tested = filter(None, (explanation.test, explanation.coverage))
-    sections = [[line for part in tested for line in _lines(str(part))], opening]
+def _tested(explanation: Explained) -> list[str]:
+    return [str(part) for part in (explanation.test, explanation.coverage) if part]
+
+
+def _before_tries(explanation: Explained) -> str:
+    if explanation.suggestions:
+        return TO_TRY
+    return NOTHING_TO_TRY if explanation.step and explanation.layers else ""
+
+
+def source_of(explanation: Explained) -> str:
+    how = "Measured on" if explanation.step else "Observed on"
+    how = "Predicted, not observed, for" if explanation.basis == Basis.PREDICTED else how
+    floors = " Floors are computed." if any(g.floor_us for g in explanation.layers) else ""
+    return f"{how} {explanation.environment}.{floors}"
+
+
+def opening_of(explanation: Explained) -> Opening:
+    """What the screen says, but for its layers and notes."""
+    return Opening(
+        verdict=[*_tested(explanation), *_headline(explanation).split("\n")],
+        details=_breakdown(explanation),
+        before_tries=_before_tries(explanation),
+        tries=[(_offer(s), list(map(printable, s.commands))) for s in explanation.suggestions],
+    )
+
+
+def _paragraphs(texts: Iterable[str], indent: str = "") -> list[str]:
+    return [line for text in texts for line in _lines(text, indent)]
+
+
+def _text(explanation: Explained, groups: int, suggestions: int) -> str:
+    opening = _paragraphs(_headline(explanation).split("\n"))
+    sections = [_paragraphs(_tested(explanation)), opening]
     if explanation.layers:
-        how = "Measured on" if explanation.step else "Observed on"
-        how = "Predicted, not observed, for" if explanation.basis == Basis.PREDICTED else how
-        floors = " Floors are computed." if any(g.floor_us for g in explanation.layers) else ""
-        opening += _lines(f"{how} {explanation.environment}.{floors}")
-        sections.append([*_layers(explanation, groups), *_breakdown(explanation)])
-    if shown := explanation.suggestions[:suggestions]:
-        tries = [line for i, s in enumerate(shown, 1) for line in _suggestion_lines(i, s)]
-        sections.append(['To try. "Up to" is a bound, not a gain: only a test tells.', *tries])
-    elif explanation.step and explanation.layers:
-        sections.append(["No further change to the convolutions could save much of this step."])
-    sections.append([line for note in explanation.notes for line in _lines(note, "  ")])
-    return [section for section in sections if section]
+        opening += _lines(source_of(explanation))
+        sections.append([*_layers(explanation, groups), *_paragraphs(_breakdown(explanation))])
+    shown = enumerate(explanation.suggestions[:suggestions], 1)
+    tries = [line for number, one in shown for line in _suggestion_lines(number, one)]
+    sections.append([*_lines(_before_tries(explanation)), *tries])
+    sections.append(_paragraphs(explanation.notes, "  "))
+    return "\n\n".join("\n".join(section) for section in sections if section)
 
 
-def screen(explanation: Explanation) -> str:
-    """Gives up layers, then suggestions, and at last notes, until it fits."""
+def screen(explanation: Explained, top: int | None = None) -> str:
+    """Gives up layers, then suggestions, and at last notes, until it fits.
+
+    With `top` it has that many groups of layers, and all the rest, however long that makes it.
+    """
+    if top:
+        return _text(explanation, top, len(explanation.suggestions))
     sizes = [(groups, MOST_SUGGESTIONS) for groups in range(MOST_GROUPS, FEWEST_GROUPS, -1)]
     sizes += [(FEWEST_GROUPS, count) for count in range(MOST_SUGGESTIONS, 0, -1)]
     for size in sizes:
-        text = "\n\n".join(map("\n".join, _sections(explanation, *size)))
+        text = _text(explanation, *size)
         if text.count("\n") < HEIGHT:
             return text
     return "\n".join([*text.split("\n")[: HEIGHT - 1], "--json gives the rest."])

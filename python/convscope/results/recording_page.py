@@ -7,6 +7,7 @@ from typing import Any
 
 from convscope.results.recording_table import SHAPE_KEY, TIME_KEY, of_several_models
 from convscope.results.roofline import FLOOR_KEY, roofline_of
+from convscope.results.step_costs import Recorded, step_shares
 from convscope.rows.commands import reproducing_command
 from convscope.rows.kernels import short_name, time_by_kind
 from convscope.rows.row import (
@@ -60,7 +61,10 @@ def _row_detail(row: Convolution | Unshaped) -> dict[str, Any]:
     }
 
 
-def _cells(row: Convolution | Unshaped, total_us: float, where: Environment) -> dict[str, Cell]:
+def _cells(
+    row: Convolution | Unshaped, total_us: float, step_share: float | None, where: Environment
+) -> dict[str, Cell]:
+    """The times come early, where no long shape or id can push them off the screen."""
     shaped = row if isinstance(row, Convolution) else None
     workspace = shaped.workspace if shaped else None
     least = floor_in(where, shaped.problem) if shaped and row.device_us else None
@@ -68,6 +72,11 @@ def _cells(row: Convolution | Unshaped, total_us: float, where: Environment) -> 
     return {
         "layer": layer_label(row),
         "pass": row.pass_,
+        "us": [show_us(row.device_us), row.device_us],
+        "share": [show_share(row.total_us, total_us or 1), row.total_us],
+        "of step": [show_share(step_share, 1), step_share],
+        "vs floor": [show_ratio(ratio, 1), ratio],
+        "bound": least.bound if least else "-",
         "shape": shape_label(row),
         "setting": describe_setting(shaped.problem) if shaped else "-",
         "algorithm": described_algorithm(row),
@@ -75,10 +84,6 @@ def _cells(row: Convolution | Unshaped, total_us: float, where: Environment) -> 
         "workspace": [show_bytes(workspace), workspace],
         "calls": [f"{row.calls:,}", row.calls],
         "check": check_label(row),
-        "us": [show_us(row.device_us), row.device_us],
-        "share": [show_share(row.total_us, total_us or 1), row.total_us],
-        "vs floor": [show_ratio(ratio, 1), ratio],
-        "bound": least.bound if least else "-",
     }
 
 
@@ -101,13 +106,14 @@ def _layer_bars(rows: list[Convolution | Unshaped]) -> list[list[Any]]:
     return drawn
 
 
-def recording_page(
-    rows: list[Convolution | Unshaped], where: Environment, basis: str, notes: list[str]
-) -> Page:
+def recording_page(recording: Recorded, basis: str, notes: list[str]) -> Page:
+    rows, where = recording.all_rows(), recording.environment
     total_us = sum(row.total_us or 0 for row in rows)
-    cells = [_cells(row, total_us, where) for row in rows]
+    shares = zip(rows, step_shares(recording, rows), strict=True)
+    cells = [_cells(row, total_us, share, where) for row, share in shares]
     page = Page("Recording", basis, cells, [SHAPE_KEY, *notes], list(map(_row_detail, rows)))
     if total_us:
+        page.sorted_by = "share"
         page.notes[1:1] = [TIME_KEY, FLOOR_KEY]
         page.shares_title = "Where the convolutions' time goes (measured)"
         page.shares, page.roofline = _layer_bars(rows), roofline_of(rows, where)

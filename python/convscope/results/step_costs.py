@@ -2,13 +2,29 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
+from typing import Protocol
 
-from convscope.results.recording import Recording
 from convscope.rows.kernels import time_by_kind
-from convscope.rows.row import Convolution, Unshaped
+from convscope.rows.row import Convolution, Step, Unshaped
+from convscope.values.environment import Environment
 from convscope.values.floor import Floor, floor_in
-from convscope.values.words import KernelKind
+from convscope.values.words import Basis, KernelKind
+
+
+class Recorded(Protocol):
+    """What explaining reads of a Recording, whose page in turn shows the explanation."""
+
+    environment: Environment
+    basis: Basis
+    steps: int
+    notes: list[str]
+    step: Step | None
+
+    def __iter__(self) -> Iterator[Convolution]: ...
+
+    def all_rows(self) -> list[Convolution | Unshaped]: ...
 
 
 @dataclass(frozen=True)
@@ -22,17 +38,26 @@ class Cost:
     half_floor_us: float = 0  # if it were in float16, which every GPU runs at its best rate
 
 
-def step_costs(recording: Recording) -> list[Cost]:
+def to_one_step(recording: Recorded) -> float:
+    """What a row's total time is multiplied by, so that the rows add up to the step's."""
+    step, total = recording.step, sum(row.total_us or 0 for row in recording.all_rows())
+    return step.convolution_us / total if step and total else 1 / max(recording.steps, 1)
+
+
+def step_shares(recording: Recorded, rows: Iterable[Convolution | Unshaped]) -> list[float | None]:
+    """Each row's part of the step's wall time, where both were timed."""
+    wall_us, scale = recording.step and recording.step.wall_us, to_one_step(recording)
+    totals = (row.total_us for row in rows)
+    return [us * scale / wall_us if wall_us and us is not None else None for us in totals]
+
+
+def step_costs(recording: Recorded) -> list[Cost]:
     """Of the timed rows, which add up to the step's convolution time; or else of all, untimed."""
     rows = recording.all_rows()
     timed = [row for row in rows if row.total_us]
     if not timed:
         return [Cost(row) for row in rows]
-    total = sum(row.total_us or 0 for row in timed)
-    step = recording.step
-    scale = step.convolution_us / total if step else 1 / max(recording.steps, 1)
-
-    costs, where = [], recording.environment
+    costs, where, scale = [], recording.environment, to_one_step(recording)
     for row in timed:
         calls, least, half_us = row.calls * scale, None, 0.0
         if isinstance(row, Convolution) and (each := floor_in(where, row.problem)):

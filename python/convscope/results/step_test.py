@@ -25,6 +25,8 @@ _T_99 = {2: 9.92, 3: 5.84, 4: 4.60, 5: 4.03, 6: 3.71, 8: 3.36, 10: 3.17, 15: 2.9
 
 
 class StepVerdict(Word):
+    """What a change did to the step."""
+
     FASTER = "faster"
     SLOWER = "slower"
     TOO_CLOSE = "too close to call"
@@ -49,6 +51,7 @@ class StepTest:
     """What a change was measured to do to the step.
 
     change: the options that made it.
+    verdict: faster, slower, or too close to call.
     without_us, with_us: a step's wall time.
     speedup: the first over the second. `low` and `high` bound it with 99% confidence.
     pairs: how many turns each side had.

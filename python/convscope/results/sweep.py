@@ -7,6 +7,7 @@ from typing import Any
 
 from convscope.values import schema
 from convscope.values.environment import Environment
+from convscope.values.flat import Columns, columns_of
 from convscope.values.ids import AlgorithmId
 from convscope.values.page import Cell, Page
 from convscope.values.problem import Problem
@@ -70,6 +71,13 @@ class Sweep(SavedResult):
             rows.append(varied | (data.pop("problem") or {}) | data)
         return rows
 
+    def _columns(self) -> Columns:
+        varied: Columns = {}
+        for name in self.fields:
+            values = (point.values.get(name, "") for point in self.points)
+            varied[f"vary_{name}"] = int if all(map(_is_count, values)) else str
+        return varied | columns_of(Point, without=["values"])
+
     def _tables(self) -> list[Table]:
         slowest = max((point.time_us or 0 for point in self.points), default=0) or 1
         rows = [
@@ -101,5 +109,9 @@ class Sweep(SavedResult):
         return Page("Sweep", self.title(), rows, [PLOT_KEY], curves=lines, axis=axis)
 
 
+def _is_count(text: str) -> bool:
+    return text.isdecimal() and len(text) < 16
+
+
 def _sortable(text: str) -> Cell:
-    return [text, int(text)] if text.isdecimal() and len(text) < 16 else text
+    return [text, int(text)] if _is_count(text) else text

@@ -126,10 +126,10 @@ def check_replaceable(path: PathLike, kind: str, text: str = "") -> None:
     check_writable(path)
     form = kind if kind in (PAGE, CSV) else JSON
     if form_named_by(path) not in (None, form):
+        ending = next(ending for ending, named in FORMS.items() if named == form)
         raise InputError(
-            f"{path} is no name for a {kind} file. End it in "
-            f"{'.html' if form == PAGE else '.json'}. `convscope report FILE` turns a saved file "
-            "into a page with -o, and prints it with --csv or --json."
+            f"{path} is no name for a {kind} file. End it in {ending}. `convscope report FILE` "
+            "turns a saved file into a page with -o, and prints it with --csv or --json."
         )
     try:
         if not os.path.isfile(path) or not os.path.getsize(path):

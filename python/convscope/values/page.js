@@ -4,6 +4,7 @@ const byId = (id) => document.getElementById(id);
 // One line of JSON for each row, parsed only when that row is shown in detail.
 const details = byId("details").textContent.split("\n").filter(Boolean);
 const FIRST_ROWS = 200; // sorting and filtering cover all rows; laying them out is what costs
+const LONG_CELL = 20; // characters, from which a cell may wrap
 const BOX = { width: 480, height: 270, left: 46, right: 466, top: 18, bottom: 230 };
 const MARK_COLOURS = {
   wrong: "var(--bad)",
@@ -13,6 +14,7 @@ const MARK_COLOURS = {
 const CURVE_COLOURS = ["#2f6fdb", "#d9730d", "#1c8c4b", "#9a4fd1", "#b08a00", "#0f9aa8"];
 const KIND_COLOURS = {
   convolution: "#2f6fdb", layout: "#d9730d", padding: "#9a4fd1", bias: "#1c8c4b", other: "#888888",
+  pick: "#2f6fdb", floor: "#2f6fdb", left: "#d9730d", saved: "#1c8c4b",
 };
 const PASS_COLOURS = { forward: "#0f9aa8", backward_data: "#b08a00", backward_filter: "#c2458c" };
 const kindColour = (kind) => KIND_COLOURS[Object.hasOwn(KIND_COLOURS, kind) ? kind : "other"];
@@ -255,7 +257,8 @@ function drawRows() {
     if (details.length) row.tabIndex = 0;
     if (details.length && index === view.chosen) row.className = "chosen";
     for (const cell of page.rows[index]) {
-      add(row, "td", cellText(cell), Array.isArray(cell) ? { class: "number" } : {});
+      const look = Array.isArray(cell) ? "number" : cell.length > LONG_CELL ? "long" : "";
+      add(row, "td", cellText(cell), { class: look });
     }
   }
   byId("rows").replaceChildren(body);
@@ -265,16 +268,21 @@ function drawRows() {
   byId("count").textContent = `${count} Click ${hint}a heading to sort.`;
 }
 
+function sortBy(column, direction) {
+  Object.assign(view, { column, direction });
+  const headings = byId("head").children;
+  for (const heading of headings) heading.removeAttribute("aria-sort");
+  headings[column].setAttribute("aria-sort", direction > 0 ? "ascending" : "descending");
+}
+
 page.columns.forEach((name, column) => {
   const numeric = Array.isArray(page.rows[0]?.[column]);
   const heading = add(byId("head"), "th", name, { class: numeric ? "number" : "", tabindex: 0 });
   heading.onclick = () => {
-    view.direction = view.column === column ? -view.direction : 1;
-    view.column = column;
-    for (const other of byId("head").children) other.removeAttribute("aria-sort");
-    heading.setAttribute("aria-sort", view.direction > 0 ? "ascending" : "descending");
+    sortBy(column, view.column === column ? -view.direction : 1);
     drawRows();
   };
+  if (page.sorted_by && name === page.sorted_by) sortBy(column, -1);
 });
 drawShares();
 if (page.roofline) drawRoofline(page.roofline);
@@ -288,5 +296,5 @@ document.querySelector(".scroll").onkeydown = (event) => {
   if (event.key === "Enter") event.target.click();
 };
 drawRows();
-showDetail(0);
+showDetail(+byId("rows").firstChild?.dataset.index);
 if (page.curves.length) drawCurves();

@@ -38,6 +38,16 @@ def point(
 
 
 @dataclass
+class Opening:
+    """The answer, ahead of the rows. Each of `tries` has its commands."""
+
+    verdict: list[str]
+    details: list[str]
+    before_tries: str
+    tries: list[tuple[str, list[str]]]
+
+
+@dataclass
 class Page:
     title: str
     basis: str
@@ -50,6 +60,9 @@ class Page:
     roofline: dict[str, Any] | None = None
     curves: list[dict[str, Any]] = field(default_factory=list)
     axis: str = ""
+    opening: Opening | None = None
+    sorted_by: str = ""  # a column of numbers, from the largest
+    further_tables: list[str] = field(default_factory=list)  # as HTML, and so escaped already
 
     def html(self) -> str:
         import jinja2
@@ -64,7 +77,8 @@ class Page:
         names = self.rows[0] if self.rows else ()
         columns = [n for n in names if any(row[n] not in ("-", ["-", None]) for row in self.rows)]
         rows = [[row[name] for name in columns] for row in self.rows]
-        data = {name: getattr(self, name) for name in ("shares", "roofline", "curves", "axis")}
+        drawn = ("shares", "roofline", "curves", "axis", "sorted_by")
+        data = {name: getattr(self, name) for name in drawn}
         data |= {"columns": columns, "rows": rows, "ids": list(ids)}
         loader = jinja2.FileSystemLoader(Path(__file__).parent)
         templates = jinja2.Environment(loader=loader, autoescape=True)

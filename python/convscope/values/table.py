@@ -1,22 +1,27 @@
-"""How results print: as text that fits 100 columns, as HTML in notebooks, and as CSV."""
+"""How results print: as text that fits 100 columns, as HTML in notebooks and pages, and as CSV."""
 
 from __future__ import annotations
 
 import csv
 import html
 import io
+import os
 import re
 import textwrap
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import TYPE_CHECKING, Any, overload
 
 from rich.cells import cell_len
 
 from convscope.errors import InputError
 from convscope.values import files, schema
-from convscope.values.page import Page
+from convscope.values.flat import Columns, FlatRow, column_names, flat_cell, to_frame
+from convscope.values.page import Cell, Page
 from convscope.values.units import counted, shown_number
+
+if TYPE_CHECKING:
+    import pandas
 
 WIDTH = 100
 GAP = "  "
@@ -136,6 +141,14 @@ class Table:
         table = f"<table><tr>{line('th', self.columns)}</tr>{body}</table>" if self.rows else ""
         return line("p", [self.title, *self.summary]) + table + line("p", self.notes)
 
+    def page(self, title: str) -> Page:
+        columns: dict[str, list[Cell]] = {}
+        for name, cells in zip(self.columns, zip(*self.rows, strict=True), strict=False):
+            is_numeric = all(map(_NUMERIC.fullmatch, cells))
+            columns[name] = [[c, shown_number(c)] if is_numeric else c for c in cells]
+        rows = [dict(zip(columns, r, strict=True)) for r in zip(*columns.values(), strict=True)]
+        return Page(title, " ".join([self.title, *self.summary]), rows, list(self.notes))
+
 
 @dataclass(frozen=True)
 class View:
@@ -198,24 +211,28 @@ class View:
 
 
 def _csv_cell(value: Any) -> Any:
-    if isinstance(value, dict):
-        value = [f"{key}={item}" for key, item in value.items()]
-    if isinstance(value, list | tuple):
-        value = " ".join(map(str, value))
-    if not isinstance(value, str):
+    if not isinstance(value := flat_cell(value), str):
         return value
     value = printable(value)
     # A spreadsheet would run this as a formula.
     return "'" + value if value.lstrip().startswith(("=", "+", "-", "@")) else value
 
 
-def to_csv(rows: Sequence[dict[str, Any]]) -> str:
+def to_csv(rows: Sequence[FlatRow], declared: Columns | None = None) -> str:
     output = io.StringIO()
-    columns = list(dict.fromkeys(key for row in rows for key in row))
-    writer = csv.DictWriter(output, columns, lineterminator="\n")
+    writer = csv.DictWriter(output, column_names(rows, declared or {}), lineterminator="\n")
     writer.writeheader()
     writer.writerows({key: _csv_cell(value) for key, value in row.items()} for row in rows)
     return output.getvalue()
+
+
+def _given_or_written(text: str, path: files.PathLike | None, form: str) -> str | None:
+    if path is None:
+        return text
+    if not isinstance(path, str | os.PathLike):
+        raise InputError(f"Give a file's path, or none to get the text; not {type(path).__name__}.")
+    files.write_text(path, text, form)
+    return None
 
 
 class Result:
@@ -225,16 +242,41 @@ class Result:
         return dict(schema.to_data(self))
 
     def _page(self) -> Page:
-        raise InputError("A page needs a recording, a comparison or a sweep. Picks print as text.")
+        """Its tables as they print, for a result that has nothing to draw."""
+        first, *others = self._tables()
+        page = first.page(type(self).__name__)
+        page.further_tables = [table.html() for table in others]
+        return page
 
     def _tables(self) -> list[Table]:
         raise NotImplementedError
 
-    def _flat_rows(self) -> list[dict[str, Any]]:
+    def _flat_rows(self) -> list[FlatRow]:
         raise NotImplementedError
 
-    def to_csv(self) -> str:
-        return to_csv(self._flat_rows())
+    def _columns(self) -> Columns:
+        """Those that its flat rows may have, so that an empty result has them too."""
+        return {}
+
+    def to_pandas(self) -> pandas.DataFrame:
+        """The rows of `to_csv`, in columns of numbers, booleans and text. It needs pandas."""
+        return to_frame(self._flat_rows(), self._columns())
+
+    @overload
+    def to_csv(self, path: None = None) -> str: ...
+    @overload
+    def to_csv(self, path: files.PathLike) -> None: ...
+    def to_csv(self, path: files.PathLike | None = None) -> str | None:
+        """Gives the text, or writes it. It replaces only a table with the same columns."""
+        return _given_or_written(to_csv(self._flat_rows(), self._columns()), path, files.CSV)
+
+    @overload
+    def to_html(self, path: None = None) -> str: ...
+    @overload
+    def to_html(self, path: files.PathLike) -> None: ...
+    def to_html(self, path: files.PathLike | None = None) -> str | None:
+        """Gives a page that loads nothing else, or writes it. It replaces only a page."""
+        return _given_or_written(self._page().html(), path, files.PAGE)
 
     def to_text(
         self, top: int | None = None, sort: str | None = None, filter: str | None = None
@@ -269,15 +311,11 @@ class SavedResult(Result):
         """As a page for .html, as CSV for .csv, and otherwise as JSON, which `load` opens."""
         form = files.form_named_by(path)
         if form == files.PAGE:
-            write_page(self, path)
+            self.to_html(path)
         elif form == files.CSV:
-            files.write_text(path, self.to_csv(), form)
+            self.to_csv(path)
         else:
             files.write_text(path, files.dump_json(self.to_dict()) + "\n", self._KIND)
-
-
-def write_page(result: Result, path: files.PathLike) -> None:
-    files.write_text(path, result._page().html(), files.PAGE)
 
 
 def text_of(result: Result, view: View) -> str:

@@ -9,11 +9,11 @@ import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
-from convscope.advice import findings
-from convscope.advice.commands import PICKS, Commands
-from convscope.advice.measuring import Measured, Measurements
 from convscope.results.advice import Finding
-from convscope.results.explanation import Explanation, Limit, Suggestion
+from convscope.results.analysis import findings
+from convscope.results.analysis.commands import PICKS, Commands
+from convscope.results.analysis.measurements import Measured, Measurements
+from convscope.results.explanation_parts import Explained, Limit, Suggestion
 from convscope.results.step_costs import Cost
 from convscope.rows.row import Convolution, Step, Unshaped
 from convscope.values.problem import Problem
@@ -28,7 +28,7 @@ WORTH_TRYING = 0.03  # of the step; a bound is seldom reached, and a test resolv
 class TimedJob:
     """What a timed recording shows, from which bounds are drawn."""
 
-    explanation: Explanation
+    explanation: Explained
     step: Step
     costs: Sequence[Cost]
     commands: Commands

@@ -5,8 +5,8 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable, Iterator
 
-from convscope.advice.measuring import Measurements, was_autotuned
 from convscope.results.advice import Finding
+from convscope.results.analysis.measurements import Measurements, was_autotuned
 from convscope.rows.row import Convolution, layer_label
 from convscope.rows.startup import arrival_share
 from convscope.values.units import show_bytes, show_duration

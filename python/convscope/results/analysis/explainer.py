@@ -8,20 +8,19 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
 
-from convscope.advice.commands import Commands
-from convscope.advice.remedies import TimedJob, suggestions
+from convscope.results.analysis.commands import Commands
+from convscope.results.analysis.remedies import TimedJob, suggestions
 from convscope.results.coverage import Coverage
-from convscope.results.explanation import (
+from convscope.results.explanation import Explanation
+from convscope.results.explanation_parts import (
     BUSY_SHARE,
-    Explanation,
     LayerGroup,
     Limit,
     Preparation,
     Suggestion,
 )
-from convscope.results.recording import Recording
 from convscope.results.recording_table import of_several_models
-from convscope.results.step_costs import Cost, step_costs
+from convscope.results.step_costs import Cost, Recorded, step_costs
 from convscope.results.step_test import StepTest, StepVerdict
 from convscope.rows.row import Convolution, layer_label, shape_label
 from convscope.rows.startup import arrival_share
@@ -103,7 +102,7 @@ def _group(costs: Sequence[Cost], total: float, *, with_model: bool) -> LayerGro
     )
 
 
-def _groups(recording: Recording, costs: Sequence[Cost]) -> list[LayerGroup]:
+def _groups(recording: Recorded, costs: Sequence[Cost]) -> list[LayerGroup]:
     by_filter: dict[Hashable, list[Cost]] = defaultdict(list)
     for cost in costs:
         by_filter[_filter_of(cost)].append(cost)
@@ -120,7 +119,7 @@ def _kinds(costs: Sequence[Cost]) -> dict[KernelKind, float]:
     return dict(kinds.most_common())
 
 
-def _preparation(recording: Recording, seconds: Callable[[Convolution], float]) -> Preparation:
+def _preparation(recording: Recorded, seconds: Callable[[Convolution], float]) -> Preparation:
     step, half = recording.step, (recording.steps + 1) // 2
     if step and step.startup:
         recurs = step.startup.new_share
@@ -134,7 +133,7 @@ def _preparation(recording: Recording, seconds: Callable[[Convolution], float]) 
     return Preparation(total_us=1e6 * sum(map(seconds, recording)), each_step_us=each_step_us)
 
 
-def _adoption(test: StepTest, recording: Recording, commands: Commands) -> Suggestion:
+def _adoption(test: StepTest, recording: Recorded, commands: Commands) -> Suggestion:
     """How to keep a change that the step was measured to gain from."""
     dimensions = {len(row.problem.input) - 2 for row in recording}
     convert = f"model.to(memory_format=torch.channels_last{'_3d' if 3 in dimensions else ''})"
@@ -152,7 +151,7 @@ def _adoption(test: StepTest, recording: Recording, commands: Commands) -> Sugge
 
 
 def explanation_of(
-    recording: Recording,
+    recording: Recorded,
     commands: Commands,
     test: StepTest | None = None,
     coverage: Coverage | None = None,

@@ -1,0 +1,1 @@
+"""What follows from rows and measurements. It is arithmetic alone, so a page can show it."""
