@@ -22,8 +22,14 @@ class ProfilerLabel {
   at::RecordFunction scope_{at::RecordScope::USER_SCOPE};
 };
 
+// python/convscope/traces reads these names.
+constexpr const char *kCallMark = "convscope::call", *kReplayMark = "convscope::replay ";
+inline std::string row_mark(size_t row, Pass pass, bool was_tuned) {
+  return "convscope::row " + std::to_string(row) + " " + name_of(pass) +
+         (was_tuned ? " tuned" : "");
+}
+
 // A stretch that torch.profiler shows as an operator, and so links its kernels to.
-// python/convscope/traces/live.py reads the names.
 class TraceMark {
  public:
   explicit TraceMark(std::string name) : name_(std::move(name)) {

@@ -12,7 +12,9 @@
 #include "cudnn/policy.h"
 #include "dispatch/blocks.h"
 #include "dispatch/hook.h"
+#include "dispatch/replay.h"
 #include "picks/file.h"
+#include "record/graph_nodes.h"
 #include "record/listener.h"
 #include "record/operator_watch.h"
 
@@ -130,7 +132,9 @@ void bind_step_hook(py::module_& module) {
              self->hook = py::object();
            })
       .def("calls", [](const PythonStepHook& self) { return self.calls.load(); })
-      .def("saw_capture", [](const PythonStepHook& self) { return self.saw_capture.load(); });
+      .def("captured_calls", [](const PythonStepHook& self) { return self.captured_calls.load(); });
+  module.def("capture_is_running", [] { return capture_is_running.load(); })
+      .def("take_traced_graphs", take_traced_graphs);
 }
 
 void bind_operator_watch(py::module_& module) {

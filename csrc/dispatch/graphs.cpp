@@ -2,25 +2,23 @@
 
 #include <cuda_runtime_api.h>
 
-#include "aten/device.h"
 #include "dispatch/blocks.h"
+#include "dispatch/capture.h"
+#include "dispatch/replay.h"
 #include "force/decision.h"
 #include "record/jump_slot.h"
 
 namespace convscope {
 namespace {
 
-using CapturedCalls = std::vector<std::pair<CallContext, Call>>;
-
 struct Replayable {
-  std::shared_ptr<const CapturedCalls> calls;  // null if it was captured before we listened
+  std::shared_ptr<const CapturedGraph> captured;  // null if it was captured before we listened
   std::weak_ptr<RuleStack::element_type> judged_under;
 };
 
 // Guarded by state_mutex().
 struct KnownGraphs {
-  std::map<cudaStream_t, CapturedCalls> capturing;  // by the stream that began it
-  std::map<cudaGraph_t, std::shared_ptr<const CapturedCalls>> captured;
+  std::map<cudaGraph_t, std::shared_ptr<const CapturedGraph>> captured;
   std::map<cudaGraphExec_t, Replayable> replayable;
 };
 
@@ -68,37 +66,27 @@ void judge_replayed(const CallContext& then, const Call& call, const RuleStack& 
   }
 }
 
-void judge_replay(cudaGraphExec_t graph, const RuleStack& open) {
-  std::unique_lock lock(state_mutex());
-  const Replayable known = known_graphs().replayable[graph];
-  lock.unlock();
-  if (known.judged_under.lock() == open) return;
-  if (known.calls) {
-    for (const auto& [context, call] : *known.calls) judge_replayed(context, call, open);
-  } else {
+void judge_replay(const CapturedGraph* graph, const RuleStack& open) {
+  if (!graph) {
     for (const auto& rule : *open) say_ignored(*rule, "any convolutions in it");
+    return;
   }
-  lock.lock();
-  known_graphs().replayable[graph].judged_under = open;
+  for (const CapturedCall& call : graph->calls) {
+    for (const auto& pass : call.passes) judge_replayed(call.context, pass.first, open);
+  }
 }
 
 cudaError_t on_begin_capture(cudaStream_t stream, cudaStreamCaptureMode mode) {
   const cudaError_t status = original<cudaStreamBeginCapture>(stream, mode);
-  if (status != cudaSuccess) return status;
-  const std::lock_guard lock(state_mutex());
-  known_graphs().capturing[stream].clear();
-  capture_is_running = true;
+  if (status == cudaSuccess) begin_capture(stream);
   return status;
 }
 
 cudaError_t on_end_capture(cudaStream_t stream, cudaGraph_t* graph) {
   const cudaError_t status = original<cudaStreamEndCapture>(stream, graph);
-  const std::lock_guard lock(state_mutex());
-  KnownGraphs& graphs = known_graphs();
-  auto capture = graphs.capturing.extract(stream);
-  capture_is_running = !graphs.capturing.empty();
-  if (capture && status == cudaSuccess && graph && *graph) {
-    graphs.captured[*graph] = std::make_shared<CapturedCalls>(std::move(capture.mapped()));
+  if (auto captured = end_capture(stream, status == cudaSuccess && graph ? *graph : nullptr)) {
+    const std::lock_guard lock(state_mutex());
+    known_graphs().captured[*graph] = std::move(captured);
   }
   return status;
 }
@@ -114,10 +102,20 @@ cudaError_t on_instantiate(cudaGraphExec_t* made, cudaGraph_t graph, unsigned lo
 
 // This may throw, through PyTorch's replay, before anything is launched.
 cudaError_t on_launch(cudaGraphExec_t graph, cudaStream_t stream) {
-  if (block_is_open) {
-    if (const RuleStack open = open_blocks()->rules) judge_replay(graph, open);
+  if (!block_is_open || capture_id(stream)) return original<cudaGraphLaunch>(graph, stream);
+  std::unique_lock lock(state_mutex());
+  const Replayable known = known_graphs().replayable[graph];
+  lock.unlock();
+  if (const RuleStack open = open_blocks()->rules; open && known.judged_under.lock() != open) {
+    judge_replay(known.captured.get(), open);
+    lock.lock();
+    known_graphs().replayable[graph].judged_under = open;
+    lock.unlock();
   }
-  return original<cudaGraphLaunch>(graph, stream);
+  cudaError_t status = cudaSuccess;
+  watch_replay(known.captured,
+               [&] { return (status = original<cudaGraphLaunch>(graph, stream)) == cudaSuccess; });
+  return status;
 }
 
 cudaError_t on_destroy_graph(cudaGraph_t graph) {
@@ -147,15 +145,6 @@ void listen_to_graphs() {
   hook<cudaGraphDestroy>("cudaGraphDestroy", on_destroy_graph);
   hook<cudaGraphExecDestroy>("cudaGraphExecDestroy", on_destroy_replayable);
   hook<cudaGraphLaunch>("cudaGraphLaunch", on_launch);
-}
-
-// A capture spreads to the streams that wait for it, so a call is put down to every running one.
-void note_if_captured(const CallContext& context, const std::vector<Call>& calls) {
-  if (!capture_is_running || calls.empty() || !is_capturing(calls.front().device)) return;
-  const std::lock_guard lock(state_mutex());
-  for (auto& [stream, captured] : known_graphs().capturing) {
-    for (const Call& call : calls) captured.emplace_back(context, call);
-  }
 }
 
 }  // namespace convscope

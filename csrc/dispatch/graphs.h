@@ -1,17 +1,10 @@
-// A CUDA graph replays what was captured, whatever rules are open then. This says when that
-// ignores one. It listens to libtorch_cuda's calls that capture, instantiate and launch graphs.
+// Listens to libtorch_cuda's calls that capture, instantiate and launch CUDA graphs, and so knows
+// the calls of each replay. A graph replays what was captured, whatever rules are open then, and
+// this says when that ignores one.
 #pragma once
-
-#include "aten/call.h"
-#include "force/call_context.h"
 
 namespace convscope {
 
 void listen_to_graphs();
-
-// Then the hook must see every call, even with no block open.
-inline std::atomic<bool> capture_is_running = false;
-
-void note_if_captured(const CallContext& context, const std::vector<Call>& calls);
 
 }  // namespace convscope

@@ -104,7 +104,6 @@ at::Tensor forward_kernel(const at::Tensor& input, const at::Tensor& weight,
   const std::vector<Call>& calls = cached_forward_calls(
       {input, weight, stride, padding, dilation, transposed, output_padding, groups}, bias,
       settings);
-  note_if_captured(context, calls);
   HookedCall hooked(*blocks, context, benchmark, hint);
   at::Tensor output;
   if (calls.empty()) {
@@ -171,7 +170,6 @@ Gradients backward_kernel(const at::Tensor& grad_output, const at::Tensor& input
   const Arguments arguments{input,    weight,     stride,         padding,
                             dilation, transposed, output_padding, groups};
   const std::vector<Call>& calls = cached_backward_calls(arguments, grad_output, mask);
-  note_if_captured(context, calls);
   HookedCall hooked(*blocks, context, at::globalContext().benchmarkCuDNN(), {.in_backward = true});
 
   Tensors forced;

@@ -42,13 +42,15 @@ bool tell_step_hooks(const OpenBlocks& blocks, const CallContext& context, const
                      const at::Tensor& input) {
   if (made_by_compiler(context)) return false;
   const int device = input.is_cuda() ? input.get_device() : -1;
-  const bool captured = is_capturing(device);
+  if (is_capturing(device)) {  // then it runs only when it is replayed
+    for (const auto& step_hook : blocks.step_hooks) ++step_hook->captured_calls;
+    return false;
+  }
   const c10::DimVector sizes(input.sizes());
   bool told = false;
   for (const auto& step_hook : blocks.step_hooks) {
     const auto start = step_hook->observe(hint, {sizes.data(), sizes.size()}, device);
-    if (captured) step_hook->saw_capture = true;
-    if (!start || captured) continue;
+    if (!start || capture_is_running) continue;
     // A profiler that is stopped here warns of the operators around this call, which are still
     // open.
     SilentWarnings silent;
@@ -61,15 +63,16 @@ bool tell_step_hooks(const OpenBlocks& blocks, const CallContext& context, const
 HookedCall::HookedCall(const OpenBlocks& blocks, const CallContext& context, bool benchmark,
                        const StepHint& hint)
     : blocks_(blocks), context_(context), facts_{context.layer.get(), benchmark, false, hint} {
+  capture_ = CallCapture::if_captured(context, benchmark, hint);
   for (const auto& recorder : blocks.recorders) {
-    if (recorder.get() == traced_recorder) {
-      call_mark_ = std::make_unique<TraceMark>("convscope::call");
-      if (!label_) label_ = "";  // the labels tell a call's passes and trials apart
+    if (recorder.get() == traced_recorder && !capture_) {
+      call_mark_ = std::make_unique<TraceMark>(kCallMark);
     }
     if (!recorder->options.nvtx) continue;
     const std::string* name = name_in(recorder->options.names, context.layer.get());
     label_ = name ? *name : "";
   }
+  if ((call_mark_ || capture_) && !label_) label_ = "";  // labels tell passes and trials apart
 }
 
 at::Tensor HookedCall::try_forced(const Call& call, const Tensors& operands) {
@@ -120,7 +123,7 @@ at::Tensor HookedCall::try_forced(const Call& call, const Tensors& operands) {
 }
 
 void HookedCall::run_stock(const std::vector<Call>& calls, c10::function_ref<void()> stock) {
-  if (blocks_.recorders.empty() || calls.empty()) return stock();
+  if ((blocks_.recorders.empty() && !capture_) || calls.empty()) return stock();
   CallListener listener(calls[0].problem, calls.size() > 1 ? &calls[1].problem : nullptr);
   listener.label = label_;
   for (const auto& recorder : blocks_.recorders) {
@@ -168,7 +171,7 @@ void HookedCall::count_unrecordable(const at::Tensor& input) {
 }
 
 void HookedCall::record(const Call& call, const Outcome& outcome) {
-  if (blocks_.recorders.empty()) return;
+  if (blocks_.recorders.empty() && !capture_) return;
   if (made_by_compiler(context_)) {
     for (const auto& recorder : blocks_.recorders) {
       recorder->count_skipped("were made by the compiler, to trace or to tune");
@@ -176,14 +179,14 @@ void HookedCall::record(const Call& call, const Outcome& outcome) {
     return;
   }
   facts_.captured = is_capturing(call.device);
+  if (capture_ && facts_.captured) capture_->add(call, outcome);
   for (const auto& recorder : blocks_.recorders) {
     const auto place = recorder->add(call, outcome, facts_);
     if (place && recorder->options.checker) {
       checks_.emplace_back(*recorder->options.checker, *place, call, outcome);
     }
     if (!call_mark_ || !place || place->list || recorder.get() != traced_recorder) continue;
-    const TraceMark row(c10::str("convscope::row ", place->row, " ", name_of(call.problem.pass),
-                                 outcome.trials.empty() ? "" : " tuned"));
+    const TraceMark row(row_mark(place->row, call.problem.pass, !outcome.trials.empty()));
   }
 }
 

@@ -3,6 +3,7 @@
 
 #include "aten/label.h"
 #include "dispatch/blocks.h"
+#include "dispatch/capture.h"
 #include "dispatch/checking.h"
 #include "force/forcing.h"
 
@@ -35,6 +36,7 @@ class HookedCall {
   CallFacts facts_;
   std::optional<std::string> label_;
   std::unique_ptr<TraceMark> call_mark_;
+  std::unique_ptr<CallCapture> capture_;
   // By pass, where a rule had a say and yet PyTorch is to run it.
   std::array<std::shared_ptr<const Outcome>, 3> left_to_pytorch_;
   std::vector<DueCheck> checks_;

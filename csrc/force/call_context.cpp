@@ -21,6 +21,8 @@
 
 #include <deque>
 
+#include "record/graph_nodes.h"
+
 namespace convscope {
 namespace {
 
@@ -276,8 +278,8 @@ CallContext backward_context(const RuleStack& open, const at::Tensor& weight) {
             nest_rules(open, tag->rules), tag->second_order, tag->epoch};
   }
   const RuleStack rules = nest_rules(open, node ? rules_when_made(*node) : nullptr);
-  return {rules || block_is_open ? layer_owning(weight, node.get()) : nullptr, rules, false,
-          node && rules ? epoch_when_made(*node) : newest_epoch.load()};
+  return {rules || block_is_open || capture_is_running ? layer_owning(weight, node.get()) : nullptr,
+          rules, false, node && rules ? epoch_when_made(*node) : newest_epoch.load()};
 }
 
 void tag_node_of(const at::Tensor& result, const CallContext& context) {

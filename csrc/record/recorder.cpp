@@ -142,9 +142,10 @@ std::optional<size_t> Recorder::row_for(const Call& call, const Outcome& outcome
   return row;
 }
 
-bool Recorder::is_running(const StepHint& hint) {
+bool Recorder::is_running(const CallFacts& facts) {
   if (out_of_steps_ || (options.seconds && elapsed_seconds() > *options.seconds)) return false;
-  const int64_t step = step_counter_.observe(hint);
+  const int64_t step =
+      facts.captured ? std::max<int64_t>(steps_, 1) : step_counter_.observe(facts.hint);
   out_of_steps_ = options.steps && step > *options.steps;
   if (out_of_steps_) return false;
   if (std::exchange(steps_, step) == 0) start_ = std::chrono::steady_clock::now();
@@ -161,9 +162,13 @@ void Recorder::tally(Row& row, const Outcome& outcome, const CallFacts& facts) {
   if (!is_new && outcome.planning_seconds > 0) {
     row.outcome.planning_seconds += outcome.planning_seconds;
   }
+  row.captured_calls += facts.captured;
+  row.replayed_calls += facts.replayed;
+  // A capture runs nothing. It stands for the replays to come, until one is seen.
+  if (facts.captured && row.has_run) return;
+  if (!facts.captured && !std::exchange(row.has_run, true)) row.calls = row.benchmark_calls = 0;
   ++row.calls;
   row.benchmark_calls += facts.benchmark;
-  row.captured_calls += facts.captured;
 }
 
 Tallied Recorder::leave_out(Row row, std::string key) {
@@ -187,8 +192,8 @@ Tallied Recorder::leave_out(Row row, std::string key) {
   return {0, steps_, list};
 }
 
-std::string Recorder::line_to_follow(const Row& row, const Outcome& outcome) const {
-  if (!options.follow_calls && !(options.follow_picks && row.calls == 1)) return "";
+std::string Recorder::line_to_follow(const Row& row, const Outcome& outcome, bool is_new) const {
+  if (!options.follow_calls && !(options.follow_picks && is_new)) return "";
   return printable(
       "convscope: step " + std::to_string(steps_) + "  " +
       (row.layer && !row.layer->empty() ? *row.layer + "  " : "") + row.problem.describe() +
@@ -199,15 +204,16 @@ std::string Recorder::line_to_follow(const Row& row, const Outcome& outcome) con
 std::optional<Tallied> Recorder::add(const Call& call, const Outcome& outcome,
                                      const CallFacts& facts) {
   std::unique_lock lock(state_mutex());
-  if (!is_running(facts.hint)) return std::nullopt;
+  if (!is_running(facts)) return std::nullopt;
   Tallied place{0, steps_};
   std::string line;
   if (const auto listed = row_for(call, outcome, facts)) {
-    tally(rows_[place.row = *listed], outcome, facts);
-    line = line_to_follow(rows_[place.row], outcome);
+    Row& row = rows_[place.row = *listed];
+    line = line_to_follow(row, outcome, row.calls == 0);
+    tally(row, outcome, facts);
   } else {
     Row row = new_row(call, outcome, facts);
-    line = line_to_follow(row, outcome);  // for `follow_calls` alone, since it has no call yet
+    line = line_to_follow(row, outcome, false);
     tally(row, outcome, facts);
     place = leave_out(std::move(row), key_for(call, outcome, facts));
   }
@@ -266,6 +272,7 @@ Json Recorder::to_json() const {
                       {"calls", row.calls},
                       {"benchmark_calls", row.benchmark_calls},
                       {"captured_calls", row.captured_calls},
+                      {"replayed_calls", row.replayed_calls},
                       {"first_step", row.first_step},
                       {"cudnn_enabled", row.switches.cudnn_enabled},
                       {"depthwise_kernel", name_of(row.switches.depthwise_kernel)},

@@ -32,6 +32,7 @@ struct CallFacts {
   bool benchmark;  // the flag, at this call
   bool captured;   // into a CUDA graph
   StepHint hint;
+  bool replayed = false;  // by such a graph
 };
 
 // Safe to use from any thread.
@@ -52,7 +53,8 @@ class Recorder : public std::enable_shared_from_this<Recorder> {
  private:
   struct Row {
     // What every call updates comes first, to share one cache line.
-    int64_t calls = 0, benchmark_calls = 0, captured_calls = 0;
+    int64_t calls = 0, benchmark_calls = 0, captured_calls = 0, replayed_calls = 0;
+    bool has_run = false;  // and has not only been captured
     std::optional<std::string> layer;
     std::string model;
     bool compiled = false;
@@ -81,10 +83,10 @@ class Recorder : public std::enable_shared_from_this<Recorder> {
   std::optional<size_t> look_up_row(const Call& call, const Outcome& outcome,
                                     const CallFacts& facts);
   std::optional<size_t> row_for(const Call& call, const Outcome& outcome, const CallFacts& facts);
-  bool is_running(const StepHint& hint);
+  bool is_running(const CallFacts& facts);
   static void tally(Row& row, const Outcome& outcome, const CallFacts& facts);
   Tallied leave_out(Row row, std::string key);
-  std::string line_to_follow(const Row& row, const Outcome& outcome) const;
+  std::string line_to_follow(const Row& row, const Outcome& outcome, bool is_new) const;
 
   std::vector<Row> rows_;
   std::unordered_map<std::string, size_t> index_;

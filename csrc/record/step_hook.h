@@ -1,4 +1,4 @@
-// Says that a step begins, before its first convolution runs and on that convolution's thread.
+// Says that a step begins, before its first convolution runs or is replayed, and on that thread.
 // A step hook is open only where timing was asked for, or while auto() waits for a pause.
 #pragma once
 
@@ -23,7 +23,7 @@ class StepHook {
  public:
   virtual ~StepHook() = default;
 
-  // Called with no lock held, and never in a backward, a graph capture or a compile.
+  // Called with no lock held, and never in a backward, in a compile, or while any thread captures.
   // It may open and close blocks.
   virtual void step_begins(const StepStart& start) = 0;
 
@@ -42,8 +42,8 @@ class StepHook {
     return start;
   }
 
-  std::atomic<int64_t> calls = 0;         // on any thread; the CPU's only until a GPU convolves
-  std::atomic<bool> saw_capture = false;  // of a convolution, into a CUDA graph
+  std::atomic<int64_t> calls = 0;           // on any thread; the CPU's only until a GPU convolves
+  std::atomic<int64_t> captured_calls = 0;  // into CUDA graphs; `calls` counts their replays
 
  private:
   static void mix(uint64_t& digest, std::span<const int64_t> numbers) {

@@ -19,6 +19,7 @@ NUMBERS = (
     "calls",
     "benchmark_calls",
     "captured_calls",
+    "replayed_calls",
     "first_step",
     "workspace",
     "planning_seconds",

@@ -67,7 +67,7 @@ class Convolution:
     problem: the pass, with its shapes and settings.
     backend: who ran it: cudnn, cudnn_legacy, route, native, or the name of PyTorch's own kernel.
     algorithm: its id, or None if it has none or is unknown.
-    calls: how often it ran.
+    calls: how often it ran, or else was captured.
     chosen: who chose the algorithm, and how.
     reason: why the algorithm is unknown, or why a rule was not kept.
     notes: cuDNN's notes on the algorithm, such as tensor_core.
@@ -78,7 +78,8 @@ class Convolution:
     copied: the tensors that first had to be copied into the layout.
     first_step: the step in which it first ran, from 1.
     benchmark_calls: the calls made with cudnn.benchmark on.
-    captured_calls: the calls captured into a CUDA graph.
+    captured_calls: how often it was captured into a CUDA graph, which does not run it.
+    replayed_calls: the calls that were replays of such a graph.
     tuning_seconds, trials: what PyTorch's autotuner spent on it, and each Trial.
     planning_seconds: the host's time in building plans for it, where the heuristic chose.
     cudnn_enabled, depthwise_kernel: these settings of torch.backends.cudnn, at these calls.
@@ -117,6 +118,7 @@ class Convolution:
     check: Check | None = None
     unchecked: str | None = None
     borrowed_from: tuple[int, ...] = ()
+    replayed_calls: int = 0
 
     def __post_init__(self) -> None:
         if self.algorithm is not None:

@@ -111,7 +111,7 @@ class StepTimer:
         return self._unread_trace
 
     def saw_capture(self) -> bool:
-        return self._step_hook.saw_capture() or self._obstacle == trace_window.GRAPHS
+        return bool(self._step_hook.captured_calls()) or self._obstacle == trace_window.GRAPHS
 
     def open(self) -> None:
         self._step_hook.open()

@@ -21,6 +21,7 @@ NEVER_NEGATIVE = frozenset(
         "calls",
         "benchmark_calls",
         "captured_calls",
+        "replayed_calls",
         "steps",
         "workspace",
         "time_us",

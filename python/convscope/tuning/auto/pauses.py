@@ -140,7 +140,7 @@ class Pauses:
         return step_hook.calls() if (step_hook := self._step_hook) else 0
 
     def saw_capture(self) -> bool:
-        return step_hook.saw_capture() if (step_hook := self._step_hook) else False
+        return bool(step_hook.captured_calls()) if (step_hook := self._step_hook) else False
 
     def end(self) -> None:
         with self._changed:
