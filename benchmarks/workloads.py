@@ -128,6 +128,19 @@ def build(name: str) -> Workload:
         return ALL[name][1](kind)
 
 
+def captured(step: Callable[[], object], warmup: int = 2) -> torch.cuda.CUDAGraph:
+    """As PyTorch's manual has it."""
+    side, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()  # type: ignore[no-untyped-call]
+    side.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(side):
+        for _ in range(warmup):
+            step()
+    torch.cuda.current_stream().wait_stream(side)
+    with torch.cuda.graph(graph, stream=side):
+        step()
+    return graph
+
+
 def wall_us(step: Callable[[], object], rounds: int = 3, steps: int = 3) -> float:
     samples = []
     for _ in range(rounds):

@@ -5,6 +5,7 @@ import time
 
 import torch
 
+from convscope.native import extension
 from convscope.steps import clock, trace_window
 from convscope.traces.live import traced_steps
 
@@ -15,8 +16,8 @@ def install(put, now=time.perf_counter, busy_us=(1.0,) * 99):
     def stamp(self, gpu):
         self.gpu, self.host_seconds = None, now()
 
-    def with_kernels(events, gpu):
-        steps = traced_steps(events, gpu)
+    def with_kernels(events, gpu, graphs):
+        steps = traced_steps(events, gpu, graphs)
         times = [*busy_us[-len(steps) :], *[0.0] * len(steps)]
         return [step._replace(busy_us=us) for step, us in zip(steps, times, strict=False)]
 
@@ -26,3 +27,9 @@ def install(put, now=time.perf_counter, busy_us=(1.0,) * 99):
     put(trace_window, "why_not_traceable", lambda: None)
     put(torch.cuda, "synchronize", lambda *_: None)
     put(torch.cuda, "device", lambda _: contextlib.nullcontext())
+
+
+def capture(put):
+    """The timer hears of one more convolution in a CUDA graph."""
+    hook = extension.module.StepHook
+    put(hook, "captured_calls", lambda self, before=hook.captured_calls: before(self) + 1)

@@ -73,6 +73,26 @@ def test_the_first_run_tunes_and_the_second_tunes_nothing(device, cache):
     assert saved(cache) == first and len(first) == 5
 
 
+@pytest.mark.gpu
+def test_a_job_that_replays_is_tuned_for_its_next_capture(cache):
+    code = """
+        from workloads import captured
+        def picks_in(graph):
+            with convscope.record() as recording:
+                graph.replay()
+            return sum(row.chosen == "pick" for row in recording)
+        with auto():
+            graph = captured(step)
+            while not (any(looks) and not looks[-1]) and not ended:
+                graph.replay()
+                time.sleep(0.005)
+            print(picks_in(graph), picks_in(captured(step)))
+    """
+    output, said = job(code, "device=cuda")
+    assert output == "0 5\n", said
+    assert len(said) == 2 and all("next capture or run" in line for line in said)
+
+
 def test_sizes_that_keep_changing_are_tuned_a_few_at_a_time_and_then_left(cache):
     code = """
         def step(x=None):

@@ -109,6 +109,23 @@ def test_a_script_that_ends_while_the_trace_waits_is_run_again(explain, device):
     assert answer["step"] and "run again" in answer["notes"][0]
 
 
+GRAPHED = "if step == {}: import graphed_job; graphed_job.go_on(device)"
+
+
+def test_a_rule_is_tested_on_a_graph_in_separate_runs(explain, tmp_path, device):
+    """The first run captures the graph while it has the rule on, and so is of no use."""
+    options = ("--force", "native", "-o", "run.json")
+    status, answer = explain(*options, device=device, more=GRAPHED.format(4))
+    assert (status, answer["test"]["verdict"]) == (0, "slower"), answer["notes"]
+    assert answer["runs"] == 1 + 2 * answer["test"]["pairs"]
+    assert "forced" not in {row.chosen for row in convscope.load(tmp_path / "run.json")}
+
+
+def test_a_layout_is_not_changed_under_a_graph(explain, device):
+    status, answer = explain("--channels-last", device=device, more=GRAPHED.format(0))
+    assert (status, answer["runs"]) == (1, 1) and "holds on to its weights" in answer["notes"][0]
+
+
 def test_a_module_that_never_convolves(tmp_path):
     (tmp_path / "idle.py").write_text("import time; time.sleep(100)")
     done = python("-m", "convscope", "explain", "--seconds", "0.5", "-m", "idle", cwd=tmp_path)

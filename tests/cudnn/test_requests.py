@@ -171,7 +171,8 @@ def test_a_graph_from_before_the_first_block_counts_too():
         with torch.cuda.graph(graph):
             torch.conv1d(x, x)
         with warnings.catch_warnings(record=True) as caught, convscope.force("native"):
-            graph.replay()
-        print(*(warning.message for warning in caught))
+            with convscope.record() as recording:
+                graph.replay()
+        print(*(warning.message for warning in caught), *recording.notes)
     """)
-    assert "no effect on any convolutions in it" in output
+    assert "no effect on any convolutions in it" in output and "any block" in output

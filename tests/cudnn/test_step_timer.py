@@ -272,3 +272,32 @@ def test_a_child_forked_during_the_trace_records_nothing(job):
             x.add_(1)
             os._exit(extension.module.operators_begun() - before)
     assert os.waitpid(child, 0)[1] == 0
+
+
+def capturing(job, monkeypatch, steps, *, at):
+    """Each capture takes a second, and halves the steps' time."""
+    job.ms = 64.0
+    monkeypatch.setattr(torch.cuda.CUDAGraph, "capture_begin", lambda: None)
+    for step in range(steps):
+        if step in at:
+            torch.cuda.CUDAGraph.capture_begin()  # to which a trace gives way
+            pretended_gpu.capture(monkeypatch.setattr)
+            job.now, job.ms = job.now + 1, job.ms / 2
+        yield 8
+
+
+@pytest.mark.parametrize("at", [[2], [6], [3, 9]])
+def test_timing_starts_over_at_a_capture(job, monkeypatch, at):
+    step = job.run(capturing(job, monkeypatch, 99, at=at), lambda _: job.ms).step
+    assert step.wall_us == pytest.approx(1e3 * job.ms) == 2 * step.busy_us
+    assert job.steps == at[-1] + 7 and not torch.autograd._profiler_enabled()
+
+
+def test_a_job_that_ends_soon_after_a_capture_keeps_the_earlier_times(job, monkeypatch):
+    recording = job.run(capturing(job, monkeypatch, 9, at=[7]), lambda _: job.ms)
+    assert recording.step.wall_us == pytest.approx(64_000) and "before the" in recording.notes[0]
+
+
+def test_a_job_that_keeps_capturing_is_given_up(job, monkeypatch):
+    recording = job.run(capturing(job, monkeypatch, 999, at=range(1, 999, 2)), lambda _: 1)
+    assert job.steps < 200 and "every few steps" in recording.notes[0]

@@ -144,18 +144,6 @@ def test_what_bypasses_cudnn_is_listed_with_its_backend():
     assert "fused or direct" in recording.notes[0]
 
 
-def test_graph_capture_is_seen_and_replay_is_said_not_to_be():
-    model, x = net_and_input("cuda")
-    model(x)
-    graph = torch.cuda.CUDAGraph()
-    with convscope.record(model) as recording, torch.no_grad():
-        with torch.cuda.graph(graph):
-            model(x)
-        graph.replay()
-    assert [(row.calls, row.captured_calls) for row in recording] == [(1, 1)] * 4
-    assert "replays cannot be seen" in str(recording)
-
-
 def test_inductor_is_recorded_and_forced():
     model, x = net_and_input("cuda")
     compiled = torch.compile(model.stem)

@@ -1,7 +1,6 @@
 """record(timed=True) and explain, against torch's profiler on its own."""
 
 import contextlib
-import json
 import time
 
 import pytest
@@ -138,17 +137,6 @@ def test_the_users_profiler_keeps_working(ours_first, warmup):
     assert is_untimed(recording, "another profiler")
 
 
-def test_a_graph_is_captured_unharmed_and_not_timed():
-    _, step = job(training=False)
-    graph = torch.cuda.CUDAGraph()
-    with convscope.record(timed=True) as recording:
-        expected = step()
-        with torch.cuda.graph(graph):
-            output = step()
-        graph.replay()
-    assert torch.equal(output, expected) and is_untimed(recording, "CUDA graphs")
-
-
 def test_the_compilers_tuning_is_not_the_job(tmp_path):
     output = run_code(
         """
@@ -196,15 +184,6 @@ model = torch.nn.parallel.DistributedDataParallel(torch.nn.Conv2d(64, 64, 3).cud
 for _ in range(12):
     model(torch.randn(8, 64, 64, 64, device="cuda")).sum().backward()
 """
-GRAPHED = """
-import torch
-model, x = torch.nn.Conv2d(8, 8, 3).cuda(), torch.randn(8, 8, 64, 64, device="cuda")
-model(x)
-with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
-    model(x)
-while True:
-    graph.replay()
-"""
 
 
 def test_a_job_that_makes_warnings_errors_gets_none():
@@ -228,9 +207,3 @@ def test_run_saves_the_times_of_a_distributed_job(tmp_path):
     assert done.returncode == 0 and "A typical step took" in done.stderr
     total = sum(row.total_us for row in recording)
     assert total / 12 == pytest.approx(recording.step.convolution_us, rel=0.2)
-
-
-def test_explain_ends_a_job_that_only_replays(tmp_path):
-    (tmp_path / "job.py").write_text(GRAPHED)
-    done = python("-m", "convscope", "explain", "--json", "job.py", cwd=tmp_path, timeout=100)
-    assert done.returncode == 0 and "CUDA graphs" in " ".join(json.loads(done.stdout)["notes"])

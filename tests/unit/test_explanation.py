@@ -209,3 +209,12 @@ def test_bad_input_is_one_line(cli, arguments):
     Recording().save("run.json")
     status, out, err = cli(*arguments.split())
     assert (status, out, len(err.splitlines())) == (2, "", 1)
+
+
+def test_a_job_that_replays_is_told_only_what_it_can_test():
+    plain, replayed = (
+        screen(explanation_of(recording([row("conv", replayed_calls=n)], busy_us=1500), COMMANDS))
+        for n in (0, STEPS)
+    )
+    assert "--channels-last" in plain and "--cuda-graphs" not in plain
+    assert "--channels-last" not in replayed and "--cuda-graphs" in replayed

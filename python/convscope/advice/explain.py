@@ -15,10 +15,12 @@ from pathlib import Path
 
 import msgspec
 
+from convscope.advice.separate_runs import in_separate_runs
 from convscope.launch import explained_ranks, rank_files
 from convscope.launch.kept_script import KeptScript
 from convscope.launch.request import TURNS_SUFFIX, ExplainRequest, Request
 from convscope.launch.script import Target, prepare
+from convscope.native import ranks
 from convscope.results.analysis.commands import Commands
 from convscope.results.analysis.explainer import explanation_of
 from convscope.results.explanation import Explanation
@@ -35,6 +37,8 @@ LEAVING_SECONDS = 0.5
 STRAGGLER_SECONDS = 30.0
 SIGNALLED = 128  # a shell adds the signal's number to this
 
+Outcome = tuple[Recording, Turns, Path | None, int | None]
+
 
 @dataclass(frozen=True, kw_only=True)
 class ScriptRun:
@@ -48,6 +52,7 @@ class ScriptRun:
     seconds: float | None = None
     output: Path | None = None
     stdout_is_ours: bool = False
+    side: bool | None = None  # see Experiment
 
     @property
     def change(self) -> str:
@@ -113,13 +118,11 @@ def _wait_for_ranks(folder: Path) -> None:
         time.sleep(explained_ranks.POLL_SECONDS)
 
 
-def _run(
-    run: ScriptRun, folder: Path, may_wait: bool
-) -> tuple[Recording, Turns, Path | None, int | None]:
+def _run(run: ScriptRun, folder: Path, may_wait: bool) -> Outcome:
     """The first timed rank's recording and turns, where that was saved, and the status."""
     saved = folder / "recording.json"
     explain = ExplainRequest(
-        channels_last=run.channels_last, keep_going=run.keep_going, may_wait=may_wait
+        channels_last=run.channels_last, keep_going=run.keep_going, may_wait=may_wait, side=run.side
     )
     request = replace(run.request, output=str(saved), quiet=True, timed=True, explain=explain)
     command, environment = prepare(run.target, request)
@@ -153,17 +156,42 @@ def _run(
     return recording, turns, output, status
 
 
+def _run_apart(run: ScriptRun, *, may_wait: bool = False) -> Outcome:
+    with tempfile.TemporaryDirectory(prefix="convscope-", ignore_cleanup_errors=True) as folder:
+        return _run(run, Path(folder), may_wait)
+
+
+def _test_on_graphs(run: ScriptRun, first: Outcome) -> Outcome:
+    recording, turns, output, status = first
+    if run.keep_going or ranks.launched_rank() is not None:
+        cause = "--keep-going" if run.keep_going else "a launcher of ranks"
+        why = f"a job that replays CUDA graphs must be run several times, which {cause} rules out"
+        return recording, Turns(obstacle=why), output, status
+    if not turns.step_us:  # as when the first run captured the change
+        recording, turns, output, status = _run_apart(replace(run, side=False))
+
+    def run_side(on: bool) -> Turns:
+        nonlocal status
+        _, side, _, status = _run_apart(replace(run, side=on, output=None, stdout_is_ours=True))
+        return side if status == 0 else replace(side, step_us=None, took_effect=None)
+
+    if turns.step_us and status == 0:
+        turns = in_separate_runs(turns, run_side)
+    return recording, turns, output, status
+
+
 def explain_script(run: ScriptRun) -> tuple[Explanation, int]:
     """Also gives the exit status: the script's if it failed, and 1 if a test was not made."""
     if run.seconds is not None:
         positive("--seconds", run.seconds)
     notes = []
     for may_wait in (not (run.keep_going or run.seconds), False):
-        with tempfile.TemporaryDirectory(prefix="convscope-", ignore_cleanup_errors=True) as folder:
-            recording, turns, output, status = _run(run, Path(folder), may_wait)
+        first = recording, turns, output, status = _run_apart(run, may_wait=may_wait)
         if status or not may_wait or not any(ENDED_WAITING in note for note in recording.notes):
             break
         notes.append("The script was run again, since it ended while its steps were being counted.")
+    if turns.replays and status == 0:
+        recording, turns, output, status = _test_on_graphs(run, first)
     warmup = run.request.warmup
     commands = Commands(
         recording=str(output) if output else None,
@@ -178,6 +206,8 @@ def explain_script(run: ScriptRun) -> tuple[Explanation, int]:
     elif status:
         during = f", while {run.change} was on" if turns.change_is_on else ""
         notes.append(f"The script ended with status {status}{during}.")
+    if test and turns.replays:
+        notes.append("The job replays CUDA graphs, so each turn of the test was a run of its own.")
     untested = bool(run.change) and not test
     if untested and not status:
         why = turns.obstacle or "the script ran too few steps that could be timed"

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import random
 import statistics
 from collections import defaultdict
@@ -16,6 +17,7 @@ from convscope.results.step_test import Pair, Turns, is_settled
 from convscope.steps.clock import Role, StepClock, TimedStep
 from convscope.steps.sizes import Sizes
 from convscope.steps.vote import Vote
+from convscope.steps.wall_time import WallTime
 from convscope.values.words import Chosen
 
 TIMED_STEPS = 2  # of each turn, after one in which the change takes hold
@@ -23,9 +25,15 @@ MOST_TIMED_STEPS = 6  # where sizes vary
 BUDGET_SECONDS = 4.0  # in timed steps
 MOST_ROUNDS = 100
 LOCKSTEP_PAIRS = 10  # ranks must agree on when a job ends, so they cannot go by their own times
+STEPS_OF_A_SIDE = 8  # in a run that has only one
+MOST_STEPS_TO_CAPTURE = 1000
 BY_A_RULE = (Chosen.FORCED, Chosen.BAN, Chosen.PICK, Chosen.NEARBY)
 
 Turn = Generator[None, None, list[TimedStep]]
+
+
+def _shows_a_rule(recorder: Recorder) -> bool:
+    return any(parse_row(row)["chosen"] in BY_A_RULE for row in recorder.snapshot().convolutions)
 
 
 class _Matcher:
@@ -67,6 +75,9 @@ class Experiment:
 
     It takes over the rules that are open, which then hold only in their turns.
     `report` gets the state of things at each switch, since the job may end or fail at any time.
+
+    A CUDA graph keeps what it was captured with, so a job that has one is timed on one side only.
+    `side` says which, once an earlier run has found the graph: with the rules, or without.
     """
 
     def __init__(
@@ -75,14 +86,16 @@ class Experiment:
         *,
         channels_last: bool,
         applied: Applied | None = None,
+        side: bool | None = None,
         report: Callable[[Turns], None],
     ) -> None:
         self._recorder, self._channels_last, self._report = recorder, channels_last, report
         self._rules, self._applied = extension.module.open_rules(), applied
-        for rule in self._rules:
-            rule.close()
         self._layout: ChannelsLast | None = None
-        self._turns = Turns()
+        self._side, self._turns = side, Turns(change_is_on=bool(side))
+        self._is_spoilt = False
+        for rule in [] if side else self._rules:
+            rule.close()
 
     @property
     def has_run(self) -> bool:
@@ -118,9 +131,7 @@ class Experiment:
         """`witness` records the turns until a rule is seen to have chosen an algorithm."""
         if self._turns.took_effect:
             return
-        rows = map(parse_row, witness.snapshot().convolutions)
-        took_effect = bool(self._layout and self._layout.differs)
-        took_effect |= any(row["chosen"] in BY_A_RULE for row in rows)
+        took_effect = bool(self._layout and self._layout.differs) or _shows_a_rule(witness)
         if took_effect:
             witness.native.close()
         self._note(replace(self._turns, took_effect=took_effect))
@@ -139,7 +150,36 @@ class Experiment:
             return True
         return is_settled(pairs, out_of_time=out_of_time)
 
+    def _time_one_side(self, clock: StepClock) -> Iterator[None]:
+        was_on = self._turns.change_is_on
+        if self._channels_last:  # a layout that was captured stays, or the graph would lose it
+            why = "a CUDA graph holds on to its weights"
+            self._note(Turns(obstacle=f"channels-last cannot be tested here: {why}"))
+            return
+        self._switch(bool(self._side))
+        self._note(Turns(replays=True, change_is_on=bool(self._side)))
+        self._is_spoilt |= was_on and not self._side  # it was captured in the change's turn
+        if self._is_spoilt:
+            return
+        for _ in range(STEPS_OF_A_SIDE * (clock.period() or 1)):
+            yield
+        step_us = WallTime(Sizes(clock.steps, clock.period())).step_us()
+        self._note(replace(self._turns, step_us=step_us))
+        if self._side:
+            self._note(replace(self._turns, took_effect=_shows_a_rule(self._recorder)))
+            self._note_coverage()
+
     def run(self, clock: StepClock, vote: Vote) -> Iterator[None]:
+        """It is dropped at a capture, and run again."""
+        if clock.has_graphs:
+            yield from self._time_one_side(clock)
+        elif self._side is None:
+            yield from self._take_turns(clock, vote)
+        else:
+            yield from itertools.repeat(None, MOST_STEPS_TO_CAPTURE)
+            self._note(replace(self._turns, obstacle="only some runs captured a CUDA graph"))
+
+    def _take_turns(self, clock: StepClock, vote: Vote) -> Iterator[None]:
         if self._channels_last and (obstacle := self._add_layout()):
             self._note(Turns(obstacle=f"channels-last cannot be tested here: {obstacle}"))
             return
@@ -172,7 +212,8 @@ class Experiment:
             raise
         finally:
             witness.native.close()
+            self._recorder.native.open()
+            clock.is_recorded = True
         self._switch(False)
         self._note_coverage()
-        self._recorder.native.open()
-        clock.is_recorded, clock.role = True, Role.SETTLING
+        clock.role = Role.SETTLING

@@ -2,12 +2,9 @@
 
 from __future__ import annotations
 
-import _thread
 import contextlib
 import os
-import signal
 import sys
-import time
 from dataclasses import replace
 from multiprocessing import active_children
 from pathlib import Path
@@ -18,7 +15,6 @@ from convscope.launch.experiment import Experiment
 from convscope.launch.explained_ranks import RankMarker
 from convscope.launch.job import LaunchedJob
 from convscope.launch.request import TURNS_SUFFIX
-from convscope.launch.saver import POLL_SECONDS
 from convscope.native import extension
 from convscope.results.step_test import Turns
 from convscope.steps.timer import Schedule
@@ -52,10 +48,9 @@ class ExplainedJob(LaunchedJob):
                 self._recorder,
                 channels_last=explain.channels_last,
                 applied=self._applied,
+                side=explain.side,
                 report=self._report,
             )
-        if not explain.keep_going:
-            _thread.start_new_thread(self._watch_for_graphs, ())
         experiment = self._experiment.run if self._experiment else None
         schedule = replace(super()._schedule(), may_wait=explain.may_wait)
         return replace(schedule, experiment=experiment, then=self._timing_is_over)
@@ -64,13 +59,6 @@ class ExplainedJob(LaunchedJob):
         path = os.fsencode(self._saver.path.with_suffix(TURNS_SUFFIX))
         extension.module.write_privately(path=path + b".new", data=msgspec.json.encode(turns))
         os.replace(path + b".new", path)
-
-    def _watch_for_graphs(self) -> None:
-        """Once a job replays a graph, no step of it is seen again."""
-        signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
-        while not (self._recorder.timer and self._recorder.timer.saw_capture()):
-            time.sleep(POLL_SECONDS)
-        self._timing_is_over()
 
     def _timing_is_over(self) -> None:
         assert self._request.explain

@@ -34,6 +34,7 @@ class ExplainRequest:
     channels_last: bool = False
     keep_going: bool = False
     may_wait: bool = False  # see Schedule
+    side: bool | None = None  # see Experiment
 
 
 @dataclass(frozen=True, kw_only=True)

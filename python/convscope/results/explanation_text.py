@@ -70,7 +70,7 @@ def _command_lines(command: str) -> list[str]:
 def _headline(explanation: Explained) -> str:
     step = explanation.step
     if not explanation.layers:
-        return "No convolution was seen. Those in child processes and in replayed graphs cannot be."
+        return "No convolution was seen. Those in child processes cannot be."
     if explanation.basis == Basis.PREDICTED:
         return "Nothing was run or timed. This is what is predicted to run."
     if step is None or not step.wall_us:

@@ -37,6 +37,7 @@ class Turns:
     """How far a test has come, as the job reports it. `obstacle` says why it cannot be made.
 
     `took_effect` is None before the change's first turn, and then says whether any call felt it.
+    A job that `replays` CUDA graphs cannot take turns. A run of it gives one side's `step_us`.
     """
 
     pairs: tuple[Pair, ...] = ()
@@ -44,6 +45,8 @@ class Turns:
     obstacle: str | None = None
     took_effect: bool | None = None
     coverage: Coverage | None = None
+    replays: bool = False
+    step_us: float | None = None
 
 
 @dataclass(frozen=True)

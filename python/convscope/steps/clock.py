@@ -23,11 +23,14 @@ FAMILIAR = 0  # the kind of a step that only puts known problems in a new order
 class Timestamp:
     """A moment on the host, and the moment at which the GPU has done all that came before it."""
 
+    is_on_side_stream = False
+
     def __init__(self, gpu: int | None) -> None:
         self.gpu, self.host_seconds = gpu, time.perf_counter()
         if gpu is not None:
             self._event = torch.cuda.Event(enable_timing=True)  # type: ignore[no-untyped-call]
-            self._event.record(torch.cuda.current_stream(gpu))
+            self._event.record(stream := torch.cuda.current_stream(gpu))
+            self.is_on_side_stream = stream != torch.cuda.default_stream(gpu)
 
     def microseconds_since(self, earlier: Timestamp) -> float:
         if self.gpu is None or self.gpu != earlier.gpu:
@@ -92,6 +95,7 @@ class StepClock:
         self.gpu: int | None = None
         self.role = Role.EARLY  # of the step that begins next
         self.is_recorded = True
+        self.has_graphs = False  # the job has captured convolutions in one
         self._rows, self._rows_before = rows, 0
         self._start: Timestamp | None = None
         self._kinds: dict[int, int] = {}  # by the digest of a step's sizes

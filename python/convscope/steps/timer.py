@@ -4,6 +4,8 @@ Tracing leaves the host slower for good, so wall time is best taken first, from 
 nothing tells when a job will end, and one that ends first has no trace. So those steps come first
 only if the job can be run again, or is known to go on. Otherwise they follow the trace, and only
 tell how often each size comes, and whether the few early ones were typical.
+
+A job that captures a CUDA graph has become another job, and its timing starts over.
 """
 
 from __future__ import annotations
@@ -11,7 +13,7 @@ from __future__ import annotations
 import gc
 import threading
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 import torch
@@ -39,6 +41,8 @@ STORES_TO_USE_UP, LOADER_SECONDS = 4, 10.0  # a loader that is a little slow run
 # Steps that the host sets the pace of wander by tens of percent, and many are needed. Those that
 # the GPU paces agree closely, and the warm-up's will do.
 AGREEMENT, FEWEST_SAMPLES, MOST_SAMPLES, WALL_ERROR, WALL_SECONDS = 1.02, 12, 200, 0.01, 3.0
+LONGEST_WARMUP_FOR_CAPTURE = 48  # DDP needs 11 steps, and make_graphed_callables 3 for each part
+MOST_FRESH_STARTS = 64  # a job may capture a graph for each size
 
 # For a job whose sizes vary.
 FEWEST_REPEATS, STEPS_BEFORE_TRACE, MOST_TRACED_STEPS = 8, 16, 16
@@ -100,27 +104,26 @@ class StepTimer:
         self._obstacle: str | None = None
         self._over = self._unread_trace = self._is_at_work = False
         self._times = Times.none("the job has not yet run enough steps")
+        self._earlier_times: Times | None = None  # from before a capture
+        self._captured_calls = self._fresh_starts = 0
+        self._gave_way_to_capture = False
 
     @property
     def times(self) -> Times:
-        obstacle = trace_window.GRAPHS if self.saw_capture() else self._obstacle
-        return Times.none(obstacle) if obstacle else self._times
+        return Times.none(self._obstacle) if self._obstacle else self._times
 
     @property
     def has_times_to_come(self) -> bool:
         return self._unread_trace
-
-    def saw_capture(self) -> bool:
-        return bool(self._step_hook.captured_calls()) or self._obstacle == trace_window.GRAPHS
 
     def open(self) -> None:
         self._step_hook.open()
 
     def close(self) -> None:
         with self._lock:
-            if self.saw_capture():  # which may be going on, and which a CUDA call would break
-                self._obstacle = trace_window.GRAPHS
-            if not self._over and not self._obstacle:
+            if not self._over and extension.module.capture_is_running():
+                self._obstacle = trace_window.CAPTURE  # which a CUDA call would break
+            if not self._over and not self._obstacle and not self._met_capture():
                 self._guarded(self._clock.end_step)
             self._finish()
 
@@ -151,19 +154,53 @@ class StepTimer:
         clock.end_step(layers=start.layers, sizes=start.sizes)
         clock.gpu = start.gpu if start.gpu >= 0 else None
         self._threads = [*self._threads[-1:], threading.get_native_id()]
+        if self._met_capture():
+            self._start_over()
         used_up = len(clock.steps) == self._schedule.last_step or self._recorder.finished()
-        if used_up or self._obstacle or self.saw_capture() or next(self._plan, "done"):
+        if used_up or self._obstacle or next(self._plan, "done"):
             self._finish()
             return
         if self._window:
             self._window.mark_step()
         clock.begin_step()
 
+    def _met_capture(self) -> bool:
+        return self._gave_way_to_capture or self._step_hook.captured_calls() > self._captured_calls
+
+    def _start_over(self) -> None:
+        clock, last_step = self._clock, self._schedule.last_step
+        self._schedule = replace(
+            self._schedule, last_step=last_step and last_step - len(clock.steps)
+        )
+        del clock.steps[-1:]  # it held the capture
+        self._close_window()
+        if self._traced or self._cut:
+            self._conclude()
+            notes = (*self._times.notes, "The times are from before the last CUDA graph's capture.")
+            self._times = self._earlier_times = replace(self._times, notes=notes)
+        self._traced, self._cut, self._plan = {}, [], self._stages()
+        self._warmed_at = self._waited_from = 0
+        self._captured_calls, self._gave_way_to_capture = self._step_hook.captured_calls(), False
+        clock.steps, clock.role, clock.has_graphs = [], Role.EARLY, self._captured_calls > 0
+        self._fresh_starts += 1
+        if self._fresh_starts > MOST_FRESH_STARTS:
+            self._obstacle = "the job captures a new CUDA graph every few steps"
+
+    def _is_within_earlier_trace(self) -> bool:
+        """The end of a scope that one saw begin would write to that trace's memory."""
+        return bool((self._cut or self._earlier_times) and extension.module.operators_open())
+
     def _stages(self) -> Stage:
         schedule, clock = self._schedule, self._clock
+        if self._is_within_earlier_trace():  # compiled code captures and replays in one call
+            yield
         warmup = min(schedule.warmup, (schedule.last_step or schedule.warmup + 1) - 1)
         if warmup:
             yield from self._run_for(warmup, is_warmup=True)
+            while schedule.may_wait and self._may_be_about_to_capture():
+                self._waited_from = len(clock.steps)
+                yield
+            self._waited_from = 0
             self._warmed_at = len(clock.steps)
             self._in_store = _batches_in_store()
             if self._is_worth_waiting():
@@ -188,6 +225,12 @@ class StepTimer:
             if least or self._in_store or self._sizes().vary:
                 self._conclude()  # since the job may end at any time
                 yield from self._run_on(Role.LATE, least=least)
+
+    def _may_be_about_to_capture(self) -> bool:
+        """PyTorch asks that a capture's warm-up run on a side stream."""
+        clock = self._clock
+        is_early = len(clock.steps) < LONGEST_WARMUP_FOR_CAPTURE and not clock.has_graphs
+        return is_early and clock.steps[-1].start.is_on_side_stream
 
     def _is_worth_waiting(self) -> bool:
         """Waits for the GPU, as the trace would. An experiment has many steps of its own."""
@@ -295,8 +338,7 @@ class StepTimer:
             return
         first = self._first_traced = len(clock.steps)
         clock.role, recent = Role.TRACED, clock.steps[max(first - LONGEST_CYCLE, 1) :]
-        # The end of a scope that an earlier trace saw begin would write to that trace's memory.
-        if not (self._cut and extension.module.operators_open()):
+        if not self._is_within_earlier_trace():
             self._window = TraceWindow(
                 gpu,
                 give_way=self._give_way,
@@ -320,7 +362,10 @@ class StepTimer:
 
     def _give_way(self, reason: str) -> None:
         with self._lock:
-            self._obstacle = reason
+            if reason == trace_window.CAPTURE:
+                self._gave_way_to_capture = True
+            else:
+                self._obstacle = reason
             if self._window and self._window.is_on_this_thread:
                 self._guarded(self._close_window)
 
@@ -353,10 +398,11 @@ class StepTimer:
 
     def _why_untraced(self, wall: WallTime) -> str:
         if not self._threads:
-            return "no convolution was seen, as also happens when CUDA graphs are replayed"
+            return "no convolution ran"
         if self._clock.gpu is None:
             return f"no convolution ran on a GPU{wall_only(wall)}"
         steps = plural(len(self._clock.steps), "step")
+        steps += " since it captured a CUDA graph" * bool(self._fresh_starts)
         when = ENDED_WAITING if self._waited_from else "before the trace began"
         return f"the job ended after {steps}, {when}{wall_only(wall)}. --warmup 0 traces at once"
 
@@ -365,7 +411,7 @@ class StepTimer:
             sizes, gpu = self._sizes(), self._clock.gpu
             wall = WallTime(sizes, waited_from=self._waited_from, prefetches=bool(self._in_store))
             if gpu is None or not (self._traced or self._cut):
-                self._times = Times.none(self._why_untraced(wall))
+                self._times = self._earlier_times or Times.none(self._why_untraced(wall))
             else:
                 self._times = times_of(sizes, wall, self._traced, self._cut)
         self._unread_trace = False

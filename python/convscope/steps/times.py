@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
@@ -27,6 +27,7 @@ class Times:
     rows: Mapping[int, RowTime] = field(default_factory=dict)  # by the row's place
     step: Step | None = None
     notes: tuple[str, ...] = ()
+    unmatched: int = 0  # replayed rows that have no time, for a reason that a note gives
 
     @staticmethod
     def none(why: str) -> Times:
@@ -60,7 +61,8 @@ def _step(
     places = list(_best_places(sizes, traced))
     alike: dict[SizeKey, list[Step]] = defaultdict(list)
     for place in places:
-        alike[sizes.key(place)].append(Step(sizes.steps[place].wall_us, *traced[place][1:]))
+        one, took_us = traced[place], sizes.steps[place].wall_us
+        alike[sizes.key(place)].append(Step(took_us, one.busy_us, one.convolution_us))
     typical = {key: step for key, some in alike.items() if (step := typical_step(some))}
     traced_us, busy, convolutions = (
         sizes.mean_step({key: getattr(step, name) for key, step in typical.items()})
@@ -92,10 +94,13 @@ def times_of(
 ) -> Times:
     """`traced` goes by a step's place. `cut` are steps in the middle of which the trace ended."""
     notes: list[str] = []
-    if not (step := _step(sizes, wall, traced, notes)):
+    matched = {place: one for place, one in traced.items() if not one.unmatched}
+    if not (step := _step(sizes, wall, matched, notes)):
         why = "The traced calls do not cover a whole step"
         if cut:
             why = "The job went on for long with other work, so the trace was ended in mid-step"
+        if len(matched) < len(traced):
+            why = "Not all of a CUDA graph's calls were timed, so the step's share is unknown"
         notes.append(f"{why}{wall_only(wall)}.")
     if sizes.period > 1:
         notes.append(
@@ -109,4 +114,11 @@ def times_of(
     warm = [one for place, one in traced.items() if not sizes.steps[place].is_new]
     groups = (row_times(call for one in group for call in one.calls) for group in (cut, cold, warm))
     rows = {place: time for group in groups for place, time in group.items() if time.kernels}
-    return Times(rows, step, tuple(notes))
+    unmatched = {place: why for one in (*cut, *cold, *warm) for place, why in one.unmatched.items()}
+    reasons = Counter(why for place, why in unmatched.items() if place not in rows)
+    if reasons:
+        notes.append(
+            f"{reasons.total()} of the rows have no time, since a replay's kernels could not be "
+            f"matched to them: {reasons.most_common(1)[0][0]}."
+        )
+    return Times(rows, step, tuple(notes), reasons.total())

@@ -7,12 +7,14 @@ import contextlib
 import functools
 import gc
 import os
+import re
 import signal
 import threading
 import time
 from collections.abc import Callable
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
+import msgspec
 import torch
 from torch._C._autograd import DeviceType
 from torch.autograd import profiler
@@ -28,12 +30,13 @@ from convscope.traces.live import (
     TracedStep,
     traced_steps,
 )
+from convscope.traces.replays import TracedGraph
 
 if TYPE_CHECKING:
     from torch._C._autograd import _KinetoEvent
 
 PROFILER_IN_USE = "another profiler was in use, and a process can have only one"
-GRAPHS = "the job uses CUDA graphs, whose replays cannot be seen"
+CAPTURE = "a CUDA graph was being captured"
 NO_CUPTI = "torch's profiler saw no kernels, as happens without CUPTI or under Nsight"
 
 # The profiler keeps a few kilobytes for each operator, and these bound what a trace may hold.
@@ -43,6 +46,10 @@ MOST_QUIET_OPERATORS = 20_000  # with no convolution among them
 MOST_QUIET_SECONDS = 3.0
 POLL_SECONDS = 0.02
 ANSWER_SECONDS = 0.2
+
+# Old releases of torch give a kernel's grid only in a saved trace.
+_HAS_GRIDS = hasattr(torch._C._autograd._KinetoEvent, "metadata_json")
+_GRID = re.compile(r'"grid": \[(\d+), (\d+), (\d+)\]')
 
 
 def _stop_in_child() -> None:
@@ -82,8 +89,15 @@ def why_not_traceable() -> str | None:
     return None
 
 
-def _plain(event: _KinetoEvent) -> ProfilerEvent:
+def _new_profile() -> profiler.profile:
+    options: dict[str, Any] = {"expose_kineto_event_metadata": True} if _HAS_GRIDS else {}
+    config = torch._C._profiler._ExperimentalConfig(**options)
+    return profiler.profile(use_device="cuda", use_kineto=True, experimental_config=config)
+
+
+def _plain(event: _KinetoEvent, *, with_grid: bool) -> ProfilerEvent:
     on_gpu = event.device_type() == DeviceType.CUDA
+    grid = _GRID.search(event.metadata_json()) if on_gpu and with_grid and _HAS_GRIDS else None
     return ProfilerEvent(
         name=event.name(),
         where=((HOST, GPU), (LABEL, GPU_LABEL))[event.is_user_annotation()][on_gpu],
@@ -93,6 +107,7 @@ def _plain(event: _KinetoEvent) -> ProfilerEvent:
         operator_id=event.linked_correlation_id(),
         thread=event.start_thread_id(),
         resource=event.device_index() if on_gpu else event.device_resource_id(),
+        grid=tuple(map(int, grid.groups())) if grid else (),
     )
 
 
@@ -122,11 +137,11 @@ class TraceWindow:
         self._thread = threading.get_native_id()
         self._patches = contextlib.ExitStack()
         torch.cuda.synchronize(gpu)
-        self._profile = profiler.profile(use_device="cuda", use_kineto=True)
+        self._profile = _new_profile()
         self._profile.__enter__()  # type: ignore[no-untyped-call]
         self._intercept(profiler, "_prepare_profiler", PROFILER_IN_USE)
         self._intercept(profiler, "_enable_profiler", PROFILER_IN_USE)
-        self._intercept(torch.cuda.CUDAGraph, "capture_begin", GRAPHS)
+        self._intercept(torch.cuda.CUDAGraph, "capture_begin", CAPTURE)
         TraceWindow.is_open = True
         extension.module.watch_operators(lambda _: cut())
         # Not a threading.Thread, which a script that joins all its threads would wait for.
@@ -189,9 +204,11 @@ class TraceWindow:
             # Or the job's own profiler might find it off. The host's part must not go on twice.
             _collect_kernels(False)
             _collect_kernels(True)
+        graphs = msgspec.json.decode(extension.module.take_traced_graphs(), type=list[TracedGraph])
         # The profiler waits for the current GPU, and would start a context on it if it had none.
         with torch.cuda.device(self._gpu):
             self._profile.__exit__(None, None, None)  # type: ignore[no-untyped-call]
         # Not events(), which builds a tree of Python objects and takes seconds for a large step.
         results = self._profile.kineto_results
-        return traced_steps([*map(_plain, results.events())], self._gpu) if results else []
+        events = [_plain(e, with_grid=bool(graphs)) for e in (results.events() if results else ())]
+        return traced_steps(events, self._gpu, graphs)

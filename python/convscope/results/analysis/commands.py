@@ -28,9 +28,9 @@ class Commands:
     def tune(self, *options: str) -> str:
         return shlex.join(["convscope", "tune", self.recording or RECORDING, *options, "-o", PICKS])
 
-    def tune_and_test(self, *options: str) -> list[str]:
+    def tune_and_test(self, *options: str, cuda_graphs: bool = False) -> list[str]:
         save = [] if self.recording else [self.explain("-o", RECORDING)]
-        tune = self.tune("--budget", str(TUNING_SECONDS))
+        tune = self.tune("--budget", str(TUNING_SECONDS), *["--cuda-graphs"] * cuda_graphs)
         return [*save, tune, self.explain("--picks", PICKS, *options)]
 
     def tune_and_run(self, *options: str) -> str:

@@ -35,6 +35,11 @@ class TimedJob:
     is_compiled: bool
 
     @property
+    def replayed(self) -> list[bool]:
+        """For each row, whether a CUDA graph ran it."""
+        return [isinstance(c.row, Convolution) and c.row.replayed_calls > 0 for c in self.costs]
+
+    @property
     def idle_us(self) -> float:
         return self.step.wall_us - self.step.busy_us
 
@@ -125,7 +130,9 @@ def _has_picks(job: TimedJob) -> bool:
 def _tuning_tries(job: TimedJob) -> list[str]:
     startup = job.step.startup
     new_sizes = job.planning_us or job.tuning_us or (startup and startup.new_share)
-    return job.commands.tune_and_test(*["--nearby"] * bool(new_sizes))
+    return job.commands.tune_and_test(
+        *["--nearby"] * bool(new_sizes), cuda_graphs=all(job.replayed)
+    )
 
 
 def _new_size_tries(job: TimedJob) -> list[str]:
@@ -205,7 +212,8 @@ REMEDIES = (
         applies=lambda p: p.layout == "contiguous" and len(p.input) > 3 and p.dtype != "float64",
         test=("--channels-last",),
         row_bound=_layout_bound,
-        unless=lambda job: job.commands.tested_layout or job.is_compiled,  # which cannot be tested
+        # It cannot be tested on compiled code or on a graph.
+        unless=lambda job: job.commands.tested_layout or job.is_compiled or any(job.replayed),
         variant=lambda problem: problem.replace(layout="channels_last"),
         saving=_copies_spared,
     ),
@@ -252,6 +260,7 @@ def suggestions(job: TimedJob) -> Iterator[Suggestion]:
             most += sum(map(remedy.row_bound, covered))
         if most > WORTH_TRYING * job.step.wall_us and not remedy.unless(job):
             means = "CUDA graphs" if job.is_compiled else "torch.compile"
+            means = "a graph of the whole step" if any(job.replayed) else means
             words = remedy.words.format(fewer_launches=means)
             tries = remedy.tries(job) if remedy.tries else [job.commands.explain(*remedy.test)]
             yield Suggestion(

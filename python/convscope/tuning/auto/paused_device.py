@@ -18,6 +18,7 @@ from convscope.bench.neighbours import BUSY, watch_on
 from convscope.bench.protocol import Failed, OutOfTime
 from convscope.bench.remote import RemoteBench
 from convscope.bench.turns import turn_on
+from convscope.native import extension
 from convscope.results.problem_files import Job
 from convscope.tuning.attempt import Disturbed
 from convscope.tuning.auto.pauses import Pauses
@@ -73,10 +74,8 @@ class PausedDevice:
 
     def _wait_for_gpu(self) -> None:
         """The only calls to CUDA, since outside a pause the job may be capturing a graph."""
-        if self._pauses.saw_capture():
-            raise GivingUp(
-                "the job replays CUDA graphs, which keep the algorithms they were made with"
-            )
+        if extension.module.capture_is_running():
+            raise GivingUp("another thread of the job captures a CUDA graph during its pauses")
         if (device := self.worker.device) == CPU:
             return
         torch.cuda.set_device(device)  # for this thread, or it would start a context on GPU 0

@@ -139,9 +139,6 @@ class Pauses:
         """Grows with each convolution of the job, on any thread."""
         return step_hook.calls() if (step_hook := self._step_hook) else 0
 
-    def saw_capture(self) -> bool:
-        return bool(step_hook.captured_calls()) if (step_hook := self._step_hook) else False
-
     def end(self) -> None:
         with self._changed:
             if self._held_since is not None:

@@ -30,6 +30,7 @@ class Sample:
     name: str
     jobs: list[Job]
     steps: int
+    replays: bool = False  # some of its calls came from CUDA graphs
 
 
 def combined(earlier: list[Job], later: list[Job]) -> tuple[list[Job], set[Problem]]:
@@ -65,7 +66,7 @@ def _summed_up(recording: Recording) -> Sample | None:
     name = "cpu" if device == "cpu" else torch.cuda.get_device_name(device)
     rows = [row for row in recording if row.device == device and _is_ours_to_choose(row)]
     jobs = workload(dataclasses.replace(recording, convolutions=rows), may_be_empty=True).jobs
-    return Sample(device, name, jobs, recording.steps)
+    return Sample(device, name, jobs, recording.steps, any(row.replayed_calls for row in rows))
 
 
 class Sampler:

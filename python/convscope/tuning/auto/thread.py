@@ -35,6 +35,7 @@ SHORTEST_REST_SECONDS, LONGEST_REST_SECONDS, REST_FOR_EACH_SECOND = 1.0, 60.0, 1
 MOST_FAILURES = 2  # of one family, which the next run then tries again
 # A new table takes time in proportion to the whole cache, so picks are swapped in by the handful.
 SECONDS_BETWEEN_SWAPS = 2.0
+GRAPHS_KEEP = "CUDA graphs keep their algorithms, so new picks wait for the next capture or run."
 
 
 def _only(picks: Picks, *, deterministic: bool) -> list[Section]:
@@ -100,6 +101,8 @@ class Tuning:
         if self.tuned.get(job.problem) != pick:
             self._save(pick)
             self.tuned[job.problem] = pick
+            if self.sample and self.sample.replays:
+                self._complain("graphs", f"it tunes the calls that the job replays. {GRAPHS_KEEP}")
 
     def after(self, task: Task) -> None:
         for attempt in task.attempts:

@@ -1,0 +1,68 @@
+"""Layers' times in a CUDA graph's replays, over their times without a graph.
+
+python benchmarks/replays.py FOLDER [NETWORK...]
+Each network's whole step is captured by hand. With COMPILED=1 it is compiled first.
+"""
+
+from __future__ import annotations
+
+import os
+import sys
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import nullcontext
+from pathlib import Path
+
+import torch
+
+import convscope
+import workloads
+from common import Work, steps_in_turn
+from forked import Figures, Forked, show
+
+TOLERANCE = 0.1
+TRACED_STEPS = 3
+
+
+def layer_times(step: Work) -> Counter[tuple[str | None, tuple[int, ...]]]:
+    """Nanoseconds, over all passes and steps. Calls with no name go by their filter."""
+    step()
+    with convscope.record(timed=True) as recording:
+        for _ in range(1 + TRACED_STEPS):
+            step()
+    times: Counter[tuple[str | None, tuple[int, ...]]] = Counter()
+    for row in recording:
+        times[row.layer, row.problem.weight] += round(1e3 * (row.total_us or 0))
+    return times
+
+
+def comparing(name: str, results: Path) -> Iterator[Figures]:
+    workload = workloads.build(name)
+    if os.environ.get("COMPILED"):
+        getattr(workload.model, "decoder", workload.model).compile()
+    with convscope.record():  # a capture is followed once any block has been opened
+        workload.step()
+    torch.cuda.empty_cache()
+    yield {}
+    plain = layer_times(workload.step)
+    graph = workloads.captured(workload.step, warmup=1)
+    steps = steps_in_turn(graph.replay, {"off": nullcontext, "on": convscope.record}, rounds=2)
+    replayed = layer_times(graph.replay)
+    ratios = {layer: replayed[layer] / time for layer, time in plain.items()}
+    yield {
+        "layers": len(ratios),
+        "within 10%": sum(abs(ratio - 1) <= TOLERANCE for ratio in ratios.values()),
+        "lowest ratio": min(ratios.values()),
+        "highest ratio": max(ratios.values()),
+        "ratio of the totals": replayed.total() / plain.total(),
+        "replay, ms": steps["off, ms"],
+        "recorded replay / replay": steps["on, ms"] / steps["off, ms"],
+    }
+
+
+if __name__ == "__main__":
+    folder, names = Path(sys.argv[1]), sys.argv[2:] or workloads.NETWORKS
+    processes = {name: Forked(comparing, name, folder, folder / name) for name in names}
+    ready = {name: process for name, process in processes.items() if process.gets_ready()}
+    for network, process in ready.items():
+        show(network, process.figures())
