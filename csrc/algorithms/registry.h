@@ -18,7 +18,7 @@ struct Registry {
   std::set<std::string> retired;  // which saved picks may still name
 };
 
-// Exported, so that a route which was compiled apart can be added before any is used.
-[[gnu::visibility("default")]] Registry& registry();
+// A route that was compiled apart can be added before any is used.
+Registry& registry();
 
 }  // namespace convscope

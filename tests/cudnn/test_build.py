@@ -1,6 +1,7 @@
 """The build cache, with a stand-in compiler; and the real binaries."""
 
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -11,7 +12,7 @@ from pathlib import Path
 import pytest
 
 from convscope import Error
-from convscope.native import build, recipe, toolchain
+from convscope.native import build, extension, recipe, toolchain
 from helpers import python
 
 FAKE_COMPILER = """#!/bin/sh
@@ -147,6 +148,14 @@ def test_the_program_links_torchs_cudnn_and_neither_torch_nor_python():
     assert not [name for name in names if name.startswith(("libtorch", "libc10", "libpython"))]
     cudnn = lines[names.index("libcudnn.so.9")].split()[2]
     assert os.path.samefile(cudnn, toolchain.toolchain().libraries["cudnn"])
+
+
+def test_python_loads_the_library_which_has_no_python_in_it():
+    library = build.built(recipe.LIBRARY)
+    extension.load()
+    assert toolchain.loaded_libraries(recipe.LIBRARY) == [library.resolve()]
+    symbols = subprocess.check_output(["nm", "-D", library], text=True)
+    assert "install_hook" in symbols and not re.findall(r" _?Py\w+|pybind11", symbols)
 
 
 @pytest.mark.parametrize(

@@ -18,7 +18,7 @@ import route_properties
 from convscope import Environment, Picks, Problem
 from convscope.bench.local import LocalBench
 from convscope.bench.protocol import Timing
-from convscope.native import extension, recipe, toolchain
+from convscope.native import build, extension, recipe, toolchain
 from convscope.native.flags import Flags
 from convscope.results.problem_files import Job
 from convscope.search.efforts import Options
@@ -35,7 +35,7 @@ LIBRARY = """
 namespace convscope {
 #include "line.inc"
 }
-extern "C" [[gnu::visibility("default")]] bool add() try {
+extern "C" bool convscope_add() try {
   convscope::add_routes(convscope::registry());
   return true;
 } catch (const c10::Error&) {
@@ -47,7 +47,7 @@ extern "C" [[gnu::visibility("default")]] bool add() try {
 def test_a_new_route_is_one_folder_and_one_line(tmp_path, monkeypatch):
     sources = shutil.copytree(recipe.source_folder(), tmp_path / "csrc")
     shutil.copytree(Path(__file__).with_name("new_route"), sources / "kernels" / "new_route")
-    loaded = extension.module.__file__
+    shutil.copy(build.built(recipe.LIBRARY), tmp_path)  # only to link against
     monkeypatch.setattr(recipe, "source_folder", lambda: sources)
     monkeypatch.setitem(ROUTES, LINE.name, LINE)
     recipe.write_build(recipe.EXTENSION, tmp_path)
@@ -57,7 +57,7 @@ def test_a_new_route_is_one_folder_and_one_line(tmp_path, monkeypatch):
 
     (tmp_path / "line.inc").write_text(recipe.registry_source([LINE]))
     (tmp_path / "new.cpp").write_text(LIBRARY)
-    flags = [*recipe.compile_flags(recipe.EXTENSION), *recipe.link_flags(recipe.EXTENSION), loaded]
+    flags = [*recipe.compile_flags(recipe.EXTENSION), *recipe.link_flags(recipe.EXTENSION)]
     command = [*toolchain.compiler(), "new.cpp", "-Werror", *map(str, flags), "-o", "new.so"]
     subprocess.run(command, cwd=tmp_path, check=True)
     done = python(__file__, cwd=tmp_path)
@@ -115,9 +115,9 @@ if __name__ == "__main__":
     torch.set_num_threads(1)
     extension.load()
     ROUTES[LINE.name] = LINE
-    library = ctypes.CDLL("./new.so")
-    library.add.restype = ctypes.c_bool
-    assert library.add() and not library.add()  # the second is a duplicate
+    add = ctypes.CDLL("./new.so").convscope_add
+    add.restype = ctypes.c_bool
+    assert add() and not add()  # the second is a duplicate
     is_listed_and_described()
     is_tuned_and_saved()
     is_compiled_ahead()

@@ -113,7 +113,8 @@ def build_into(folder: Path, target: str) -> Path:
         if not binary.exists():
             with _scratch_in(folder) as scratch:
                 _compile(target, scratch)
-                _publish(scratch / target, binary)
+                for name in recipe.outputs(target):
+                    _publish(scratch / name, folder / name)
     return binary
 
 
@@ -128,10 +129,12 @@ def build_into_package(prebuilt: Path) -> None:
             with _scratch_in(folder) as scratch:
                 if (cached / target).exists():
                     shutil.copy(cached / f"{target}.log", folder)
-                    shutil.copy(cached / target, scratch)
+                    for name in recipe.outputs(target):
+                        shutil.copy(cached / name, scratch)
                 else:
                     _compile(target, scratch)
-                _publish(scratch / target, folder / target)
+                for name in recipe.outputs(target):
+                    _publish(scratch / name, folder / name)
     except OSError as error:
         raise Error(
             f"Cannot build in {folder}: {error}. Run this as the user who installed convscope."
@@ -139,7 +142,9 @@ def build_into_package(prebuilt: Path) -> None:
 
 
 def built(target: str) -> Path:
-    """The path of the extension or the program, compiled now if need be."""
+    """The path of a binary, compiled now if need be."""
+    if target == recipe.LIBRARY:
+        return built(recipe.EXTENSION).with_name(target)
     folder = cache_folder() / build_key()
     for binary in (PREBUILT / build_key() / target, folder / target):
         if binary.exists():

@@ -1,4 +1,4 @@
-"""How the extension and the standalone program are compiled: the one recipe for every build."""
+"""How the library, the extension and the program are compiled: the one recipe for every build."""
 
 from __future__ import annotations
 
@@ -10,7 +10,8 @@ from pathlib import Path
 from convscope.native import toolchain as tools
 from convscope.values.routes import RETIRED, ROUTES, Route, Trait
 
-EXTENSION = "_C.so"
+LIBRARY = "libconvscope.so"
+EXTENSION = "_C.so"  # Python's bindings to the library, which is built with it and lies beside it
 PROGRAM = "convscope-bench"
 NO_DRIVER = "no-driver.so"
 TARGETS = (EXTENSION, PROGRAM, NO_DRIVER)
@@ -30,6 +31,17 @@ UNITS: dict[str, dict[str, tuple[str, tuple[str, ...]]]] = {
     PROGRAM: {"core": ("-O1", WITHOUT_TORCH), "program": ("-O1", ("program",))},
     NO_DRIVER: {"no_driver": ("-O1", ("no_driver",))},
 }
+UNITS[LIBRARY] = {unit: made for unit, made in UNITS[EXTENSION].items() if unit != "bindings"}
+
+# The library and the extension must share every function and variable of ours, and show the rest of
+# the process nothing else. So the linker hides by name, and no declaration needs a mark. The
+# statics in torch's inline functions stay shared, as torch's headers mean them to be.
+EXPORTS = """{
+  global: *convscope*; PyInit_*; _ZZN3c10*; _ZGVZN3c10*; _ZZN2at*; _ZGVZN2at*;
+  local: *;
+};
+"""
+VISIBLE = ("-fvisibility-inlines-hidden", "-fno-semantic-interposition")
 
 # The legacy API, which we call on purpose, is marked deprecated.
 WARNINGS = ("-Wall", "-Wextra", "-Wno-deprecated-declarations")
@@ -41,13 +53,18 @@ def source_folder() -> Path:
     return package / "csrc" if (package / "csrc").is_dir() else package.parents[1] / "csrc"
 
 
+def outputs(target: str) -> tuple[str, ...]:
+    """What building it makes. Whoever sees the last one may count on the others."""
+    return (LIBRARY, EXTENSION) if target == EXTENSION else (target,)
+
+
 def _words(words: Iterable[object]) -> str:
     return shlex.join(map(str, words)).replace("$", "$$")
 
 
 def compile_flags(target: str) -> list[object]:
     chain, sources = tools.toolchain(), source_folder()
-    flags: list[object] = ["-std=c++20", "-fPIC", "-fvisibility=hidden", *WARNINGS]
+    flags: list[object] = ["-std=c++20", "-fPIC", *WARNINGS]
     flags += [f"-D_GLIBCXX_USE_CXX11_ABI={int(chain.cxx11_abi)}", "-iquote", sources, "-I."]
     flags += [
         f"-DCONVSCOPE_TORCH={chain.torch_release}",
@@ -57,9 +74,14 @@ def compile_flags(target: str) -> list[object]:
     if target == EXTENSION:
         import pybind11
 
-        flags += ["-DAT_PER_OPERATOR_HEADERS", "-DNDEBUG"]
-        system += [Path(pybind11.get_include()), chain.torch_folder / "include"]
-        system.append(tools.python_include())
+        # Its own mark would make the compiler warn of each class of ours that holds one of its.
+        flags.append("-DPYBIND11_NAMESPACE=pybind11")
+        system += [Path(pybind11.get_include()), tools.python_include()]
+    if target in (LIBRARY, EXTENSION):
+        flags += [*VISIBLE, "-DAT_PER_OPERATOR_HEADERS", "-DNDEBUG"]
+        system.append(chain.torch_folder / "include")
+    else:
+        flags.append("-fvisibility=hidden")
     return flags + [word for folder in system for word in ("-isystem", folder)]
 
 
@@ -70,8 +92,13 @@ def link_flags(target: str) -> list[object]:
     libraries = list(chain.libraries.values())
     # cuDNN loads cuBLAS and NVRTC by name, so all must be linked whether or not we call them.
     flags: list[object] = ["-pthread", "-Wl,--no-as-needed", "-Wl,--disable-new-dtags"]
+    if target == LIBRARY:
+        flags += [f"-Wl,-soname,{LIBRARY}", "-Wl,--no-undefined", "-Wl,-Bsymbolic-functions"]
+        flags.append("-Wl,-z,nodelete")  # torch's dispatcher keeps calling it
     if target == EXTENSION:
-        flags.append("-shared")
+        flags += ["-Wl,-rpath,$ORIGIN", "-L.", f"-l:{LIBRARY}"]
+    if target in (LIBRARY, EXTENSION):
+        flags += ["-shared", "-Wl,--version-script=exports.map"]
         names = ("c10", "c10_cuda", "torch_cpu", "torch_cuda")
         libraries += [chain.torch_folder / "lib" / f"lib{name}.so" for name in names]
     for folder in dict.fromkeys(library.parent for library in libraries):
@@ -99,14 +126,19 @@ def write_build(target: str, folder: Path) -> None:
         text = f'R"source({kernels.read_text()})source"\n'
         (folder / f"{kernels.stem}_source.inc").write_text(text)
     (folder / "registry.inc").write_text(registry_source(ROUTES.values()))
+    (folder / "exports.map").write_text(EXPORTS)
     units = UNITS[target]
     compiler = _words(tools.compiler())
+    links, left = [], dict(units)
+    for output in outputs(target):
+        objects = [f"{unit}.o" for unit in UNITS[output] if left.pop(unit, None)]
+        links.append(f"{compiler} {_words([*objects, *link_flags(output), '-o', output])}")
     lines = [
         "rule compile",
         f"  command = {compiler} {_words(compile_flags(target))} $level -c $in -o $out",
         "  description = $in",
-        "rule link",
-        f"  command = {compiler} $in {_words(link_flags(target))} -o $out",
+        "rule link",  # one for all outputs, or ninja would reorder the units
+        f"  command = {' && '.join(links)}",
         "  description = $out",
     ]
     for unit, (level, folders) in units.items():
@@ -114,5 +146,5 @@ def write_build(target: str, folder: Path) -> None:
         includes = "".join(f'#include "{file.relative_to(sources)}"\n' for file in files)
         (folder / f"{unit}.cpp").write_text(includes)
         lines += [f"build {unit}.o: compile {unit}.cpp", f"  level = {level}"]
-    lines.append(f"build {target}: link {' '.join(f'{unit}.o' for unit in units)}")
+    lines.append(f"build {' '.join(outputs(target))}: link {' '.join(f'{u}.o' for u in units)}")
     (folder / "build.ninja").write_text("\n".join(lines) + "\n")
