@@ -6,6 +6,7 @@
 #include "algorithms/ahead.h"
 #include "algorithms/bench.h"
 #include "bindings/frames.h"
+#include "bindings/library.h"
 #include "bindings/private_write.h"
 #include "bindings/sigterm.h"
 #include "cudnn/graph.h"
@@ -314,4 +315,5 @@ PYBIND11_MODULE(_C, module) {
   bind_functions(module);
   bind_sigterm(module);
   bind_private_write(module);
+  bind_library(module);
 }

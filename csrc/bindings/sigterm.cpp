@@ -1,7 +1,5 @@
 #include "bindings/sigterm.h"
 
-#include <fcntl.h>
-#include <poll.h>
 #include <semaphore.h>
 #include <signal.h>
 #include <unistd.h>
@@ -9,10 +7,9 @@
 #include <atomic>
 #include <cerrno>
 #include <chrono>
-#include <cstdlib>
-#include <string>
-#include <string_view>
 #include <thread>
+
+#include "library/ending.h"
 
 namespace convscope {
 namespace {
@@ -23,15 +20,6 @@ constexpr std::chrono::milliseconds kTimeToSave{1500};
 pid_t sigterm_owner = 0;
 sem_t sigterm_arrived;
 std::atomic<bool> sigterm_seen = false;
-
-// Never blocks. A file that the script opened after closing stderr is told apart by close-on-exec,
-// which Python sets on every file and a redirection does not.
-void write_to_stderr(std::string_view text) {
-  pollfd target = {STDERR_FILENO, POLLOUT, 0};
-  if (fcntl(STDERR_FILENO, F_GETFD) == 0 && poll(&target, 1, 0) == 1 && target.revents == POLLOUT) {
-    [[maybe_unused]] const ssize_t written = write(STDERR_FILENO, text.data(), text.size());
-  }
-}
 
 [[noreturn]] void die_of_sigterm() {
   sigset_t only;
@@ -87,32 +75,12 @@ void release_sigterm() {
   if (sigterm_seen) die_of_sigterm();
 }
 
-struct ExitFailure {
-  int status;
-  std::string message;
-};
-
-// Python's exit handlers can neither read the exit status nor change it. glibc's can: it lets one
-// call exit() again, and goes on with the rest.
-void fail_unless_failed(int status, const std::string& message) {
-  on_exit(
-      [](int own_status, void* data) {
-        if (own_status != 0) return;
-        const auto* failure = static_cast<ExitFailure*>(data);
-        write_to_stderr(failure->message);
-        std::exit(failure->status);
-      },
-      new ExitFailure{status, message});
-}
-
 }  // namespace
 
 void bind_sigterm(pybind11::module_& module) {
-  using pybind11::arg;
   module.def("defer_sigterm", defer_sigterm)
       .def("sigterm_pending", [] { return sigterm_seen.load(); })
-      .def("release_sigterm", release_sigterm)
-      .def("fail_unless_failed", fail_unless_failed, arg("status"), arg("message"));
+      .def("release_sigterm", release_sigterm);
 }
 
 }  // namespace convscope

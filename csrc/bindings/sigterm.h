@@ -1,4 +1,4 @@
-// How a job under `convscope run` ends: time to save before SIGTERM, and a failure found at exit.
+// How a job under `convscope run` ends: with time to save before SIGTERM.
 //
 // The handler is installed below Python, so the script still sees SIG_DFL and may set its own.
 // Nothing here holds a descriptor, since the script may close and reuse any of them, and the

@@ -11,14 +11,14 @@ namespace {
 
 constexpr int kDeepestNesting = 64;
 // A value takes about 100 bytes once read, so text alone is too loose a limit.
-constexpr size_t kLargestJson = 256 << 20, kMostJsonValues = 1 << 25;
+constexpr size_t kMostJsonValues = 1 << 25;
 
 class JsonReader {
  public:
   explicit JsonReader(std::string_view text) : rest_(text), size_(text.size()) {}
 
   JsonValue document() {
-    require(size_ <= kLargestJson, "it is larger than the limit of 256 MiB");
+    require(size_ <= JsonValue::kMostBytes, "it is larger than the limit of 256 MiB");
     take("\xEF\xBB\xBF");
     JsonValue read = value(0);
     require(take("") && rest_.empty());
@@ -124,6 +124,11 @@ class JsonReader {
 }  // namespace
 
 JsonValue JsonValue::parse(std::string_view text) { return JsonReader(text).document(); }
+
+const JsonValue& JsonValue::at(std::string_view key) const {
+  const JsonValue* found = find(key);
+  return found ? *found : throw std::invalid_argument("`" + std::string(key) + "` is missing");
+}
 
 const JsonValue* JsonValue::find(std::string_view key) const {
   for (size_t i = keys.size(); i-- > 0;) {

@@ -15,10 +15,15 @@ std::atomic<uint64_t> blocks_version = 1;
 // Guarded by state_mutex().
 std::shared_ptr<const OpenBlocks>& current_blocks() {
   static auto* const blocks = [] {
-    // A forked child, such as a DataLoader worker, starts with no blocks.
+    // A forked child, such as a DataLoader worker, starts with no blocks but a server's rules.
     pthread_atfork(nullptr, nullptr, [] {
-      current_blocks() = std::make_shared<OpenBlocks>();
-      block_is_open = rule_was_opened = false;
+      std::vector<std::shared_ptr<Rule>> rules;
+      if (const RuleStack& open = current_blocks()->rules) rules = *open;
+      std::erase_if(rules, [](const auto& rule) { return !rule->passes_to_forks; });
+      const auto kept = std::make_shared<OpenBlocks>();
+      if (!rules.empty()) kept->rules = std::make_shared<RuleStack::element_type>(rules);
+      current_blocks() = kept;
+      block_is_open = rule_was_opened = !rules.empty();
       ++blocks_version;
     });
     return new std::shared_ptr<const OpenBlocks>(std::make_shared<OpenBlocks>());

@@ -78,6 +78,8 @@ struct Rule {
   Action action;
   const bool fallback;  // let PyTorch choose where the rule cannot be kept
   const Serial serial = next_serial();
+  // It was opened for the life of a server, which may fork its workers.
+  std::atomic<bool> passes_to_forks = false;
 
   // Where it was opened; see call_context.cpp. Saved-tensor hooks are what a checkpoint opens.
   bool opened_in_backward = false;

@@ -106,6 +106,8 @@ std::string cudnn_text(int64_t version) {
 
 }  // namespace
 
+Problem read_problem(const JsonValue& data) { return saved_problem(data); }
+
 TableOrError read_picks(std::string_view text, int64_t cudnn) {
   std::map<std::string, std::vector<Pick>> by_device;
   std::string made_for, place;

@@ -1,6 +1,7 @@
 // Reads a picks file, with no torch and no Python.
 #pragma once
 
+#include "core/json_reader.h"
 #include "picks/table.h"
 
 namespace convscope {
@@ -13,5 +14,8 @@ struct TableOrError {
 // `text` is as any release writes it. Fields that have a default may be left out, and unknown keys
 // are passed over, as a later release's. Python also forgives other spellings, and respells them.
 TableOrError read_picks(std::string_view text, int64_t cudnn);
+
+// As a pick has it. Throws std::invalid_argument.
+Problem read_problem(const JsonValue& data);
 
 }  // namespace convscope

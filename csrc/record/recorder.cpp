@@ -206,6 +206,7 @@ std::optional<Tallied> Recorder::add(const Call& call, const Outcome& outcome,
   std::unique_lock lock(state_mutex());
   if (!is_running(facts)) return std::nullopt;
   Tallied place{0, steps_};
+  const size_t rows_before = rows_.size();
   std::string line;
   if (const auto listed = row_for(call, outcome, facts)) {
     Row& row = rows_[place.row = *listed];
@@ -217,7 +218,9 @@ std::optional<Tallied> Recorder::add(const Call& call, const Outcome& outcome,
     tally(row, outcome, facts);
     place = leave_out(std::move(row), key_for(call, outcome, facts));
   }
+  const bool has_new_row = rows_.size() > rows_before;
   lock.unlock();
+  if (has_new_row && options.after_new_row) options.after_new_row(call.device);
   // If the job has closed stderr, a file that Python has since opened in its place is
   // close-on-exec.
   if (!line.empty() && fcntl(STDERR_FILENO, F_GETFD) == 0)

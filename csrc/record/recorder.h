@@ -22,6 +22,8 @@ struct RecorderOptions {
   bool nvtx = false;
   bool keep_cudnn_json = false;
   std::shared_ptr<Checker> checker;  // null unless results are checked
+  // Runs on the thread of the call, with no lock held.
+  std::function<void(int device)> after_new_row = nullptr;
 };
 
 struct Call;

@@ -27,7 +27,7 @@ echo "${WORD:-whole}" > "$last"
 BUILD = """
 import errno, fcntl, os, pathlib, sys
 from convscope.native import build, build_lock, recipe
-recipe.compile_flags = recipe.link_flags = lambda target: []
+recipe.compile_flags = recipe.link_flags = lambda *_: []
 build_lock.BEAT_SECONDS, build_lock.SILENT_SECONDS = 0.1, float(os.environ.get("SILENT", 30))
 def refuse(*_): raise OSError(errno.ENOLCK, "No locks available")
 exec(os.environ.get("FAULT", ""))
@@ -192,12 +192,11 @@ def test_missing_headers_name_their_packages(monkeypatch, tmp_path):
     (tmp_path / "include").mkdir()
     (tmp_path / "include" / "nvrtc.h").touch()
     bare = replace(toolchain.toolchain(), libraries={"nvrtc": tmp_path / "lib" / "libnvrtc.so"})
-    monkeypatch.setattr(toolchain, "toolchain", lambda: bare)
     monkeypatch.setattr(toolchain, "nvidia_folders", lambda _: [])
     (tmp_path / "cuda_runtime_api.h").write_text("#define CUDART_VERSION  11080")
     monkeypatch.setattr(toolchain, "SYSTEM_INCLUDES", [tmp_path])  # which is no stand-in
     with pytest.raises(Error, match=r"conda-forge libcudnn-dev cuda-cudart-dev cuda-nvtx-dev\b"):
-        toolchain.nvidia_includes()
+        toolchain.nvidia_includes(bare)
 
 
 def test_a_cpu_only_torch_gets_one_message():

@@ -17,7 +17,7 @@ ROOT = Path(__file__).parents[2]
 PYTHON_ORDER = """errors progress version values rows traces results picks report native steps
     blocks bench search tuning launch tasks advice cli __main__"""
 CPP_ORDER = """no_driver core gpu cudnn picks check aten kernels rewrites algorithms record force
-    dispatch bindings program"""
+    dispatch library bindings program"""
 
 
 def python_uses():

@@ -58,30 +58,8 @@ class Applied:
         """Of the calls so far, the part that ran a pick. None if no convolution has run."""
         return self._coverage(explained=False).share
 
-    def _why_not_for(self, device: str) -> str:
-        sections = self._picks.environments
-        if versions := [cudnn_version_text(s.cudnn) for s in sections if s.gpu == device]:
-            here = cudnn_version_text(self._cudnn)
-            return f"cuDNN ({here} here, {' and '.join(versions)} in the picks)"
-        made_for = " and ".join(str(Environment(s.gpu, s.cudnn)) for s in sections) or "none"
-        return f"GPU ({device} here, {made_for} in the picks)"
-
     def _coverage(self, *, explained: bool = True) -> Coverage:
-        counts = self._counts()
-        elsewhere = dict(counts.elsewhere)
-        if counts.calls or len(elsewhere) > 1:  # a GPU's job may well prepare its data on the CPU
-            elsewhere.pop("cpu", None)
-        causes = [(self._why_not_for(device), calls) for device, calls in elsewhere.items()]
-        if counts.declined:
-            causes.append(("the pick could not run, or was banned,", counts.declined))
-        if explained:
-            unseen: Counter[Problem] = Counter()
-            for problem, calls in counts.problems():
-                unseen[problem] += calls
-            usable = [s for s in self._picks.environments if s.cudnn == self._cudnn]
-            causes += differences(unseen, (pick for section in usable for pick in section.picks))
-        calls = counts.calls + sum(elsewhere.values())
-        return Coverage(calls, counts.picked, counts.borrowed, counts.unlent, causes)
+        return coverage_of(self._rule.coverage(), self._picks, self._cudnn, explained=explained)
 
     def _is_low(self) -> bool:
         return self._coverage(explained=False).is_low
@@ -91,3 +69,30 @@ class Applied:
 
     def __repr__(self) -> str:
         return f"<Applied: {self}>"
+
+
+def _why_not_for(device: str, picks: Picks, cudnn: int) -> str:
+    sections = picks.environments
+    if versions := [cudnn_version_text(s.cudnn) for s in sections if s.gpu == device]:
+        here = cudnn_version_text(cudnn)
+        return f"cuDNN ({here} here, {' and '.join(versions)} in the picks)"
+    made_for = " and ".join(str(Environment(s.gpu, s.cudnn)) for s in sections) or "none"
+    return f"GPU ({device} here, {made_for} in the picks)"
+
+
+def coverage_of(counted: bytes, picks: Picks, cudnn: int, *, explained: bool = True) -> Coverage:
+    counts = msgspec.json.decode(counted, type=_Counts)
+    elsewhere = dict(counts.elsewhere)
+    if counts.calls or len(elsewhere) > 1:  # a GPU's job may well prepare its data on the CPU
+        elsewhere.pop("cpu", None)
+    causes = [(_why_not_for(device, picks, cudnn), calls) for device, calls in elsewhere.items()]
+    if counts.declined:
+        causes.append(("the pick could not run, or was banned,", counts.declined))
+    if explained:
+        unseen: Counter[Problem] = Counter()
+        for problem, calls in counts.problems():
+            unseen[problem] += calls
+        usable = [s for s in picks.environments if s.cudnn == cudnn]
+        causes += differences(unseen, (pick for section in usable for pick in section.picks))
+    calls = counts.calls + sum(elsewhere.values())
+    return Coverage(calls, counts.picked, counts.borrowed, counts.unlent, causes)

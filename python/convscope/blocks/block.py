@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import atexit
 import contextlib
 import functools
 import os
@@ -10,14 +11,20 @@ import warnings
 import weakref
 from collections.abc import Callable
 from contextlib import AbstractContextManager
+from contextvars import ContextVar
 from types import TracebackType
 from typing import Generic, ParamSpec, TypeVar
+
+from convscope.errors import Error, InputError
 
 T = TypeVar("T")
 R = TypeVar("R")
 P = ParamSpec("P")
 
 _OUR_FILES = (os.path.dirname(os.path.dirname(__file__)) + os.sep, contextlib.__file__)
+
+# While a block opens by start(), and not by `with`.
+is_starting = ContextVar("is_starting", default=False)
 
 
 def _users_frame() -> tuple[int, str, int]:
@@ -34,19 +41,20 @@ def warn(text: str) -> None:
 
 
 class Block(Generic[T]):
-    """For a `with` statement, or as a decorator. One that gets neither warns when it is dropped.
+    """For `with`, as a decorator, or for start() and stop(). One that gets none warns when dropped.
 
     `prepare` checks the arguments, and returns what does the work once it is entered. It is called
     at once, and again for each use after the first.
     """
 
     def __init__(self, name: str, prepare: Callable[[], AbstractContextManager[T]]) -> None:
-        self._prepare = prepare
+        self._name, self._prepare = name, prepare
+        self._started: tuple[AbstractContextManager[T], T] | None = None
         self._prepared = [prepare()]
         self._entered: list[AbstractContextManager[T]] = []
         text = (
             f"convscope: {name}(...) had no effect, because its block was never entered. "
-            f"Write `with convscope.{name}(...):`."
+            f"Write `with convscope.{name}(...):`, or call its start()."
         )
         _, file, line = _users_frame()
         self._warning = weakref.finalize(
@@ -72,6 +80,40 @@ class Block(Generic[T]):
         traceback: TracebackType | None,
     ) -> None:
         self._entered.pop().__exit__(kind, error, traceback)
+
+    def start(self) -> T:
+        """Opens it on every thread, until stop() or the process's end. Returns what `with` would.
+
+        Nobody need keep the block. A force, ban or apply also holds in a child forked meanwhile.
+        """
+        if self._started:
+            raise InputError(f"This {self._name} block has already been started.")
+        work, starting = self._take(), is_starting.set(True)
+        try:
+            value = work.__enter__()
+        finally:
+            is_starting.reset(starting)
+        self._started, self._process = (work, value), os.getpid()
+        atexit.register(self._stop_at_exit)  # which also keeps it alive
+        return value
+
+    def stop(self) -> T:
+        """Closes what start() opened, and returns the same as that did."""
+        started, self._started = self._started, None
+        if not started:
+            raise InputError(f"This {self._name} block is not started, so it cannot be stopped.")
+        atexit.unregister(self._stop_at_exit)
+        work, value = started
+        work.__exit__(None, None, None)
+        return value
+
+    def _stop_at_exit(self) -> None:
+        """For the remarks that a block makes as it closes."""
+        try:
+            if self._process == os.getpid():
+                self.stop()
+        except Error as error:
+            warn(str(error))
 
     def __call__(self, function: Callable[P, R]) -> Callable[P, R]:
         self._warning.detach()

@@ -28,26 +28,26 @@ class Checks:
             evidence_bytes=MOST_TENSOR_BYTES if self._folder else None
         )
         self._saving = threading.RLock()  # so that the process does not end in the middle of it
-        self._given_up_at = 0  # calls without a verdict
+        self.unanswered = 0  # calls whose verdict is no longer waited for
         self._fault_notes: list[str] = []
 
     def wait(self) -> None:
         """Until the GPU has given the verdicts that are due now, or SIGTERM comes."""
         left = self.native.collect()
         # Other threads may go on convolving, so this ends when the count stops falling.
-        deadline = time.monotonic() + (PATIENCE_SECONDS if left != self._given_up_at else 0)
+        deadline = time.monotonic() + (PATIENCE_SECONDS if left != self.unanswered else 0)
         while left and time.monotonic() < deadline and not extension.module.sigterm_pending():
             time.sleep(POLL_SECONDS)
             if (now := self.native.collect()) > left:
                 return
             if now < left:
                 left, deadline = now, time.monotonic() + PATIENCE_SECONDS
-        self._given_up_at = left
+        self.unanswered = left
 
     def notes(self) -> list[str]:
         notes = list(self._fault_notes)
-        if self._given_up_at:
-            notes.append(f"The GPU gave no verdict on the last {self._given_up_at} calls.")
+        if self.unanswered:
+            notes.append(f"The GPU gave no verdict on the last {self.unanswered} calls.")
         return notes
 
     def save_fault(self, row_at: Callable[[int], tuple[Convolution, Environment]]) -> None:

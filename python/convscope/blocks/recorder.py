@@ -143,6 +143,12 @@ class Recorder:
     def snapshot(self) -> Snapshot:
         return msgspec.json.decode(self.native.snapshot_json(), type=Snapshot)
 
+    def _has_reached_limit(self) -> bool:
+        return self.native.finished()
+
+    def _outside_hook(self) -> int:
+        return extension.module.convolutions_outside_hook() - self._outside_before
+
     def without_rows(
         self, snapshot: Snapshot, times: Times, *, gpus: list[str], rejections: list[str]
     ) -> Recording:
@@ -150,7 +156,7 @@ class Recorder:
         gpus = list(dict.fromkeys(gpus))
         fate = "listed or checked" if self.checks else "listed"
         notes = [f"{count} calls {why}, and are not {fate}." for why, count in snapshot.skipped]
-        if outside := extension.module.convolutions_outside_hook() - self._outside_before:
+        if outside := self._outside_hook():
             notes.append(
                 f"{outside} convolutions reached cuDNN through fused or direct operators, such as "
                 f"cudnn_convolution_relu, and are not {fate}."
@@ -168,7 +174,7 @@ class Recorder:
             )
         if len(gpus) > 1:
             notes.append(f"These ran on unlike GPUs: {', '.join(gpus)}.")
-        if self.native.finished():
+        if self._has_reached_limit():
             notes.append(f"The recording reached its limit after {snapshot.steps} steps.")
         notes += times.notes
         if self.checks:

@@ -9,7 +9,7 @@ from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING
 
 from convscope.blocks.applied import Applied
-from convscope.blocks.block import block, warn
+from convscope.blocks.block import block, is_starting, warn
 from convscope.blocks.scope import Names, Scope, Where, as_list
 from convscope.errors import Error, InputError
 from convscope.native import extension
@@ -33,6 +33,8 @@ def _opened(*rules: tuple[_C.Rule, Scope]) -> Iterator[None]:
     extension.attach()
     with contextlib.ExitStack() as closing:
         for rule, _ in rules:
+            if is_starting.get():
+                extension.module.pass_to_forks(rule)
             rule.open()
             closing.callback(rule.close)
         yield

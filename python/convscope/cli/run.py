@@ -23,7 +23,7 @@ Warmup = Annotated[
 def run_command(
     context: Context,
     script: Annotated[
-        str, Argument(help="The script, or with -m the module. Its own arguments follow it.")
+        str, Argument(help="The script or program, or with -m the module. Its arguments follow it.")
     ],
     *,
     module: Module = False,
@@ -56,11 +56,16 @@ def run_command(
         float | None,
         Option(help=f"Of the job's time, for tuning; {defaults.AUTO_SHARE} unless given."),
     ] = None,
+    library: Annotated[
+        Path | None,
+        Option(metavar="FOLDER", help="For a program on another libtorch: see build --library."),
+    ] = None,
     quiet: Annotated[bool, Option("--quiet", "-q", help="Print no table at the end.")] = False,
 ) -> None:
-    """Run a script unchanged, and record its convolutions."""
+    """Run a script or a libtorch program unchanged, and record its convolutions."""
     from convscope.blocks.fault_folder import checked_folder
     from convscope.launch import rank_files
+    from convscope.launch.program import Program, launch_program
     from convscope.launch.request import Request
     from convscope.launch.script import Target, launch
     from convscope.native import ranks
@@ -97,5 +102,9 @@ def run_command(
         auto_share=share if auto else None,
         warmup=defaults.WARMUP_STEPS if warmup is None else warmup,
     )
+    if not module and (program := Program.named(script)):
+        launch_program(program, [script, *context.args], rules.added_to(request), library)
+    if library:
+        raise InputError("--library is for a program that links libtorch.")
     target = Target(name=script, is_module=module, arguments=tuple(context.args))
     launch(target, rules.added_to(request))

@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING
 from convscope.blocks.recorder import Recorder
 from convscope.errors import Error, InputError
 from convscope.launch import rank_files
+from convscope.launch.last_words import checks_failure, table_view
 from convscope.launch.request import Request, open_rules
 from convscope.launch.saver import Saver
 from convscope.native import extension, ranks
@@ -24,13 +25,10 @@ from convscope.results import recording_table  # noqa: F401
 from convscope.results.recording import Recording
 from convscope.rows.check_text import findings
 from convscope.values.layer_names import plain_pattern
-from convscope.values.table import View, paragraph, printable, text_of
-from convscope.values.words import Verdict
+from convscope.values.table import paragraph, printable, text_of
 
 if TYPE_CHECKING:
     from convscope.steps.timer import Schedule
-
-STDERR = 2
 
 
 class LaunchedJob:
@@ -118,11 +116,8 @@ class LaunchedJob:
         for path in self._saver.others_files():
             with contextlib.suppress(InputError):
                 recordings.append(Recording.load(path))
-        checks = [row.check for recording in recordings for row in recording if row.check]
-        if any(check.verdict == Verdict.WRONG for check in checks):
-            self._fail(1, "convscope: a result was wrong, and --fail-on-wrong was given.")
-        elif not checks and any(map(len, recordings)):
-            self._fail(1, "convscope: no result could be checked, and --fail-on-wrong was given.")
+        if failure := checks_failure(recordings):
+            self._fail(1, failure)
 
     def join_group(self, rank: int) -> None:
         """The script's first process group has the last word on which rank this is."""
@@ -155,7 +150,8 @@ class LaunchedJob:
                 if quiet:
                     self._say_findings(only_alarms=False)
                 else:
-                    self._say(text_of(self._recorder.recording(), self._view()))
+                    view = table_view(self._label(self._saver.path))
+                    self._say(text_of(self._recorder.recording(), view))
                 self._announce()
             if theirs and ranks.launched_rank() is None:
                 self._announce_ranks(theirs)
@@ -167,10 +163,6 @@ class LaunchedJob:
     def _label(self, path: Path) -> str:
         """As the user would type it."""
         return os.path.join(os.path.dirname(self._request.output_label), path.name)
-
-    def _view(self) -> View:
-        report = shlex.join(["convscope", "report", self._label(self._saver.path), "--top", "all"])
-        return View(fit=os.isatty(STDERR), how_to_see_all=f"`{report}` prints them all.")
 
     def _announce(self) -> None:
         if not self._recorder.native.row_count():

@@ -12,6 +12,7 @@ import subprocess
 import sys
 import time
 import warnings
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from importlib.machinery import PathFinder
 from pathlib import Path
@@ -22,6 +23,7 @@ from convscope.errors import InputError
 from convscope.launch.children import is_command_of_this_python
 from convscope.launch.request import Request, open_rules
 from convscope.launch.startup import sitecustomize as startup
+from convscope.native import elf
 from convscope.values.units import counted
 
 
@@ -47,6 +49,11 @@ class Target:
 
     def found(self) -> Target:
         if not self.is_module:
+            if elf.segments(Path(self.name)):
+                raise InputError(
+                    f"{self.name} is no Python script. Record it with `convscope run`, and give "
+                    "the recording instead."
+                )
             return self if Path(self.name).exists() else self._as_command()
         # Only the top level is looked for: finding a submodule would import its package.
         top, path = self.name.partition(".")[0], [os.getcwd(), *sys.path]
@@ -71,7 +78,8 @@ class _Rehearsed(Exception):
     """Leaves blocks without their closing check that they matched something."""
 
 
-def _rehearse(request: Request) -> None:
+@contextlib.contextmanager
+def rehearsal(request: Request) -> Iterator[None]:
     """Only opening the rules shows whether they are valid. It costs an import of torch."""
     # OpenMP may pin this thread when torch loads it, and the script would inherit that.
     cores = os.sched_getaffinity(0)
@@ -79,6 +87,7 @@ def _rehearse(request: Request) -> None:
         warnings.simplefilter("ignore")  # the job gives them
         with contextlib.ExitStack() as blocks:
             open_rules(request, blocks)
+            yield
             raise _Rehearsed
     os.sched_setaffinity(0, cores)
 
@@ -125,7 +134,8 @@ def prepare(target: Target, request: Request) -> tuple[list[str], dict[str, str]
     counted("--warmup", request.warmup, least=0)
     environment = _startup_environment(request, target)  # before torch can add to it
     if request.has_rules:
-        _rehearse(request)
+        with rehearsal(request):
+            pass
     command = [sys.executable, *_interpreter_flags()]
     return [*command, *target.words()], environment
 

@@ -18,6 +18,7 @@ from pathlib import Path
 from convscope.errors import Error
 from convscope.native import recipe
 from convscope.native import toolchain as tools
+from convscope.native.stamp import Stamp
 from convscope.progress import say
 from convscope.values.routes import ROUTES
 
@@ -38,7 +39,7 @@ def build_key() -> str:
     """Names everything that a binary depends on."""
     chain, sources = tools.toolchain(), recipe.source_folder()
     # Nodes that share a home may run different systems.
-    digest = hashlib.sha256(repr((chain, platform.libc_ver())).encode())
+    digest = hashlib.sha256(repr((chain, Stamp.of(chain), platform.libc_ver())).encode())
     for path in [Path(recipe.__file__), *sorted(p for p in sources.rglob("*") if p.is_file())]:
         digest.update(path.name.encode() + path.read_bytes())
     digest.update(recipe.registry_source(ROUTES.values()).encode())
@@ -48,8 +49,9 @@ def build_key() -> str:
     )
 
 
-def _compile(target: str, scratch: Path) -> None:
-    recipe.write_build(target, scratch)
+def compile_in(scratch: Path, target: str, chain: tools.Toolchain | None = None) -> None:
+    """The log goes beside `scratch`."""
+    recipe.write_build(target, scratch, chain)
     command = [tools.ninja(), "-k", "0", "-j", str(len(os.sched_getaffinity(0)))]
     environment = {**os.environ, "NINJA_STATUS": "[%f/%t] "}
     say(f"compiling {target} for this torch; this happens once and takes about a minute")
@@ -93,7 +95,7 @@ def _publish(finished: Path, binary: Path) -> None:
 
 
 @contextlib.contextmanager
-def _scratch_in(folder: Path) -> Iterator[Path]:
+def scratch_in(folder: Path) -> Iterator[Path]:
     for other in folder.glob(f"{SCRATCH}*"):
         with contextlib.suppress(OSError):
             if time.time() - other.stat().st_mtime > ABANDONED_SECONDS:
@@ -111,8 +113,8 @@ def build_into(folder: Path, target: str) -> Path:
     folder.mkdir(parents=True, exist_ok=True)
     with turn_to_build(binary):
         if not binary.exists():
-            with _scratch_in(folder) as scratch:
-                _compile(target, scratch)
+            with scratch_in(folder) as scratch:
+                compile_in(scratch, target)
                 for name in recipe.outputs(target):
                     _publish(scratch / name, folder / name)
     return binary
@@ -126,13 +128,13 @@ def build_into_package(prebuilt: Path) -> None:
             if (folder / target).exists():
                 continue
             folder.mkdir(parents=True, exist_ok=True)
-            with _scratch_in(folder) as scratch:
+            with scratch_in(folder) as scratch:
                 if (cached / target).exists():
                     shutil.copy(cached / f"{target}.log", folder)
                     for name in recipe.outputs(target):
                         shutil.copy(cached / name, scratch)
                 else:
-                    _compile(target, scratch)
+                    compile_in(scratch, target)
                 for name in recipe.outputs(target):
                     _publish(scratch / name, folder / name)
     except OSError as error:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import functools
 import uuid
@@ -89,6 +90,12 @@ def _top_mhz(device: ctypes.c_int) -> int:
 
 
 @functools.cache
+def start() -> None:
+    """For a process that will neither use a GPU nor fork, but asks about one."""
+    with contextlib.suppress(Unanswered):
+        _call("cuInit", 0)
+
+
 def hardware_of(name: str) -> Hardware | None:
     """Of the visible GPU, or MIG slice, with this name.
 

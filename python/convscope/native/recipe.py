@@ -8,6 +8,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from convscope.native import toolchain as tools
+from convscope.native.stamp import Stamp
 from convscope.values.routes import RETIRED, ROUTES, Route, Trait
 
 LIBRARY = "libconvscope.so"
@@ -26,7 +27,7 @@ UNITS: dict[str, dict[str, tuple[str, tuple[str, ...]]]] = {
         "dispatch": ("-O2", ("picks", "aten", "record", "force", "dispatch")),
         "algorithms": ("-O1", ("kernels", "rewrites", "algorithms")),
         "bindings": ("-O1", ("bindings",)),
-        "core": ("-O1", WITHOUT_TORCH),
+        "core": ("-O1", (*WITHOUT_TORCH, "library")),  # last: see csrc/library/startup.cpp
     },
     PROGRAM: {"core": ("-O1", WITHOUT_TORCH), "program": ("-O1", ("program",))},
     NO_DRIVER: {"no_driver": ("-O1", ("no_driver",))},
@@ -62,15 +63,15 @@ def _words(words: Iterable[object]) -> str:
     return shlex.join(map(str, words)).replace("$", "$$")
 
 
-def compile_flags(target: str) -> list[object]:
-    chain, sources = tools.toolchain(), source_folder()
+def compile_flags(target: str, chain: tools.Toolchain | None = None) -> list[object]:
+    chain, sources = chain or tools.toolchain(), source_folder()
     flags: list[object] = ["-std=c++20", "-fPIC", *WARNINGS]
     flags += [f"-D_GLIBCXX_USE_CXX11_ABI={int(chain.cxx11_abi)}", "-iquote", sources, "-I."]
     flags += [
         f"-DCONVSCOPE_TORCH={chain.torch_release}",
         f"-DCONVSCOPE_TORCH_CUDNN={chain.built_cudnn_version}",
     ]
-    system = [sources / "shim", *tools.nvidia_includes()]
+    system = [sources / "shim", *tools.nvidia_includes(chain)]
     if target == EXTENSION:
         import pybind11
 
@@ -85,10 +86,10 @@ def compile_flags(target: str) -> list[object]:
     return flags + [word for folder in system for word in ("-isystem", folder)]
 
 
-def link_flags(target: str) -> list[object]:
+def link_flags(target: str, chain: tools.Toolchain | None = None) -> list[object]:
     if target == NO_DRIVER:
         return ["-shared", f"-Wl,-soname,{DRIVER}"]
-    chain = tools.toolchain()
+    chain = chain or tools.toolchain()
     libraries = list(chain.libraries.values())
     # cuDNN loads cuBLAS and NVRTC by name, so all must be linked whether or not we call them.
     flags: list[object] = ["-pthread", "-Wl,--no-as-needed", "-Wl,--disable-new-dtags"]
@@ -119,23 +120,25 @@ def registry_source(routes: Iterable[Route]) -> str:
     return "".join([*declared.values(), start, *added, "  return all;\n}\n"])
 
 
-def write_build(target: str, folder: Path) -> None:
-    """Writes build.ninja and what it needs into `folder`."""
+def write_build(target: str, folder: Path, chain: tools.Toolchain | None = None) -> None:
+    """Writes build.ninja and what it needs into `folder`. `chain` stands in for this Python's."""
     sources = source_folder()
     for kernels in sources.rglob("*kernels.h"):  # NVRTC compiles these from strings
         text = f'R"source({kernels.read_text()})source"\n'
         (folder / f"{kernels.stem}_source.inc").write_text(text)
     (folder / "registry.inc").write_text(registry_source(ROUTES.values()))
-    (folder / "exports.map").write_text(EXPORTS)
+    if LIBRARY in outputs(target):
+        (folder / "exports.map").write_text(EXPORTS)
+        (folder / "stamp.inc").write_text(Stamp.of(chain or tools.toolchain()).source())
     units = UNITS[target]
-    compiler = _words(tools.compiler())
+    compiler, flags = _words(tools.compiler()), _words(compile_flags(target, chain))
     links, left = [], dict(units)
     for output in outputs(target):
         objects = [f"{unit}.o" for unit in UNITS[output] if left.pop(unit, None)]
-        links.append(f"{compiler} {_words([*objects, *link_flags(output), '-o', output])}")
+        links.append(f"{compiler} {_words([*objects, *link_flags(output, chain), '-o', output])}")
     lines = [
         "rule compile",
-        f"  command = {compiler} {_words(compile_flags(target))} $level -c $in -o $out",
+        f"  command = {compiler} {flags} $level -c $in -o $out",
         "  description = $in",
         "rule link",  # one for all outputs, or ninja would reorder the units
         f"  command = {' && '.join(links)}",

@@ -26,6 +26,7 @@ HEADERS = {
     "nvrtc.h": "cuda-nvrtc-dev",
     "nvtx3/nvToolsExt.h": "cuda-nvtx-dev",
 }
+NVIDIAS = ("cudnn", "cudart", "nvrtc", "cublas", "cublasLt")
 SYSTEM_INCLUDES = (
     "/usr/include",
     f"/usr/include/{platform.machine()}-linux-gnu",
@@ -37,16 +38,25 @@ SYSTEM_INCLUDES = (
 class Toolchain:
     torch_folder: Path
     torch_version: str
+    cuda_version: str
     cxx11_abi: bool
     cudnn_version: int
     built_cudnn_version: int  # what torch was compiled against
-    libraries: dict[str, Path]  # cudnn, cudart, nvrtc, cublas, cublasLt
+    libraries: dict[str, Path]  # by the names in NVIDIAS
 
     @property
     def torch_release(self) -> int:
         """211 for 2.11."""
         major, minor = re.findall(r"\d+", self.torch_version)[:2]
         return 100 * int(major) + int(minor)
+
+    def checked(self) -> Toolchain:
+        if self.cudnn_version < OLDEST_CUDNN:
+            cudnn = self.libraries["cudnn"]
+            raise Error(f"convscope needs cuDNN 9 or later, and {cudnn} is {self.cudnn_version}.")
+        if self.torch_release < OLDEST_TORCH:
+            raise Error(f"convscope needs torch 2.8 or later, and this is {self.torch_version}.")
+        return self
 
 
 def loaded_libraries(stem: str) -> list[Path]:
@@ -83,40 +93,34 @@ def toolchain() -> Toolchain:
             f"torch {torch.__version__} was built without CUDA and cuDNN, so it has no cuDNN "
             "algorithms to show. Install a CUDA build of torch; listing then works with no GPU."
         )
-    names = ("cudnn", "cudart", "nvrtc", "cublas", "cublasLt")
-    libraries = {name: _find_library(name) for name in names}
-    version = ctypes.CDLL(str(libraries["cudnn"])).cudnnGetVersion()
-    if version < OLDEST_CUDNN:
-        raise Error(f"convscope needs cuDNN 9 or later, and {libraries['cudnn']} is {version}.")
+    libraries = {name: _find_library(name) for name in NVIDIAS}
     major, minor, patch = torch._C._cudnn.getCompileVersion()
     chain = Toolchain(
         torch_folder=Path(torch.__file__).parent,
         torch_version=str(torch.__version__),
+        cuda_version=torch.version.cuda,
         cxx11_abi=torch.compiled_with_cxx11_abi(),
-        cudnn_version=version,
+        cudnn_version=ctypes.CDLL(str(libraries["cudnn"])).cudnnGetVersion(),
         built_cudnn_version=10000 * major + 100 * minor + patch,
         libraries=libraries,
     )
-    if chain.torch_release < OLDEST_TORCH:
-        raise Error(f"convscope needs torch 2.8 or later, and this is {torch.__version__}.")
-    return chain
+    return chain.checked()
 
 
-def _is_for_another_cuda(folder: Path) -> bool:
+def _is_for_another_cuda(chain: Toolchain, folder: Path) -> bool:
     """A system's toolkit need not match torch's, and structures differ between major versions."""
-    import torch
-
     header = folder / "cuda_runtime_api.h"
     text = header.read_text(errors="replace") if header.exists() else ""
     version = re.search(r"#define\s+CUDART_VERSION\s+(\d+)\d{3}\b", text)
-    return version is not None and version[1] != str(torch.version.cuda).partition(".")[0]
+    return version is not None and version[1] != chain.cuda_version.partition(".")[0]
 
 
-def nvidia_includes() -> list[Path]:
+def nvidia_includes(chain: Toolchain) -> list[Path]:
     """Header folders, those beside the loaded libraries first."""
-    beside = [path.parent.parent / "include" for path in toolchain().libraries.values()]
+    beside = [path.parent.parent / "include" for path in chain.libraries.values()]
     folders = [*beside, *nvidia_folders("include"), *map(Path, SYSTEM_INCLUDES)]
-    fitting = [folder for folder in dict.fromkeys(folders) if not _is_for_another_cuda(folder)]
+    is_unfit = functools.partial(_is_for_another_cuda, chain)
+    fitting = [folder for folder in dict.fromkeys(folders) if not is_unfit(folder)]
     found = {name: [folder for folder in fitting if (folder / name).exists()] for name in HEADERS}
     # cuDNN's headers do not depend on the toolkit that they lie beside.
     found["cudnn.h"] = [folder for folder in folders if (folder / "cudnn.h").exists()]
@@ -127,7 +131,7 @@ def nvidia_includes() -> list[Path]:
             f"conda-forge {packages}. With pip's, reinstall torch, whose NVIDIA packages bring "
             f"them. Tried: {', '.join(dict.fromkeys(map(str, folders)))}"
         )
-    needed = sorted((places[0] for places in found.values()), key=_is_for_another_cuda)
+    needed = sorted((places[0] for places in found.values()), key=is_unfit)
     # Naming the compiler's own folder would break the order that #include_next relies on.
     return [folder for folder in dict.fromkeys(needed) if folder != Path("/usr/include")]
 

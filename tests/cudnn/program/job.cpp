@@ -1,0 +1,83 @@
+// A program that knows nothing of convscope. It convolves through the C functions that
+// AOTInductor's generated code calls, which also compile in a moment. Each argument is one thing to
+// do.
+#include <dirent.h>
+#include <dlfcn.h>
+#include <signal.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/wait.h>
+#include <torch/csrc/inductor/aoti_torch/generated/c_shim_cpu.h>
+#include <unistd.h>
+
+static AtenTensorHandle counting(int64_t first, int64_t second, int64_t width) {
+  const int64_t sizes[] = {first, second, width}, strides[] = {second * width, width, 1};
+  AtenTensorHandle tensor;
+  aoti_torch_empty_strided(3, sizes, strides, aoti_torch_dtype_float32(),
+                           aoti_torch_device_type_cpu(), 0, &tensor);
+  void* data;
+  aoti_torch_get_data_ptr(tensor, &data);
+  for (int i = 0; i < first * second * width; ++i) static_cast<float*>(data)[i] = i % 5;
+  return tensor;
+}
+
+static void convolve(int64_t width) {
+  const int64_t one = 1, zero = 0;
+  AtenTensorHandle output;
+  if (aoti_torch_cpu_convolution(counting(2, 4, width), counting(6, 4, 3), nullptr, &one, 1, &zero,
+                                 1, &one, 1, false, &zero, 1, 1, &output)) {
+    exit(70);
+  }
+  void* data;
+  aoti_torch_get_data_ptr(output, &data);
+  printf("%.1f\n", *static_cast<float*>(data));
+}
+
+// All that a tool could disturb.
+static void describe() {
+  for (char** entry = environ; *entry; ++entry) puts(*entry);
+  sigset_t blocked;
+  sigprocmask(SIG_BLOCK, nullptr, &blocked);
+  for (int number = 1; number < 32; ++number) {
+    struct sigaction action;
+    sigaction(number, nullptr, &action);
+    printf("signal %d: %d %d\n", number, action.sa_handler == SIG_DFL,
+           sigismember(&blocked, number));
+  }
+  DIR* open = opendir("/proc/self/fd");
+  while (const dirent* entry = readdir(open)) printf("descriptor %s\n", entry->d_name);
+  printf("parent %d, children %d\n", getppid(), waitpid(-1, nullptr, WNOHANG));
+}
+
+template <class Function>
+static Function* linked(const char* name) {
+  return reinterpret_cast<Function*>(dlsym(RTLD_DEFAULT, name));
+}
+
+int main(int, char** word) {
+  setlinebuf(stdout);
+  while (*++word) {
+    const auto is = [&](const char* name) { return strcmp(*word, name) == 0; };
+    if (is("convolve")) {
+      convolve(atoi(*++word));
+    } else if (is("describe")) {
+      describe();
+    } else if (is("exit")) {
+      exit(atoi(*++word));
+    } else if (is("kill")) {
+      kill(getpid(), atoi(*++word));
+    } else if (is("fork")) {  // the child goes on
+      if (int status; fork()) return wait(&status), status != 0;
+    } else if (is("apply")) {
+      const char* failure = linked<const char*(const char*, int)>("convscope_apply")(*++word, 0);
+      puts(failure ? failure : "applied");
+    } else if (is("share")) {
+      printf("share %.2f\n", linked<double()>("convscope_share")());
+    } else if (is("stop")) {
+      linked<void()>("convscope_stop")();
+    } else {
+      return 64;
+    }
+  }
+}
