@@ -46,7 +46,8 @@ class Deployment:
         self.folder.mkdir(parents=True, exist_ok=True)
         own, source = toolchain.toolchain().torch_folder, Path(__file__).with_suffix(".cpp")
         flags = [f"-I{own}/include", f"-L{own}/lib", f"-Wl,-rpath,{own}/lib,--no-as-needed"]
-        flags += ["-pthread", "-ltorch_cpu", "-ltorch_cuda", "-lc10", f"-o{self.folder}/program"]
+        flags += ["-pthread", "-ltorch", "-ltorch_cpu", "-ltorch_cuda", "-lc10"]
+        flags.append(f"-o{self.folder}/program")
         with subprocess.Popen([*toolchain.compiler(), "-std=c++20", source, *flags]) as compiling:
             with torch.device(self.device):
                 model = workloads.hifigan(workloads.class_of("hifigan")).model.to(self.dtype)
