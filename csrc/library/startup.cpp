@@ -17,13 +17,14 @@ extern "C" [[gnu::weak]] void convscope_python_is_here();
 namespace convscope {
 namespace {
 
-std::string variable(const char* name) {
+std::string variable_or_empty(const char* name) {
   const char* value = std::getenv(name);
   return value ? value : "";
 }
 
 void apply_picks_of_environment() {
-  const std::string picks = variable("CONVSCOPE_PICKS"), nearby = variable("CONVSCOPE_NEARBY");
+  const std::string picks = variable_or_empty("CONVSCOPE_PICKS"),
+                    nearby = variable_or_empty("CONVSCOPE_NEARBY");
   if (picks.empty()) return;
   if (!nearby.empty() && nearby != "0" && nearby != "1") {
     say_on_stderr("CONVSCOPE_NEARBY is ignored, since it is neither 0 nor 1.");
@@ -35,7 +36,7 @@ void apply_picks_of_environment() {
 
 // The program and its children see the environment that `convscope run` was given.
 std::string take_run_folder() {
-  const std::string folder = variable("CONVSCOPE_RUN");
+  const std::string folder = variable_or_empty("CONVSCOPE_RUN");
   if (folder.empty()) return "";
   const char* preload = std::getenv("CONVSCOPE_RUN_PRELOAD");
   preload ? setenv("LD_PRELOAD", preload, 1) : unsetenv("LD_PRELOAD");

@@ -102,7 +102,7 @@ def _given_environment() -> dict[str, str]:
     with contextlib.suppress(OSError):
         entries = os.fsdecode(Path("/proc/self/environ").read_bytes()).split("\0")
         environment.pop("LC_CTYPE", None)
-        environment.update(e.split("=", 1) for e in entries if e.startswith("LC_CTYPE="))
+        environment.update(e.partition("=")[::2] for e in entries if e.startswith("LC_CTYPE="))
     return environment
 
 
