@@ -3,6 +3,7 @@
 A command that starts a script runs up to that start: other tests have the rest.
 """
 
+import contextlib
 import functools
 import glob
 import re
@@ -15,6 +16,7 @@ from torch import nn
 
 import convscope
 from convscope.bench import client
+from convscope.blocks.block import Block
 from convscope.launch import script
 from convscope.native import build, extension, recipe
 from convscope.tuning.auto import block
@@ -24,7 +26,7 @@ from manual import PAGES, blocks, command_lines
 CODE = {code: page.stem for page in PAGES for code in blocks(page.read_text(), "python")}
 LINES = {tuple(words): None for page in PAGES for words in command_lines(page.read_text())}
 # These take a GPU, a compiler or a whole network. test_manual_names.py checks their options.
-TOO_MUCH = re.compile(r"^(profile|doctor|build)\b|torchvision:|timm:")
+TOO_MUCH = re.compile(r"^(profile|doctor|build)\b|torchvision:|timm:| \./server\b")
 
 
 def network():
@@ -51,7 +53,7 @@ def names_in_scope():
 @pytest.fixture(scope="module")
 def files(tmp_path_factory):
     folder, recording = tmp_path_factory.mktemp("manual"), names_in_scope()["recording"]
-    for name in ("run", "run.rank0", "run.rank1", "batch1", "batch32"):
+    for name in ("run", "run.rank0", "run.rank1", "after", "batch1", "batch32"):
         recording.save(folder / f"{name}.json")
     for name in ("old.json", "new.json"):
         shutil.copy(SAMPLES / "comparison-1.json", folder / name)
@@ -81,11 +83,16 @@ def test_a_python_example_runs(code, monkeypatch):
     started, start = [], block.start
     monkeypatch.setattr(block, "start", lambda *given: started.append(start(*given)) or started[-1])
     monkeypatch.setattr(convscope, "force", functools.partial(convscope.force, fallback=True))
+    served, start_block = [], Block.start
+    monkeypatch.setattr(Block, "start", lambda self: served.append(self) or start_block(self))
     try:
         exec(re.sub(r"input=\(\d+", "input=(1", code), names_in_scope())
     finally:
         for running in started:  # which would last until the process ends
             running.__exit__(None, None, None)
+        for opened in served:
+            with contextlib.suppress(convscope.InputError):  # the example has stopped it
+                opened.stop()
 
 
 class Started(Exception):
