@@ -60,4 +60,5 @@ from convscope.values.words import Chosen as Chosen
 from convscope.values.words import KernelKind as KernelKind
 from convscope.values.words import Status as Status
 from convscope.values.words import Verdict as Verdict
+from convscope.values.words import Work as Work
 from convscope.version import __version__ as __version__

@@ -91,6 +91,14 @@ def test_a_script_that_ends_early_gets_what_can_be_said(explain, device):
     assert "not tested" in answer["notes"][0] and "Nothing was timed" in answer["notes"][1]
 
 
+def test_a_script_that_ends_within_a_long_test_is_said_to(explain, device):
+    more = "time.sleep(0.02 * (step % 7 == 0))"
+    options = ("--channels-last", "--test-seconds", 500)
+    status, answer = explain(*options, device=device, steps=50, more=more)
+    assert (status, answer["test"]["verdict"]) == (0, "too close to call")
+    assert "ended before the test did" in answer["notes"][0]
+
+
 def test_picks_that_match_nothing_get_no_verdict_and_the_cause_is_named(explain, tmp_path, device):
     problem = convscope.Problem((5, 3, 16, 16), (8, 3, 3, 3))
     picks_for(device, convscope.Pick(problem, "native")).save(tmp_path / "picks.json")

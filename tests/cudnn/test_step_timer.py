@@ -36,7 +36,7 @@ class Job:
         put = functools.partial(monkeypatch.setattr, raising=False)
         pretended_gpu.install(put, lambda: self.now, self.busy_us)
 
-    def run(self, sizes, cost, *, warmup=4, training=True, **options):
+    def run(self, sizes, cost, *, warmup=4, training=True, seconds=None, **options):
         """As under `explain`: until timing is over. Rules that are open are the change to test."""
         recorder, over, met = Recorder(), [], set()
         test = bool(extension.module.open_rules())
@@ -44,7 +44,7 @@ class Job:
         def report(turns):
             self.turns, self.changed = turns, turns.change_is_on
 
-        experiment = Experiment(recorder, channels_last=False, report=report)
+        experiment = Experiment(recorder, channels_last=False, seconds=seconds, report=report)
         experiment = experiment.run if test else None
         options |= {"warmup": warmup, "experiment": experiment, "then": lambda: over.append(1)}
         recorder.open(Schedule(**options))
@@ -181,6 +181,14 @@ def test_a_rule_that_never_runs_is_not_tested(job, options):
     with convscope.force("route:crop", **options):
         job.run(itertools.repeat(8), cost, training=False)
     assert (job.turns.took_effect, job.turns.pairs) == (False, ())
+
+
+@pytest.mark.parametrize("seconds", [None, 20])
+def test_a_noisy_test_goes_on_for_as_long_as_it_is_given(job, seconds):
+    noise = random.Random(0)
+    with convscope.force("native"):
+        job.run(itertools.repeat(8), lambda _: noise.uniform(30, 60), seconds=seconds)
+    assert 0 < job.now - (seconds or 6) < 3 and not job.turns.wants_more
 
 
 def by_operators(conv, x):

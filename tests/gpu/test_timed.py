@@ -67,6 +67,12 @@ def test_times_agree_with_the_profiler(count, options, kind):
     assert recording.step.convolution_us < recording.step.busy_us <= recording.step.wall_us
 
 
+def test_the_rest_of_the_step_is_told_by_kind():
+    step = timed(job()[1], 3).step
+    assert sum(step.others.values()) == pytest.approx(step.busy_us - step.convolution_us, abs=0.01)
+    assert set(step.others) == {"elementwise", "copy", "reduction"}  # GELU, the casts and the mean
+
+
 def test_kernels_go_to_their_pass_and_kind():
     model, step = job()
     rows = {(row.layer, row.pass_): row for row in timed(step, 3, model=model)}

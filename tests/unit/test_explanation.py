@@ -11,10 +11,11 @@ from pathlib import Path
 import pytest
 
 from convscope import Convolution, Environment, Kernel, Problem, Recording, Step
+from convscope.advice.separate_runs import in_separate_runs
 from convscope.results.analysis.commands import Commands
 from convscope.results.analysis.explainer import explanation_of, folded_name
 from convscope.results.explanation_text import screen
-from convscope.results.step_test import is_settled, judge
+from convscope.results.step_test import Turns, is_settled, judge
 from convscope.rows.startup import Startup
 
 TRACES = Path(__file__).parents[1] / "samples" / "traces"
@@ -34,10 +35,10 @@ def recording(rows, wall_us=4000.0, busy_us=3900.0):
     return Recording(Environment("NVIDIA H200"), steps=STEPS, convolutions=rows, step=step)
 
 
-def outcome(speedup, noise, rng, drift=0.0):
+def outcome(speedup, noise, rng, drift=0.0, patient=False):
     """Runs the stopping rule on a job whose steps are noisy, and get slower by `drift` a turn."""
     pairs = []
-    while not is_settled(pairs, out_of_time=False):
+    while not is_settled(pairs, out_of_time=False, patient=patient):
         first, second = (
             rng.lognormvariate(0, noise) * (1 + drift * (2 * len(pairs) + i)) for i in range(2)
         )
@@ -67,6 +68,38 @@ def test_a_long_description_wraps_before_its_id_and_not_inside_it():
     for words in range(10, 20):
         group = replace(found.layers[0], description=" ".join(["word"] * words))
         assert f" [{engine}]\n" in screen(replace(found, layers=[group]))
+
+
+def test_a_longer_test_tells_what_a_short_one_cannot():
+    rng = random.Random(0)
+    assert {outcome(1.02, 0.02, rng, patient=True).verdict for _ in range(10)} == {"faster"}
+    assert "too close to call" in {outcome(1.02, 0.02, rng).verdict for _ in range(10)}
+    assert {outcome(1, 0.01, rng, patient=True).verdict for _ in range(10)} == {"too close to call"}
+
+
+@pytest.mark.parametrize(
+    ("noise", "given", "offer"), [(0.2, None, 30), (0.2, 30, 120), (0, 9, None)]
+)
+def test_a_longer_test_is_offered_where_a_gain_is_not_ruled_out(noise, given, offer):
+    test = judge("it", [(1 + noise * (-1) ** turn, 1) for turn in range(8)])
+    commands = replace(COMMANDS, tested_rules=("--ban", "fft"), test_seconds=given)
+    text = screen(explanation_of(recording([row("conv")]), commands, test))
+    offers = [line.strip() for line in text.splitlines() if "--test-seconds" in line]
+    assert offers == [f"$ convscope explain --test-seconds {offer} --ban fft train.py"] * bool(
+        offer
+    )
+
+
+def test_separate_runs_go_on_past_their_usual_number_if_given_longer():
+    def pairs(seconds):
+        rng = random.Random(0)
+
+        def run_side(on):
+            return Turns(step_us=rng.lognormvariate(-0.05 * on, 0.04))
+
+        return in_separate_runs(run_side(False), run_side, seconds).pairs
+
+    assert [judge("it", pairs(s)).verdict for s in (None, 60)] == ["too close to call", "faster"]
 
 
 def test_two_turns_tell_nothing():
@@ -199,6 +232,11 @@ def test_a_trace_is_explained(cli, name):
         "explain --warmup -1 job.py",
         "explain --seconds 0 job.py",
         "explain --strict job.py",
+        "explain --top 0 job.py",
+        "explain run.json --top",
+        "explain --test-seconds 30 job.py",
+        "explain --test-seconds 30 run.json",
+        "explain --test-seconds nan --channels-last job.py",
         "explain -o job.py job.py",
         "run --warmup 3 job.py",
         "run --time --warmup 60 --steps 20 job.py",

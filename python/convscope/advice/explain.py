@@ -15,7 +15,8 @@ from pathlib import Path
 
 import msgspec
 
-from convscope.advice.separate_runs import in_separate_runs
+from convscope.advice.separate_runs import BUDGET_SECONDS, in_separate_runs
+from convscope.errors import InputError
 from convscope.launch import explained_ranks, rank_files
 from convscope.launch.kept_script import KeptScript
 from convscope.launch.request import TURNS_SUFFIX, ExplainRequest, Request
@@ -25,7 +26,7 @@ from convscope.results.analysis.commands import Commands
 from convscope.results.analysis.explainer import explanation_of
 from convscope.results.explanation import Explanation
 from convscope.results.recording import Recording
-from convscope.results.step_test import Turns, judge
+from convscope.results.step_test import StepVerdict, Turns, judge
 from convscope.steps.times import ENDED_WAITING
 from convscope.values import defaults
 from convscope.values.files import check_replaceable
@@ -50,6 +51,7 @@ class ScriptRun:
     channels_last: bool = False
     keep_going: bool = False
     seconds: float | None = None
+    test_seconds: float | None = None
     output: Path | None = None
     stdout_is_ours: bool = False
     side: bool | None = None  # see Experiment
@@ -122,7 +124,11 @@ def _run(run: ScriptRun, folder: Path, may_wait: bool) -> Outcome:
     """The first timed rank's recording and turns, where that was saved, and the status."""
     saved = folder / "recording.json"
     explain = ExplainRequest(
-        channels_last=run.channels_last, keep_going=run.keep_going, may_wait=may_wait, side=run.side
+        channels_last=run.channels_last,
+        test_seconds=run.test_seconds,
+        keep_going=run.keep_going,
+        may_wait=may_wait,
+        side=run.side,
     )
     request = replace(run.request, output=str(saved), quiet=True, timed=True, explain=explain)
     command, environment = prepare(run.target, request)
@@ -176,7 +182,7 @@ def _test_on_graphs(run: ScriptRun, first: Outcome) -> Outcome:
         return side if status == 0 else replace(side, step_us=None, took_effect=None)
 
     if turns.step_us and status == 0:
-        turns = in_separate_runs(turns, run_side)
+        turns = in_separate_runs(turns, run_side, run.test_seconds)
     return recording, turns, output, status
 
 
@@ -184,6 +190,10 @@ def explain_script(run: ScriptRun) -> tuple[Explanation, int]:
     """Also gives the exit status: the script's if it failed, and 1 if a test was not made."""
     if run.seconds is not None:
         positive("--seconds", run.seconds)
+    if run.test_seconds is not None:
+        positive("--test-seconds", run.test_seconds)
+        if not run.change:
+            raise InputError("--test-seconds needs a change to test, such as --picks.")
     notes = []
     for may_wait in (not (run.keep_going or run.seconds), False):
         first = recording, turns, output, status = _run_apart(run, may_wait=may_wait)
@@ -199,6 +209,7 @@ def explain_script(run: ScriptRun) -> tuple[Explanation, int]:
         options=() if warmup == defaults.WARMUP_STEPS else ("--warmup", str(warmup)),
         tested_rules=run.rule_words,
         tested_layout=run.channels_last,
+        test_seconds=run.test_seconds or (BUDGET_SECONDS if turns.replays else None),
     )
     test = judge(run.change, turns.pairs) if turns.took_effect and not status else None
     if status is None:
@@ -208,6 +219,8 @@ def explain_script(run: ScriptRun) -> tuple[Explanation, int]:
         notes.append(f"The script ended with status {status}{during}.")
     if test and turns.replays:
         notes.append("The job replays CUDA graphs, so each turn of the test was a run of its own.")
+    elif test and test.verdict == StepVerdict.TOO_CLOSE and turns.wants_more:
+        notes.append("The script ended before the test did. To tell more, it must run more steps.")
     untested = bool(run.change) and not test
     if untested and not status:
         why = turns.obstacle or "the script ran too few steps that could be timed"

@@ -14,6 +14,17 @@ if TYPE_CHECKING:
     from convscope.values.table import Result, View
 
 
+def top_count(text: str | None) -> int | None:
+    """What --top asks for. `all` gives more than any result has."""
+    if text is None:
+        return None
+    if text.lower() == "all":
+        return 10**9
+    if not (text.isdecimal() and len(text) < 10 and int(text)):
+        raise InputError(f"--top takes a whole number, 1 or more, or all; not {text!r}.")
+    return int(text)
+
+
 @dataclass
 class Printing:
     json: Annotated[bool, Option("--json", help="Print only JSON.")] = False
@@ -40,13 +51,8 @@ class Printing:
     def view(self) -> View:
         from convscope.values.table import View
 
-        if self.top is None:
-            return View(None, self.sort, self.filter, fit=sys.stdout.isatty())
-        if self.top.lower() == "all":
-            return View(None, self.sort, self.filter)
-        if not (self.top.isdecimal() and len(self.top) < 10 and int(self.top)):
-            raise InputError(f"--top takes a whole number, 1 or more, or all; not {self.top!r}.")
-        return View(int(self.top), self.sort, self.filter)
+        fit = self.top is None and sys.stdout.isatty()
+        return View(top_count(self.top), self.sort, self.filter, fit=fit)
 
     def show(self, result: Result, saved: bool = False) -> None:
         """`saved` says that the result came from a file, and so is cheap to print again."""

@@ -13,7 +13,7 @@ from convscope.blocks.applied import Applied
 from convscope.blocks.recorder import Recorder, parse_row
 from convscope.launch.channels_last import ChannelsLast
 from convscope.native import extension, ranks
-from convscope.results.step_test import Pair, Turns, is_settled
+from convscope.results.step_test import FEWEST_PAIRS, Pair, Turns, is_settled
 from convscope.steps.clock import Role, StepClock, TimedStep
 from convscope.steps.sizes import Sizes
 from convscope.steps.vote import Vote
@@ -74,6 +74,7 @@ class Experiment:
     """The recorder is closed meanwhile, so the recording shows the job as it is.
 
     It takes over the rules that are open, which then hold only in their turns.
+    With `seconds` it may take that long, where it would otherwise give up.
     `report` gets the state of things at each switch, since the job may end or fail at any time.
 
     A CUDA graph keeps what it was captured with, so a job that has one is timed on one side only.
@@ -85,11 +86,13 @@ class Experiment:
         recorder: Recorder,
         *,
         channels_last: bool,
+        seconds: float | None = None,
         applied: Applied | None = None,
         side: bool | None = None,
         report: Callable[[Turns], None],
     ) -> None:
         self._recorder, self._channels_last, self._report = recorder, channels_last, report
+        self._seconds = seconds
         self._rules, self._applied = extension.module.open_rules(), applied
         self._layout: ChannelsLast | None = None
         self._side, self._turns = side, Turns(change_is_on=bool(side))
@@ -142,6 +145,12 @@ class Experiment:
 
     def _is_over(self, vote: Vote, rounds: int, *, vary: bool, out_of_time: bool) -> bool:
         pairs = self._turns.pairs
+        if self._seconds:
+            is_futile = not (self._turns.took_effect or vary)
+            is_futile |= rounds >= MOST_ROUNDS and len(pairs) <= FEWEST_PAIRS
+            mine = is_futile or is_settled(pairs, out_of_time=out_of_time, patient=True)
+            may_end = ranks.launched_rank() is None or rounds >= LOCKSTEP_PAIRS
+            return may_end and vote.all_agree(mine)
         if rounds >= MOST_ROUNDS:
             return True
         if ranks.launched_rank() is not None:
@@ -196,9 +205,14 @@ class Experiment:
             yield from self._turn(clock, period, TIMED_STEPS, on=True)
             self._look_for_effect(witness)
             self._note_coverage()
-            while not self._is_over(
-                vote, rounds, vary=vary, out_of_time=matcher.seconds > BUDGET_SECONDS
-            ):
+            began = clock.steps[-1].end.host_seconds
+
+            def is_late() -> bool:
+                took = clock.steps[-1].end.host_seconds - began
+                return took > self._seconds if self._seconds else matcher.seconds > BUDGET_SECONDS
+
+            self._note(replace(self._turns, wants_more=True))
+            while not self._is_over(vote, rounds, vary=vary, out_of_time=is_late()):
                 # Each side goes first in every other pair, which cancels a steady drift.
                 first, rounds = self._turns.change_is_on, rounds + 1
                 for on in (first, not first):
@@ -207,6 +221,7 @@ class Experiment:
                 self._look_for_effect(witness)
                 if pair := matcher.pair():
                     self._note(replace(self._turns, pairs=(*self._turns.pairs, pair)))
+            self._note(replace(self._turns, wants_more=False))
         except Exception:  # such as no memory for a copy of a weight
             self._switch(False)
             raise

@@ -47,6 +47,7 @@ class ExplainedJob(LaunchedJob):
             self._experiment = Experiment(
                 self._recorder,
                 channels_last=explain.channels_last,
+                seconds=explain.test_seconds,
                 applied=self._applied,
                 side=explain.side,
                 report=self._report,

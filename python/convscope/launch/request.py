@@ -32,6 +32,7 @@ class RuleRequest:
 @dataclass(frozen=True, kw_only=True)
 class ExplainRequest:
     channels_last: bool = False
+    test_seconds: float | None = None
     keep_going: bool = False
     may_wait: bool = False  # see Schedule
     side: bool | None = None  # see Experiment

@@ -26,7 +26,7 @@ class Explanation(Explained, Result):
     layers: every LayerGroup, the heaviest first. They are the rows of its frame and CSV.
     kinds: a step's convolution time, by kind of kernel.
     autotuning, planning: the host's time in each, as a Preparation.
-    suggestions: each Suggestion: what was measured to gain, and then the largest bound first.
+    suggestions: each Suggestion: what was measured to gain, or a longer test; then by bound.
     """
 
     def to_dict(self) -> dict[str, Any]:

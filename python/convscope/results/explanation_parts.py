@@ -27,6 +27,7 @@ class LayerGroup:
     """The layers that have one shape of filter, over all their passes.
 
     name, layers: their names folded into one, with * where they differ; and each in full.
+    kind: the sort of layer, such as `depthwise Conv2d k5`. None where a trace has no shapes.
     shape, pass_, description, algorithm: of the problem that takes most of their time.
     share: of all convolutions' time, or of their arithmetic if nothing was timed.
     time_us: measured, in one step.
@@ -35,6 +36,7 @@ class LayerGroup:
 
     name: str
     layers: tuple[str, ...]
+    kind: str | None
     shape: str
     pass_: str
     description: str

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable, Iterator
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
 
 from rich.cells import cell_len, chop_cells
 
@@ -15,20 +16,33 @@ from convscope.results.explanation_parts import (
     Preparation,
     Suggestion,
 )
+from convscope.rows.row import Step
 from convscope.values.page import Opening
 from convscope.values.problem import SHORT
 from convscope.values.table import WIDTH, printable, wrapped
 from convscope.values.units import plural, show_duration
-from convscope.values.words import Basis, KernelKind
+from convscope.values.words import Basis, Bound, KernelKind, Work
 
 HEIGHT = 40
 MOST_GROUPS, FEWEST_GROUPS = 6, 3
 MOST_SUGGESTIONS = 4
+MOST_KINDS = 6  # of layer, and of other work
+SMALL_REST = 0.05  # of the convolutions
 LEAST_KIND_SHARE = 0.005  # which would print as 0%
 INDENT = " " * 6
 KINDS = {
     KernelKind.CONVOLUTION: "convolution proper",
     KernelKind.LAYOUT: "transposes",
+}
+WORK = {
+    Work.MATMUL: "matrix products",
+    Work.RECURRENT: "recurrent cells",
+    Work.ELEMENTWISE: "element-wise",
+    Work.COPY: "copies",
+    Work.REDUCTION: "reductions",
+    Work.RESAMPLING: "pooling and resizing",
+    Work.FFT: "FFTs",
+    Work.CONVOLUTION: "unlisted convolutions",
 }
 TO_TRY = 'To try. "Up to" is a bound, not a gain: only a test tells.'
 NOTHING_TO_TRY = "No further change to the convolutions could save much of this step."
@@ -89,14 +103,22 @@ def _headline(explanation: Explained) -> str:
     ) + (f"\n{step.startup}" if step.startup else "")
 
 
+def _figures(groups: Sequence[LayerGroup], step: Step | None) -> str:
+    """Of these groups together."""
+    if groups[0].time_us is None:
+        return f"{sum(group.share for group in groups):>5.0%}"
+    time_us, floor = sum(group.time_us or 0 for group in groups), "-"
+    if all(group.floor_us for group in groups):
+        floors: dict[Bound | None, float] = defaultdict(float)
+        for group in groups:
+            floors[group.bound] += group.floor_us or 0
+        floor = f"{time_us / sum(floors.values()):.1f}x {max(floors, key=floors.__getitem__)}"
+    share = f"{time_us / step.wall_us:.0%}" if step and step.wall_us else "-"
+    return f"{show_duration(time_us):>9} {share:>4} {floor:>14}"
+
+
 def _group_lines(group: LayerGroup, explanation: Explained) -> list[str]:
-    step = explanation.step
-    if group.time_us is None:
-        figures = f"{group.share:>5.0%}"
-    else:
-        share = f"{group.time_us / step.wall_us:.0%}" if step and step.wall_us else "-"
-        floor = f"{group.time_us / group.floor_us:.1f}x {group.bound}" if group.floor_us else "-"
-        figures = f"{show_duration(group.time_us):>9} {share:>4} {floor:>14}"
+    figures = _figures([group], explanation.step)
     count = f" ({len(group.layers)})" if len(group.layers) > 1 else ""
     shape = _clipped(group.shape, WIDTH // 2)
     name = _clipped_name(group.name, WIDTH - len(f"{figures}  {count}  {shape}"))
@@ -104,6 +126,30 @@ def _group_lines(group: LayerGroup, explanation: Explained) -> list[str]:
     end = f" [{_clipped(group.algorithm, WIDTH // 2)}]" if group.algorithm else ""
     words = f"{start}{group.description}{end}"
     return [f"{figures}  {name}{count}  {shape}", *_lines(words, INDENT + "  ")]
+
+
+def _counted(groups: Sequence[LayerGroup]) -> str:
+    counts = {
+        "other layer": len({name for group in groups for name in group.layers}),
+        "other unnamed group": sum(not group.layers for group in groups),
+    }
+    return " and ".join(plural(count, noun) for noun, count in counts.items() if count)
+
+
+def _rest_by_kind(rest: Sequence[LayerGroup], step: Step | None) -> Iterator[str]:
+    """A line for each kind of layer, until what is left is small."""
+    by_kind: dict[str | None, list[LayerGroup]] = defaultdict(list)
+    for group in rest:
+        by_kind[group.kind].append(group)
+    kinds = sorted(by_kind.values(), key=lambda some: -sum(group.share for group in some))
+    for place, some in enumerate(kinds):
+        left = [group for kind in kinds[place:] for group in kind]
+        is_enough = place == MOST_KINDS or sum(group.share for group in left) < SMALL_REST
+        if is_enough and left != some:
+            yield f"{_figures(left, step)}  in {_counted(left)}, of {len(kinds) - place} kinds"
+            return
+        what = f"in {_counted(some)}: {some[0].kind or 'with no shapes'}"
+        yield from _lines(f"{_figures(some, step)}  {what}", INDENT)
 
 
 def _layers(explanation: Explained, most: int) -> Iterator[str]:
@@ -115,14 +161,7 @@ def _layers(explanation: Explained, most: int) -> Iterator[str]:
     yield f"{figures}  {what}, and their heaviest shape, pass and algorithm"
     for group in shown:
         yield from _group_lines(group, explanation)
-    if rest:
-        counts = {
-            "other layer": len({name for group in rest for name in group.layers}),
-            "other unnamed group": sum(not group.layers for group in rest),
-        }
-        time = show_duration(sum(group.time_us or 0 for group in rest))
-        amount = f"{time:>9}" if timed else f"{sum(group.share for group in rest):>5.0%}"
-        yield f"{amount}  in {' and '.join(plural(n, of) for of, n in counts.items() if n)}"
+    yield from _rest_by_kind(rest, explanation.step)
 
 
 def _preparation(name: str, preparation: Preparation) -> str:
@@ -131,6 +170,21 @@ def _preparation(name: str, preparation: Preparation) -> str:
     if preparation.each_step_us:
         return f" {name} for new shapes costs {show_duration(preparation.each_step_us)} a step."
     return f" {name} took {show_duration(preparation.total_us)}, once."
+
+
+def _rest_of_step(step: Step | None) -> str:
+    """In shares of the step, which add up to what the convolutions leave."""
+    if not step or step.wall_us <= step.convolution_us:
+        return ""
+    least = LEAST_KIND_SHARE * step.wall_us
+    known = {work: us for work, us in step.others.items() if work != Work.OTHER and us > least}
+    named = sorted(known, key=lambda work: -known[work])[:MOST_KINDS]
+    parts = {WORK.get(work, work): known[work] for work in named}
+    parts["other kernels"] = step.busy_us - step.convolution_us - sum(parts.values())
+    parts["GPU idle"] = step.wall_us - step.busy_us
+    shares = [f"{name} {us / step.wall_us:.0%}" for name, us in parts.items() if us > least]
+    rest = 1 - step.convolution_us / step.wall_us
+    return f"The other {rest:.0%} of the step: {', '.join(shares)}." if shares else ""
 
 
 def _breakdown(explanation: Explained) -> list[str]:
@@ -143,7 +197,7 @@ def _breakdown(explanation: Explained) -> list[str]:
     kinds = f"By kind of kernel: {', '.join(parts)}." if parts else ""
     host = _preparation("Autotuning", explanation.autotuning)
     host += _preparation("Planning", explanation.planning)
-    return list(filter(None, [kinds, host.strip()]))
+    return list(filter(None, [kinds, _rest_of_step(explanation.step), host.strip()]))
 
 
 def _offer(suggestion: Suggestion) -> str:
@@ -214,4 +268,4 @@ def screen(explanation: Explained, top: int | None = None) -> str:
         text = _text(explanation, *size)
         if text.count("\n") < HEIGHT:
             return text
-    return "\n".join([*text.split("\n")[: HEIGHT - 1], "--json gives the rest."])
+    return "\n".join([*text.split("\n")[: HEIGHT - 1], "--top all prints the rest."])

@@ -131,8 +131,9 @@ class Recording(SavedResult):
     def _page(self) -> Page:
         explanation = self._explanation()
         opening = opening_of(explanation)
-        opening.details += [note for note in explanation.notes if note not in self.notes]
-        basis = " ".join([self.heading(), *self._counts(), *check_summary(self.convolutions)])
+        caveats = [note for note in explanation.notes if note not in self.notes]
+        opening.details = [*check_summary(self.convolutions), *opening.details, *caveats]
+        basis = " ".join([self.heading(), *self._counts()])
         page = recording_page(self, basis, self.remarks() + self.notes)
         page.opening = opening
         return page

@@ -18,6 +18,7 @@ LEAST_GAIN = 0.01
 FEWEST_PAIRS = 3  # for any verdict
 USUAL_PAIRS = 6  # before the spread is trusted enough to stop on
 MOST_PAIRS = 60
+MOST_PAIRS_IF_PATIENT = 2000  # each pair costs the job a look at all those before it
 # A clear result is refined until its uncertainty is this part of it.
 ENOUGH_PRECISION = 0.25
 # Student's t for 99% on both sides, by degrees of freedom. The next smaller entry serves between.
@@ -42,6 +43,7 @@ class Turns:
 
     pairs: tuple[Pair, ...] = ()
     change_is_on: bool = False
+    wants_more: bool = False  # of the job's steps
     obstacle: str | None = None
     took_effect: bool | None = None
     coverage: Coverage | None = None
@@ -85,13 +87,19 @@ def _estimate(pairs: Sequence[Pair]) -> tuple[float, float]:
     return statistics.fmean(logs), t * statistics.stdev(logs) / math.sqrt(len(logs))
 
 
-def is_settled(pairs: Sequence[Pair], *, out_of_time: bool) -> bool:
-    """Looking after each pair gives noise many chances, so to stop early takes a wide margin."""
+def is_settled(pairs: Sequence[Pair], *, out_of_time: bool, patient: bool = False) -> bool:
+    """Looking after each pair gives noise many chances, so to stop early takes a wide margin.
+
+    A `patient` test also goes on until it knows on which side of LEAST_GAIN the difference lies.
+    """
     if len(pairs) < USUAL_PAIRS:
         return out_of_time and len(pairs) > FEWEST_PAIRS
     mean, margin = _estimate(pairs)
     precise = margin < max(ENOUGH_PRECISION * abs(mean), LEAST_GAIN / 2)
-    return precise or out_of_time or len(pairs) >= MOST_PAIRS
+    if patient:
+        precise &= abs(abs(mean) - math.log1p(LEAST_GAIN)) > margin
+    most = MOST_PAIRS_IF_PATIENT if patient else MOST_PAIRS
+    return precise or out_of_time or len(pairs) >= most
 
 
 def judge(change: str, pairs: Sequence[Pair]) -> StepTest | None:

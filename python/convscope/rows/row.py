@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from convscope.rows.check import Check
 from convscope.rows.descriptions import describe
@@ -14,7 +14,7 @@ from convscope.values.problem import (
     describe_shape,
 )
 from convscope.values.units import show_duration
-from convscope.values.words import Chosen
+from convscope.values.words import Chosen, Work
 
 
 @dataclass(frozen=True)
@@ -41,12 +41,14 @@ class Step:
     busy_us: how long the GPU ran anything. Kernels that overlap count once.
     convolution_us: how long it ran the convolutions' kernels, counted likewise.
     startup: if sizes vary, the Startup steps that met a new one. The times above are then means.
+    others: the rest of `busy_us` by kind of Work, the largest first. Empty in older files.
     """
 
     wall_us: float
     busy_us: float
     convolution_us: float
     startup: Startup | None = None
+    others: dict[Work, float] = field(default_factory=dict, compare=False)  # so that it hashes
 
     def __str__(self) -> str:
         def part(time_us: float) -> str:

@@ -11,6 +11,7 @@ from convscope.rows.device_time import DIGITS, row_times, typical_step
 from convscope.rows.kernels import RowTime
 from convscope.rows.row import Convolution, Step
 from convscope.values.units import show_duration
+from convscope.values.words import Work
 
 if TYPE_CHECKING:
     from convscope.steps.sizes import SizeKey, Sizes
@@ -54,6 +55,16 @@ def _best_places(sizes: Sizes, traced: Collection[int]) -> Iterator[int]:
         yield from [place for place in warm if steps[place].is_whole] or warm
 
 
+def _others(sizes: Sizes, typical: Mapping[SizeKey, Step], total_us: float) -> dict[Work, float]:
+    """`total_us`, split as the traced steps' other work is."""
+    means = {
+        work: sizes.mean_step({key: step.others.get(work, 0) for key, step in typical.items()}) or 0
+        for work in Work
+    }
+    ranked = sorted(filter(means.get, means), key=lambda work: -means[work])
+    return {work: round(total_us * means[work] / sum(means.values()), DIGITS) for work in ranked}
+
+
 def _step(
     sizes: Sizes, wall: WallTime, traced: Mapping[int, TracedStep], notes: list[str]
 ) -> Step | None:
@@ -62,7 +73,8 @@ def _step(
     alike: dict[SizeKey, list[Step]] = defaultdict(list)
     for place in places:
         one, took_us = traced[place], sizes.steps[place].wall_us
-        alike[sizes.key(place)].append(Step(took_us, one.busy_us, one.convolution_us))
+        whole = Step(took_us, one.busy_us, one.convolution_us, others=dict(one.others))
+        alike[sizes.key(place)].append(whole)
     typical = {key: step for key, some in alike.items() if (step := typical_step(some))}
     traced_us, busy, convolutions = (
         sizes.mean_step({key: getattr(step, name) for key, step in typical.items()})
@@ -86,7 +98,8 @@ def _step(
     wall_us, busy, convolutions = (
         round(t, DIGITS) for t in (max(wall_us, busy), busy, convolutions)
     )
-    return Step(wall_us, busy, convolutions, wall.startup())
+    others = _others(sizes, typical, busy - convolutions)
+    return Step(wall_us, busy, convolutions, wall.startup(), others)
 
 
 def times_of(

@@ -19,6 +19,7 @@ from convscope.traces.replays import Grid, Match, ReplayedKernel, ReplayMatcher,
 from convscope.traces.steps import step_times
 from convscope.traces.stream import Batch, TraceEvent
 from convscope.traces.timeline import timeline_of
+from convscope.values.words import Work
 
 STEP_MARK = "convscope::step"
 HOST, LABEL, GPU, GPU_LABEL = range(1, 5)  # the host has operators, and calls into CUDA
@@ -49,6 +50,7 @@ class TracedStep(NamedTuple):
     busy_us: float = 0.0
     convolution_us: float = 0.0
     unmatched: Mapping[int, str] = {}  # replayed rows whose kernels are not certain, and why
+    others: Mapping[Work, float] = {}
 
 
 class _Replay(NamedTuple):
@@ -134,6 +136,8 @@ def traced_steps(
     windows = itertools.pairwise([-math.inf, *marks[1:], math.inf])
     times = step_times(timeline, windows, convolving, gpu)
     return [
-        TracedStep(own, step.busy_us if step else 0.0, step.convolution_us if step else 0.0, doubts)
+        TracedStep(own, step.busy_us, step.convolution_us, doubts, step.others)
+        if step
+        else TracedStep(own, unmatched=doubts)
         for own, step, doubts in zip(calls, times, unmatched, strict=True)
     ]

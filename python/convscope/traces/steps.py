@@ -10,6 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from convscope.rows.device_time import DIGITS, union_us
+from convscope.rows.other_work import time_by_work
 from convscope.rows.row import Step
 from convscope.traces.calls import Call
 from convscope.traces.timeline import STEP, Timeline
@@ -115,4 +116,8 @@ def step_times(
         starts, ends, inside = kernels.start[own], kernels.end[own], convolves[own]
         begin = min(max(opened, done[first - 1]) if first else opened, starts.min())
         wall = round(float(max(closed, done[last - 1]) - begin), DIGITS)
-        yield Step(wall, union_us(starts, ends), union_us(starts[inside], ends[inside]))
+        names = [timeline.names[number] for number in kernels.name[own].tolist()]
+        others = time_by_work(names, starts, ends, inside)
+        yield Step(
+            wall, union_us(starts, ends), union_us(starts[inside], ends[inside]), None, others
+        )

@@ -338,6 +338,14 @@ def describe_shape(problem: Problem) -> str:
     return " ".join(parts)
 
 
+def describe_kind(problem: Problem) -> str:
+    """`depthwise Conv2d k5 s2`: the sort of layer, whatever its channels and its input."""
+    grouping = "depthwise " if is_depthwise(problem) else "grouped " * (problem.groups > 1)
+    module = f"Conv{'Transpose' * problem.transposed}{len(problem.stride)}d"
+    stride = f" s{_collapsed(problem.stride)}" * (set(problem.stride) != {1})
+    return f"{grouping}{module} k{_collapsed(problem.weight[2:])}{stride}"
+
+
 def describe_setting(problem: Problem) -> str:
     parts = [SHORT[problem.dtype]]
     if problem.layout != "contiguous":

@@ -49,6 +49,24 @@ class KernelKind(Word):
     HELPER = "helper"  # in `profile --kernels`, whatever is neither convolution nor layout
 
 
+class Work(Word):
+    """What a kernel does that belongs to none of a recording's rows."""
+
+    MATMUL = "matmul"
+    ATTENTION = "attention"
+    RECURRENT = "recurrent"
+    NORMALISATION = "normalisation"
+    ELEMENTWISE = "elementwise"
+    COPY = "copy"  # with casts, concatenation, padding and indexing
+    REDUCTION = "reduction"  # with softmax and sorting
+    RESAMPLING = "resampling"  # pooling and upsampling
+    FFT = "fft"
+    OPTIMIZER = "optimizer"  # whatever works on lists of tensors
+    COMMUNICATION = "communication"
+    CONVOLUTION = "convolution"  # one that was not seen as a call, or an autotuner's trial
+    OTHER = "other"
+
+
 class Bound(Word):
     """Which of the GPU's limits sets a problem's floor."""
 

@@ -18,6 +18,7 @@ class Commands:
     options: tuple[str, ...] = ()
     tested_rules: tuple[str, ...] = ()
     tested_layout: bool = False
+    test_seconds: float | None = None  # what the test was allowed, if not its usual few
 
     def explain(self, *options: str) -> str:
         return shlex.join(["convscope", "explain", *self.options, *options, *self.script])

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Sequence
@@ -21,11 +22,14 @@ from convscope.results.explanation_parts import (
 )
 from convscope.results.recording_table import of_several_models
 from convscope.results.step_costs import Cost, Recorded, step_costs
-from convscope.results.step_test import StepTest, StepVerdict
+from convscope.results.step_test import LEAST_GAIN, StepTest, StepVerdict
 from convscope.rows.row import Convolution, layer_label, shape_label
 from convscope.rows.startup import arrival_share
-from convscope.values.problem import flops
+from convscope.values.problem import describe_kind, flops
 from convscope.values.words import Basis, Bound, KernelKind
+
+STEPS_IN_A_PAIR = 6  # of turns, at the least
+LONGER, LEAST_LONGER_SECONDS = 4, 30  # four times the steps halve a test's uncertainty
 
 
 def folded_name(names: Sequence[str]) -> str:
@@ -91,6 +95,7 @@ def _group(costs: Sequence[Cost], total: float, *, with_model: bool) -> LayerGro
     return LayerGroup(
         name=name,
         layers=names,
+        kind=describe_kind(row.problem) if isinstance(row, Convolution) else None,
         shape=shape_label(row),
         pass_=row.pass_,
         description=row.description,
@@ -150,6 +155,19 @@ def _adoption(test: StepTest, recording: Recorded, commands: Commands) -> Sugges
     )
 
 
+def _longer_test(test: StepTest, commands: Commands) -> Suggestion:
+    """For one that was too close to call, and yet leaves room for a gain."""
+    took = test.pairs * STEPS_IN_A_PAIR * test.without_us / 1e6
+    seconds = math.ceil(max(LONGER * max(took, commands.test_seconds or 0), LEAST_LONGER_SECONDS))
+    change = [*commands.tested_rules, *["--channels-last"] * commands.tested_layout]
+    return Suggestion(
+        topic="longer_test",
+        summary="The steps vary too much to rule out a gain. Give the test longer:",
+        saving_us=test.without_us * (1 - 1 / test.high),
+        commands=(commands.explain("--test-seconds", str(seconds), *change),),
+    )
+
+
 def explanation_of(
     recording: Recorded,
     commands: Commands,
@@ -178,6 +196,8 @@ def explanation_of(
     )
     if test and test.verdict == StepVerdict.FASTER:
         explanation.suggestions.append(_adoption(test, recording, commands))
+    elif test and test.high > 1 + LEAST_GAIN:
+        explanation.suggestions.append(_longer_test(test, commands))
     if step:
         is_compiled = any(row.compiled for row in recording.all_rows())
         job = TimedJob(explanation, step, costs, commands, is_compiled)
