@@ -66,7 +66,8 @@ def toolchain_in(folder: Path) -> tools.Toolchain:
     cudnn = re.fullmatch(r"(\d+)\.(\d+)\.(\d+)", settings.get("CUDNN_VERSION", ""))
     if not cudnn or not with_cuda.is_file():
         raise InputError(f"{folder} was built without CUDA and cuDNN, so it has no algorithms.")
-    linked = [path for path in elf.libraries_of(with_cuda, os.environ).values() if path]
+    users = (with_cuda, folder / "lib/libcaffe2_nvrtc.so")  # torch opens NVRTC through that one
+    linked = [p for user in users for p in elf.libraries_of(user, os.environ).values() if p]
     libraries = {name: _nvidia_library(name, linked, folder).resolve() for name in tools.NVIDIAS}
     named = folder / "build-version"  # with the build's tag, which a wheel keeps elsewhere
     cmake = (folder / "share/cmake/Torch").glob("TorchConfig.cmake")
