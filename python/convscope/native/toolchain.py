@@ -122,8 +122,9 @@ def nvidia_includes(chain: Toolchain) -> list[Path]:
     is_unfit = functools.partial(_is_for_another_cuda, chain)
     fitting = [folder for folder in dict.fromkeys(folders) if not is_unfit(folder)]
     found = {name: [folder for folder in fitting if (folder / name).exists()] for name in HEADERS}
-    # cuDNN's headers do not depend on the toolkit that they lie beside.
-    found["cudnn.h"] = [folder for folder in folders if (folder / "cudnn.h").exists()]
+    # These do not depend on the toolkit that they lie beside.
+    for name in ("cudnn.h", "nvtx3/nvToolsExt.h"):
+        found[name] = [folder for folder in folders if (folder / name).exists()]
     if missing := [name for name in HEADERS if not found[name]]:
         packages = " ".join(HEADERS[name] for name in missing)
         raise Error(
