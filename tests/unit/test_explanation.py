@@ -227,6 +227,7 @@ def test_a_trace_is_explained(cli, name):
     [
         "explain missing.py",
         "explain missing.json",
+        "explain --keep-going RUN.JSON",
         "explain --channels-last run.json",
         "explain run.json -o other.json",
         "explain --warmup -1 job.py",
@@ -245,6 +246,7 @@ def test_a_trace_is_explained(cli, name):
 def test_bad_input_is_one_line(cli, arguments):
     Path("job.py").touch()
     Recording().save("run.json")
+    Recording().save("RUN.JSON")
     status, out, err = cli(*arguments.split())
     assert (status, out, len(err.splitlines())) == (2, "", 1)
 

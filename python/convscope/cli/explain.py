@@ -24,7 +24,7 @@ def _is_saved(name: str) -> bool:
     from convscope.traces.stream import is_trace
 
     path = Path(name)
-    return path.suffix in SAVED_SUFFIXES or (
+    return path.suffix.lower() in SAVED_SUFFIXES or (
         path.suffix != ".py" and path.is_file() and is_trace(path)
     )
 
