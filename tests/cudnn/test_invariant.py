@@ -60,7 +60,8 @@ def test_tuned_picks_give_a_sample_the_same_bits_in_any_batch(device, tmp_path):
         model(x[:6]), model(x[:2])
     path, options = tmp_path / "picks.json", {"batch_invariant": True, "device": device}
     picks = convscope.tune(recording, output=path, max_batch=12, **options)
-    assert [(p.problem.input[0], p.batches) for p in picks] == [(6, (1, 12))] * 3
+    assert {(p.problem.input[0], p.batches) for p in picks} == {(6, (1, 12))}
+    assert picks.account.startswith("Of 3 problems: 3 tuned. Of ")  # and compiled code's forms
     assert all(p.fastest_us <= p.time_us for p in picks) and "1-12" in str(picks)
 
     with torch.no_grad(), convscope.apply(path, strict=True):

@@ -234,7 +234,7 @@ def test_picks_from_older_kernels_apply_and_are_tuned_again(device, tmp_path):
         assert row_at(at(10), device).algorithm == BATCH
         with convscope.record() as recording:
             convolve(at(10), *tensors_for(at(10), device)[:2])
-    [pick] = picks = convscope.tune(recording, device=device, output=path)
+    [pick] = picks = convscope.tune(recording, device=device, output=path, eager_only=True)
     assert "predicted to save" in str(picks) and not picks.notes
     assert pick.kernels and pick.time_us != 10
     assert list(convscope.tune(at(10), device=device, output=path)) == [pick]

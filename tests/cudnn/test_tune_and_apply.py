@@ -39,7 +39,8 @@ def test_tuned_picks_are_what_runs(device, tmp_path):
     model, x = net_and_input(device)
     where = {"device": "cpu"} if device == "cpu" and torch.cuda.is_available() else {}
     picks = convscope.tune(model, inputs=x, **where, output=tmp_path / "picks.json")
-    assert len(picks) == 8 and all(p.grad is None for p in model.parameters())
+    assert picks.account.startswith("Of 8 problems: 8 tuned. Of ")
+    assert all(p.grad is None for p in model.parameters())
     with (
         flags(benchmark=True),
         convscope.apply(tmp_path / "picks.json", strict=True),
@@ -163,11 +164,11 @@ x = x[: 2 + rank]  # the ranks have different problems
 with convscope.record() as recording:
     model(x).sum().backward()
 mine, real = [], Attempt.go_on
-Attempt.go_on = lambda *arguments: mine.append(1) or real(*arguments)
+Attempt.go_on = lambda *arguments: mine.append(arguments[0].job.origin) or real(*arguments)
 picks = convscope.tune(recording, device=device)
 # A rank with nothing to tune takes its share of the others' work, and one that fails tells them.
 shared = convscope.tune([] if rank else list(recording.problems())[:2], device=device)
-assert len(shared) == 2 and mine.pop()
+assert len(shared) == 2 and mine.pop() is None
 try:
     convscope.tune("missing.json" if rank else recording, device=device)
 except convscope.Error as error:
@@ -177,7 +178,7 @@ else:
 with convscope.apply(picks, strict=True):
     model(x).sum().backward()
 gradient = model.module.stem.weight.grad.sum().item()
-json.dump([len(mine), picks.to_dict(), gradient], open(f"result{rank}.json", "w"))
+json.dump([mine.count(None), picks.to_dict(), gradient], open(f"result{rank}.json", "w"))
 dist.destroy_process_group()
 """
 
@@ -193,7 +194,9 @@ def test_two_ranks_share_the_work_and_agree(device, tmp_path):
     (tmp_path / "train.py").write_text(DDP_SCRIPT)
     torchrun(tmp_path, "run", "-o", "run.json", "train.py", device)
     first, second = (json.loads((tmp_path / f"result{rank}.json").read_text()) for rank in (0, 1))
-    assert first == second and first[0] == 8 and len(first[1]["environments"][0]["picks"]) == 16
+    assert first == second and first[0] == 8
+    given = [p for p in first[1]["environments"][0]["picks"] if "for-compiled" not in p["source"]]
+    assert len(given) == 16
     for rank in (0, 1):
         row = convscope.Recording.load(tmp_path / f"run.rank{rank}.json")[0]
         assert (row.layer, row.problem.input[0]) == ("stem", 2 + rank)

@@ -45,7 +45,7 @@ def test_nothing_runs_on_cudnn_while_it_is_switched_off():
     with flags(enabled=False):
         (here,) = convscope.tune(PROBLEM)
     del recording.convolutions[0]
-    (recorded,) = convscope.tune(recording)
+    (recorded,) = convscope.tune(recording, eager_only=True)
     for pick in (here, recorded):
         assert (
             pick.heuristic == "native"
@@ -142,7 +142,7 @@ def test_an_engine_that_loses_inf_is_noted_and_no_job_is_moved_onto_it():
 
     with convscope.ban(listed[0]), convscope.record() as recording:
         assert keeps_inf()
-    (pick,) = convscope.tune(recording)
+    (pick,) = convscope.tune(recording, eager_only=True)
     with convscope.force(pick.algorithm):
         assert keeps_inf()
     x, w = x.contiguous(), w.contiguous()

@@ -65,6 +65,9 @@ def tune_command(
         bool, Option("--allow-nan-spread", help="Admit FFT and other routes that spread a NaN.")
     ] = False,
     cuda_graphs: Annotated[bool, Option("--cuda-graphs", help="Count device time alone.")] = False,
+    eager_only: Annotated[
+        bool, Option("--eager-only", help="Leave out the forms that compiled code will ask for.")
+    ] = False,
     batch_invariant: Annotated[
         bool, Option("--batch-invariant", help="Give a sample the same bits in any batch.")
     ] = False,
@@ -109,6 +112,7 @@ def tune_command(
                 routes=not cudnn_only,
                 allow_nan_spread=allow_nan_spread,
                 cuda_graphs=cuda_graphs,
+                eager_only=eager_only,
                 batch_invariant=batch_invariant,
                 max_batch=max_batch,
                 device=device,

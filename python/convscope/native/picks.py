@@ -16,6 +16,7 @@ from convscope.values import schema
 from convscope.values.ids import Selector
 from convscope.values.problem import Problem, flops
 from convscope.values.units import show_duration
+from convscope.values.words import FUSED
 
 if TYPE_CHECKING:
     from convscope.native import _C
@@ -65,15 +66,21 @@ def scaled_us(time_us: float, timed: Problem, problem: Problem) -> float:
     return time_us * flops(problem) / max(flops(timed), 1)
 
 
-def predicted_saving(jobs: Iterable[Job], steps: int, picks: Iterable[Pick]) -> str:
-    """In words, from each call's time under its pick and under the heuristic's."""
-    lookup, saved_us = Lookup(picks), 0.0
+def saving_in_a_step(jobs: Iterable[Job], steps: int, lookup: Lookup) -> str:
+    """From each call's time under its pick and under the heuristic's."""
+    saved_us = 0.0
     for job in jobs:
-        parts = [(row.layer, row.calls) for row in job.rows if row.calls] or [(None, 1)]
-        for layer, calls in parts:
+        rows = [row for row in job.rows if row.calls]
+        # Neither time is that of a fused call.
+        parts = [(row.layer, row.calls) for row in rows if row.backend != FUSED]
+        for layer, calls in parts if rows else [(None, 1)]:
             pick = lookup.settled(job.problem, layer)
             if pick and pick.time_us and pick.heuristic_us:
                 gain = scaled_us(pick.heuristic_us - pick.time_us, pick.problem, job.problem)
-                saved_us += gain * job.calls * calls / sum(calls for _, calls in parts)
-    saving = show_duration(max(saved_us, 0) / steps)
+                saved_us += gain * job.calls * calls / (sum(row.calls for row in rows) or 1)
+    return show_duration(max(saved_us, 0) / steps)
+
+
+def predicted_saving(jobs: Iterable[Job], steps: int, picks: Iterable[Pick]) -> str:
+    saving = saving_in_a_step(jobs, steps, Lookup(picks))
     return f"The picks are predicted to save {saving} a step against benchmark=False."

@@ -18,6 +18,7 @@ _SWITCHES = {
     "cudnn_off": "cudnn-off",
     "batch_invariant": "batch-invariant",
     "busy_gpu": "busy-gpu",
+    "for_compiled": "for-compiled",
 }
 _UNFINISHED = "unfinished"
 
@@ -39,6 +40,7 @@ class Provenance:
     cudnn_off: bool = False  # the job had switched cuDNN off for this problem
     batch_invariant: bool = False
     busy_gpu: bool = False  # other work ran beside the tune, so its times are unsound
+    for_compiled: bool = False  # nobody gave this problem: it is a form that compiled code may have
     max_workspace: int | None = None
     finished: bool = True  # false if time ran out, or there was trouble
     other_words: tuple[str, ...] = ()  # a later release's

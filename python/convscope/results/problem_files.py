@@ -21,7 +21,7 @@ from convscope.values.environment import Environment
 from convscope.values.floor import Ceilings, floor
 from convscope.values.ids import AlgorithmId
 from convscope.values.problem import FIELDS, Problem, canonical, field_name, whole_numbers
-from convscope.values.words import Basis
+from convscope.values.words import FUSED, Basis
 
 MOST_PROBLEMS = 100_000
 DEEPBENCH_COLUMNS = {"n", "c", "h", "w", "k", "r", "s"}
@@ -50,6 +50,8 @@ class Job:
     problem: Problem
     calls: int = 1
     rows: list[Convolution] = field(default_factory=list)
+    # For a form that compiled code will ask for: the eager problem, whose rows these are.
+    origin: Job | None = None
 
     def weight_us(self) -> float:
         """All its calls' time where the source has it, and otherwise a guess that can rank jobs."""
@@ -63,8 +65,8 @@ class Job:
     def algorithms(self) -> Counter[AlgorithmId]:
         """The calls of each algorithm that is known to have run it."""
         calls: Counter[AlgorithmId] = Counter()
-        for row in self.rows:
-            if row.algorithm:
+        for row in () if self.origin else self.rows:
+            if row.algorithm and row.backend != FUSED:
                 calls[row.algorithm] += row.calls
         return calls
 

@@ -9,7 +9,7 @@ from convscope.rows.kernel_names import short_name, stem, sums_parts
 from convscope.rows.kernels import Kernel
 from convscope.values.ids import AlgorithmId
 from convscope.values.routes import ROUTES
-from convscope.values.words import KernelKind
+from convscope.values.words import FUSED, KernelKind
 
 IMPLICIT_GEMM = "implicit GEMM"
 PRECOMPUTED = "implicit GEMM with precomputed indices"
@@ -57,6 +57,7 @@ LEGACY = {
 BACKENDS = {
     "cudnn": "cuDNN",
     "cudnn_legacy": "cuDNN's legacy API",
+    FUSED: "cuDNN",
     "cuda_depthwise2d": DEPTHWISE,
     "cuda_depthwise3d": DEPTHWISE,
     "native": "PyTorch's own kernel",
@@ -75,7 +76,7 @@ BACKENDS = {
     "slow_transpose3d": "PyTorch's GEMM and col2im",
 }
 # These leave the method open, so notes and kernels say more than they do.
-OPEN_BACKENDS = ("cudnn", "cudnn_legacy", "native", "miopen")
+OPEN_BACKENDS = ("cudnn", "cudnn_legacy", FUSED, "native", "miopen")
 
 
 def describe(
@@ -94,6 +95,8 @@ def describe(
         parts.append(_tile(names))
     if "runtime_compiled" in notes:
         parts.append("compiled at run time")
+    if backend == FUSED:
+        parts.append("fused with a ReLU")
     return ", ".join(filter(None, [*parts, _extras(kernels)]))
 
 

@@ -30,6 +30,7 @@ _OTHER = re.compile(
 )
 _BIAS = re.compile(r"convscope_\w*bias|calc_bias_diff")
 _BIAS_OPERATORS = frozenset(("aten::add_", "aten::sum"))
+_UNFUSED_OPERATORS = frozenset(("aten::add", "aten::relu_"))  # what is left of a fused call
 _PADDING_OPERATORS = frozenset(("aten::pad", "aten::constant_pad_nd"))
 _COPYING_OPERATORS = frozenset(("aten::contiguous", "aten::clone", "aten::to", "aten::_to_copy"))
 
@@ -81,6 +82,8 @@ def kind_of(name: str, operator: str = "") -> KernelKind:
         return KernelKind.PADDING
     if operator in _COPYING_OPERATORS:
         return KernelKind.LAYOUT
+    if operator in _UNFUSED_OPERATORS:
+        return KernelKind.OTHER
     for pattern, kind in (
         (_PADDING, KernelKind.PADDING),
         (_LAYOUT, KernelKind.LAYOUT),

@@ -7,11 +7,12 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
-from itertools import islice
+from dataclasses import dataclass, field
+from itertools import filterfalse, islice
 
 from convscope.results.candidates import Candidate, Candidates
 from convscope.search.efforts import Options
+from convscope.search.lessons import Lessons
 from convscope.search.listing import CUDNN, ROUTE_ENGINES
 from convscope.search.order import is_promising
 from convscope.search.search import Search, time_of
@@ -66,6 +67,7 @@ class CandidateOrder:
     cost: Callable[[Candidate], float]
     is_sound: Callable[[Candidate], bool]
     tries_every_engine: bool = False
+    lessons: Lessons = field(default_factory=Lessons)
 
     def _least_us(self, candidate: Candidate) -> float:
         """What it must take, by its kind alone."""
@@ -181,8 +183,16 @@ class CandidateOrder:
         ratio = time_of(baseline) / floor(problem, ceilings).time_us if ceilings else math.inf
         return NEAR_FLOOR[0] <= ratio <= NEAR_FLOOR[1] and self.is_sound(baseline)
 
+    def _earlier_leaders(self) -> Iterator[AlgorithmId]:
+        barred = {c.id for c in self.listed if not self.permitted(c)}
+        return (algorithm for algorithm in self.lessons.leaders if algorithm not in barred)
+
     def after(self, baseline: Candidate | None) -> Iterator[AlgorithmId]:
+        return filterfalse(self.lessons.rule_out, self._all_after(baseline))
+
+    def _all_after(self, baseline: Candidate | None) -> Iterator[AlgorithmId]:
         if baseline is None or baseline.status != Status.OK:
+            yield from self._earlier_leaders()
             # Where cuDNN's first choice fails, its others tend to be slow too.
             yield from self._having(Trait.FIRST)
             yield from self._routes()
@@ -190,9 +200,10 @@ class CandidateOrder:
             yield from self._with_our_bias(1)
             return
         depth = None
+        if not self.options.effort.every_kind and self._is_near_floor(baseline):
+            return
+        yield from self._earlier_leaders()
         if not self.options.effort.every_kind:
-            if self._is_near_floor(baseline):
-                return
             if is_depthwise(self.listed.problem):
                 yield from self._having(Trait.FIRST)
                 if self._leads(Trait.FIRST, FIRST_LEAD):

@@ -40,6 +40,7 @@ class Options:
     batch_invariant: bool = False
     max_batch: int | None = None  # to test that for
     sizes_vary: bool = False  # the job has shown other sizes of this problem
+    for_compiled: bool = False  # the search leans on that of the problem's eager form
 
     @property
     def times_every_size(self) -> bool:
@@ -61,14 +62,17 @@ class Options:
             cudnn_off=self.cudnn_off,
             batch_invariant=self.batch_invariant,
             busy_gpu=busy_gpu,
+            for_compiled=self.for_compiled,
             max_workspace=self.max_workspace,
             finished=finished,
         )
 
     def are_met_by(self, source: str | None) -> bool:
-        """Whether such a pick was finished under these options, at this effort or more."""
+        """Whether such a pick was finished under these options, as thoroughly or more."""
         efforts = list(EFFORTS.values())
         enough = efforts[list(EFFORTS).index(self.effort.name) :]
         return Provenance.parse(source) in [
-            dataclasses.replace(self, effort=effort).provenance() for effort in enough
+            dataclasses.replace(self, effort=effort, for_compiled=leaning).provenance()
+            for effort in enough
+            for leaning in {False, self.for_compiled}
         ]

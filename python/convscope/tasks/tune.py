@@ -13,8 +13,9 @@ from convscope.bench import client
 from convscope.errors import Error, InputError
 from convscope.native import ranks
 from convscope.native.flags import tf32_is_overridden
-from convscope.native.picks import predicted_saving
+from convscope.native.picks import Lookup, predicted_saving, saving_in_a_step
 from convscope.picks.file import (
+    Pick,
     Picks,
     Section,
     load_if_present,
@@ -26,6 +27,7 @@ from convscope.results.problem_files import Job, Source, Workload, workload
 from convscope.search.efforts import EFFORTS, Options
 from convscope.tuning.account import SHORTFALLS, Fate, account_of
 from convscope.tuning.attempt import SharedDevice
+from convscope.tuning.forms import CompiledForms
 from convscope.tuning.output import Output
 from convscope.tuning.plan import Task, tasks_of
 from convscope.values import defaults, files
@@ -59,6 +61,7 @@ class _Report:
     new: list[Section] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     fates: dict[str, Fate] = field(default_factory=dict)  # by _account_key
+    given: list[str] = field(default_factory=list)  # the other keys are those of compiled forms
     error: str | None = None
 
 
@@ -67,19 +70,35 @@ def _account_key(store: Output, problem: Problem) -> str:
     return f"{store.environment.gpu} {store.environment.cudnn} {problem.replace(name='').to_dict()}"
 
 
-def _my_tasks(wants: list[_Wants], rank: int, store: Output) -> list[Task]:
-    """The heaviest problems first, dealt out among the ranks that have this GPU and cuDNN."""
+def _my_tasks(wants: list[_Wants], rank: int, store: Output) -> tuple[list[Task], list[Task]]:
+    """The heaviest problems first, dealt out among the ranks that have this GPU and cuDNN.
+
+    Then the forms for compiled code, each of which goes where its origin is searched.
+    """
     mine = wants[rank].environment
     peers = [peer for peer, theirs in enumerate(wants) if same_engines(theirs.environment, mine)]
     jobs: dict[Problem, Job] = {}
     for given in (job for peer in peers for job in wants[peer].jobs):
         key, batch = store.key(given.problem), given.problem.input[0]
-        job = jobs.setdefault(key, Job(key, calls=0))
+        job = jobs.setdefault(key, Job(key, calls=0, origin=given.origin))
+        job.origin = given.origin and job.origin
         if batch > job.problem.input[0]:  # a pick for any batch is timed at the largest
             job.problem = key.replace(input=given.problem.input)
         job.calls += given.calls
         job.rows += given.rows
-    return tasks_of(list(jobs.values()), store.options_for)[peers.index(rank) :: len(peers)]
+    asked = tasks_of([job for job in jobs.values() if not job.origin], store.options_for)
+    forms = tasks_of([job for job in jobs.values() if job.origin], store.options_for)
+    turns = {job.problem: turn for turn, task in enumerate(asked) for job in task.jobs}
+
+    def is_mine(turn: int, task: Task) -> bool:
+        if origin := task.jobs[0].origin:
+            turn = turns.get(store.key(origin.problem), turn)
+        return peers[turn % len(peers)] == rank
+
+    return (
+        [task for turn, task in enumerate(asked) if is_mine(turn, task)],
+        [task for turn, task in enumerate(forms) if is_mine(turn, task)],
+    )
 
 
 def _unfinished_jobs(work: Workload, store: Output) -> list[Job]:
@@ -88,7 +107,7 @@ def _unfinished_jobs(work: Workload, store: Output) -> list[Job]:
         return jobs
     # What ran elsewhere says nothing of what the job runs here.
     return [
-        Job(job.problem, job.calls, [dataclasses.replace(row, algorithm=None) for row in job.rows])
+        dataclasses.replace(job, rows=[dataclasses.replace(r, algorithm=None) for r in job.rows])
         for job in jobs
     ]
 
@@ -133,13 +152,16 @@ def _merged(reports: list[_Report]) -> Picks:
     return picks
 
 
-def _tune_together(store: Output, work: Workload, group: ranks.Ranks) -> tuple[Picks, list[Fate]]:
+def _tune_together(
+    store: Output, work: Workload, group: ranks.Ranks
+) -> tuple[Picks, list[Fate], list[Fate]]:
+    """With the fates of the given problems, and those of the forms for compiled code."""
     wants = group.exchange(_Wants(store.environment, _unfinished_jobs(work, store)), _Wants)
     if failure := next((theirs.error for theirs in wants if theirs.error), None):
         raise Error(failure)
     report = _Report(known=store.known.environments, notes=store.notes)
     try:
-        store.tune(_my_tasks(wants, group.rank, store))
+        store.tune(*_my_tasks(wants, group.rank, store))
     except Error as error:
         report.error = str(error)
     except KeyboardInterrupt:
@@ -147,6 +169,7 @@ def _tune_together(store: Output, work: Workload, group: ranks.Ranks) -> tuple[P
     report.new = [store.section()]
     fates = {store.key(job.problem): Fate.EARLIER for job in work.jobs} | store.fates
     report.fates = {_account_key(store, problem): fate for problem, fate in fates.items()}
+    report.given = [_account_key(store, store.key(j.problem)) for j in work.jobs if not j.origin]
     reports = group.exchange(report, _Report)
     if failure := next((theirs.error for theirs in reports if theirs.error), None):
         raise Error(failure)
@@ -155,7 +178,17 @@ def _tune_together(store: Output, work: Workload, group: ranks.Ranks) -> tuple[P
         picks.save(store.path)  # ranks on other hosts have files of their own
     # A rank reports what it left to another as tuned before, and the other knows better.
     told = [entry for theirs in reports for entry in theirs.fates.items()]
-    return picks, list(dict(sorted(told, key=lambda entry: entry[1] != Fate.EARLIER)).values())
+    known = dict(sorted(told, key=lambda entry: entry[1] != Fate.EARLIER))
+    given = [known.pop(key) for key in {key for theirs in reports for key in theirs.given}]
+    return picks, given, list(known.values())
+
+
+def _compiled_saving(forms: CompiledForms, steps: int, picks: list[Pick]) -> str:
+    lookup, steps_as = Lookup(picks), (forms.step(forms.kept), forms.step(forms.converted))
+    kept, converted = (saving_in_a_step(jobs, steps, lookup) for jobs in steps_as)
+    if kept == converted:
+        return f"Once compiled, that is {kept}."
+    return f"Once compiled, that is {kept}, or {converted} if Inductor goes channels-last."
 
 
 def tune(
@@ -169,6 +202,7 @@ def tune(
     routes: bool = True,
     allow_nan_spread: bool = False,
     cuda_graphs: bool = False,
+    eager_only: bool = False,
     batch_invariant: bool = False,
     max_batch: int | None = None,
     device: object = None,
@@ -183,6 +217,8 @@ def tune(
     `cuda_graphs` leaves host time out of account. `device` defaults to a model's own.
     `batch_invariant` gives each forward the fastest algorithm under which a sample has the same
     bits at every position and batch size up to `max_batch`, usually 64. It holds at any batch.
+    An eager recording or a model also gets picks for the forms that compiled code will ask for,
+    with no bias and in channels-last, unless `eager_only` is true.
     Of a layer with many sizes, the normal effort times a few that span the range.
     In a torch.distributed job every rank must call this, unless `distributed` is false.
     """
@@ -212,12 +248,17 @@ def tune(
             group.exchange(_Wants(error=f"Rank {group.rank} cannot tune: {error}"), _Wants)
             raise
         store = Output(SharedDevice(worker, deadline), options, known, output)
-        picks, fates = _tune_together(store, work, group)
-    picks.account = account_of(fates) if fates else None
-    warn_of_notes([*picks.notes, account_of(fates)] if SHORTFALLS & set(fates) else picks.notes)
+        forms = CompiledForms([] if eager_only else work.jobs, on_cpu=worker.device == client.CPU)
+        both = dataclasses.replace(work, jobs=[*work.jobs, *forms.jobs()])
+        picks, fates, of_forms = _tune_together(store, both, group)
+    account, all_fates = account_of(fates, of_forms), {*fates, *of_forms}
+    picks.account = account if fates else None
+    warn_of_notes([*picks.notes, account] if SHORTFALLS & all_fates else picks.notes)
     picks.notes = work.notes + picks.notes
     here = section_for(picks, worker.environment.gpu, worker.environment.cudnn)
-    if work.steps and here and not batch_invariant and Fate.BUSY not in fates:
+    if work.steps and here and not batch_invariant and Fate.BUSY not in all_fates:
         saving = predicted_saving(work.jobs, work.steps, here.picks)
+        if both.jobs[len(work.jobs) :]:
+            saving += " " + _compiled_saving(forms, work.steps, here.picks)
         picks.saving = f"{saving} `convscope explain --picks` measures it on the step."
     return picks

@@ -24,9 +24,14 @@ class Fate(Word):
 SHORTFALLS = frozenset((Fate.CUT_SHORT, Fate.BUSY, Fate.UNTUNED, Fate.FAILED))
 
 
-def account_of(fates: Collection[Fate]) -> str:
+def _counted(fates: Collection[Fate]) -> str:
     counts = Counter(fates)
-    parts = ", ".join(f"{counts[fate]:,} {fate}" for fate in Fate if counts[fate])
-    goes_on = counts.keys() & (SHORTFALLS - {Fate.FAILED})
-    advice = " Tune into the same file to finish." if goes_on else ""
-    return f"Of {plural(len(fates), 'problem')}: {parts}.{advice}"
+    return ", ".join(f"{counts[fate]:,} {fate}" for fate in Fate if counts[fate])
+
+
+def account_of(fates: Collection[Fate], of_forms: Collection[Fate] = ()) -> str:
+    text = f"Of {plural(len(fates), 'problem')}: {_counted(fates)}."
+    if of_forms:
+        text += f" Of {plural(len(of_forms), 'form')} for compiled code: {_counted(of_forms)}."
+    goes_on = {*fates, *of_forms} & (SHORTFALLS - {Fate.FAILED})
+    return text + (" Tune into the same file to finish." if goes_on else "")

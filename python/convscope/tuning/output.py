@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import math
 import time
+from collections.abc import Iterable
 
 from convscope.bench.neighbours import watch_on
 from convscope.bench.remote import flags_for
@@ -14,6 +15,7 @@ from convscope.progress import progress
 from convscope.results.problem_files import Job
 from convscope.search.efforts import NORMAL, Options
 from convscope.search.invariant import largest_batch
+from convscope.search.lessons import Trials
 from convscope.tuning.account import Fate
 from convscope.tuning.attempt import SharedDevice
 from convscope.tuning.plan import Task
@@ -30,6 +32,10 @@ OUTDATED = (
     "Some picks are older than convscope's kernels, and were kept since they come from a higher "
     "effort. Tune at that effort to renew them."
 )
+
+
+def _progress_of_forms(tasks: list[Task], doing: str) -> Iterable[Task]:
+    return progress(tasks, f"{doing} for compiled code")
 
 
 class Output:
@@ -50,6 +56,7 @@ class Output:
                 if other not in self._earlier or not is_finished(self._earlier[other]):
                     self._earlier[other] = pick
         self._picks: list[Pick] = []
+        self._trials: dict[Problem, Trials | None] = {}  # of the origins of forms, by `key`
         self._saved, self._saved_at = 0, time.monotonic()
         # Picks count once the GPU has been seen quiet, both before and after their search.
         self._watch, self._was_busy = watch_on(device.worker.uuid), False
@@ -64,6 +71,7 @@ class Output:
             self._options,
             cudnn_off=not flags_for(job).cudnn_enabled,
             batch_invariant=self._is_invariant(job.problem),
+            for_compiled=job.origin is not None,
         )
 
     def key(self, problem: Problem) -> Problem:
@@ -79,13 +87,17 @@ class Output:
 
     def is_finished(self, job: Job) -> bool:
         options = self.options_for(job)
+        if job.origin and (pick := self._earlier.get(self.key(job.problem))):
+            provenance = Provenance.parse(pick.source)
+            if not provenance or not provenance.tuned:
+                return True  # somebody chose it, and nobody has asked for another
         alike = (job.problem, job.problem.replace(bias=False))
         held = (self._earlier.get(in_any_batch(problem)) for problem in alike)
         if not options.batch_invariant and any(pick and pick.batches for pick in held):
             note = OVERRULED
         elif not (pick := self._earlier_pick(job.problem, options)) or is_finished(pick):
             return pick is not None
-        elif Provenance.parse(pick.source) != options.provenance():
+        elif (Provenance.parse(pick.source) or options.provenance()).effort != options.effort.name:
             note = OUTDATED  # a shallower search might lose more than newer kernels gain
         else:
             return False
@@ -109,9 +121,9 @@ class Output:
         """Returns whether it is finished. If not, it replaces none that is finished or faster."""
         options = self.options_for(job)
         finished = options.are_met_by(pick.source)
+        least = dataclasses.replace(options, effort=NORMAL, for_compiled=True)
         if finished or not (
-            self._earlier_pick(job.problem, dataclasses.replace(options, effort=NORMAL))
-            or self._was_better_before(job.problem, pick)
+            self._earlier_pick(job.problem, least) or self._was_better_before(job.problem, pick)
         ):
             self._picks.append(pick)
         return finished
@@ -153,13 +165,29 @@ class Output:
         late = any(attempt.ran_out_of_time() for attempt in task.attempts if not attempt.pick)
         for job in task.jobs:  # until a pick is kept for it
             self.fates[self.key(job.problem)] = Fate.UNTUNED if late else Fate.FAILED
+        for attempt in task.attempts:
+            if (key := self.key(attempt.job.problem)) in self._trials:
+                self._trials[key] = attempt.trials()
         if time.monotonic() - self._saved_at > SAVE_EVERY_SECONDS:
             if self._watch.is_due():
                 self._settle_pending()
             self._save()
 
-    def tune(self, tasks: list[Task]) -> None:
-        if not tasks:
+    def _schedule(self, given: list[Task], forms: list[Task]) -> None:
+        """The forms come last, to learn from the others, and get what those leave of a budget."""
+        attempts = (attempt for task in forms for attempt in task.attempts)
+        learners = [(a, self.key(a.job.origin.problem)) for a in attempts if a.job.origin]
+        self._trials = dict.fromkeys(origin for _, origin in learners)
+        Scheduler(self._device, self, progress, self.notes).tune(given)
+        for attempt, origin in learners:
+            if trials := self._trials[origin]:
+                attempt.lessons = trials.lessons_for(attempt.job.problem)
+        if forms and time.monotonic() < self._device.deadline:
+            Scheduler(self._device, self, _progress_of_forms, self.notes).tune(forms)
+
+    def tune(self, given: list[Task], forms: Iterable[Task] = ()) -> None:
+        """`forms` are the tasks of those that compiled code will ask for."""
+        if not (tasks := [*given, *forms]):
             return
         self.fates |= {self.key(job.problem): Fate.UNTUNED for task in tasks for job in task.jobs}
         try:
@@ -169,7 +197,7 @@ class Output:
                 self._device.worker.prepare(
                     (a.job.problem, a.options.seeks_stand_in) for a in attempts
                 )
-            Scheduler(self._device, self, progress, self.notes).tune(tasks)
+            self._schedule(given, tasks[len(given) :])
         finally:
             self._save()  # first, since the look may have to wait for its turn
             if self._pending:

@@ -7,6 +7,9 @@ from typing import TypeVar
 
 W = TypeVar("W", bound="Word")
 
+# The backend of a call that cuDNN fused with a ReLU. Its graph has engine numbers of its own.
+FUSED = "cudnn_fused"
+
 
 class Word(str, enum.Enum):
     """A file from a later release may hold a value that is not listed. It is kept as it is."""
