@@ -89,13 +89,23 @@ std::optional<Call> describe_call(const Arguments& a, const std::optional<at::Te
       (bias && bias->defined() && !alike(a.input, *bias))) {
     return std::nullopt;
   }
-  Call call{{}, Backend::Empty, a.input.is_cuda() ? a.input.get_device() : -1, settings.switches};
+  const bool is_direct = settings.entry != Entry::Convolution;
+  const auto has_each_axis = [&](auto values) { return std::ssize(values) == dims - 2; };
+  if (is_direct &&
+      !std::ranges::all_of(std::array{a.stride, a.padding, a.dilation}, has_each_axis)) {
+    return std::nullopt;
+  }
+  const int device = a.input.is_cuda() ? a.input.get_device() : -1;
+  Call call{{}, Backend::Empty, device, settings.switches, settings.entry};
   try {
     call.backend = at::native::select_conv_backend(input_to_ask_about(a.input), a.weight, bias,
                                                    a.stride, a.padding, a.dilation, a.transposed,
                                                    a.output_padding, a.groups, std::nullopt);
   } catch (const c10::Error&) {
     return std::nullopt;
+  }
+  if (is_direct && call.backend != Backend::Empty) {
+    call.backend = a.transposed ? Backend::CudnnTranspose : Backend::Cudnn;
   }
 
   Problem& p = call.problem;

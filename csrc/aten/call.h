@@ -20,10 +20,15 @@ struct Arguments {
   const c10::SymInt& groups;
 };
 
+// The operator that a forward came in by. All but the first go to cuDNN whatever PyTorch would
+// choose, and the last two fuse it with what follows.
+enum class Entry : char { Convolution, Cudnn, CudnnRelu, CudnnAddRelu };
+
 // What a forward is told as arguments. A backward reads the same from torch's flags.
 struct Settings {
   bool deterministic, allow_tf32;
   Switches switches;
+  Entry entry = Entry::Convolution;
 
   static Settings current();
 };
@@ -34,6 +39,7 @@ struct Call {
   Backend backend;
   int device;  // negative for the CPU
   Switches switches;
+  Entry entry = Entry::Convolution;
   // The result's layout. It differs from the problem's only for float64 on the CPU.
   bool result_channels_last = false;
   std::array<bool, 3> copied = {};  // by Role: what must first be copied into that layout
@@ -42,6 +48,7 @@ struct Call {
   bool uses_cudnn() const {
     return backend == Backend::Cudnn || backend == Backend::CudnnTranspose;
   }
+  bool is_fused() const { return entry >= Entry::CudnnRelu; }
 };
 
 // Each returns nothing for arguments that PyTorch will reject, and for what is not a problem:

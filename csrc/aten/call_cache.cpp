@@ -17,7 +17,7 @@ class CallKey {
     add({a.transposed, flags.userEnabledCuDNN(), flags.deterministicCuDNN(),
          flags.deterministicAlgorithms(), settings.deterministic, settings.allow_tf32,
          a.input.scalar_type() == at::kFloat && tf32_is_overridden(),
-         settings.switches.cudnn_enabled,
+         settings.switches.cudnn_enabled, static_cast<int64_t>(settings.entry),
          static_cast<int64_t>(settings.switches.depthwise_kernel)});
     add_tensor(a.input);
     add_tensor(a.weight);

@@ -58,7 +58,8 @@ DueCheck::DueCheck(Checker& checker, const Tallied& where, const Call& call, con
       where_(where),
       problem_(call.problem),
       device_(call.device),
-      transforms_(may_transform(call, outcome)) {
+      transforms_(may_transform(call, outcome)),
+      fused_(outcome.backend == kFusedBackend) {
   problem_.allow_tf32 = may_cut_float32(call, outcome);
 }
 
@@ -102,6 +103,7 @@ void DueCheck::carry_out(const CallTensors& tensors) const {
   try {
     const c10::DeviceGuard guard(tensors.operands[kWeight].device());
     if (is_capturing(device_)) throw Refused("it was captured into a CUDA graph");
+    if (fused_) throw Refused("cuDNN fused it with a ReLU, and so never stored its own result");
     checker_->check(where_, describe(tensors));
   } catch (const std::exception& error) {
     const std::string reason = error.what();

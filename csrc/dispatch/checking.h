@@ -8,6 +8,9 @@
 
 namespace convscope {
 
+// As in python/convscope/values/words.py.
+constexpr const char* kFusedBackend = "cudnn_fused";
+
 // What one call read and made. A forward has `bias` and the output; a backward has the gradients.
 struct CallTensors {
   Tensors operands, results;  // by Role
@@ -29,7 +32,7 @@ class DueCheck {
   Tallied where_;
   Problem problem_;
   int device_;
-  bool transforms_;
+  bool transforms_, fused_;
 };
 
 }  // namespace convscope

@@ -3,10 +3,20 @@
 #include <ATen/Context.h>
 #include <ATen/ops/_convolution_compositeexplicitautograd_dispatch.h>
 #include <ATen/ops/_convolution_ops.h>
+#include <ATen/ops/add.h>
 #include <ATen/ops/convolution_backward_compositeexplicitautograd_dispatch.h>
 #include <ATen/ops/convolution_backward_cuda_dispatch.h>
 #include <ATen/ops/convolution_backward_ops.h>
 #include <ATen/ops/convolution_ops.h>
+#include <ATen/ops/cudnn_convolution_add_relu_cuda_dispatch.h>
+#include <ATen/ops/cudnn_convolution_add_relu_ops.h>
+#include <ATen/ops/cudnn_convolution_cuda_dispatch.h>
+#include <ATen/ops/cudnn_convolution_ops.h>
+#include <ATen/ops/cudnn_convolution_relu_cuda_dispatch.h>
+#include <ATen/ops/cudnn_convolution_relu_ops.h>
+#include <ATen/ops/cudnn_convolution_transpose_cuda_dispatch.h>
+#include <ATen/ops/cudnn_convolution_transpose_ops.h>
+#include <dlfcn.h>
 #include <torch/library.h>
 
 #include "aten/call_cache.h"
@@ -16,6 +26,7 @@
 #include "dispatch/graphs.h"
 #include "dispatch/hooked_call.h"
 #include "kernels/common/layouts.h"
+#include "record/jump_slot.h"
 #include "record/listener.h"
 
 namespace convscope {
@@ -31,6 +42,8 @@ thread_local std::optional<CallContext>* context_for_tag = nullptr;
 // For the CPU and for CUDA.
 using EarlierKernels = std::array<EarlierKernel, 2>;
 EarlierKernels earlier_forward, earlier_backward;
+template <class Operator>
+EarlierKernel earlier_direct;
 
 c10::DispatchKeySet backend_keys(bool cuda) {
   return c10::DispatchKeySet(cuda ? c10::DispatchKey::CUDA : c10::DispatchKey::CPU);
@@ -66,6 +79,48 @@ StepHint forward_hint(const CallContext& context, const at::Tensor& input,
   return hint;
 }
 
+// `stock` is the operator's own kernel. Where a rule runs the convolution instead, `finish`
+// follows.
+at::Tensor hooked_forward(const Arguments& arguments, const std::optional<at::Tensor>& bias,
+                          const Settings& settings, bool benchmark,
+                          c10::function_ref<at::Tensor()> stock,
+                          c10::function_ref<void(at::Tensor&)> finish) {
+  const at::Tensor &input = arguments.input, &weight = arguments.weight;
+  const bool cuda = input.is_cuda();
+  auto blocks = open_blocks();
+  const auto find_context = [&] {
+    return forward_context(
+        blocks->rules, blocks->is_watched() || capture_is_running || needs_layer(blocks->rules));
+  };
+  CallContext context = find_context();
+  if (!blocks->step_hooks.empty() &&
+      tell_step_hooks(*blocks, context, forward_hint(context, input, weight), input)) {
+    blocks = open_blocks();
+    context = find_context();
+  }
+  const StepHint hint = forward_hint(context, input, weight);
+  // Without the layer, which is looked for only under some blocks.
+  place_in_step(context, forward_hint({}, input, weight), cuda ? input.get_device() : -1);
+  leave_for_tag(context);
+  const UnobservedCall inside;
+  const std::vector<Call>& calls = cached_forward_calls(arguments, bias, settings);
+  HookedCall hooked(*blocks, context, benchmark, hint);
+  at::Tensor output;
+  if (calls.empty()) {
+    output = stock();
+    hooked.count_unrecordable(input);
+    return output;
+  }
+  output = hooked.try_forced(calls.front(), {input, weight, {}, bias.value_or(at::Tensor())});
+  const bool was_forced = output.defined();
+  if (!was_forced) hooked.run_stock(calls, [&] { output = stock(); });
+  if (hooked.has_checks()) {
+    hooked.check({{input, weight, {}}, {{{}, {}, output}}, bias.value_or(at::Tensor()), {}});
+  }
+  if (was_forced) finish(output);
+  return output;
+}
+
 at::Tensor forward_kernel(const at::Tensor& input, const at::Tensor& weight,
                           const std::optional<at::Tensor>& bias, c10::SymIntArrayRef stride,
                           c10::SymIntArrayRef padding, c10::SymIntArrayRef dilation,
@@ -83,44 +138,86 @@ at::Tensor forward_kernel(const at::Tensor& input, const at::Tensor& weight,
                                          benchmark, deterministic, cudnn_enabled, allow_tf32);
   };
   if (hook_is_idle()) return stock();
-  auto blocks = open_blocks();
-  const auto find_context = [&] {
-    return forward_context(
-        blocks->rules, blocks->is_watched() || capture_is_running || needs_layer(blocks->rules));
-  };
-  CallContext context = find_context();
-  if (!blocks->step_hooks.empty() &&
-      tell_step_hooks(*blocks, context, forward_hint(context, input, weight), input)) {
-    blocks = open_blocks();
-    context = find_context();
-  }
-  const StepHint hint = forward_hint(context, input, weight);
-  // Without the layer, which is looked for only under some blocks.
-  place_in_step(context, forward_hint({}, input, weight), cuda ? input.get_device() : -1);
-  leave_for_tag(context);
-  const UnobservedCall inside;
   const Settings settings{
       deterministic, allow_tf32, {cudnn_enabled, current_switches().depthwise_kernel}};
-  const std::vector<Call>& calls = cached_forward_calls(
+  return hooked_forward(
       {input, weight, stride, padding, dilation, transposed, output_padding, groups}, bias,
-      settings);
-  HookedCall hooked(*blocks, context, benchmark, hint);
-  at::Tensor output;
-  if (calls.empty()) {
-    output = stock();
-    hooked.count_unrecordable(input);
-    return output;
-  }
-  output = hooked.try_forced(calls.front(), {input, weight, {}, bias.value_or(at::Tensor())});
-  if (output.defined()) {
-    warn_if_bypassed(earlier_forward[cuda], "_convolution");
-  } else {
-    hooked.run_stock(calls, [&] { output = stock(); });
-  }
-  if (hooked.has_checks()) {
-    hooked.check({{input, weight, {}}, {{{}, {}, output}}, bias.value_or(at::Tensor()), {}});
-  }
-  return output;
+      settings, benchmark, stock,
+      [&](at::Tensor&) { warn_if_bypassed(earlier_forward[cuda], "_convolution"); });
+}
+
+// One of the operators that call cuDNN themselves. `_convolution` uses two of them, unobserved.
+template <class Operator, auto pytorch, class... Parameters>
+at::Tensor direct_forward(const Arguments& arguments, const std::optional<at::Tensor>& bias,
+                          const Settings& settings, bool benchmark,
+                          c10::function_ref<void(at::Tensor&)> unfused_part,
+                          const Parameters&... parameters) {
+  const auto stock = [&] {
+    return earlier_direct<Operator>.call_or([&] { return pytorch(parameters...); },
+                                            backend_keys(true), parameters...);
+  };
+  if (hook_is_idle()) return stock();
+  return hooked_forward(arguments, bias, settings, benchmark, stock, [&](at::Tensor& output) {
+    warn_if_bypassed(earlier_direct<Operator>, Operator::name);
+    const at::AutoDispatchBelowADInplaceOrView plain;
+    if (unfused_part) unfused_part(output);
+  });
+}
+
+const c10::SymInt kNoOutputPadding = 0;
+
+at::Tensor cudnn_kernel(const at::Tensor& input, const at::Tensor& weight,
+                        c10::SymIntArrayRef padding, c10::SymIntArrayRef stride,
+                        c10::SymIntArrayRef dilation, c10::SymInt groups, bool benchmark,
+                        bool deterministic, bool allow_tf32) {
+  return direct_forward<at::_ops::cudnn_convolution, at::cuda::cudnn_convolution_symint>(
+      {input, weight, stride, padding, dilation, false, {&kNoOutputPadding, 1}, groups}, {},
+      {deterministic, allow_tf32, {}, Entry::Cudnn}, benchmark, nullptr,  //
+      input, weight, padding, stride, dilation, groups, benchmark, deterministic, allow_tf32);
+}
+
+at::Tensor cudnn_transpose_kernel(const at::Tensor& input, const at::Tensor& weight,
+                                  c10::SymIntArrayRef padding, c10::SymIntArrayRef output_padding,
+                                  c10::SymIntArrayRef stride, c10::SymIntArrayRef dilation,
+                                  c10::SymInt groups, bool benchmark, bool deterministic,
+                                  bool allow_tf32) {
+  return direct_forward<at::_ops::cudnn_convolution_transpose,
+                        at::cuda::cudnn_convolution_transpose_symint>(
+      {input, weight, stride, padding, dilation, true, output_padding, groups}, {},
+      {deterministic, allow_tf32, {}, Entry::Cudnn}, benchmark, nullptr,  //
+      input, weight, padding, output_padding, stride, dilation, groups, benchmark, deterministic,
+      allow_tf32);
+}
+
+// A fused operator reads torch's flags, but for those that would keep it from cuDNN.
+Settings fused_settings(Entry entry) {
+  const Settings flags = Settings::current();
+  return {flags.deterministic, flags.allow_tf32, {}, entry};
+}
+
+at::Tensor cudnn_relu_kernel(const at::Tensor& input, const at::Tensor& weight,
+                             const std::optional<at::Tensor>& bias, c10::SymIntArrayRef stride,
+                             c10::SymIntArrayRef padding, c10::SymIntArrayRef dilation,
+                             c10::SymInt groups) {
+  return direct_forward<at::_ops::cudnn_convolution_relu, at::cuda::cudnn_convolution_relu_symint>(
+      {input, weight, stride, padding, dilation, false, {&kNoOutputPadding, 1}, groups}, bias,
+      fused_settings(Entry::CudnnRelu), at::globalContext().benchmarkCuDNN(),
+      [](at::Tensor& output) { output.relu_(); },  //
+      input, weight, bias, stride, padding, dilation, groups);
+}
+
+at::Tensor cudnn_add_relu_kernel(const at::Tensor& input, const at::Tensor& weight,
+                                 const at::Tensor& addend, const std::optional<at::Scalar>& alpha,
+                                 const std::optional<at::Tensor>& bias, c10::SymIntArrayRef stride,
+                                 c10::SymIntArrayRef padding, c10::SymIntArrayRef dilation,
+                                 c10::SymInt groups) {
+  return direct_forward<at::_ops::cudnn_convolution_add_relu,
+                        at::cuda::cudnn_convolution_add_relu_symint>(
+      {input, weight, stride, padding, dilation, false, {&kNoOutputPadding, 1}, groups}, bias,
+      fused_settings(Entry::CudnnAddRelu), at::globalContext().benchmarkCuDNN(),
+      // Not add_, whose kernel a timed recording takes for the bias's.
+      [&](at::Tensor& output) { at::add_out(output, output, addend, alpha.value_or(1)).relu_(); },
+      input, weight, addend, alpha, bias, stride, padding, dilation, groups);
 }
 
 // The gradients that rules have made, by Role. Takes them out of the mask.
@@ -142,6 +239,11 @@ Tensors force_gradients(HookedCall& hooked, const std::vector<Call>& calls, Tens
   return forced;
 }
 
+constexpr auto kCudaBackward = at::cuda::convolution_backward_symint;
+constexpr auto kCpuBackward = at::compositeexplicitautograd::convolution_backward_symint;
+
+// Inductor's C++ wrapper calls those two functions itself, and so no other library's kernel.
+template <bool kFromDispatcher>
 Gradients backward_kernel(const at::Tensor& grad_output, const at::Tensor& input,
                           const at::Tensor& weight, at::OptionalSymIntArrayRef bias_sizes,
                           c10::SymIntArrayRef stride, c10::SymIntArrayRef padding,
@@ -151,11 +253,12 @@ Gradients backward_kernel(const at::Tensor& grad_output, const at::Tensor& input
   const bool cuda = input.is_cuda();
   const auto stock = [&] {
     const auto pytorch = [&] {
-      const auto kernel = cuda ? at::cuda::convolution_backward_symint
-                               : at::compositeexplicitautograd::convolution_backward_symint;
+      auto kernel = cuda ? kCudaBackward : kCpuBackward;
+      if (!kFromDispatcher) kernel = cuda ? original<kCudaBackward> : original<kCpuBackward>;
       return kernel(grad_output, input, weight, bias_sizes, stride, padding, dilation, transposed,
                     output_padding, groups, mask);
     };
+    if (!kFromDispatcher) return pytorch();
     return earlier_backward[cuda].call_or(pytorch, backend_keys(cuda), grad_output, input, weight,
                                           bias_sizes, stride, padding, dilation, transposed,
                                           output_padding, groups, mask);
@@ -177,7 +280,8 @@ Gradients backward_kernel(const at::Tensor& grad_output, const at::Tensor& input
 
   Gradients gradients;
   const bool any_forced = forced[kInput].defined() || forced[kWeight].defined();
-  if (any_forced) warn_if_bypassed(earlier_backward[cuda], "convolution_backward");
+  if (any_forced && kFromDispatcher)
+    warn_if_bypassed(earlier_backward[cuda], "convolution_backward");
   if (any_forced && !mask[0] && !mask[1]) {
     if (mask[2]) {  // the filter is frozen
       c10::DimVector axes = {0};
@@ -255,17 +359,37 @@ void register_tagging_kernel(bool cuda) {
                             TORCH_FN(Kernel::call), Kernel::earlier[cuda]);
 }
 
+template <class Operator, class Kernel>
+void register_direct_kernel(Kernel kernel) {
+  register_kernel<Operator>(c10::DispatchKey::CUDA, kernel, earlier_direct<Operator>);
+}
+
 void register_kernels() {
   SilentWarnings silent;  // the dispatcher gives notice that a kernel is being overridden
   for (const bool cuda : {false, true}) {
     const auto key = cuda ? c10::DispatchKey::CUDA : c10::DispatchKey::CPU;
     register_kernel<at::_ops::_convolution>(key, TORCH_FN(forward_kernel), earlier_forward[cuda]);
-    register_kernel<at::_ops::convolution_backward>(key, TORCH_FN(backward_kernel),
+    register_kernel<at::_ops::convolution_backward>(key, TORCH_FN(backward_kernel<true>),
                                                     earlier_backward[cuda]);
     register_tagging_kernel<at::_ops::convolution>(cuda);
     register_tagging_kernel<at::_ops::_convolution>(cuda);
     register_tagging_kernel<at::_ops::convolution_backward>(cuda);
   }
+  register_direct_kernel<at::_ops::cudnn_convolution>(TORCH_FN(cudnn_kernel));
+  register_direct_kernel<at::_ops::cudnn_convolution_transpose>(TORCH_FN(cudnn_transpose_kernel));
+  register_direct_kernel<at::_ops::cudnn_convolution_relu>(TORCH_FN(cudnn_relu_kernel));
+  register_direct_kernel<at::_ops::cudnn_convolution_add_relu>(TORCH_FN(cudnn_add_relu_kernel));
+  register_tagging_kernel<at::_ops::cudnn_convolution>(true);
+  register_tagging_kernel<at::_ops::cudnn_convolution_transpose>(true);
+}
+
+// The wrapper's shim lies in the same library as the function, and yet calls it through a slot.
+template <auto Function>
+void redirect_backward(const char* library) {
+  Dl_info found;
+  if (!dladdr(reinterpret_cast<void*>(Function), &found) || !found.dli_sname) return;
+  redirect_import(library, found.dli_sname, reinterpret_cast<void*>(backward_kernel<false>),
+                  reinterpret_cast<void**>(&original<Function>), /*is_own=*/true);
 }
 
 }  // namespace
@@ -276,6 +400,8 @@ void install_hook() {
     state_mutex();  // sets up the fork handlers
     attach_listener();
     register_kernels();
+    redirect_backward<kCpuBackward>("/libtorch_cpu.so");
+    redirect_backward<kCudaBackward>("/libtorch_cuda.so");
     listen_to_graphs();
   });
 }

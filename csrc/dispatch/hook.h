@@ -6,6 +6,10 @@
 // something else. Lower down, cuDNN sees only descriptors and never hears of native kernels. Higher
 // up, Python misses the backward pass.
 //
+// Two kinds of call go around those operators. Some programs call cuDNN's own four, which get the
+// same treatment. And Inductor's C++ wrapper calls the backward's kernel with no dispatcher, so
+// that call is redirected as the listener's are.
+//
 // A backward runs on autograd's thread, often after the forward's blocks have closed. So a second
 // kernel, at the autograd keys, tags each new node with the context of its forward.
 //

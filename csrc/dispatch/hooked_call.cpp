@@ -141,11 +141,12 @@ void HookedCall::run_stock(const std::vector<Call>& calls, c10::function_ref<voi
   for (size_t i = 0; i < calls.size(); ++i) {
     const Outcome& heard = listener.conclude(i);
     const auto& left = left_to_pytorch_[static_cast<size_t>(calls[i].problem.pass)];
-    if (!heard.backend.empty() && !left) {
+    if (!heard.backend.empty() && !left && !calls[i].is_fused()) {
       record(calls[i], heard);
       continue;
     }
     Outcome outcome = heard.backend.empty() ? unheard_outcome(calls[i]) : heard;
+    if (calls[i].is_fused() && calls[i].uses_cudnn()) outcome.backend = kFusedBackend;
     if (left) {
       outcome.plan = 0;
       outcome.chosen = left->chosen;

@@ -20,6 +20,7 @@ struct Coverage {
   int64_t picked = 0, borrowed = 0;  // ran their own pick, or a nearby one
   int64_t declined = 0;              // had a pick that could not run
   int64_t unlent = 0;                // at a size that tuning was given, and left to the heuristic
+  int64_t fused = 0;                 // had a pick that was not worth unfusing them for
   std::unordered_map<Problem, int64_t, ProblemHash> unseen;  // with their calls
   std::map<std::string, int64_t> elsewhere;                  // calls, by the device's name
 
@@ -36,6 +37,7 @@ struct Coverage {
                          {"borrowed", borrowed},
                          {"declined", declined},
                          {"unlent", unlent},
+                         {"fused", fused},
                          {"unseen", problems},
                          {"elsewhere", devices}});
   }

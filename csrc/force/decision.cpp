@@ -4,6 +4,7 @@
 #include <fnmatch.h>
 
 #include "aten/device.h"
+#include "force/unfusing.h"
 
 namespace convscope {
 namespace {
@@ -143,6 +144,7 @@ bool matches_layer(const std::string& pattern, const std::string& name) {
 // 3. If nothing names an algorithm, a ban or a missing pick takes the best that the bans leave of
 //    PyTorch's heuristic order. That keeps the autotuner out of it, which knows of no bans.
 // 4. But a call that PyTorch keeps from cuDNN stays with PyTorch, unless `native` is banned.
+// 5. A fused call stays fused too, unless there is a force, a ban, or a pick that is worth more.
 std::optional<Decision> decide(const CallContext& context, const Call& call, NearbyOffer offer,
                                Misses& misses) {
   misses.clear();
@@ -175,6 +177,14 @@ std::optional<Decision> decide(const CallContext& context, const Call& call, Nea
   }
   if (decision.nearby) decision.inner_bans = decision.bans.size();
   if (decision.rule && !is_automatic(*decision.rule)) misses.clear();
+  if (call.is_fused() && !innermost_ban) {
+    if (!decision.rule) return std::nullopt;
+    const Pick* pick = decision.nearby ? &decision.nearby->source : decision.pick;
+    if (pick && !is_worth_unfusing(*pick, call)) {
+      misses.emplace_back(decision.rule, Miss::Fused);
+      return std::nullopt;
+    }
+  }
   if (decision.rule) return decision;
   if (!call.uses_cudnn() && std::ranges::none_of(decision.bans, bans_native)) return std::nullopt;
   if (!innermost_ban && !without_pick) return std::nullopt;
@@ -199,6 +209,7 @@ void count_miss(Rule& rule, Miss why, const CallContext& context, const Call& ca
   count_call(rule, [&](Coverage& coverage) {
     ++(why == Miss::OtherDevice ? coverage.elsewhere[device] : coverage.calls);
     coverage.unlent += why == Miss::Seen;
+    coverage.fused += why == Miss::Fused;
     auto& unseen = coverage.unseen;
     if (why == Miss::Unseen &&
         (unseen.size() < Coverage::kMostUnseen || unseen.contains(call.problem))) {

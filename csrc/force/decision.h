@@ -30,8 +30,8 @@ struct Decision {
 enum class NearbyOffer { AnySizeKernel, Pick, Nothing };
 
 // Why an apply block has nothing for a call. `Seen` is for a size that its tune was given, and for
-// auto(), which expects any.
-enum class Miss { OtherDevice, Unseen, Seen };
+// auto(), which expects any. `Fused` is for a call that is better off without its pick.
+enum class Miss { OtherDevice, Unseen, Seen, Fused };
 using Misses = c10::SmallVector<std::pair<Rule*, Miss>, 2>;
 
 // Nothing if PyTorch is left to choose. Throws for a rule that cannot be kept. `misses` gets the

@@ -66,7 +66,7 @@ const T* dynamic_table(const dl_phdr_info& library, ElfW(Sxword) tag) {
 
 // A call goes through a jump slot. In code built with -fno-plt, as conda-forge's is, it goes
 // through the slot that holds the function's address, which is listed among the data relocations.
-std::vector<void**> find_slots(const dl_phdr_info& library, const char* name) {
+std::vector<void**> find_slots(const dl_phdr_info& library, const char* name, bool is_own) {
   const auto* symbols = dynamic_table<ElfW(Sym)>(library, DT_SYMTAB);
   const auto* names = dynamic_table<char>(library, DT_STRTAB);
   const auto relocations = [&](ElfW(Sxword) table, ElfW(Sxword) bytes) {
@@ -82,7 +82,8 @@ std::vector<void**> find_slots(const dl_phdr_info& library, const char* name) {
       if (type != kJumpSlot && type != kAddressSlot) continue;
       // A library that defines the function itself has a copy of its own, which is not ours.
       const auto& symbol = symbols[ELF64_R_SYM(relocation.r_info)];
-      if (symbol.st_shndx == SHN_UNDEF && std::strcmp(names + symbol.st_name, name) == 0) {
+      if ((symbol.st_shndx != SHN_UNDEF) == is_own &&
+          std::strcmp(names + symbol.st_name, name) == 0) {
         slots.push_back(reinterpret_cast<void**>(library.dlpi_addr + relocation.r_offset));
       }
     }
@@ -103,10 +104,11 @@ bool write_slot(const dl_phdr_info& library, void** slot, void* value) {
 
 }  // namespace
 
-bool redirect_import(const char* library_name, const char* symbol, void* hook, void** original) {
+bool redirect_import(const char* library_name, const char* symbol, void* hook, void** original,
+                     bool is_own) {
   const auto library = find_library(library_name);
   if (!library) return false;
-  const std::vector<void**> slots = find_slots(*library, symbol);
+  const std::vector<void**> slots = find_slots(*library, symbol, is_own);
   // A slot that points into its own library still holds the lazy resolver, which would undo the
   // redirection if it were called.
   const auto resolved = std::ranges::find_if(slots, [&](void** slot) {

@@ -124,7 +124,7 @@ def test_forms_are_saved_resumed_and_never_replace_a_chosen_pick(tmp_path, monke
     assert picks.account == (
         "Of 3 problems: 3 tuned before. Of 3 forms for compiled code: 2 tuned, 1 tuned before."
     )
-    assert chosen in picks
+    assert chosen in picks and "2 more, for the forms" in str(picks)
     assert "Once compiled" in picks.saving
     with torch.no_grad(), convscope.apply(options["output"], strict=True) as applied:
         model(x)

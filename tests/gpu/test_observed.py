@@ -134,14 +134,13 @@ def test_what_bypasses_cudnn_is_listed_with_its_backend():
         torch.conv2d(x, torch.randn(8, 1, 7, 7, device="cuda"), groups=8)
         with flags(enabled=False):
             torch.conv2d(x, torch.randn(8, 8, 3, 3, device="cuda"))
-        torch.cudnn_convolution_relu(
-            x, torch.randn(8, 8, 5, 5, device="cuda"), None, (1, 1), (0, 0), (1, 1), 1
-        )
+        w, out = torch.randn(8, 8, 5, 5, device="cuda"), x.new_empty(2, 8, 12, 12)
+        torch.cudnn_convolution(x, w, (0, 0), (1, 1), (1, 1), 1, False, False, True, out=out)
     assert [(row.backend, row.algorithm) for row in recording] == [
         ("cuda_depthwise2d", "native"),
         ("slow2d", "native"),
     ]
-    assert "fused or direct" in recording.notes[0]
+    assert "past PyTorch's usual operators" in recording.notes[0]
 
 
 def test_inductor_is_recorded_and_forced():

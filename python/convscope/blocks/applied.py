@@ -28,6 +28,7 @@ class _Counts(msgspec.Struct):
     borrowed: int
     declined: int
     unlent: int
+    fused: int
     unseen: list[tuple[dict[str, Any], int]]
     elsewhere: list[tuple[str, int]]
 
@@ -88,6 +89,8 @@ def coverage_of(counted: bytes, picks: Picks, cudnn: int, *, explained: bool = T
     causes = [(_why_not_for(device, picks, cudnn), calls) for device, calls in elsewhere.items()]
     if counts.declined:
         causes.append(("the pick could not run, or was banned,", counts.declined))
+    if counts.fused:
+        causes.append(("staying fused was predicted to beat the pick", counts.fused))
     if explained:
         unseen: Counter[Problem] = Counter()
         for problem, calls in counts.problems():

@@ -158,8 +158,8 @@ class Recorder:
         notes = [f"{count} calls {why}, and are not {fate}." for why, count in snapshot.skipped]
         if outside := self._outside_hook():
             notes.append(
-                f"{outside} convolutions reached cuDNN through fused or direct operators, such as "
-                f"cudnn_convolution_relu, and are not {fate}."
+                f"{outside} convolutions reached cuDNN past PyTorch's usual operators, as "
+                f"quantized ones do, and are not {fate}."
             )
         if snapshot.unlisted_calls:
             checked = " They were checked, and those at fault got rows." if self.checks else ""

@@ -30,7 +30,7 @@ from convscope.values.problem import (
 )
 from convscope.values.table import SavedResult, Table
 from convscope.values.units import commonest, show_ratio, show_us
-from convscope.values.words import Basis
+from convscope.values.words import FUSED, Basis
 
 
 def in_any_batch(problem: Problem) -> Problem:
@@ -116,12 +116,14 @@ class Picks(SavedResult):
             raise InputError("This recording is a prediction. Only observed picks can be frozen.")
         calls: dict[Problem, dict[str | None, Counter[str]]] = {}
         for row in recording:
-            if row.algorithm and row.device != "cpu":
+            if row.algorithm and row.device != "cpu" and row.backend != FUSED:
                 by_layer = calls.setdefault(canonical(row.problem), defaultdict(Counter))
                 by_layer[row.layer][row.algorithm] += row.calls
         if not calls or not environment.gpu or not environment.cudnn:
             raise InputError("This recording holds no picks made on a GPU, so none can be frozen.")
         picks, frozen = Picks(), []
+        if any(row.backend == FUSED for row in recording):
+            picks.notes.append("Fused calls were left out: their engines run nothing unfused.")
         for problem, by_layer in calls.items():
             usual = sum(by_layer.values(), Counter[str]()).most_common(1)[0][0]
             frozen.append(Pick(problem, usual, source=FROZEN))
@@ -243,8 +245,14 @@ def _mean(times: list[float | None]) -> float | None:
     return None if None in times else sum(filter(None, times)) / len(times)
 
 
+def _is_for_compiled(pick: Pick) -> bool:
+    provenance = Provenance.parse(pick.source)
+    return provenance is not None and provenance.for_compiled
+
+
 def _table(section: Section) -> Table:
-    rows = _folded(section.picks)
+    shown = [pick for pick in section.picks if not _is_for_compiled(pick)] or section.picks
+    rows = _folded(shown)
     picks = [row[0] for row in rows]
     times = [_mean([pick.time_us for pick in row]) for row in rows]
     columns = {
@@ -258,7 +266,9 @@ def _table(section: Section) -> Table:
         ],
     }
     notes = ["Gain is over PyTorch's pick with benchmark=False."]
-    if len(rows) < len(section.picks):
+    if more := len(section.picks) - len(shown):
+        notes.append(f"JSON and CSV have {more:,} more, for the forms that compiled code asks for.")
+    if len(rows) < len(shown):
         notes.append("A row with several sizes has the mean of those that were timed.")
     if any(p.batches for p in picks):
         columns["batches"] = ["-".join(map(str, p.batches or ())) or "-" for p in picks]

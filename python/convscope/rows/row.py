@@ -14,7 +14,7 @@ from convscope.values.problem import (
     describe_shape,
 )
 from convscope.values.units import show_duration
-from convscope.values.words import Chosen, Work
+from convscope.values.words import FUSED, Chosen, Work
 
 
 @dataclass(frozen=True)
@@ -67,7 +67,7 @@ class Convolution:
 
     layer: the module's name; "" for the model itself, and None if unknown.
     problem: the pass, with its shapes and settings.
-    backend: who ran it: cudnn, cudnn_legacy, route, native, or the name of PyTorch's own kernel.
+    backend: who ran it: cudnn, cudnn_legacy, cudnn_fused, route, native, or PyTorch's own kernel.
     algorithm: its id, or None if it has none or is unknown.
     calls: how often it ran, or else was captured.
     chosen: who chose the algorithm, and how.
@@ -201,7 +201,7 @@ def shape_label(row: Convolution | Unshaped) -> str:
 
 def chosen_by_convscope(row: Convolution) -> bool:
     if row.chosen == Chosen.UNSEEN:  # what skips cuDNN is left to PyTorch
-        return row.backend.startswith("cudnn")
+        return row.backend.startswith("cudnn") and row.backend != FUSED
     return row.chosen in (Chosen.FORCED, Chosen.BAN, Chosen.PICK, Chosen.NEARBY)
 
 
@@ -215,7 +215,7 @@ def check_label(row: Convolution | Unshaped) -> str:
 
 
 def algorithm_label(row: Convolution) -> str:
-    if row.backend in ("cudnn", "cudnn_legacy", "route", "native"):
+    if row.backend in ("cudnn", "cudnn_legacy", FUSED, "route", "native"):
         return row.algorithm or "unknown"
     return f"{'cpu' if row.device == 'cpu' else 'native'}: {row.backend}"
 
