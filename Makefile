@@ -4,7 +4,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/.convscope-installed
 
-.PHONY: install demo test test-gpu lint
+.PHONY: install wheel demo test test-gpu lint
 
 $(READY): pyproject.toml
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
@@ -12,6 +12,11 @@ $(READY): pyproject.toml
 	touch $@
 
 install: $(READY)
+
+# A binary wheel in dist/, for the torch that VENV has.
+wheel:
+	$(BIN)/python -m pip install --quiet 'setuptools>=70.1'
+	CONVSCOPE_BUILD_AHEAD=1 $(BIN)/python -m pip wheel --no-build-isolation --no-deps --wheel-dir dist .
 
 demo: $(READY)
 	$(BIN)/python -m convscope explain examples/train.py

@@ -1,11 +1,12 @@
 """Ships the C++ sources inside the package, to be compiled on first use against the user's torch.
 
-For an image, compile at install time instead, with torch and the dependencies already there:
+For an image, build a binary wheel instead, with torch and the dependencies already there:
 
-    CONVSCOPE_BUILD_AHEAD=1 pip install --no-build-isolation .
+    CONVSCOPE_BUILD_AHEAD=1 pip wheel --no-build-isolation --no-deps --wheel-dir dist .
 """
 
 import os
+import re
 import shutil
 import sys
 from pathlib import Path
@@ -15,16 +16,18 @@ from setuptools.command.build_py import build_py
 
 ROOT = Path(__file__).parent.resolve()
 BUILD_AHEAD = os.environ.get("CONVSCOPE_BUILD_AHEAD") == "1"
+WHEEL_OPTIONS = {}
 
-
-def compile_into(package: Path) -> None:
+if BUILD_AHEAD:
     sys.path.insert(0, str(ROOT / "python"))
     try:
-        from convscope.native import build
+        from convscope.native import build, toolchain
 
-        build.build_into_package(package / "prebuilt")
+        torch_version = toolchain.toolchain().torch_version
     except ImportError as error:
         sys.exit(f"Building ahead needs the dependencies and --no-build-isolation: {error}")
+    # A wheel's name can have one tag of our own, which must begin with a digit.
+    WHEEL_OPTIONS["build_number"] = "0torch" + re.sub(r"\W+", ".", torch_version)
 
 
 class BuildWithSources(build_py):  # type: ignore[misc]
@@ -37,7 +40,7 @@ class BuildWithSources(build_py):  # type: ignore[misc]
             shutil.rmtree(package / stale, ignore_errors=True)
         shutil.copytree(ROOT / "csrc", package / "csrc")
         if BUILD_AHEAD:
-            compile_into(package)
+            build.build_into_package(package / "prebuilt", for_wheel=True)
 
 
 class Wheel(Distribution):  # type: ignore[misc]
@@ -45,4 +48,6 @@ class Wheel(Distribution):  # type: ignore[misc]
         return BUILD_AHEAD
 
 
-setup(cmdclass={"build_py": BuildWithSources}, distclass=Wheel)
+setup(
+    cmdclass={"build_py": BuildWithSources}, distclass=Wheel, options={"bdist_wheel": WHEEL_OPTIONS}
+)

@@ -5,10 +5,12 @@
 
 #include "algorithms/registry.h"
 #include "algorithms/route_algorithm.h"
+#include "check/live_check.h"
 #include "check/reference.h"
 #include "gpu/compiler.h"
 #include "gpu/timer.h"
 #include "kernels/common/bias.h"
+#include "kernels/common/layouts.h"
 
 namespace convscope {
 namespace {
@@ -70,6 +72,11 @@ void compile_ahead_for(const Problem& problem, const AlgorithmId& id, int archit
     }
     if (route.inner) seen = inner_problem(route, *seen);
   }
+}
+
+void compile_support(DType dtype, int architecture) {
+  compile_each(transpose_sources(dtype), architecture);
+  compile_each({reference_source(), live_check_source()}, architecture);
 }
 
 }  // namespace convscope

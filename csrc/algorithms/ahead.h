@@ -20,4 +20,7 @@ void compile_ahead(const Problem& problem, size_t configs, const std::vector<std
 void compile_ahead_for(const Problem& problem, const AlgorithmId& id, int architecture,
                        const std::stop_token& stop);
 
+// What any pick of this type may come to need: changes of layout, and the first-use checks.
+void compile_support(DType dtype, int architecture);
+
 }  // namespace convscope

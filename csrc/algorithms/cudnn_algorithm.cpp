@@ -1,5 +1,7 @@
 #include "algorithms/cudnn_algorithm.h"
 
+#include <mutex>
+
 #include "aten/device.h"
 #include "kernels/common/layouts.h"
 
@@ -44,13 +46,18 @@ class CudnnAlgorithm final : public Algorithm {
     }
     // The caching allocator keeps the block for this stream, so it may be freed once queued.
     const at::Tensor workspace = scratch_bytes(runner_->workspace_bytes, options.device());
-    runner_->run(current_cudnn_handle(), data, workspace.data_ptr());
+    const cudnnHandle_t handle = current_cudnn_handle();
+    const std::lock_guard lock(queueing_);
+    runner_->run(handle, data, workspace.data_ptr());
     return std::move(held[problem_.result()]);
   }
 
   Problem problem_;
   Shape result_shape_;
   std::unique_ptr<Runner> runner_;
+  // Some engines keep a call's arguments in the plan while they queue it. It is held for no longer,
+  // so threads' kernels still overlap on their streams.
+  mutable std::mutex queueing_;
 };
 
 }  // namespace

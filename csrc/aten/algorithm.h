@@ -8,7 +8,7 @@
 
 namespace convscope {
 
-// One thread at a time may use it, with the tensors' device current.
+// Several threads may run it at once, each with the tensors' device current.
 class Algorithm {
  public:
   virtual ~Algorithm() = default;

@@ -14,6 +14,8 @@
 #include "dispatch/blocks.h"
 #include "dispatch/hook.h"
 #include "dispatch/replay.h"
+#include "force/prepare_picks.h"
+#include "gpu/kernel_file.h"
 #include "picks/file.h"
 #include "record/graph_nodes.h"
 #include "record/listener.h"
@@ -239,6 +241,15 @@ void bind_rule(py::module_& module) {
             std::get<Apply>(self.action).use(std::move(table));
           },
           "table"_a)
+      .def(
+          "prepare",
+          [](const std::shared_ptr<Rule>& self, int device) {
+            const auto [ready, failed, messages] =
+                prepare_picks(self, open_blocks()->rules, device);
+            return Json::object({{"ready", ready}, {"failed", failed}, {"messages", messages}});
+          },
+          "device"_a, WithoutGil())
+      .def("compile_variants", compile_variants, "device"_a, WithoutGil())
       .def("met_convolution", [](const Rule& self) { return self.met_convolution.load(); })
       .def("patterns_matched",
            [](const Rule& self) {
@@ -279,6 +290,23 @@ void bind_bench(py::module_& module) {
       .def("time_copy", &Bench::time_copy, "tensor"_a, "options"_a, WithoutGil());
 }
 
+void bind_kernel_file(py::module_& module) {
+  const auto load = [](const std::string& path) {
+    try {
+      load_kernel_file(path);
+    } catch (const std::invalid_argument& refusal) {
+      return py::bytes(refusal.what());  // it names the file, in any bytes
+    }
+    return py::bytes();
+  };
+  const auto finish = [](const std::string& made_for) {
+    return py::bytes(finish_kernel_file(made_for));
+  };
+  module.def("load_kernel_file", load, "path"_a)
+      .def("begin_kernel_file", begin_kernel_file)
+      .def("finish_kernel_file", finish, "made_for"_a);
+}
+
 void bind_functions(py::module_& module) {
   module.def("install_hook", install_hook)
       .def("attach_listener", attach_listener)
@@ -312,6 +340,7 @@ PYBIND11_MODULE(_C, module) {
   bind_operator_watch(module);
   bind_rule(module);
   bind_bench(module);
+  bind_kernel_file(module);
   bind_functions(module);
   bind_sigterm(module);
   bind_private_write(module);

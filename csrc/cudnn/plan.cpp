@@ -1,19 +1,64 @@
 #include "cudnn/plan.h"
 
 #include "core/operation.h"
+#include "gpu/kernel_file.h"
+#include "gpu/launcher.h"
 
 namespace convscope {
+namespace {
+
+std::string kernel_file_key(Problem problem, const AlgorithmId& id) {
+  problem.bias = Bias::None;  // these three are no part of the graph
+  problem.deterministic = problem.allow_tf32 = false;
+  return "cuDNN " + std::to_string(cudnnGetVersion()) + " sm_" +
+         std::to_string(current_architecture()) + 'x' +
+         std::to_string(device_attribute(cudaDevAttrMultiProcessorCount)) + ' ' + id.text() + ' ' +
+         problem.to_json().text();
+}
+
+// A plan's JSON holds what cuDNN compiled for it.
+std::optional<Descriptor> loaded_plan(const std::string& key, cudnnHandle_t handle) {
+  const std::optional<std::string> json = loaded_kernel(key);
+  if (!json) return std::nullopt;
+  Descriptor plan(CUDNN_BACKEND_EXECUTION_PLAN_DESCRIPTOR);
+  try {
+    plan.set(CUDNN_ATTR_EXECUTION_PLAN_JSON_REPRESENTATION, CUDNN_TYPE_CHAR, json->size() + 1,
+             json->c_str());
+    plan.set(CUDNN_ATTR_EXECUTION_PLAN_HANDLE, CUDNN_TYPE_HANDLE, 1, &handle);
+    plan.finalize("saved plan");
+  } catch (const Refused&) {
+    return std::nullopt;  // it is compiled instead, and that is reported
+  }
+  return plan;
+}
+
+Descriptor new_plan(const EngineConfig& config, const Target& target) {
+  Descriptor plan(CUDNN_BACKEND_EXECUTION_PLAN_DESCRIPTOR);
+  plan.set(CUDNN_ATTR_EXECUTION_PLAN_ENGINE_CONFIG, config.descriptor);
+  if (target.handle) {
+    plan.set(CUDNN_ATTR_EXECUTION_PLAN_HANDLE, CUDNN_TYPE_HANDLE, 1, &target.handle);
+  } else {
+    plan.set(CUDNN_ATTR_EXECUTION_PLAN_DEVICEPROP, *target.properties);
+  }
+  plan.finalize("plan");
+  return plan;
+}
+
+}  // namespace
 
 Plan::Plan(const Graph& graph, const EngineConfig& config)
     : x_(x_role(graph.problem())), y_(y_role(graph.problem())) {
   const Target& target = graph.target();
-  plan_.set(CUDNN_ATTR_EXECUTION_PLAN_ENGINE_CONFIG, config.descriptor);
-  if (target.handle) {
-    plan_.set(CUDNN_ATTR_EXECUTION_PLAN_HANDLE, CUDNN_TYPE_HANDLE, 1, &target.handle);
+  if (!target.handle || !(config.notes & kRuntimeCompiled)) {
+    plan_ = new_plan(config, target);
+  } else if (const std::string key = kernel_file_key(graph.problem(), config.id);
+             auto loaded = loaded_plan(key, target.handle)) {
+    plan_ = *std::move(loaded);
   } else {
-    plan_.set(CUDNN_ATTR_EXECUTION_PLAN_DEVICEPROP, *target.properties);
+    plan_ = new_plan(config, target);
+    note_missing_kernel();
+    offer_to_kernel_file(key, [&] { return cudnn_json(); });
   }
-  plan_.finalize("plan");
   id = config.id;
   notes = config.notes;
   workspace_bytes = read_integer(plan_.raw(), CUDNN_ATTR_EXECUTION_PLAN_WORKSPACE_SIZE);

@@ -71,7 +71,7 @@ CachedPlan run_plan(const Decision& decision, const Call& call, Epoch epoch,
                     c10::function_ref<void(const Algorithm&)> run,
                     c10::function_ref<void(const Algorithm&)> check_first) {
   const std::string key = request_key(decision, call);
-  CachedPlan* const cached = find_plan(key);
+  std::optional<CachedPlan> cached = find_plan(call, key, decision.rule->serial);
   if (cached && !cached->algorithm) throw Refused(cached->outcome->reason);
   // A block that may not fall back has raised, and its caller may well try again at once.
   const bool falls_back = decision.rule->fallback || decision.nearby;
@@ -79,10 +79,8 @@ CachedPlan run_plan(const Decision& decision, const Call& call, Epoch epoch,
     if (const auto reason = setback_in(key, epoch)) throw Refused(*reason);
   }
   if (cached) {
-    CachedPlan plan = *cached;
-    cached->last_rule = decision.rule->serial;
-    run(*plan.algorithm);
-    return plan;
+    run(*cached->algorithm);
+    return *std::move(cached);
   }
   CachedPlan plan;
   try {
@@ -94,14 +92,14 @@ CachedPlan run_plan(const Decision& decision, const Call& call, Epoch epoch,
     });
   } catch (const Refused& refusal) {
     if (refusal.is_lasting()) {
-      store_plan(key, {nullptr, left_to_pytorch(Chosen::Fallback, "", refusal.what())});
+      store_plan(call, key, {nullptr, left_to_pytorch(Chosen::Fallback, "", refusal.what())});
     } else if (falls_back) {
       note_setback(key, epoch, refusal.what());
     }
     throw;
   }
   plan.since = epoch;
-  store_plan(key, plan);
+  store_plan(call, key, plan);
   return plan;
 }
 

@@ -2,6 +2,7 @@
 
 #include <bit>
 #include <list>
+#include <map>
 #include <set>
 
 #include "aten/process.h"
@@ -11,7 +12,7 @@ namespace convscope {
 namespace {
 
 // A large model has a few hundred problems for each input size.
-constexpr size_t kPlansPerThread = 2048;
+constexpr size_t kPlansPerPass = 2048;
 
 struct PlanCache {
   using Entries = std::list<std::pair<std::string, CachedPlan>>;  // most recent first
@@ -19,33 +20,10 @@ struct PlanCache {
   std::unordered_map<std::string_view, Entries::iterator> index;
 };
 
-// Destroying plans while the process exits has crashed cuDNN, so a thread that ends passes its
-// cache on. That also spares short-lived threads, such as DataParallel's, from building anew.
-class CacheLease {
- public:
-  CacheLease() {
-    const std::lock_guard lock(state_mutex());
-    if (spare().empty()) spare().push_back(new PlanCache);
-    cache = spare().back();
-    spare().pop_back();
-  }
-  ~CacheLease() {
-    const std::lock_guard lock(state_mutex());
-    spare().push_back(cache);
-  }
-
-  PlanCache* cache;
-
- private:
-  static std::vector<PlanCache*>& spare() {
-    static auto* const caches = new std::vector<PlanCache*>;
-    return *caches;
-  }
-};
-
-PlanCache& thread_cache() {
-  thread_local CacheLease lease;
-  return *lease.cache;
+// Guarded by state_mutex(). Never destroyed: doing that while the process exits has crashed cuDNN.
+PlanCache& cache_for(const Call& call) {
+  static auto& caches = *new std::map<std::pair<int, Pass>, PlanCache>;
+  return caches[{call.device, call.problem.pass}];
 }
 
 struct Setback {
@@ -61,8 +39,8 @@ struct Setback {
 };
 
 // Guarded by state_mutex().
-Recent<Setback, kPlansPerThread>& setbacks() {
-  static auto& known = *new Recent<Setback, kPlansPerThread>;
+Recent<Setback, kPlansPerPass>& setbacks() {
+  static auto& known = *new Recent<Setback, kPlansPerPass>;
   return known;
 }
 
@@ -83,25 +61,27 @@ std::optional<std::string> setback_in(const std::string& key, Epoch epoch) {
   return setback->reason;
 }
 
-CachedPlan* find_plan(const std::string& key) {
-  auto& [entries, index] = thread_cache();
+std::optional<CachedPlan> find_plan(const Call& call, const std::string& key, Serial rule) {
+  const std::lock_guard lock(state_mutex());
+  auto& [entries, index] = cache_for(call);
   const auto found = index.find(key);
-  if (found == index.end()) return nullptr;
+  if (found == index.end()) return std::nullopt;
   entries.splice(entries.begin(), entries, found->second);
-  return &found->second->second;
+  std::optional plan = found->second->second;
+  found->second->second.last_rule = rule;
+  return plan;
 }
 
-void store_plan(const std::string& key, CachedPlan plan) {
-  auto& [entries, index] = thread_cache();
-  if (const auto found = index.find(key); found != index.end()) {
-    found->second->second = std::move(plan);
-    return;
-  }
+void store_plan(const Call& call, const std::string& key, CachedPlan plan) {
+  PlanCache::Entries dropped;  // outlasts the lock, since cuDNN may wait for the GPU to free a plan
+  const std::lock_guard lock(state_mutex());
+  auto& [entries, index] = cache_for(call);
+  if (index.contains(key)) return;
   entries.emplace_front(key, std::move(plan));
   index[entries.front().first] = entries.begin();
-  if (entries.size() > kPlansPerThread) {
+  if (entries.size() > kPlansPerPass) {
     index.erase(entries.back().first);
-    entries.pop_back();
+    dropped.splice(dropped.end(), entries, std::prev(entries.end()));
   }
 }
 

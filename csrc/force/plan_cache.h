@@ -1,7 +1,8 @@
-// This thread's prepared algorithms. cuDNN's plans must not be used by two threads at once.
+// The prepared algorithms. Threads share them, so a server's new worker builds none.
 #pragma once
 
 #include "aten/algorithm.h"
+#include "aten/call.h"
 #include "force/epoch.h"
 #include "record/outcome.h"
 
@@ -14,9 +15,10 @@ struct CachedPlan {
   Epoch since = 0;       // when it was built
 };
 
-// The least recently used entries are dropped, so a pointer is good until the next store only.
-CachedPlan* find_plan(const std::string& key);
-void store_plan(const std::string& key, CachedPlan plan);
+// As it was before `rule` became the last to run it.
+std::optional<CachedPlan> find_plan(const Call& call, const std::string& key, Serial rule);
+// Of threads that build one at the same time, the first to finish is kept.
+void store_plan(const Call& call, const std::string& key, CachedPlan plan);
 
 // A refusal that may have been one bad moment holds on every thread until a later epoch, which is
 // begun after twice as many calls each time. So it cannot switch a pick off for good, nor cost a

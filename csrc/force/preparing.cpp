@@ -7,6 +7,7 @@
 #include "aten/device.h"
 #include "force/first_use.h"
 #include "gpu/compiler.h"
+#include "gpu/kernel_file.h"
 
 namespace convscope {
 namespace {
@@ -171,7 +172,14 @@ CachedPlan prepare(const Decision& decision, const Call& call,
       }
     });
   }
-  return Preparation(decision, call, run).prepare();
+  files_that_missed();  // forgets what other work has compiled
+  const CachedPlan plan = Preparation(decision, call, run).prepare();
+  if (const auto files = files_that_missed(); files && decision.pick && first_time(*files)) {
+    TORCH_WARN("convscope: the pick for ", call.problem.describe(),
+               " had to be compiled, since it ", "is not in ", *files,
+               ". Make the file again, with these picks and in this image.");
+  }
+  return plan;
 }
 
 std::string alternatives(const Call& call) {

@@ -11,6 +11,7 @@
 
 #include "core/errors.h"
 #include "gpu/disk_cache.h"
+#include "gpu/kernel_file.h"
 
 namespace convscope {
 namespace {
@@ -140,11 +141,16 @@ std::string compile_kernels(const std::string& source, int architecture) {
   const std::string key = std::to_string(nvrtc_release()) + ' ' + target + '\n' + source;
   std::optional<Helpers> helpers;  // they may wait for the claim, so it must end first
   const Claim claim(key);
-  if (auto kept = cache.find(key)) return *std::move(kept);
-  helpers.emplace(architecture);
-  const std::string image = run_nvrtc(source, target);
-  cache.keep(key, image);
-  return image;
+  std::optional<std::string> image = loaded_kernel(key);
+  if (!image) image = cache.find(key);
+  if (!image) {
+    helpers.emplace(architecture);
+    note_missing_kernel();
+    image = run_nvrtc(source, target);
+    cache.keep(key, *image);
+  }
+  offer_to_kernel_file(key, [&] { return *image; });
+  return *std::move(image);
 }
 
 BackgroundCompile::BackgroundCompile(Work work)

@@ -1,6 +1,9 @@
 #include "dispatch/blocks.h"
 #include "dispatch/hook.h"
+#include "force/prepare_picks.h"
+#include "gpu/kernel_file.h"
 #include "library/convscope.h"
+#include "library/ending.h"
 #include "library/libtorch.h"
 #include "library/rules.h"
 
@@ -38,6 +41,20 @@ void apply_file(const char* path, int flags) {
   serve(rule);
 }
 
+void prepare_served(int device) {
+  std::unique_lock lock(state_mutex());
+  const std::shared_ptr<Rule> rule = served_rule();
+  lock.unlock();
+  if (!rule) throw std::runtime_error("No picks are applied.");
+  const PreparedPicks prepared = prepare_picks(rule, open_blocks()->rules, device);
+  std::string lines;
+  for (const std::string& message : prepared.messages) {
+    lines += (lines.empty() ? "" : "\n") + message;
+  }
+  if (prepared.failed) throw std::runtime_error(lines);
+  if (!lines.empty()) say_on_stderr(lines);
+}
+
 template <class Work>
 const char* failure_of(Work work) noexcept {
   thread_local char message[2048];
@@ -55,6 +72,15 @@ const char* failure_of(Work work) noexcept {
 
 const char* convscope_apply(const char* picks_file, int flags) {
   return convscope::failure_of([&] { convscope::apply_file(picks_file, flags); });
+}
+
+const char* convscope_load_kernels(const char* kernels_file) {
+  return convscope::failure_of(
+      [&] { convscope::load_kernel_file(kernels_file ? kernels_file : ""); });
+}
+
+const char* convscope_prepare(int device) {
+  return convscope::failure_of([&] { convscope::prepare_served(device); });
 }
 
 double convscope_share() {

@@ -13,6 +13,7 @@
 
 #include "dispatch/blocks.h"
 #include "dispatch/hook.h"
+#include "gpu/kernel_file.h"
 #include "library/ending.h"
 #include "library/rules.h"
 #include "record/listener.h"
@@ -27,6 +28,7 @@ class LaunchedProgram {
     for (const JsonValue& rule : request.at("rules").items) {
       rules_.push_back(rule_from_json(rule, folder_ + "/picks"));
     }
+    if (const auto& kernels = request.at("kernels").text) load_kernel_file(*kernels);
     RecorderOptions options;
     if (const auto steps = request.at("steps").number) options.steps = std::min(*steps, 0x1p62);
     options.seconds = request.at("seconds").number;

@@ -22,6 +22,13 @@ std::string variable_or_empty(const char* name) {
   return value ? value : "";
 }
 
+void load_kernels_of_environment() {
+  const std::string kernels = variable_or_empty("CONVSCOPE_KERNELS");
+  if (const char* failure = kernels.empty() ? nullptr : convscope_load_kernels(kernels.c_str())) {
+    say_on_stderr(std::string("CONVSCOPE_KERNELS is not used. ") + failure);
+  }
+}
+
 void apply_picks_of_environment() {
   const std::string picks = variable_or_empty("CONVSCOPE_PICKS"),
                     nearby = variable_or_empty("CONVSCOPE_NEARBY");
@@ -54,6 +61,7 @@ bool start_library() noexcept {
     const std::string foreign = why_libtorch_is_foreign();
     // Now, since it is not safe once other threads convolve.
     if (foreign.empty()) install_hook();
+    load_kernels_of_environment();
     apply_picks_of_environment();
     if (folder.empty()) return true;
     if (!foreign.empty()) throw std::runtime_error(foreign);

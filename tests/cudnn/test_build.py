@@ -188,6 +188,44 @@ def test_building_ahead_serves_a_user_with_no_compiler_and_no_cache(cli, monkeyp
     assert status == 1 and "user who installed" in error
 
 
+@pytest.fixture
+def shipped(monkeypatch, tmp_path):
+    """The program, as a wheel holds it, but not installed beside torch. There is no compiler."""
+    for target in recipe.TARGETS:
+        build.built(target)
+    monkeypatch.setattr(build, "PREBUILT", tmp_path / "elsewhere" / "convscope" / "prebuilt")
+    build.build_into_package(build.PREBUILT, for_wheel=True)
+    monkeypatch.setenv("CXX", "no-such-compiler")
+    monkeypatch.setenv("CONVSCOPE_CACHE", str(tmp_path / "cache"))
+    return build.PREBUILT / build.portable_key() / recipe.PROGRAM
+
+
+def test_a_wheels_binaries_name_no_place_and_are_pointed_at_a_torch_elsewhere(shipped, tmp_path):
+    for name in (recipe.PROGRAM, *recipe.outputs(recipe.EXTENSION)):
+        tags = subprocess.check_output(["readelf", "-d", shipped.with_name(name)], text=True)
+        folders = re.search(r"rpath: \[(.*)\]", tags)[1].split(":")
+        assert "$ORIGIN/../../../torch/lib" in folders
+        assert all(folder.startswith("$ORIGIN") for folder in folders)
+    assert subprocess.run([shipped, "--help"], capture_output=True).returncode == 127
+    program = build.built(recipe.PROGRAM)
+    assert program.is_relative_to(tmp_path / "cache")
+    assert subprocess.run([program, "--help"], capture_output=True).returncode == 0
+
+
+def test_beside_another_torch_a_wheel_says_so_and_compiles(shipped, capsys):
+    shipped.parent.rename(build.PREBUILT / "torch2.7.0+cu126-cudnn90501-cpython-312-0123456789ab")
+    with pytest.raises(Error, match="no-such-compiler"):
+        build.built(recipe.PROGRAM)
+    assert "are for torch2.7.0+cu126-cudnn90501, and this is torch2." in capsys.readouterr().err
+
+
+def test_on_an_older_system_a_wheel_says_so_and_compiles(shipped, capsys):
+    shipped.write_bytes(re.sub(rb"GLIBC_2\.\d\d\0", b"GLIBC_2.99\0", shipped.read_bytes()))
+    with pytest.raises(Error, match="no-such-compiler"):
+        build.built(recipe.PROGRAM)
+    assert "need GLIBC_2.99" in capsys.readouterr().err
+
+
 def test_missing_headers_name_their_packages(monkeypatch, tmp_path):
     (tmp_path / "include").mkdir()
     (tmp_path / "include" / "nvrtc.h").touch()

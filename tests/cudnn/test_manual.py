@@ -59,6 +59,8 @@ def files(tmp_path_factory):
         shutil.copy(SAMPLES / "comparison-1.json", folder / name)
     shutil.copy(SAMPLES / "traces" / "audio-training.json.gz", folder / "trace.json.gz")
     convscope.tune(recording, device="cpu", output=folder / "picks.json")
+    extension.module.begin_kernel_file()
+    (folder / "picks.kernels").write_bytes(extension.module.finish_kernel_file("the CPU"))
     for name in ("train.py", "serve.py"):
         (folder / name).touch()
     (folder / "tests").symlink_to(SAMPLES.parent)

@@ -14,7 +14,7 @@ import pytest
 
 import convscope
 from convscope import Pick, Problem, Recording
-from convscope.native import build, elf, library, recipe, toolchain
+from convscope.native import build, elf, extension, library, recipe, toolchain
 from convscope.native.stamp import Stamp
 from helpers import picks_for
 from launching import in_fork
@@ -143,6 +143,7 @@ def test_another_libtorch_is_refused_in_one_line(cli, tmp_path):
         ("run --force fft@conv1 JOB", "have no names"),
         ("run --force eng1x JOB", "eng1x"),
         ("run --picks missing.json JOB", "missing.json"),
+        ("run --picks picks.json --kernels picks.json JOB", "not a kernels file"),
         ("run --library . JOB", "has no libconvscope.so"),
         ("run /bin/true", "does not link libtorch"),
         ("explain JOB", "convscope run"),
@@ -173,6 +174,30 @@ def test_bad_picks_come_back_as_text_and_leave_the_good_ones(job):
     assert all(cause in line for cause, line in zip(bad.values(), lines, strict=False)), lines
     shares = [line.split()[1] for line in lines if line.startswith("share")]
     assert (done.returncode, done.stderr, shares) == (0, "", ["0.50", "0.67", "-1.00"])
+
+
+def test_a_program_prepares_its_picks_and_loads_kernels(job):
+    picks_for("cpu", Pick(PROBLEM, "eng9999")).save("bad.json")
+    extension.module.begin_kernel_file()
+    Path("picks.kernels").write_bytes(extension.module.finish_kernel_file("a test"))
+    answers = [
+        ("prepare -1", "No picks are applied"),
+        ("kernels picks.json", "not a kernels file"),
+        ("kernels picks.kernels", "loaded"),
+        ("apply bad.json", "applied"),
+        ("prepare -1", "is not ready: eng9999"),
+        ("apply picks.json", "applied"),
+        ("prepare 99", "no GPU 99"),
+        ("prepare -1", "prepared"),
+        ("share", "-1.00"),
+    ]
+    variables = {"LD_PRELOAD": str(build.built(recipe.LIBRARY)), "CONVSCOPE_KERNELS": "none"}
+    done = directly(job, *(word for call, _ in answers for word in call.split()), **variables)
+    for (_, answer), line in zip(answers, done.stdout.splitlines(), strict=True):
+        assert answer in line
+    assert done.returncode == 0 and "CONVSCOPE_KERNELS is not used. Cannot load" in done.stderr
+    done = run("--picks", "picks.json", "--kernels", "picks.kernels", job, "convolve", 16)
+    assert (done.returncode, done.stdout.split()) == (0, [RESULT]), done.stderr
 
 
 def test_a_library_for_another_libtorch_says_so_and_the_program_goes_on(job, tmp_path):

@@ -201,6 +201,17 @@ class LocalBench:
         return measures.kernels_of(lambda times: self._native.run(algorithm, times))
 
     @_failing_as_the_algorithm
+    def launch_for_profiler(self, *, algorithm: AlgorithmId, times: int) -> None:
+        """A profiler that starts with the process paused sees these launches and no others."""
+        self._native.run(algorithm, 1)
+        if self._device < 0:
+            return
+        with torch.cuda.profiler.profile():
+            for _ in range(times):
+                with torch.cuda.nvtx.range("{}", algorithm):
+                    self._native.run(algorithm, 1)
+
+    @_failing_as_the_algorithm
     def peaks(self) -> Peaks:
         return measures.peaks(self.problem.dtype, self.problem.allow_tf32)
 

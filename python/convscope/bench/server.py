@@ -47,6 +47,24 @@ TWO_STEPS = (
 )
 
 
+def start_gpu(device: int) -> tuple[str, str]:
+    """Makes it current. Returns its name and its uuid."""
+    if not torch.cuda.is_available():
+        raise Error(NO_GPU)
+    if device >= torch.cuda.device_count():
+        raise Error(f"There is no GPU {device}: torch sees {torch.cuda.device_count()}.")
+    try:
+        torch.cuda.set_device(device)
+        torch.empty(1, device="cuda")
+    except RuntimeError as error:
+        reason = str(error).partition("\n")[0]
+        advice = f"\n{TWO_STEPS}" if driver.is_exclusive(device) else ""
+        message = f"The worker process cannot use GPU {device}: {reason}{advice}"
+        raise Error(message) from None
+    properties = torch.cuda.get_device_properties(device)
+    return properties.name, str(properties.uuid)
+
+
 class Server:
     def __init__(self, device: int, make_bench: MakeBench) -> None:
         self._device = device  # negative for the CPU
@@ -58,26 +76,10 @@ class Server:
 
     def _greet(self) -> wire.Greeting:
         doubts = tuple(extension.module.policy_doubts())
-        name, uuid = self._start_gpu() if self._device >= 0 else ("cpu", "cpu")
+        name, uuid = start_gpu(self._device) if self._device >= 0 else ("cpu", "cpu")
         hardware = driver.hardware_of(name) if self._device >= 0 else None
         self._environment = dataclasses.replace(extension.environment(name), hardware=hardware)
         return wire.Greeting(self._environment, uuid, doubts, driver.is_exclusive(self._device))
-
-    def _start_gpu(self) -> tuple[str, str]:
-        if not torch.cuda.is_available():
-            raise Error(NO_GPU)
-        if self._device >= torch.cuda.device_count():
-            raise Error(f"There is no GPU {self._device}: torch sees {torch.cuda.device_count()}.")
-        try:
-            torch.cuda.set_device(self._device)
-            torch.empty(1, device="cuda")
-        except RuntimeError as error:
-            reason = str(error).partition("\n")[0]
-            advice = f"\n{TWO_STEPS}" if driver.is_exclusive(self._device) else ""
-            message = f"The worker process cannot use GPU {self._device}: {reason}{advice}"
-            raise Error(message) from None
-        properties = torch.cuda.get_device_properties(self._device)
-        return properties.name, str(properties.uuid)
 
     def _prepare(self, request: wire.Prepare) -> None:
         if self._device < 0 or not COMPILERS:

@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING, Any
 
 import msgspec
 
-from convscope.errors import InputError
+from convscope.blocks.block import warn
+from convscope.errors import Error, InputError
 from convscope.native.toolchain import toolchain
 from convscope.picks.coverage import differences
 from convscope.picks.file import Picks
@@ -40,11 +41,53 @@ class _Counts(msgspec.Struct):
         return found
 
 
+class _Prepared(msgspec.Struct):
+    """As in csrc/force/prepare_picks.h."""
+
+    ready: int
+    failed: int
+    messages: list[str]
+
+
+def _device_index(device: object) -> int:
+    import torch
+
+    if device is None:
+        device = "cuda" if torch.cuda.is_available() else "cpu"
+    try:
+        named = torch.device(f"cuda:{device}" if isinstance(device, int) else str(device))
+    except RuntimeError:
+        raise InputError(
+            f"{device!r} is not a device. Give a GPU's number, cuda:N or cpu."
+        ) from None
+    if named.type == "cpu":
+        return -1
+    if named.type != "cuda" or (named.index or 0) >= torch.cuda.device_count():
+        raise InputError(f"There is no GPU {device}: torch sees {torch.cuda.device_count()}.")
+    current = torch.cuda.current_device()  # which also starts CUDA
+    return current if named.index is None else named.index
+
+
 class Applied:
     """What an `apply` block has met. Printing it says what share had a pick, and what differed."""
 
-    def __init__(self, rule: _C.Rule, picks: Picks) -> None:
+    def __init__(self, rule: _C.Rule, picks: Picks, *, strict: bool = False) -> None:
         self._rule, self._picks, self._cudnn = rule, picks, toolchain().cudnn_version
+        self._strict = strict
+
+    def prepare(self, device: object = None) -> int:
+        """Makes every pick ready now, for all threads, so that no request compiles or plans.
+
+        It runs each once on zeros, on the current GPU unless `device` names another, and returns
+        for how many problems. A pick that cannot run warns; in a strict block it raises.
+        """
+        reply = self._rule.prepare(_device_index(device)).decode(errors="replace")
+        prepared = msgspec.json.decode(reply, type=_Prepared)
+        if prepared.failed and self._strict:
+            raise Error("\n".join(prepared.messages))
+        for text in prepared.messages:
+            warn(text)
+        return prepared.ready
 
     def _counts(self) -> _Counts:
         return msgspec.json.decode(self._rule.coverage(), type=_Counts)

@@ -12,7 +12,7 @@ from convscope.blocks.applied import Applied
 from convscope.blocks.block import block, is_starting, warn
 from convscope.blocks.scope import Names, Scope, Where, as_list
 from convscope.errors import Error, InputError
-from convscope.native import extension
+from convscope.native import extension, kernel_file
 from convscope.native.picks import pick_table
 from convscope.picks.file import Picks
 from convscope.results.problem_files import Source
@@ -134,6 +134,7 @@ def apply(
     model: nn.Module | None = None,
     strict: bool = False,
     nearby: bool = False,
+    kernels: files.PathLike | None = None,
 ) -> AbstractContextManager[Applied]:
     """Runs saved picks, on every thread and with no autotuning.
 
@@ -143,6 +144,8 @@ def apply(
     With `nearby`, a size that has no pick runs that of the nearest tuned size, if its lead makes
     that safe and its first result there is right. A block in which under half of the calls had a
     pick warns, and names what differed.
+    `kernels` is a file from `convscope build --kernels`, which spares compiling. It is machine
+    code, so name only one that you trust.
     """
     if isinstance(picks, str | os.PathLike):
         picks = Picks.load(picks)
@@ -154,8 +157,11 @@ def apply(
         if strict:
             raise Error(complaint)
         warn(complaint)
+    if kernels is not None:
+        kernel_file.load(kernels)
     rule = extension.module.Rule.apply(
         scope.native(), fallback=not strict, nearby=bool(nearby), automatic=False
     )
     rule.use_picks(table)
-    return _applying(rule, scope, Applied(rule, picks), has_warned=bool(complaint))
+    applied = Applied(rule, picks, strict=bool(strict))
+    return _applying(rule, scope, applied, has_warned=bool(complaint))

@@ -7,6 +7,7 @@ from typing import Annotated
 
 from typer import Option
 
+from convscope.cli.options import Device
 from convscope.errors import InputError
 
 
@@ -25,13 +26,30 @@ def build_command(
     libtorch: Annotated[
         Path | None, Option(metavar="FOLDER", help="Build that for this libtorch, not for torch.")
     ] = None,
+    picks: Annotated[Path | None, Option(help="The picks file for --kernels.")] = None,
+    kernels: Annotated[
+        Path | None,
+        Option(metavar="FILE", help="Compile all that --picks runs into this file, on its GPU."),
+    ] = None,
+    device: Device = None,
 ) -> None:
-    """Compile now, and not at first use. It needs no GPU."""
+    """Compile now, and not at first use. Only --kernels needs a GPU."""
     from convscope.native import build, extension, recipe
     from convscope.native.library import write_library
 
     if libtorch and not library:
         raise InputError("--libtorch needs --library.")
+    if bool(picks) != bool(kernels) or (device is not None and not kernels):
+        raise InputError("--picks and --kernels need each other, and --device needs them.")
+    if picks and kernels:
+        if library or in_package:
+            raise InputError("--kernels needs a command of its own.")
+        from convscope.tasks.build_kernels import build_kernels
+        from convscope.values.units import plural
+
+        ready = build_kernels(picks, kernels, device)
+        print(f"Wrote {kernels}, for {plural(ready, 'problem')}.")
+        return
     if in_package:
         build.build_into_package(build.PREBUILT)
     if library:

@@ -33,6 +33,10 @@ def profile_command(
     ncu: Annotated[bool, Option("--ncu", help="Run under Nsight Compute.")] = False,
     sanitizer: Annotated[bool, Option("--sanitizer", help="Run under compute-sanitizer.")] = False,
     tool_args: Annotated[str, Option(help="More arguments for that tool, quoted as one.")] = "",
+    export: Annotated[
+        Path | None,
+        Option(metavar="FOLDER", help="Write a cuDNN reproducer that needs no convscope or torch."),
+    ] = None,
     iterations: Annotated[int, Option(min=1, max=10**6, help="Launches that a profiler sees.")] = 1,
     cold: Cold = False,
     path: Annotated[
@@ -43,16 +47,19 @@ def profile_command(
     ] = False,
     device: Device = None,
 ) -> None:
-    """Run one problem in a standalone C++ program, or show its kernels."""
+    """Run one algorithm under NVIDIA's tools, show its kernels, or export a reproducer."""
     from convscope.native import build, recipe
     from convscope.tasks import profile as profiling
+    from convscope.tasks.export import export as write_reproducer
     from convscope.tasks.kernels import kernel_profiles
 
     if path:
         print(build.built(recipe.PROGRAM))
         return
-    if kernels + ncu + sanitizer > 1:
-        raise InputError("Choose one of --kernels, --ncu and --sanitizer.")
+    if kernels + ncu + sanitizer + bool(export) > 1:
+        raise InputError("Choose one of --kernels, --ncu, --sanitizer and --export.")
+    if export and (cold or print_command or printing.json or printing.csv or iterations > 1):
+        raise InputError("--export only writes a folder, so the options for a run do not apply.")
     tool = "ncu" if ncu else "compute-sanitizer" if sanitizer else None
     if tool and (printing.json or printing.csv):
         raise InputError(f"{tool} prints its own output, so --json and --csv do not apply.")
@@ -62,14 +69,24 @@ def profile_command(
         raise InputError("--cold and --print-command do not apply to --kernels.")
     if layer is not None and file is None:
         raise InputError("--layer needs a recording: convscope profile run.json --layer NAME.")
+    seen_on = None
     if file is None:
         problem = flags.problem()
     else:
         work = flags.workload(file, device)
         problem, recorded = profiling.problem_of_layer(work, layer)
-        if algorithm is None and recorded and profiling.recorded_here(work, device):
-            algorithm = recorded
-        say(f"profiling {problem}, with {algorithm or 'the heuristic pick'}")
+        if algorithm is None and recorded:
+            if export:
+                algorithm, seen_on = recorded, work.observed_on
+            elif profiling.recorded_here(work, device):
+                algorithm = recorded
+        if not export:
+            say(f"profiling {problem}, with {algorithm or 'the heuristic pick'}")
+    if export:
+        exact = write_reproducer(export, problem, algorithm, device=device, seen_on=seen_on)
+        print(f"Wrote {exact} on {problem}. To build and run it:")
+        print(f"  make -C {shlex.quote(str(export))} run")
+        return
     if kernels:
         printing.show(kernel_profiles(problem, algorithm, device))
         return

@@ -49,6 +49,9 @@ class RuleOptions:
     nearby: Annotated[bool, Option("--nearby", help="Let a new size run a nearby size's pick.")] = (
         False
     )
+    kernels: Annotated[
+        Path | None, Option(help="Load the picks' compiled kernels, from `build --kernels`.")
+    ] = None
 
     def __post_init__(self) -> None:
         limits = self.layers or self.passes or self.problems or self.fallback
@@ -57,8 +60,9 @@ class RuleOptions:
                 "--layers, --passes, --problems and --fallback need --force, --ban or "
                 "--max-workspace."
             )
-        if (self.strict or self.nearby) and not self.picks:
-            raise InputError(f"{'--strict' if self.strict else '--nearby'} needs --picks.")
+        for name in ("strict", "nearby", "kernels"):
+            if getattr(self, name) and not self.picks:
+                raise InputError(f"--{name} needs --picks.")
 
     def words(self) -> list[str]:
         """As they would be typed."""
@@ -86,6 +90,7 @@ class RuleOptions:
             picks=str(self.picks.absolute()) if self.picks else None,
             strict=self.strict,
             nearby=self.nearby,
+            kernels=str(self.kernels.absolute()) if self.kernels else None,
             bans=tuple(bans),
             forces=tuple(_rule(text, scope) for text in self.force or ()),
         )

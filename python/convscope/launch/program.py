@@ -140,6 +140,7 @@ def _write_request(request: Request, folder: Path) -> Picks | None:
         (folder / "picks").write_text(json.dumps(picks.to_dict()))
     asked = {
         "rules": list(map(json.loads, rules)),
+        "kernels": request.kernels,
         "steps": request.steps,
         "seconds": request.seconds,
         "follow_picks": bool(request.follow),

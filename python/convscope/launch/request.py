@@ -59,6 +59,7 @@ class Request:
     picks: str | None = None
     strict: bool = False
     nearby: bool = False
+    kernels: str | None = None
     auto_share: float | None = None  # with --auto
     bans: tuple[RuleRequest, ...] = ()
     forces: tuple[RuleRequest, ...] = ()
@@ -86,7 +87,9 @@ def open_rules(request: Request, blocks: contextlib.ExitStack) -> Applied | None
     applied = None
     if request.picks:
         applied = blocks.enter_context(
-            rules.apply(request.picks, strict=request.strict, nearby=request.nearby)
+            rules.apply(
+                request.picks, strict=request.strict, nearby=request.nearby, kernels=request.kernels
+            )
         )
     for opener, asked in ((rules.ban, request.bans), (rules.force, request.forces)):
         for rule in asked:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import functools
 import hashlib
 import os
@@ -16,7 +17,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from convscope.errors import Error
-from convscope.native import recipe
+from convscope.native import recipe, relocation
 from convscope.native import toolchain as tools
 from convscope.native.stamp import Stamp
 from convscope.progress import say
@@ -35,11 +36,11 @@ def cache_folder() -> Path:
 
 
 @functools.cache
-def build_key() -> str:
-    """Names everything that a binary depends on."""
+def portable_key() -> str:
+    """Names everything that a binary's code depends on. No path is among that."""
     chain, sources = tools.toolchain(), recipe.source_folder()
-    # Nodes that share a home may run different systems.
-    digest = hashlib.sha256(repr((chain, Stamp.of(chain), platform.libc_ver())).encode())
+    versions = dataclasses.replace(chain, torch_folder=Path(), libraries={})
+    digest = hashlib.sha256(repr((versions, Stamp.of(chain))).encode())
     for path in [Path(recipe.__file__), *sorted(p for p in sources.rglob("*") if p.is_file())]:
         digest.update(path.name.encode() + path.read_bytes())
     digest.update(recipe.registry_source(ROUTES.values()).encode())
@@ -47,6 +48,13 @@ def build_key() -> str:
     return (
         f"torch{chain.torch_version}-cudnn{chain.cudnn_version}-{python}-{digest.hexdigest()[:12]}"
     )
+
+
+@functools.cache
+def build_key() -> str:
+    """For the cache, which environments share, and so do nodes that run different systems."""
+    place = repr((tools.toolchain(), platform.libc_ver()))
+    return f"{portable_key()}-{hashlib.sha256(place.encode()).hexdigest()[:6]}"
 
 
 def compile_in(scratch: Path, target: str, chain: tools.Toolchain | None = None) -> None:
@@ -106,53 +114,83 @@ def scratch_in(folder: Path) -> Iterator[Path]:
         yield Path(scratch)
 
 
-def build_into(folder: Path, target: str) -> Path:
+def _make(folder: Path, target: str, original: Path | None, search_path: list[str] | None) -> None:
+    """It is compiled, unless it can be copied from the folder `original`."""
+    with scratch_in(folder) as scratch:
+        if original:
+            for name in (*recipe.outputs(target), f"{target}.log"):
+                shutil.copy(original / name, scratch)
+            os.replace(scratch / f"{target}.log", folder / f"{target}.log")
+        else:
+            compile_in(scratch, target)
+        for name in recipe.outputs(target):
+            if search_path:
+                relocation.set_search_path(scratch / name, search_path)
+            _publish(scratch / name, folder / name)
+
+
+def build_into(folder: Path, target: str, original: Path | None = None) -> Path:
     from convscope.native.build_lock import turn_to_build  # filelock is slow to import
 
     binary = folder / target
     folder.mkdir(parents=True, exist_ok=True)
     with turn_to_build(binary):
         if not binary.exists():
-            with scratch_in(folder) as scratch:
-                compile_in(scratch, target)
-                for name in recipe.outputs(target):
-                    _publish(scratch / name, folder / name)
+            search_path = relocation.search_path(tools.toolchain()) if original else None
+            _make(folder, target, original, search_path)
     return binary
 
 
-def build_into_package(prebuilt: Path) -> None:
-    """Leaves the binaries, and no locks, where `built` looks first. The cache is only read."""
-    folder, cached = prebuilt / build_key(), cache_folder() / build_key()
+def build_into_package(prebuilt: Path, *, for_wheel: bool = False) -> None:
+    """Leaves the binaries, and no locks, where `built` looks first. The cache is only read.
+
+    They find torch's libraries by relative paths. A wheel is taken to be installed beside torch.
+    """
+    chain = tools.toolchain()
+    folder, cached = prebuilt / portable_key(), cache_folder() / build_key()
+    beside_torch = chain.torch_folder.parent / "convscope" / PREBUILT.name / folder.name
+    search_path = relocation.search_path(chain, beside_torch if for_wheel else folder)
     try:
         for target in recipe.TARGETS:
-            if (folder / target).exists():
-                continue
-            folder.mkdir(parents=True, exist_ok=True)
-            with scratch_in(folder) as scratch:
-                if (cached / target).exists():
-                    shutil.copy(cached / f"{target}.log", folder)
-                    for name in recipe.outputs(target):
-                        shutil.copy(cached / name, scratch)
-                else:
-                    compile_in(scratch, target)
-                for name in recipe.outputs(target):
-                    _publish(scratch / name, folder / name)
+            if not (folder / target).exists():
+                folder.mkdir(parents=True, exist_ok=True)
+                _make(folder, target, cached if (cached / target).exists() else None, search_path)
     except OSError as error:
         raise Error(
             f"Cannot build in {folder}: {error}. Run this as the user who installed convscope."
         ) from error
 
 
+def _why_unfit(shipped: Path) -> str | None:
+    """Of a binary that the package may hold."""
+    if not shipped.exists():
+        others = sorted(
+            {folder.name.partition("-cpython")[0] for folder in PREBUILT.glob("torch*")}
+        )
+        here = portable_key().partition("-cpython")[0]
+        if others == [here]:
+            return "are for another build of this torch, or of convscope"
+        return f"are for {' and '.join(others)}, and this is {here}"
+    names = recipe.outputs(shipped.name)
+    lacking = [version for n in names for version in relocation.system_lacks(shipped.with_name(n))]
+    return f"need {lacking[-1]}, which this system is too old for" if lacking else None
+
+
 def built(target: str) -> Path:
     """The path of a binary, compiled now if need be."""
     if target == recipe.LIBRARY:
         return built(recipe.EXTENSION).with_name(target)
-    folder = cache_folder() / build_key()
-    for binary in (PREBUILT / build_key() / target, folder / target):
-        if binary.exists():
-            return binary
+    shipped, folder = PREBUILT / portable_key() / target, cache_folder() / build_key()
+    unfit = _why_unfit(shipped)
+    if not unfit and relocation.finds_libraries(shipped, tools.toolchain()):
+        return shipped
+    if (folder / target).exists():
+        return folder / target
+    if unfit and any(PREBUILT.glob("torch*")):
+        say(f"the binaries that came with convscope {unfit}")
     try:
-        return build_into(folder, target)
+        # With torch in another place than was expected, a copy is pointed there.
+        return build_into(folder, target, None if unfit else shipped.parent)
     except OSError as error:
         raise Error(
             f"Cannot build in {folder}: {error}. Set CONVSCOPE_CACHE to a writable folder."

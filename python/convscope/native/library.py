@@ -9,7 +9,7 @@ import shutil
 from pathlib import Path
 
 from convscope.errors import InputError
-from convscope.native import build, elf, recipe
+from convscope.native import build, elf, recipe, relocation
 from convscope.native import toolchain as tools
 
 HEADER = "convscope.h"
@@ -93,6 +93,7 @@ def write_library(folder: Path, libtorch: Path | None) -> list[Path]:
             (folder / f"{recipe.LIBRARY}.log").unlink()
         else:
             shutil.copy(build.built(recipe.LIBRARY), scratch)
+        relocation.set_search_path(scratch / recipe.LIBRARY, relocation.search_path(chain))
         shutil.copyfile(recipe.source_folder() / "library" / HEADER, scratch / HEADER)
         text = PACKAGE_TEXT.replace("@VERSION@", chain.torch_version)
         text = text.replace("@ABI@", str(int(chain.cxx11_abi)))

@@ -8,6 +8,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from convscope.native import toolchain as tools
+from convscope.native.relocation import ROOMY_ORIGIN
 from convscope.native.stamp import Stamp
 from convscope.values.routes import RETIRED, ROUTES, Route, Trait
 
@@ -93,11 +94,12 @@ def link_flags(target: str, chain: tools.Toolchain | None = None) -> list[object
     libraries = list(chain.libraries.values())
     # cuDNN loads cuBLAS and NVRTC by name, so all must be linked whether or not we call them.
     flags: list[object] = ["-pthread", "-Wl,--no-as-needed", "-Wl,--disable-new-dtags"]
+    flags.append(f"-Wl,-rpath,{ROOMY_ORIGIN}")
     if target == LIBRARY:
         flags += [f"-Wl,-soname,{LIBRARY}", "-Wl,--no-undefined", "-Wl,-Bsymbolic-functions"]
         flags.append("-Wl,-z,nodelete")  # torch's dispatcher keeps calling it
     if target == EXTENSION:
-        flags += ["-Wl,-rpath,$ORIGIN", "-L.", f"-l:{LIBRARY}"]
+        flags += ["-L.", f"-l:{LIBRARY}"]
     if target in (LIBRARY, EXTENSION):
         flags += ["-shared", "-Wl,--version-script=exports.map"]
         names = ("c10", "c10_cuda", "torch_cpu", "torch_cuda")

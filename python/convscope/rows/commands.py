@@ -29,8 +29,6 @@ def reproducing_command(row: Convolution) -> str | None:
     """None where nothing ran on a GPU, or the algorithm is unknown."""
     if not row.algorithm or row.device == "cpu":
         return None
-    # The standalone program has cuDNN only. The worker also has PyTorch's kernels and the routes.
-    command = ["profile"] if row.algorithm.is_cudnn else ["profile", "--kernels"]
     return shlex.join(
-        ["convscope", *command, *problem_flags(row.problem), "--algorithm", row.algorithm]
+        ["convscope", "profile", *problem_flags(row.problem), "--algorithm", row.algorithm]
     )

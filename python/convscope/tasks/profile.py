@@ -1,4 +1,4 @@
-"""Runs the standalone C++ program, alone or under one of NVIDIA's tools."""
+"""Runs one algorithm in a process of its own, alone or under one of NVIDIA's tools."""
 
 from __future__ import annotations
 
@@ -10,14 +10,14 @@ import shlex
 import shutil
 import subprocess
 
-from convscope.bench import client
+from convscope.bench import client, own_python
 from convscope.bench.turns import turn_on
 from convscope.errors import Error, InputError
 from convscope.native import build, extension, recipe
 from convscope.progress import say
 from convscope.results.problem_files import Job, Workload
 from convscope.values.environment import same_engines
-from convscope.values.ids import NATIVE, Selector
+from convscope.values.ids import NATIVE, AlgorithmId, Selector
 from convscope.values.problem import Problem, as_text_fields, runnable
 from convscope.values.table import to_csv
 
@@ -36,13 +36,9 @@ def _tool(name: str) -> str:
     return path
 
 
-def _algorithm_argument(algorithm: str) -> str:
-    if algorithm.lower() == "all":
-        return "all"
-    selector = Selector.parse(algorithm)
-    if selector.pattern == NATIVE or selector.pattern.route:
-        raise InputError(f"{selector} needs torch, which the program lacks. Try --kernels.")
-    return selector
+def _needs_torch(algorithm: str | None) -> bool:
+    pattern = AlgorithmId(algorithm or "")
+    return pattern == NATIVE or bool(pattern.route)
 
 
 def command_for(
@@ -56,25 +52,32 @@ def command_for(
     cold: bool = False,
     as_json: bool = False,
 ) -> list[str]:
-    """Builds the program if need be."""
+    """Of the standalone program, built if need be; or of Python, for `native` and routes."""
     index = client.device_index(device)
-    if index == client.CPU:
-        raise InputError("The standalone program runs on a GPU only.")
+    if algorithm is not None:
+        algorithm = "all" if algorithm.lower() == "all" else Selector.parse(algorithm)
+    with_torch = _needs_torch(algorithm)
+    if index == client.CPU and (tool or not with_torch):
+        raise InputError(f"{tool or 'The standalone program'} runs on a GPU only.")
     arguments = ["--iterations", str(iterations), "--device", str(index)]
-    if problem.bias:
+    if problem.bias and not with_torch:
         say("the program runs cuDNN's part alone, without the bias; --kernels shows that too")
-    for name, text in as_text_fields(runnable(problem).replace(bias=None)).items():
+        problem = problem.replace(bias=None)
+    for name, text in as_text_fields(runnable(problem)).items():
         arguments += [f"--{name.replace('_', '-')}", text]
     if algorithm is not None:
-        arguments += ["--algorithm", _algorithm_argument(algorithm)]
+        arguments += ["--algorithm", algorithm]
     switches = {"--cold": cold, "--json": as_json, "--no-timing": tool}
+    switches["--no-memory-caching"] = with_torch and tool == "compute-sanitizer"
     arguments += [switch for switch, on in switches.items() if on]
     try:
         extra = shlex.split(tool_arguments)
     except ValueError as error:
         raise InputError(f"Cannot read the tool's arguments: {error}.") from None
     wrapper = [_tool(tool), *TOOL_OPTIONS[tool], *extra] if tool else []
-    return [*wrapper, str(build.built(recipe.PROGRAM)), *arguments]
+    binary = build.built(recipe.EXTENSION if with_torch else recipe.PROGRAM)  # not under the tool
+    program = own_python.command("convscope.bench.profiled") if with_torch else [str(binary)]
+    return [*wrapper, *program, *arguments]
 
 
 def run_program(
@@ -84,7 +87,7 @@ def run_program(
 
     index = client.device_index(device)
     with contextlib.ExitStack() as stack:
-        if index < torch.cuda.device_count():  # or else the program says what is wrong
+        if 0 <= index < torch.cuda.device_count():  # or else the program says what is wrong
             stack.enter_context(turn_on(str(torch.cuda.get_device_properties(index).uuid)))
         try:
             return subprocess.run(command, stdout=subprocess.PIPE if capture else None, text=True)

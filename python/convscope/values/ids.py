@@ -68,6 +68,12 @@ class AlgorithmId(str):
         return match[1] if match else None
 
     @property
+    def legacy_math(self) -> str | None:
+        """None if it is the problem's plain one."""
+        match = _LEGACY.fullmatch(self)
+        return match[3] if match else None
+
+    @property
     def route(self) -> str | None:
         """The route's name, if this is one."""
         match = _ROUTE.fullmatch(self)

@@ -72,6 +72,12 @@ int main(int, char** word) {
     } else if (is("apply")) {
       const char* failure = linked<const char*(const char*, int)>("convscope_apply")(*++word, 0);
       puts(failure ? failure : "applied");
+    } else if (is("kernels")) {
+      const char* failure = linked<const char*(const char*)>("convscope_load_kernels")(*++word);
+      puts(failure ? failure : "loaded");
+    } else if (is("prepare")) {
+      const char* failure = linked<const char*(int)>("convscope_prepare")(atoi(*++word));
+      puts(failure ? failure : "prepared");
     } else if (is("share")) {
       printf("share %.2f\n", linked<double()>("convscope_share")());
     } else if (is("stop")) {
