@@ -1,21 +1,34 @@
-"""False alarms of record(check=True), and its cost: python benchmarks/checking.py [NAME...]"""
+"""What record(check=True) costs, and its false alarms: python benchmarks/checking.py [NAME...]
+
+The networks get ready side by side, and then each has the GPU alone for 21 steps. With
+--false-alarms it checks them with tuned picks instead, and three more under loss scaling.
+"""
 
 from __future__ import annotations
 
-import sys
+import argparse
+import multiprocessing
+import tempfile
 from collections import Counter
+from collections.abc import Iterator
+from functools import partial
+from pathlib import Path
 
 import torch
 from torch.amp.grad_scaler import GradScaler
 
 import convscope
 import workloads
-from common import Work, interleaved, report, seconds
+from common import Work, interleaved, seconds
 from convscope.blocks.recorder import Recorder
+from forked import Figures, Forked, show
 from zoo import Job
 
 # Every row is sampled once in 50 calls, and rows take turns, so any run of steps pays its share.
-ROUNDS, STEPS = 3, 4
+ROUNDS, STEPS = 2, 3
+STEPS_PAST_FINGERPRINTS = 40
+# No more networks than this fit in a GPU's memory at once.
+warming_up = multiprocessing.get_context("fork").Semaphore(2)
 
 
 def verdicts(label: str, step: Work, steps: int = 2) -> convscope.Recording:
@@ -29,24 +42,47 @@ def verdicts(label: str, step: Work, steps: int = 2) -> convscope.Recording:
     return recording
 
 
-def cost(name: str, step: Work) -> None:
-    whole = Recorder(check=True)  # one recording, so that rows are new only once
-    recorder = whole.native
+def checked(recorder: Recorder, step: Work, steps: int) -> float:
+    """A recorder that is opened again goes on, so that its rows are new only once."""
+    recorder.native.open()
+    elapsed = seconds(step, steps)
+    recorder.native.close()
+    return elapsed
 
-    def checked() -> float:
-        recorder.open()
-        elapsed = seconds(step, STEPS)
-        recorder.close()
-        return elapsed
 
-    recorder.open()
-    first = seconds(step)
-    recorder.close()
-    samples = interleaved({"plain": lambda: seconds(step, STEPS), "checked": checked}, ROUNDS)
-    assert all(row.check for row in whole.recording()), "some rows were not checked"
-    report(f"{name}: plain step, ms", 1000 * min(samples["plain"]))
-    report(f"{name}: first checked step / plain", first / min(samples["plain"]))
-    report(f"{name}: checked / plain", sum(samples["checked"]) / sum(samples["plain"]))
+def cost(name: str, _: Path) -> Iterator[Figures]:
+    step = workloads.build(name).step
+    early, late = Recorder(check=True), Recorder(check=True)
+    one = torch.ones(1, 1, 1, device="cuda")
+    checked(late, lambda: torch.conv1d(one, one), STEPS_PAST_FINGERPRINTS)  # which compiles, too
+    with warming_up:
+        seconds(step)
+        torch.cuda.empty_cache()
+    yield {}
+
+    seconds(step)
+    checked(late, step, 1)
+    first = checked(early, step, 1)
+    samples = interleaved(
+        {
+            "plain": partial(seconds, step, STEPS),
+            "with fingerprints": partial(checked, early, step, STEPS),
+            "afterwards": partial(checked, late, step, STEPS),
+        },
+        ROUNDS,
+    )
+    rows, plain = early.recording(), samples.pop("plain")
+    itself = convscope.diff(rows, rows).agreement
+    assert itself and itself.uncompared == (0, 0), "some calls got no fingerprints"
+    assert not any(row.fingerprints for row in late.recording().convolutions[1:])
+    yield {
+        "plain step, ms": 1000 * min(plain),
+        "first checked step / plain": first / min(plain),
+        **{f"{side} / plain": sum(times) / sum(plain) for side, times in samples.items()},
+        "rows": len(rows),
+        "rows that are ok": sum(bool(row.check and row.check.verdict == "ok") for row in rows),
+        "largest error, thousandths": 1000 * max(r.check.error or 0 for r in rows if r.check),
+    }
 
 
 def loss_scaling(name: str, steps: int = 16) -> None:
@@ -64,16 +100,29 @@ def loss_scaling(name: str, steps: int = 16) -> None:
     verdicts(f"{name}, float16 with a GradScaler", step, steps)
 
 
-def main() -> None:
-    for name in sys.argv[1:] or workloads.NETWORKS:
+def false_alarms(names: list[str]) -> None:
+    for name in names or workloads.NETWORKS:
         step = workloads.build(name).step
         recording = verdicts(f"{name}, stock", step)
-        cost(name, step)
         torch.cuda.empty_cache()
         with convscope.apply(convscope.tune(recording)):
             verdicts(f"{name}, with picks", step)
-    for name in () if sys.argv[1:] else ("resnet50", "mobilenet_v2", "unet3d"):
+    for name in () if names else ("resnet50", "mobilenet_v2", "unet3d"):
         loss_scaling(name)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser()
+    parser.add_argument("names", nargs="*", metavar="NAME")
+    parser.add_argument("--false-alarms", action="store_true")
+    options = parser.parse_args()
+    if options.false_alarms:
+        return false_alarms(options.names)
+    with tempfile.TemporaryDirectory() as folder:
+        names = options.names or workloads.NETWORKS
+        jobs = {name: Forked(cost, name, Path(folder), Path(folder)) for name in names}
+        for name in [name for name, job in jobs.items() if job.gets_ready()]:
+            show(name, jobs[name].figures())
 
 
 if __name__ == "__main__":

@@ -38,16 +38,18 @@ constexpr double kMostRoundings = 16;
 constexpr double kMostLongSumError = 0.2;
 // The wide limit of bfloat16 is for gradients, whose pieces engines add up in that type.
 constexpr double kBFloat16ForwardTolerance = 0.03;
+// One account of the errors is believed if the other leaves this many times their square.
+constexpr double kClearMargin = 4;
 
 struct LiveCheckKernels {
-  Kernel scan, survey, sample;
+  Kernel scan, fingerprint, survey, sample;
 };
 
 LiveCheckKernels loaded_kernels() {
   try {
     const Module& module = Module::cached("live check", "", live_check_source);
-    return {module["convscope_check_scan"], module["convscope_check_range"],
-            module["convscope_check_sample"]};
+    return {module["convscope_check_scan"], module["convscope_check_fingerprint"],
+            module["convscope_check_range"], module["convscope_check_sample"]};
   } catch (const DeviceFault& fault) {
     throw Refused(fault.what());
   }
@@ -79,7 +81,6 @@ Inquiry inquiry_for(const Subject& subject, LiveCheck::Depth depth, bool gpu) {
   for (int i = 0; i < kernels::kTensors; ++i) q.dense[i] = has_no_gaps(kernels::tensor_of(q, i));
   q.must_sample = depth != LiveCheck::Depth::Scan;
   q.must_survey = q.must_sample && subject.transforms;
-  q.tf32 = p.dtype == DType::Float32 && p.allow_tf32 && !(gpu && tf32_is_overridden());
 
   const SampleBudget& budget = kSampleBudgets[static_cast<size_t>(depth)];
   const int64_t affordable = (gpu ? budget.gpu_products : budget.cpu_products) / q.c.terms;
@@ -124,16 +125,47 @@ double explained_miss(const Problem& p, const Precision& precision, const kernel
       std::min(rounding * sample.sums[kernels::kMagnitudes], kMostLongSumError * size) +
       rounding * std::abs(sample.bias);
   // Equal operands round alike, so on flat data TF32's errors add up and do not average out.
-  const double as_read = 2 * std::max(std::abs(sample.sums[kernels::kIfRounded] - truth),
-                                      std::abs(sample.sums[kernels::kIfTruncated] - truth));
+  const auto miss = [&](int sum) { return std::abs(sample.sums[sum] - truth); };
+  const double as_read = 2 * (p.dtype == DType::Float32 && p.allow_tf32
+                                  ? std::max(miss(kernels::kIfRounded), miss(kernels::kIfTruncated))
+                                  : miss(kernels::kIfFlushed));
   const double underflow = precision.smallest * std::min(std::sqrt(terms) / 4, kMostRoundings) +
                            (wide ? DBL_MIN : FLT_MIN) * terms;
   return long_sum + as_read + underflow + 2 * unit * std::abs(sample.bias);
 }
 
+// An engine that may use TF32 need not, so the results decide: they lie either by the true sums or
+// by the sums of operands that were cut to TF32. Neither shows if the operands fit TF32, or if a
+// long sum or a transform rounds as much as TF32 does.
+std::optional<bool> shows_tf32(const std::vector<kernels::Part>& samples) {
+  double from_truth = 0, from_rounded = 0, from_truncated = 0, rounding = 0;
+  for (const auto& [sums, value, bias, ticket] : samples) {
+    const double sum = value - bias, size = std::sqrt(sums[kernels::kSquares]);
+    const auto square = [&](double miss) { return std::pow(miss / size, 2); };
+    if (!std::isfinite(square(sum) + square(sums[kernels::kIfRounded]))) continue;
+    from_truth += square(sum - sums[kernels::kTruth]);
+    from_rounded += square(sum - sums[kernels::kIfRounded]);
+    from_truncated += square(sum - sums[kernels::kIfTruncated]);
+    rounding += square(sums[kernels::kIfRounded] - sums[kernels::kTruth]);
+    // Flushing is no sign of TF32, and a large bias rounds the result too.
+    const double otherwise = square(sums[kernels::kIfFlushed] - sums[kernels::kTruth]) +
+                             square(0x1p-24 * (std::abs(value) + size));
+    from_rounded += otherwise;
+    from_truncated += otherwise;
+    rounding -= kClearMargin * otherwise;
+  }
+  if (kClearMargin * std::min(from_rounded, from_truncated) < from_truth) return true;
+  if (kClearMargin * from_truth < rounding) return false;
+  return std::nullopt;
+}
+
+Role role_at(const Problem& p, int which) {
+  return std::array{x_role(p), kWeight, y_role(p), kBias}[which];
+}
+
 std::string operand_name(const Problem& p, int which) {
   if (which == kernels::kBias) return "bias";
-  const Role role = which == kernels::kX ? x_role(p) : which == kernels::kY ? y_role(p) : kWeight;
+  const Role role = role_at(p, which);
   return role == kOutput ? "grad_output" : name_of(role);
 }
 
@@ -142,6 +174,8 @@ std::string operand_name(const Problem& p, int which) {
 std::string live_check_source() {
   return reference_source() +
 #include "live_check_kernels_source.inc"
+// It builds on that.
+#include "fingerprint_kernels_source.inc"
       ;
 }
 
@@ -163,7 +197,8 @@ Subject bias_gradient_of(const Subject& backward, void* result, int64_t stride) 
           {{Shape(), Shape{stride}, backward.layout.strides[kOutput]}}};
 }
 
-LiveCheck::LiveCheck(const Subject& subject, Depth depth, uint64_t seed, const Place& place)
+LiveCheck::LiveCheck(const Subject& subject, Depth depth, uint64_t seed, const Place& place,
+                     const std::optional<FingerprintRequest>& request)
     : problem_(place.gpu ? subject.problem.under_tf32_override() : subject.problem),
       transforms_(subject.transforms),
       inquiry_(inquiry_for(subject, depth, place.gpu)) {
@@ -174,25 +209,58 @@ LiveCheck::LiveCheck(const Subject& subject, Depth depth, uint64_t seed, const P
   inquiry_.marks = buffer_->marks;
   inquiry_.report = buffer_->report;
   const kernels::Scan scan = scan_for(inquiry_);
-  place.gpu ? run_on_gpu(scan, place.stream) : run_on_host(scan);
+  const Prints prints = request ? plan_prints(*request, scan) : std::nullopt;
+  place.gpu ? run_on_gpu(scan, prints, place.stream) : run_on_host(scan, prints);
+}
+
+// What the scan would have read is read in any case.
+LiveCheck::Prints LiveCheck::plan_prints(const FingerprintRequest& request,
+                                         const kernels::Scan& scan) {
+  std::array<kernels::Tensor, kernels::kTensors> tensors = {};
+  for (int i = 0; i < kernels::kTensors; ++i) {
+    const bool is_scanned = scan.end[i] > (i ? scan.end[i - 1] : 0);
+    if (i == kernels::kBias || is_scanned || !request.known[role_at(problem_, i)]) {
+      tensors[i] = kernels::tensor_of(inquiry_, i);
+    }
+  }
+  if (request.bias_gradient) {
+    kernels::Tensor& gradient = tensors[kernels::kBias];
+    gradient.array.data = request.bias_gradient;
+    gradient.array.count = gradient.size[1] = problem_.shape(kOutput)[1];
+    gradient.stride[1] = request.bias_gradient_stride;
+  }
+  Prints prints = plan_fingerprints(tensors, static_cast<int>(problem_.dtype));
+  if (!prints) return prints;
+  prints->ticket = inquiry_.ticket;
+  prints->marks = inquiry_.marks;
+  inquiry_.has_fingerprints = true;
+  for (int i = 0; i < kernels::kTensors; ++i) fingerprinted_[i] = tensors[i].array.count;
+  return prints;
 }
 
 LiveCheck::~LiveCheck() {
   if (buffer_ && !is_ready()) new std::shared_ptr(buffer_);  // kernels may still write there
 }
 
-void LiveCheck::run_on_gpu(const kernels::Scan& scan, cudaStream_t stream) const {
+void LiveCheck::run_on_gpu(const kernels::Scan& scan, const Prints& prints,
+                           cudaStream_t stream) const {
   const LiveCheckKernels launch = loaded_kernels();
-  if (const Index blocks = scan.end[kernels::kTensors - 1]) {
+  if (prints) {
+    launch.fingerprint(prints->end[kernels::kTensors - 1], kLiveCheckThreads, stream, *prints);
+  } else if (const Index blocks = scan.end[kernels::kTensors - 1]) {
     launch.scan(blocks, kLiveCheckThreads, stream, scan);
   }
   launch.survey(kRangeBlocks, kLiveCheckThreads, stream, inquiry_);
   launch.sample(inquiry_.samples * inquiry_.parts, kLiveCheckThreads, stream, inquiry_);
 }
 
-void LiveCheck::run_on_host(const kernels::Scan& scan) const {
+void LiveCheck::run_on_host(const kernels::Scan& scan, const Prints& prints) const {
   const Inquiry& q = inquiry_;
-  for (Index block = 0; block < scan.end[kernels::kTensors - 1]; ++block) {
+  if (prints) {
+    take_fingerprints_on_host(*prints);
+    for (int i = 0; i < kernels::kTensors; ++i) kernels::report_fingerprint(q, i);
+  }
+  for (Index block = 0; !prints && block < scan.end[kernels::kTensors - 1]; ++block) {
     for (int thread = 0; thread < kLiveCheckThreads; ++thread) kernels::scan(scan, block, thread);
   }
   kernels::survey(q, 0, 1);
@@ -218,6 +286,13 @@ bool LiveCheck::is_ready() const {
     return __atomic_load_n(&word, __ATOMIC_ACQUIRE) == inquiry_.ticket;
   };
   const kernels::Report& report = *inquiry_.report;
+  for (int i = 0; inquiry_.has_fingerprints && i < kernels::kTensors; ++i) {
+    for (const kernels::Bits& half : report.fingerprints[i]) {
+      if (__atomic_load_n(&half, __ATOMIC_ACQUIRE) >> kernels::kValueBits != inquiry_.ticket) {
+        return false;
+      }
+    }
+  }
   return has_come(report.quiet) ||
          std::all_of(report.parts, report.parts + inquiry_.samples * inquiry_.parts,
                      [&](const kernels::Part& part) { return has_come(part.ticket); });
@@ -234,6 +309,15 @@ kernels::Part LiveCheck::whole_sample(int sample) const {
 
 kernels::Bits LiveCheck::mark(const kernels::Bits* words, int which) const {
   return kernels::read_mark(words[which], inquiry_.ticket);
+}
+
+Fingerprints LiveCheck::fingerprints() const {
+  Fingerprints found;
+  for (int i = 0; i < kernels::kTensors; ++i) {
+    const kernels::Bits* halves = inquiry_.report->fingerprints[i];
+    if (fingerprinted_[i]) found[role_at(problem_, i)] = mark(halves, 0) << 32 | mark(halves, 1);
+  }
+  return found;
 }
 
 Finding LiveCheck::conclude() const {
@@ -260,11 +344,14 @@ Finding LiveCheck::conclude() const {
       kMostRoundings * precision.smallest * std::sqrt(inquiry_.c.terms) * largest_operand;
   const double brim = (1 - precision.tolerance) * precision.largest;
 
+  std::vector<kernels::Part> samples;
+  for (int i = 0; i < inquiry_.samples; ++i) samples.push_back(whole_sample(i));
+  if (problem_.dtype == DType::Float32) finding.tf32 = shows_tf32(samples);
+
   std::vector<Reading> readings;
   bool overflowed = false, overflowed_on_the_way = false;
   finding.vacuous = true;
-  for (int i = 0; i < inquiry_.samples; ++i) {
-    const kernels::Part sample = whole_sample(i);
+  for (const kernels::Part& sample : samples) {
     const double sum = sample.sums[kernels::kTruth], truth = sum + sample.bias;
     const double magnitudes = sample.sums[kernels::kMagnitudes];
     finding.vacuous &= magnitudes == 0;

@@ -5,6 +5,7 @@
 // queued for every call, and the later two return at once unless they have something to do:
 //
 // 1. The scan reads whole tensors at the speed of memory, and raises an alarm at any NaN or Inf.
+//    While fingerprints are taken, the kernel of fingerprint_kernels.h does that.
 // 2. The survey finds where one lies in each tensor, and each tensor's largest finite magnitude.
 // 3. The sampling works out some elements in float64, and reports to the host's memory.
 #pragma once
@@ -30,12 +31,13 @@ constexpr int kLiveCheckThreads = 256, kMostParts = 1024;
 constexpr int kValueBits = 41;
 struct Marks {
   Bits alarm;
-  Bits suspect[kTensors];  // 1 + the place of the last element that is not finite
-  Bits peak[kTensors];     // the upper half of a double
+  Bits suspect[kTensors];       // 1 + the place of the last element that is not finite
+  Bits peak[kTensors];          // the upper half of a double
+  Bits fingerprints[kTensors];  // sums, with no ticket: they are zero between live checks
 };
 
 // Over some of one element's terms.
-enum { kTruth, kSquares, kMagnitudes, kIfRounded, kIfTruncated, kSums };
+enum { kTruth, kSquares, kMagnitudes, kIfFlushed, kIfRounded, kIfTruncated, kSums };
 struct Part {
   double sums[kSums];
   double value, bias;  // what the result holds there, and the bias that belongs in it
@@ -45,6 +47,7 @@ struct Part {
 struct Report {
   Bits quiet;  // the ticket, if there was nothing to sample
   Bits lost;   // the ticket, if a finite element depends on an operand's NaN or Inf
+  Bits fingerprints[kTensors][2];  // in halves, each under the ticket
   Marks marks;
   Part parts[kMostParts];
 };
@@ -54,7 +57,7 @@ struct Inquiry {
   Tensor bias;          // along the channels; with no elements if there is none
   int dense[kTensors];  // with no gaps or repeats, so that a place is an offset
   int must_survey, must_sample;
-  int tf32;            // the operands may have been cut to TF32
+  int has_fingerprints;
   int samples, parts;  // one block for each part of each sample
   Bits ticket, seed;
   Marks* marks;
@@ -210,12 +213,14 @@ CONVSCOPE_SHARED void choose_sample(const Inquiry& q, int sample, Index* at) {
   }
 }
 
-// An operand as hardware may read it: with TF32's ten bits, and with no subnormal numbers.
-CONVSCOPE_SHARED double as_read(const Inquiry& q, double value, Bits round_up) {
-  if (q.c.w.array.dtype == kFloat64 || !is_finite(value)) return value;
-  if (!round_up && value < 0x1p-126 && value > -0x1p-126) return 0;
-  return q.tf32 ? same_bits<double>((same_bits<Bits>(value) + (round_up << 41)) >> 42 << 42)
-                : value;
+// An operand as hardware may read it: with no subnormal numbers, and with TF32's ten bits.
+CONVSCOPE_SHARED double flushed(double value) {
+  return value < 0x1p-126 && value > -0x1p-126 ? 0 : value;
+}
+
+CONVSCOPE_SHARED double as_tf32(double value, Bits round_up) {
+  if (!is_finite(value)) return value;
+  return same_bits<double>((same_bits<Bits>(value) + (round_up << 41)) >> 42 << 42);
 }
 
 CONVSCOPE_SHARED void add_share(const Inquiry& q, const Index* at, Index first, Index step,
@@ -227,8 +232,10 @@ CONVSCOPE_SHARED void add_share(const Inquiry& q, const Index* at, Index first, 
     sums[kTruth] += product;
     sums[kSquares] += product * product;
     sums[kMagnitudes] += product < 0 ? -product : product;
-    sums[kIfRounded] += as_read(q, f.a, 1) * as_read(q, f.b, 1);
-    sums[kIfTruncated] += as_read(q, f.a, 0) * as_read(q, f.b, 0);
+    sums[kIfFlushed] += q.c.w.array.dtype == kFloat64 ? product : flushed(f.a) * flushed(f.b);
+    if (q.c.w.array.dtype != kFloat32) continue;
+    sums[kIfRounded] += as_tf32(f.a, 1) * as_tf32(f.b, 1);
+    sums[kIfTruncated] += as_tf32(flushed(f.a), 0) * as_tf32(flushed(f.b), 0);
   }
 }
 
@@ -289,6 +296,14 @@ CONVSCOPE_SHARED bool finds_a_loss(const Inquiry& q, int thread) {
   return false;
 }
 
+// Each word says itself that it has come, which spares a fence on every call.
+CONVSCOPE_SHARED void report_fingerprint(const Inquiry& q, int which) {
+  const Bits sum = q.marks->fingerprints[which];
+  q.marks->fingerprints[which] = 0;
+  q.report->fingerprints[which][0] = q.ticket << kValueBits | sum >> 32;
+  q.report->fingerprints[which][1] = q.ticket << kValueBits | unsigned(sum);
+}
+
 // All but the ticket.
 CONVSCOPE_SHARED void fill_part(const Inquiry& q, int block, const Index* at, const double* sums) {
   Part& part = q.report->parts[block];
@@ -319,6 +334,7 @@ extern "C" __global__ void __launch_bounds__(kLiveCheckThreads)
 
 extern "C" __global__ void __launch_bounds__(kLiveCheckThreads)
     convscope_check_sample(CONVSCOPE_IN_PLACE Inquiry q) {
+  if (q.has_fingerprints && first_index() < kTensors) report_fingerprint(q, threadIdx.x);
   if (!has_to_sample(q)) {
     if (first_index() == 0) q.report->quiet = q.ticket;
     return;

@@ -73,7 +73,10 @@ bool take_selector(std::string_view& rest, Selector& selector) {
     return true;
   }
   std::string name;
-  return take_name(rest, "/", name) && (selector.family = note_named(name));
+  if (!take_name(rest, "/", name)) return false;
+  selector.is_tf32 = name == "tf32";
+  selector.family = selector.is_tf32 ? kTensorCore : note_named(name);
+  return selector.family;
 }
 
 }  // namespace
@@ -120,7 +123,7 @@ std::string AlgorithmId::text() const {
 }
 
 Selector Selector::parse(const std::string& text, bool exact) {
-  Selector selector{{}, 0, exact, text};
+  Selector selector{{}, 0, false, exact, text};
   std::string_view rest = text;
   if (!text.empty() && !(take_selector(rest, selector) && rest.empty())) {
     throw Refused("'" + text + "' is not an algorithm id");

@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "core/notes.h"
+#include "core/problem.h"
 
 namespace convscope {
 
@@ -58,6 +59,7 @@ struct AlgorithmId {
 struct Selector {
   AlgorithmId pattern;
   Notes family = 0;
+  bool is_tf32 = false;  // the family of tensor cores, for float32 alone
   // An id, such as a tuned pick holds: `eng28` is then engine 28 with no knobs set.
   bool exact = false;
   std::string text;
@@ -70,6 +72,7 @@ struct Selector {
   // False if convscope must choose the engine itself.
   bool names_its_end() const { return pattern.kind != AlgorithmId::Kind::None; }
   Selector inner() const;  // without its outermost route
+  bool concerns(const Problem& p) const { return !is_tf32 || p.dtype == DType::Float32; }
   bool selects(const AlgorithmId& id, Notes notes) const;
 };
 

@@ -151,6 +151,7 @@ bool Catalog::visit_engine(const Selector& selector, const Visitor& visitor) {
 
 // A family leaves the choice to us, so it keeps to what PyTorch would allow.
 bool Catalog::visit_family(const Selector& selector, const Visitor& visitor) {
+  if (!selector.concerns(problem_)) throw Refused("TF32 is for float32 alone");
   const auto offer = [&](const AlgorithmId& id, Notes notes) {
     return selector.selects(id, notes) && policy_.exclusion(id, notes).empty() &&
            visitor(id, notes);

@@ -1,6 +1,9 @@
 #include "dispatch/checking.h"
 
+#include <ATen/SequenceNumber.h>
 #include <c10/core/DeviceGuard.h>
+#include <c10/core/GradMode.h>
+#include <torch/csrc/autograd/function.h>
 
 #include "aten/device.h"
 #include "aten/versions.h"
@@ -49,6 +52,37 @@ std::map<std::string, std::string> copies_of(const std::map<std::string, at::Ten
     return {};
   }
   return copies;
+}
+
+// The same number in a forward and in the backward of its own autograd node, if that is given the
+// very tensor that was saved, unchanged. Zero where no node saves it, as in compiled code, whose
+// kernels write to tensors without counting a version.
+uint64_t saved_input_number(const CallTensors& tensors, Pass pass) {
+  const at::Tensor& input = tensors.operands[kInput];
+  uint64_t number = at::sequence_number::peek() - 1;
+  if (pass == Pass::Forward) {
+    if (!c10::GradMode::is_enabled() || !tensors.operands[kWeight].requires_grad()) return 0;
+  } else if (const auto node = torch::autograd::get_current_node()) {
+    number = node->sequence_nr();
+  } else {
+    return 0;
+  }
+  if (input.is_inference()) return 0;
+  for (const uint64_t part : {reinterpret_cast<uint64_t>(input.unsafeGetTensorImpl()),
+                              reinterpret_cast<uint64_t>(input.const_data_ptr()),
+                              static_cast<uint64_t>(input._version())}) {
+    number = kernels::scramble(number) + part;
+  }
+  return kernels::scramble(number);
+}
+
+// A training step would otherwise read its largest tensors twice: the input again for the filter's
+// gradient, and the output's gradient once for each pass.
+SharedOperands shared_operands(const CallTensors& tensors, Pass pass) {
+  SharedOperands shared = {};
+  if (pass != Pass::BackwardData) shared[kInput] = saved_input_number(tensors, pass);
+  if (pass != Pass::Forward) shared[kOutput] = tensors.serial;
+  return shared;
 }
 
 }  // namespace
@@ -101,10 +135,13 @@ CheckedCall DueCheck::describe(const CallTensors& tensors) const {
 
 void DueCheck::carry_out(const CallTensors& tensors) const {
   try {
+    const std::optional<size_t> logged = checker_->log_call(where_);
     const c10::DeviceGuard guard(tensors.operands[kWeight].device());
     if (is_capturing(device_)) throw Refused("it was captured into a CUDA graph");
     if (fused_) throw Refused("cuDNN fused it with a ReLU, and so never stored its own result");
-    checker_->check(where_, describe(tensors));
+    CheckedCall call = describe(tensors);
+    if (logged) call.shared = shared_operands(tensors, problem_.pass);
+    checker_->check(where_, call, logged);
   } catch (const std::exception& error) {
     const std::string reason = error.what();
     checker_->excuse(where_, reason.substr(0, reason.find('\n')));

@@ -15,6 +15,7 @@ constexpr const char* kFusedBackend = "cudnn_fused";
 struct CallTensors {
   Tensors operands, results;  // by Role
   at::Tensor bias, bias_gradient;
+  Serial serial = next_serial();
 };
 
 // One pass that a recording has counted, to be checked once the whole call has been queued.

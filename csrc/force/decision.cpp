@@ -4,6 +4,7 @@
 #include <fnmatch.h>
 
 #include "aten/device.h"
+#include "aten/versions.h"
 #include "force/unfusing.h"
 
 namespace convscope {
@@ -123,7 +124,32 @@ bool bans_native(const Ban* ban) {
   return std::ranges::any_of(ban->selectors, [](const auto& s) { return s.pattern.is_native(); });
 }
 
+// Apart from cuDNN, only the kernels that multiply matrices can use it. They have a flag of their
+// own, which the problem does not hold.
+bool may_use_tf32(const Call& call) {
+  if (call.problem.dtype != DType::Float32 || call.device < 0) return false;
+  return call.uses_cudnn() ? call.problem.allow_tf32 : !call.problem.is_depthwise();
+}
+
+// A ban on TF32 alone must not keep the autotuner from the calls that cannot use it.
+bool overrules_pytorch(const Rule& rule, const Ban& ban, const Call& call) {
+  if (bans_tf32(&ban) && call.device < 0 && call.problem.dtype == DType::Float32 &&
+      cpu_may_cut_float32()) {
+    complain(rule,
+             "a ban on tf32 cannot be kept on the CPU. Set "
+             "torch.backends.mkldnn.conv.fp32_precision to 'ieee'.");
+  }
+  return ban.max_workspace || std::ranges::any_of(ban.selectors, [&](auto& s) {
+           return !s.is_tf32 || may_use_tf32(call);
+         });
+}
+
 }  // namespace
+
+bool bans_tf32(const Ban* ban) {
+  return std::ranges::any_of(ban->selectors,
+                             [](const auto& s) { return s.is_tf32 && s.pattern.routes.empty(); });
+}
 
 bool matches_layer(const std::string& pattern, const std::string& name) {
   for (size_t end = name.size(); end != std::string::npos;
@@ -144,6 +170,7 @@ bool matches_layer(const std::string& pattern, const std::string& name) {
 // 3. If nothing names an algorithm, a ban or a missing pick takes the best that the bans leave of
 //    PyTorch's heuristic order. That keeps the autotuner out of it, which knows of no bans.
 // 4. But a call that PyTorch keeps from cuDNN stays with PyTorch, unless `native` is banned.
+//    Under a ban on TF32 it runs the same kernel, with TF32 off.
 // 5. A fused call stays fused too, unless there is a force, a ban, or a pick that is worth more.
 std::optional<Decision> decide(const CallContext& context, const Call& call, NearbyOffer offer,
                                Misses& misses) {
@@ -154,7 +181,7 @@ std::optional<Decision> decide(const CallContext& context, const Call& call, Nea
   const auto consult = [&](Rule& rule) {
     if (!in_scope(rule, context, call)) return;
     if (const Ban* ban = std::get_if<Ban>(&rule.action)) {
-      if (!innermost_ban) innermost_ban = &rule;
+      if (!innermost_ban && overrules_pytorch(rule, *ban, call)) innermost_ban = &rule;
       decision.bans.push_back(ban);
       return;
     }
@@ -186,7 +213,15 @@ std::optional<Decision> decide(const CallContext& context, const Call& call, Nea
     }
   }
   if (decision.rule) return decision;
-  if (!call.uses_cudnn() && std::ranges::none_of(decision.bans, bans_native)) return std::nullopt;
+  if (!call.uses_cudnn() && std::ranges::none_of(decision.bans, bans_native)) {
+    if (!may_use_tf32(call) || std::ranges::none_of(decision.bans, bans_tf32)) return std::nullopt;
+    static const Selector& native = *new Selector(Selector::parse(AlgorithmId::native().text()));
+    decision.selector = &native;
+    decision.rule = innermost_ban;
+    decision.chosen = Chosen::Ban;
+    decision.inner_bans = decision.bans.size();
+    return decision;
+  }
   if (!innermost_ban && !without_pick) return std::nullopt;
   static const Selector& heuristic = *new Selector;
   decision.selector = &heuristic;

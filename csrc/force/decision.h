@@ -26,6 +26,8 @@ struct Decision {
   std::string bans_text() const;
 };
 
+bool bans_tf32(const Ban* ban);
+
 // What a size with no pick may run. Each is what is left once the one before it has been declined.
 enum class NearbyOffer { AnySizeKernel, Pick, Nothing };
 

@@ -14,15 +14,20 @@ namespace {
 
 constexpr size_t kSuggestions = 4;
 
-Factory factory_for(const Call& call) {
-  return Factory(call.problem, call.device, call.switches.veto(call.problem));
+// A ban on TF32 also turns its flag off, which routes, legacy algorithms and cuBLAS go by.
+Factory factory_for(const Call& call, std::span<const Ban* const> bans = {}) {
+  Problem problem = call.problem;
+  if (problem.dtype == DType::Float32 && std::ranges::any_of(bans, bans_tf32)) {
+    problem.allow_tf32 = false;
+  }
+  return Factory(problem, call.device, call.switches.veto(problem));
 }
 
 class Preparation {
  public:
   Preparation(const Decision& decision, const Call& call,
               c10::function_ref<void(const Algorithm&)> run)
-      : decision_(decision), call_(call), factory_(factory_for(call)), run_(run) {}
+      : decision_(decision), call_(call), run_(run) {}
 
   CachedPlan prepare() {
     const std::span<const Ban* const> bans = decision_.bans;
@@ -44,7 +49,10 @@ class Preparation {
       if (const auto reason = outside_chosen_api(id); !reason.empty()) throw Refused(reason);
     }
     for (const Ban* ban : bans) {
-      if (std::ranges::any_of(ban->selectors, [&](auto& s) { return s.selects(id, notes); })) {
+      const auto is_banned = [&](auto& s) {
+        return s.concerns(call_.problem) && s.selects(id, notes);
+      };
+      if (std::ranges::any_of(ban->selectors, is_banned)) {
         met_ban_ = true;
         throw Refused(id.text() + " is banned" + nothing_else());
       }
@@ -106,18 +114,19 @@ class Preparation {
 
   CachedPlan take(const Selector& selector, std::span<const Ban* const> bans, Chosen chosen) {
     std::shared_ptr<const Algorithm> taken;
-    factory_.offer(
-        selector,
-        [&](std::unique_ptr<Algorithm> algorithm) {
-          keep_to_caps(*algorithm, bans);
-          if (algorithm->id.ends_in_cudnn() && is_our_choice(selector) &&
-              loses_non_finite(*algorithm, call_)) {
-            throw Refused(algorithm->id.text() + " loses NaN or Inf" + nothing_else());
-          }
-          run(*algorithm);
-          taken = std::move(algorithm);
-        },
-        [&](const AlgorithmId& id, Notes notes) { screen(id, notes, bans); });
+    factory_for(call_, bans)
+        .offer(
+            selector,
+            [&](std::unique_ptr<Algorithm> algorithm) {
+              keep_to_caps(*algorithm, bans);
+              if (algorithm->id.ends_in_cudnn() && is_our_choice(selector) &&
+                  loses_non_finite(*algorithm, call_)) {
+                throw Refused(algorithm->id.text() + " loses NaN or Inf" + nothing_else());
+              }
+              run(*algorithm);
+              taken = std::move(algorithm);
+            },
+            [&](const AlgorithmId& id, Notes notes) { screen(id, notes, bans); });
     Outcome outcome = Outcome::of(taken->id, taken->notes, taken->workspace_bytes);
     outcome.chosen = chosen;
     if (decision_.nearby) outcome.borrowed_from = decision_.nearby->source.problem.shape(kInput);
@@ -127,7 +136,6 @@ class Preparation {
 
   const Decision& decision_;
   const Call& call_;
-  Factory factory_;
   c10::function_ref<void(const Algorithm&)> run_;
   bool met_ban_ = false;
 };

@@ -26,16 +26,28 @@ LiveCheck::Depth Checker::next_depth(size_t place) {
   return its_turn || was_wrong ? LiveCheck::Depth::Light : LiveCheck::Depth::Scan;
 }
 
-void Checker::check(const Tallied& where, const CheckedCall& call) {
+std::optional<size_t> Checker::log_call(const Tallied& where) {
+  const std::lock_guard lock(state_mutex());
+  return log_.add(where.list ? std::nullopt : std::optional(where.row), where.step);
+}
+
+void Checker::check(const Tallied& where, const CheckedCall& call, std::optional<size_t> logged) {
   collect();  // which frees their result buffers
   std::unique_lock lock(state_mutex());
   const LiveCheck::Depth depth = where.list ? LiveCheck::Depth::Light : next_depth(where.row);
   const int64_t order = ++order_;
   const bool waits = evidence_bytes_ && !evidence_;
+  std::optional<FingerprintRequest> request;
+  if (logged) request = {log_.share(*logged, call.shared)};
   lock.unlock();
+  if (request && call.bias_gradient) {
+    request->bias_gradient = call.bias_gradient->data[kWeight];
+    request->bias_gradient_stride = call.bias_gradient->layout.strides[kWeight][0];
+  }
 
   const auto start = [&](const Subject& subject, bool in_bias) {
-    Pending pending{where, order, in_bias, LiveCheck(subject, depth, order, call.place)};
+    Pending pending{where, order, in_bias, in_bias ? std::nullopt : logged,
+                    LiveCheck(subject, depth, order, call.place, in_bias ? std::nullopt : request)};
     if (waits && !in_bias) {
       call.place.synchronize();
       if (pending.live_check.conclude().kind == Finding::Kind::Wrong)
@@ -72,10 +84,12 @@ void Checker::excuse(const Tallied& where, const std::string& reason) {
 }
 
 void Checker::take_in(Pending& pending) {
+  if (pending.logged) log_.fill(*pending.logged, pending.live_check.fingerprints());
   const Finding finding = pending.live_check.conclude();
   if (pending.in_bias && finding.kind == Finding::Kind::Ok) return;
   if (!find_row(pending.where, finding.kind)) return;
   RowChecks& row = row_at(pending.where.row);
+  if (!pending.in_bias) row.tf32 = std::max(row.tf32, finding.tf32);
   VerdictCount& tally = row.tallies[static_cast<size_t>(finding.kind)];
   if (std::exchange(tally.last_order, pending.order) == pending.order) return;
   if (!pending.in_bias && (finding.error || finding.kind != Finding::Kind::Ok)) ++row.sampled;
@@ -121,18 +135,22 @@ Json Checker::check_json(const RowChecks& row, size_t kind, std::vector<Json> mi
                        {"detail", Json::or_null(tally.first.detail)},
                        {"non_finite", tally.first.non_finite},
                        {"in_bias_gradient", tally.in_bias},
-                       {"milder", milder}});
+                       {"milder", milder},
+                       {"tf32", row.tf32}});
 }
 
 std::vector<Checker::RowJson> Checker::to_json(size_t count) const {
   std::unique_lock lock(state_mutex());
   std::vector<RowChecks> rows = rows_;
+  const FingerprintLog log = log_;
   lock.unlock();
   rows.resize(count);
+  const auto fingerprints = log.texts(count);
 
   std::vector<RowJson> results;
   for (const RowChecks& row : rows) {
-    RowJson& result = results.emplace_back(RowJson{{}, Json::or_null(row.excuse)});
+    RowJson& result =
+        results.emplace_back(RowJson{{}, Json::or_null(row.excuse), fingerprints[results.size()]});
     if (!row.sampled) {  // a scan alone is no ground for "ok"
       if (row.excuse.empty()) result.unchecked = "its verdict had not come yet";
       continue;

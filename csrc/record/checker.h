@@ -5,6 +5,7 @@
 #include <deque>
 
 #include "check/live_check.h"
+#include "record/fingerprint_log.h"
 
 namespace convscope {
 
@@ -29,6 +30,7 @@ struct CheckedCall {
   std::optional<Subject> bias_gradient;
   Place place;
   std::function<std::map<std::string, std::string>(int64_t most_bytes)> copy_operands;
+  SharedOperands shared = {};
 };
 
 class Checker {
@@ -37,7 +39,10 @@ class Checker {
   // that a late verdict came, the tensors would be gone.
   explicit Checker(std::optional<int64_t> evidence_bytes) : evidence_bytes_(evidence_bytes) {}
 
-  void check(const Tallied& where, const CheckedCall& call);
+  // First of all, so that a call which cannot be checked is known to lack fingerprints. Gives its
+  // place among them, or nothing once they have all been taken.
+  std::optional<size_t> log_call(const Tallied& where);
+  void check(const Tallied& where, const CheckedCall& call, std::optional<size_t> logged);
   void excuse(const Tallied& where, const std::string& reason);
 
   // Takes in the verdicts that have come, and returns how many are still to come.
@@ -46,7 +51,7 @@ class Checker {
   std::shared_ptr<const WrongCall> evidence() const;
 
   struct RowJson {
-    Json check, unchecked;
+    Json check, unchecked, fingerprints = std::vector<Json>();
   };
   std::vector<RowJson> to_json(size_t rows) const;
 
@@ -60,12 +65,14 @@ class Checker {
     int64_t calls = 0, sampled = 0, vacuous_checks = 0;
     bool wants_full_check = true;
     std::array<VerdictCount, 4> tallies = {};  // by Finding::Kind
+    std::optional<bool> tf32;                  // true once any call has shown it
     std::string excuse;
   };
   struct Pending {
     Tallied where;
     int64_t order;
     bool in_bias;
+    std::optional<size_t> logged;
     LiveCheck live_check;
   };
 
@@ -79,6 +86,7 @@ class Checker {
   const std::optional<int64_t> evidence_bytes_;
   std::vector<RowChecks> rows_;
   std::deque<Pending> pending_;
+  FingerprintLog log_;
   std::shared_ptr<const WrongCall> evidence_;
   int64_t order_ = 0, faults_ = 0;
 };

@@ -280,7 +280,8 @@ Json Recorder::to_json() const {
                       {"cudnn_enabled", row.switches.cudnn_enabled},
                       {"depthwise_kernel", name_of(row.switches.depthwise_kernel)},
                       {"check", checks[rows.size()].check},
-                      {"unchecked", checks[rows.size()].unchecked}}));
+                      {"unchecked", checks[rows.size()].unchecked},
+                      {"fingerprints", checks[rows.size()].fingerprints}}));
   }
   for (const auto& [reason, count] : copy.skipped_)
     skipped.push_back(std::vector<Json>{reason, count});

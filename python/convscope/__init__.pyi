@@ -27,6 +27,9 @@ from convscope.results.comparison import Compared as Compared
 from convscope.results.comparison import Comparison as Comparison
 from convscope.results.comparison import Unfinished as Unfinished
 from convscope.results.coverage import Coverage as Coverage
+from convscope.results.divergence import Agreement as Agreement
+from convscope.results.divergence import ComparedCall as ComparedCall
+from convscope.results.divergence import Divergence as Divergence
 from convscope.results.explanation import Explanation as Explanation
 from convscope.results.explanation_parts import LayerGroup as LayerGroup
 from convscope.results.explanation_parts import Limit as Limit
@@ -56,6 +59,7 @@ from convscope.values.ids import AlgorithmId as AlgorithmId
 from convscope.values.problem import Problem as Problem
 from convscope.values.words import Basis as Basis
 from convscope.values.words import Bound as Bound
+from convscope.values.words import Cause as Cause
 from convscope.values.words import Chosen as Chosen
 from convscope.values.words import KernelKind as KernelKind
 from convscope.values.words import Status as Status

@@ -161,13 +161,14 @@ TEST(the_live_checks_kernels_compile_and_lay_their_arguments_out_as_the_host_doe
   use_new_cache("live_check");
   std::string source = live_check_source();
   for (const auto& [name, size] : {std::pair{"Scan", sizeof(kernels::Scan)},
+                                   {"Fingerprinting", sizeof(kernels::Fingerprinting)},
                                    {"Inquiry", sizeof(kernels::Inquiry)},
                                    {"Report", sizeof(kernels::Report)}}) {
     source += "static_assert(sizeof(convscope::kernels::" + std::string(name) +
               ") == " + std::to_string(size) + ");";
   }
   const std::string image = compile_kernels(source, 90);
-  for (const char* name : {"check_scan", "check_range", "check_sample"}) {
+  for (const char* name : {"check_scan", "check_fingerprint", "check_range", "check_sample"}) {
     EXPECT(image.find(std::string("convscope_") + name) != image.npos, name);
   }
 }

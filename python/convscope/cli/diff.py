@@ -23,8 +23,12 @@ def diff_command(
         float | None,
         Option(metavar="PERCENT", min=3, help="Exit 1 if a problem slowed by more. Needs times."),
     ] = None,
+    measure: Annotated[
+        bool,
+        Option("--measure", help="Time the ban on nondeterminism that it prints. Needs a GPU."),
+    ] = False,
 ) -> None:
-    """Show what changed between two runs, ranks or torch versions."""
+    """Show what changed between two runs, and where their numbers part."""
     from convscope.report.diff import diff
     from convscope.values.units import positive
 
@@ -36,6 +40,14 @@ def diff_command(
             "--fail-if-slower needs times for the same problems on both sides. "
             "`compare -o` saves them, and traces have them."
         )
+    if measure:
+        from convscope.advice.ban_cost import cost_of_ban
+        from convscope.results.recording import Recording
+
+        if not result.agreement:
+            raise InputError("--measure needs two recordings, made with --check.")
+        varying = result.divergence.varying if result.divergence else []
+        result.agreement.notes += cost_of_ban(Recording.load(before), varying)
     printing.show(result, saved=True)
     slower = [] if fail_if_slower is None else result.regressions(fail_if_slower)
     changed = [

@@ -75,8 +75,10 @@ class RecordingText:
     def _convert(self, source: msgspec.Raw, time: RowTime | None) -> _Row:
         source = source.copy()  # or it would keep its whole snapshot alive
         data = parse_row(source)
+        own = {"fingerprints": data.pop("fingerprints")}  # these too go to the file as they are
         try:
-            line = msgspec.json.format(msgspec.json.encode(self._as_saved(data, time)), indent=0)
+            saved = self._as_saved(data, time) | own
+            line = msgspec.json.format(msgspec.json.encode(saved), indent=0)
         except InputError as error:
             return _Row(source, time, rejection=str(error))
         return _Row(source, time, line=line, gpu=gpu_of(data))

@@ -9,8 +9,10 @@ from typing import Any
 
 from convscope.errors import InputError
 from convscope.picks.file import in_any_batch
+from convscope.report.divergence import compare_bits
 from convscope.report.saved import Saved, load
 from convscope.results.comparison import Choice, Comparison
+from convscope.results.divergence import Agreement, Divergence
 from convscope.results.recording import Recording
 from convscope.results.recording_table import mean_call_us
 from convscope.rows.kernel_names import short_name
@@ -86,6 +88,8 @@ class Diff(Result):
     timed: how many have a time on both sides.
     changes: a Change for each of the others.
     notes: what was compared, and what could not be.
+    divergence: the first call in which two checked recordings differ. None if none was found to.
+    agreement: how many calls were compared for that. None unless both are observed recordings.
     """
 
     before: Environment
@@ -94,6 +98,15 @@ class Diff(Result):
     timed: int
     changes: list[Change]
     notes: list[str]
+    divergence: Divergence | None = None
+    agreement: Agreement | None = None
+
+    def to_dict(self) -> dict[str, Any]:
+        data = super().to_dict()
+        if found := data["divergence"]:
+            for call in filter(None, [found, found["last_agreed"], *found["varying"]]):
+                call["pass"] = call.pop("pass_")
+        return data
 
     def regressions(self, percent: float) -> list[Change]:
         """Those slower by more than this, and those that no longer run at all."""
@@ -146,7 +159,8 @@ class Diff(Result):
             for c in self.changes
         ]
         title = f"From {self.before} to {self.after}: {len(rows)} differ, {self.unchanged} do not."
-        return [Table(title, ["layer", "pass", "before", "after", "change"], rows, self.notes)]
+        table = Table(title, ["layer", "pass", "before", "after", "change"], rows, self.notes)
+        return [table, Table("", [], [], self.agreement.notes)] if self.agreement else [table]
 
 
 def _batches_differ(old: Side | None, new: Side | None) -> bool:
@@ -296,4 +310,10 @@ def diff(before: Saved | PathLike, after: Saved | PathLike) -> Diff:
     timed = sum(
         bool(a and b and a.time_us and b.time_us and a.batch == b.batch) for _, a, b in pairs
     )
-    return Diff(old, new, len(pairs) - len(changes), timed, changes, notes)
+    result = Diff(old, new, len(pairs) - len(changes), timed, changes, notes)
+    observed = [
+        s for s in (before, after) if isinstance(s, Recording) and s.basis == Basis.OBSERVED
+    ]
+    if len(observed) == 2:
+        result.divergence, result.agreement = compare_bits(*observed)
+    return result

@@ -29,7 +29,7 @@ from convscope.values.table import SavedResult, Table
 from convscope.values.units import plural, show_duration
 from convscope.values.words import Basis, KernelKind
 
-CHECK_COLUMNS: Columns = {"step": int, "count": int, "error": float, "detail": str}
+CHECK_COLUMNS: Columns = {"step": int, "count": int, "error": float, "detail": str, "tf32": bool}
 
 
 @dataclass(repr=False)
@@ -165,6 +165,7 @@ class Recording(SavedResult):
             data = schema.to_data(row)
             if isinstance(row, Convolution):
                 problem, data["trials"] = data.pop("problem"), len(row.trials)
+                del data["fingerprints"]
                 least = floor_in(self.environment, row.problem)
                 figures = {"flops": flops(row.problem), "floor_us": least and least.time_us}
                 if check := data["check"]:
@@ -184,7 +185,13 @@ class Recording(SavedResult):
         checks = {f"check_{name}": kind for name, kind in CHECK_COLUMNS.items()}
         times = {f"{kind}_us": float for kind in KernelKind if kind != KernelKind.HELPER}
         figures = {"flops": int, "floor_us": float, "step_share": float}
-        return columns_of(Convolution) | {"trials": int, "basis": str} | checks | times | figures
+        return (
+            columns_of(Convolution, without=["fingerprints"])
+            | {"trials": int, "basis": str}
+            | checks
+            | times
+            | figures
+        )
 
 
 def recording_from_document(data: object, path: files.PathLike) -> Recording:

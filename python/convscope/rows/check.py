@@ -21,6 +21,7 @@ class Check:
     non_finite: which of input, weight, bias and grad_output held NaN or Inf.
     in_bias_gradient: the finding is about the bias's gradient, which the same call made.
     milder: a Check for each milder verdict, other than ok, that the row also got.
+    tf32: whether its results show that float32 operands were cut to TF32; None if they cannot tell.
     """
 
     verdict: Verdict
@@ -33,12 +34,13 @@ class Check:
     non_finite: tuple[str, ...] = ()
     in_bias_gradient: bool = False
     milder: tuple[Check, ...] = ()
+    tf32: bool | None = None
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "verdict", Verdict(self.verdict))
 
     def __str__(self) -> str:
         if self.verdict == Verdict.OK:
-            return self.verdict
+            return f"ok, TF32 {self.error or 0:.0e}" if self.tf32 else self.verdict
         word = self.verdict.upper() if self.verdict == Verdict.WRONG else self.verdict
         return f"{word} x{self.count:,}"

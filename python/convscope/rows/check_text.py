@@ -2,19 +2,23 @@
 
 from __future__ import annotations
 
+import glob
+import shlex
 from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple
 
 from convscope.rows.check import Check
 from convscope.rows.row import Convolution, algorithm_label, layer_label
-from convscope.rows.workarounds import workarounds
+from convscope.rows.workarounds import rule_for, workarounds
 from convscope.values.problem import describe_setting, describe_shape
 from convscope.values.units import plural
-from convscope.values.words import Verdict
+from convscope.values.words import Note, Verdict
 
 # A scaler halves its scale until the gradients fit, and then tries a larger one now and then.
 SCALER_START, SCALER_SHARE = 30, 0.01
+# TF32 leaves about 3e-4, and float32 about 1e-7.
+BEYOND_FLOAT32 = 2e-5
 
 
 class FirstVerdict(NamedTuple):
@@ -94,6 +98,48 @@ def findings(rows: Sequence[Convolution], *, only_alarms: bool = False) -> list[
     return lines
 
 
+def _error(row: Convolution) -> float:
+    return (row.check.error if row.check and row.check.verdict == Verdict.OK else None) or 0
+
+
+def _precision(rows: Sequence[Convolution]) -> list[str]:
+    """Empty unless float32 rows ran in TF32, or may have."""
+    singles = [
+        (row, row.check.tf32) for row in rows if row.check and row.problem.dtype == "float32"
+    ]
+    shown = [row for row, tf32 in singles if tf32]
+    possible = [
+        row
+        for row, tf32 in singles
+        if tf32 is None and Note.TENSOR_CORE in row.notes and _error(row) > BEYOND_FLOAT32
+    ]
+    if not shown + possible:
+        return []
+    counts = [f"{len(shown):,}, as their results show"] if shown else []
+    if possible:
+        counts.append(f"perhaps {len(possible):,}, where long sums or transforms hide the signs")
+    worst = max(shown or possible, key=_error)
+    where = (
+        f"layer {layer_label(worst)}" if worst.layer is not None else describe_shape(worst.problem)
+    )
+    line = "Float32 rows that ran in TF32, which keeps 10 of an operand's 23 bits: "
+    line += ", and ".join(counts) + "."
+    if _error(worst):
+        line += f" The largest relative error is {_error(worst):.1e}, in {where}, {worst.pass_}."
+    if worst.device == "cpu":
+        return [
+            f"{line} For full float32, set torch.backends.mkldnn.conv.fp32_precision to 'ieee'."
+        ]
+    which, scope = "every layer", ""
+    if worst.layer:
+        which, scope = f"{where} alone", f", layers={glob.escape(worst.layer)!r}"
+    return [
+        f"{line} For full float32 in {which}, give `convscope run` this, or use the block:",
+        f"  --ban {shlex.quote(rule_for('tf32', worst, every_pass=True))}",
+        f"  with convscope.ban('tf32'{scope}):",
+    ]
+
+
 def check_summary(rows: Sequence[Convolution]) -> list[str]:
     """Empty unless the recording was made with checks."""
     verdicts = Counter(row.check.verdict for row in rows if row.check)
@@ -108,4 +154,4 @@ def check_summary(rows: Sequence[Convolution]) -> list[str]:
         f"A call went unchecked, since {why}, in {plural(n, 'other row')}."
         for why, n in partly.items()
     ]
-    return lines + findings(rows)
+    return lines + findings(rows) + _precision(rows)

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 
 from convscope.rows.check import Check
 from convscope.rows.descriptions import describe
+from convscope.rows.fingerprints import FingerprintText
 from convscope.rows.kernels import Kernel, RowTime
 from convscope.rows.startup import Startup
 from convscope.values.ids import AlgorithmId
@@ -91,6 +92,7 @@ class Convolution:
     check: the Check of its real results, or None if they were not checked.
     unchecked: why a check that was asked for could not be made, of one call or of all.
     borrowed_from: for a nearby pick, the input's shape that it was tuned at. Otherwise empty.
+    fingerprints: in a checked recording, those of its first calls, for `diff`.
     """
 
     layer: str | None
@@ -121,6 +123,7 @@ class Convolution:
     unchecked: str | None = None
     borrowed_from: tuple[int, ...] = ()
     replayed_calls: int = 0
+    fingerprints: tuple[FingerprintText, ...] = field(default=(), repr=False)
 
     def __post_init__(self) -> None:
         if self.algorithm is not None:

@@ -11,7 +11,7 @@ from typing import Any
 from convscope.rows.commands import problem_flags
 from convscope.rows.row import Convolution
 from convscope.values.problem import Problem
-from convscope.values.words import Chosen
+from convscope.values.words import Chosen, Note
 
 # An errata file takes the place of PyTorch's own bans for 3-D, so it must repeat them.
 PYTORCHS_OWN_RULES = (("ConvBwdData", 23, 0, -1), ("ConvFwd", 23, 90800, 91500))
@@ -24,13 +24,28 @@ def _operation(problem: Problem) -> str:
     return "ConvFwd" if (problem.pass_ == "forward") != problem.transposed else "ConvBwdData"
 
 
+def rule_for(algorithm: str, row: Convolution, *, every_pass: bool = False) -> str:
+    """For --force or --ban, in this row's layer. A row with no name stands for every layer."""
+    layer = glob.escape(row.layer or "").replace("@", "?")
+    return f"{algorithm}@{layer}".rstrip("@") if every_pass else f"{algorithm}@{layer}@{row.pass_}"
+
+
 def _ban(row: Convolution) -> str | None:
     """A whole engine, since a fault seldom keeps to one setting of its knobs."""
     if row.algorithm and (row.algorithm.is_cudnn or row.algorithm.route):
         return f"{row.algorithm.without_inner.without_knobs}@@{row.pass_}"
     if row.device == "cpu" or not row.algorithm or not row.cudnn_enabled:
         return None
-    return f"{row.algorithm}@{glob.escape(row.layer or '').replace('@', '?')}@{row.pass_}"
+    return rule_for(row.algorithm, row)
+
+
+def ban_of_varying(row: Convolution) -> str | None:
+    """For a row whose results vary, in its layer alone. cuDNN does not always say that they may."""
+    if not row.algorithm or not _ban(row):
+        return None
+    if Note.NONDETERMINISTIC in row.notes:
+        return rule_for(Note.NONDETERMINISTIC, row)
+    return rule_for(row.algorithm.without_inner.without_knobs, row)
 
 
 def errata(rows: Iterable[Convolution]) -> str | None:

@@ -11,7 +11,7 @@ from collections.abc import Mapping
 
 from convscope.errors import InputError
 
-FAMILIES = ("fft", "winograd", "tensor_core", "nondeterministic", "runtime_compiled")
+FAMILIES = ("fft", "winograd", "tensor_core", "tf32", "nondeterministic", "runtime_compiled")
 LEGACY_NAMES = (
     "IMPLICIT_GEMM",
     "IMPLICIT_PRECOMP_GEMM",

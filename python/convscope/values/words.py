@@ -105,12 +105,21 @@ class Verdict(Word):
     WRONG = "wrong"  # the algorithm is at fault
 
 
+class Cause(Word):
+    """Why two runs part at a call."""
+
+    INPUTS = "inputs"  # the operands differed already
+    ALGORITHM = "algorithm"  # equal operands, and another algorithm, GPU, cuDNN or precision
+    NONDETERMINISTIC = "nondeterministic"  # equal operands and algorithm
+
+
 class Note(Word):
     """The notes on an algorithm that convscope acts on. cuDNN has more."""
 
     FFT = "fft"
     WINOGRAD = "winograd"
     TENSOR_CORE = "tensor_core"
+    NONDETERMINISTIC = "nondeterministic"
     RUNTIME_COMPILED = "runtime_compiled"
     SPREADS = "spreads_nan_and_inf"  # further than the filter reaches
     LOSES = "loses_nan_or_inf"  # turns them into finite numbers; the result check finds this

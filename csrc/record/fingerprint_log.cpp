@@ -1,0 +1,60 @@
+#include "record/fingerprint_log.h"
+
+#include <cstdio>
+
+namespace convscope {
+
+std::optional<size_t> FingerprintLog::add(std::optional<size_t> row, int64_t step) {
+  if (step > kMostSteps || entries_.size() >= kMostCalls) return std::nullopt;
+  entries_.push_back({row, step});
+  return entries_.size() - 1;
+}
+
+std::array<bool, 3> FingerprintLog::share(size_t place, const SharedOperands& operands) {
+  std::array<bool, 3> known = {};
+  for (Role role : kRoles) {
+    if (!operands[role]) continue;
+    const auto [reader, is_first] = readers_.try_emplace(operands[role], place);
+    // A thread that has ended may have left a number behind, which a new thread comes to again.
+    if (is_first || entries_[reader->second].step != entries_[place].step) {
+      reader->second = place;
+      continue;
+    }
+    entries_[place].read_by[role] = reader->second;
+    known[role] = true;
+    readers_.erase(reader);
+  }
+  return known;
+}
+
+void FingerprintLog::fill(size_t place, const Fingerprints& taken) {
+  entries_[place].taken = taken;
+}
+
+std::string FingerprintLog::text_of(size_t place) const {
+  const Entry& entry = entries_[place];
+  const std::string start = std::to_string(place + 1) + ' ' + std::to_string(entry.step);
+  Fingerprints all = entry.taken;
+  for (Role role : kRoles) {
+    if (!all[role] && entry.read_by[role]) all[role] = entries_[*entry.read_by[role]].taken[role];
+    if (!all[role]) return start;
+  }
+  std::string text = start;
+  for (const auto& fingerprint : all) {
+    char digits[18];
+    std::snprintf(digits, sizeof digits, " %016llx", fingerprint.value_or(0));
+    if (fingerprint) text += digits;
+  }
+  return text;
+}
+
+std::vector<std::vector<std::string>> FingerprintLog::texts(size_t rows) const {
+  std::vector<std::vector<std::string>> found(rows);
+  for (size_t place = 0; place < entries_.size(); ++place) {
+    const std::optional<size_t>& row = entries_[place].row;
+    if (row && *row < rows) found[*row].push_back(text_of(place));
+  }
+  return found;
+}
+
+}  // namespace convscope

@@ -1,0 +1,43 @@
+// The fingerprints of a recording's first calls, in the order of execution. Its size is bounded.
+// Guarded by state_mutex().
+#pragma once
+
+#include <unordered_map>
+
+#include "check/live_check.h"
+
+namespace convscope {
+
+// By Role, a number that names one tensor in one state, or zero. Two passes that give the same
+// number read the same bits, so the second need not read them again.
+using SharedOperands = std::array<uint64_t, 3>;
+
+class FingerprintLog {
+ public:
+  static constexpr int64_t kMostSteps = 32;
+  static constexpr size_t kMostCalls = 16'384;
+
+  // A place for this call, which has no fingerprints so far. Nothing once the log is complete.
+  std::optional<size_t> add(std::optional<size_t> row, int64_t step);
+  // By Role, the operands that an earlier call has read for this one. Notes the others.
+  std::array<bool, 3> share(size_t place, const SharedOperands& operands);
+  void fill(size_t place, const Fingerprints& taken);
+
+  // For each row, its calls as python/convscope/rows/fingerprints.py reads them.
+  std::vector<std::vector<std::string>> texts(size_t rows) const;
+
+ private:
+  struct Entry {
+    std::optional<size_t> row;  // none if a full recording left it out
+    int64_t step;
+    Fingerprints taken = {};
+    std::array<std::optional<size_t>, 3> read_by = {};
+  };
+
+  std::string text_of(size_t place) const;
+
+  std::vector<Entry> entries_;
+  std::unordered_map<uint64_t, size_t> readers_;
+};
+
+}  // namespace convscope

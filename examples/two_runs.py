@@ -1,0 +1,38 @@
+"""Why do two runs give different numbers?"""
+
+import torch
+from torch import nn
+
+import convscope
+
+device = "cuda" if torch.cuda.is_available() else "cpu"
+
+
+def train(dropout_seed: int = 0) -> convscope.Recording:
+    torch.manual_seed(0)
+    model = nn.Sequential(
+        nn.Conv2d(3, 32, 5), nn.ReLU(), nn.Conv2d(32, 32, 3), nn.Dropout(0.1), nn.Conv2d(32, 8, 3)
+    ).to(device)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    x = torch.randn(16, 3, 40, 40).to(device)
+    torch.manual_seed(dropout_seed)
+    with convscope.record(model, check=True) as recording:
+        for _ in range(3):
+            optimizer.zero_grad()
+            model(x).square().mean().backward()
+            optimizer.step()
+    return recording
+
+
+def show(title: str, first: convscope.Recording, second: convscope.Recording) -> None:
+    result = convscope.diff(first, second)
+    print(f"== {title}", str(result).rpartition("\n\n")[2], "", sep="\n")  # less the table of picks
+
+
+show("The same script twice", train(), train())
+with convscope.ban("nondeterministic"):
+    first = train()
+    show("With no nondeterministic algorithm", first, train())
+    show("Another seed for the dropout", first, train(dropout_seed=1))
+    with convscope.ban("tf32"):
+        show("Without TF32", first, train())

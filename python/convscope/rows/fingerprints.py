@@ -1,0 +1,38 @@
+"""The fingerprints that a checked recording keeps of its first calls."""
+
+from __future__ import annotations
+
+from typing import Annotated, NamedTuple
+
+from msgspec import Meta
+
+from convscope.values.problem import Problem
+
+# One call, as text, since a recording has thousands and is saved as the job runs: its place among
+# all calls, its step, and then the input's, weight's, output's and any bias's fingerprint. A
+# gradient stands in its tensor's place. A call that has none ends after its step.
+FingerprintText = Annotated[str, Meta(pattern=r"^[0-9]{1,9} [0-9]{1,9}(( [0-9a-f]{16}){3,4})?$")]
+
+# By pass, what stands in those four places. Each pass makes the tensors of RESULTS.
+TENSORS = {
+    "forward": ("input", "weight", "output", "bias"),
+    "backward_data": ("grad_input", "weight", "grad_output", "grad_bias"),
+    "backward_filter": ("input", "grad_weight", "grad_output", "grad_bias"),
+}
+RESULTS = ("output", "grad_input", "grad_weight", "grad_bias")
+
+
+class Fingerprints(NamedTuple):
+    """Of one call, by tensor. Both are empty if it has none."""
+
+    order: int
+    step: int
+    operands: dict[str, str]
+    results: dict[str, str]
+
+    @classmethod
+    def parse(cls, text: str, problem: Problem) -> Fingerprints:
+        order, step, *words = text.split()
+        named = dict(zip(TENSORS[problem.pass_], words, strict=False))
+        results = {name: named.pop(name) for name in RESULTS if name in named}
+        return cls(int(order), int(step), named, results)
