@@ -16,9 +16,10 @@ struct Layer {
   std::vector<uintptr_t> owners;    // addresses of the running modules, innermost first
   std::optional<std::string> name;  // within the outermost module
   std::string model;                // that module's class
-  bool compiled = false;            // the call came from generated code, which has no names
+  bool compiled = false;            // the call came from generated code
   bool replica = false;             // DataParallel made it, so no model knows its address
   bool compiling = false;           // a compiler made the call, to trace or to tune
+  std::string why_unnamed = {};     // only for generated code, in words that follow "because"
   Serial serial = next_serial();
 };
 using LayerPtr = std::shared_ptr<const Layer>;

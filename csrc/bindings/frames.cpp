@@ -35,19 +35,28 @@ struct KindCache {
 struct FrameWatcher {
   struct KnownLayer {
     py::weakref innermost, outermost;  // an address alone could be a later module's
+    py::object generated;              // or a later function's
     LayerPtr layer;
   };
-  using Ends = std::pair<PyObject*, PyObject*>;  // the innermost module and the outermost
-  struct InnermostHash {
-    size_t operator()(const Ends& ends) const noexcept { return std::hash<void*>()(ends.first); }
+  struct CallSite {
+    PyObject *innermost = nullptr, *outermost = nullptr;  // modules
+    // One generated function calls for many layers, each from an instruction of its own.
+    PyObject* generated = nullptr;
+    int offset = 0;
+
+    bool operator==(const CallSite&) const = default;
+  };
+  struct CallSiteHash {
+    size_t operator()(const CallSite& site) const noexcept {
+      return std::hash<void*>()(site.innermost) + static_cast<size_t>(site.offset);
+    }
   };
 
   py::object classify, describe, set_eval_frame;
   py::str self{"self"};
-  LayerPtr generated = std::make_shared<Layer>(Layer{{}, std::nullopt, "", true});
   LayerPtr compiler = std::make_shared<Layer>(Layer{{}, std::nullopt, "", true, false, true});
   std::unordered_map<PyObject*, std::pair<py::object, int>> kinds = {};
-  std::unordered_map<Ends, KnownLayer, InnermostHash> layers = {};
+  std::unordered_map<CallSite, KnownLayer, CallSiteHash> layers = {};
   // Goes up when a table is emptied, after which a new function may have an old one's address.
   std::atomic<uint64_t> version = 0;
 
@@ -94,29 +103,33 @@ struct FrameWatcher {
   std::optional<LayerPtr> known_running_layer(PyThreadState* thread) {
     thread_local KindCache cache;
     if (cache.version != version) cache = {version};
-    PyObject *innermost = nullptr, *outermost = nullptr;
-    bool all_known = true, is_generated = false, in_compiler = false;
-    const bool readable = visit_raw_frames(thread, [&](PyObject* code, PyObject* first) {
-      const auto kind = known_kind(cache, code);
-      all_known = kind.has_value();
-      is_generated |= kind == kGenerated && !innermost;
-      in_compiler = kind == kCompiler;
-      if (kind == kModuleCall && first) {
-        outermost = PyCell_Check(first) ? PyCell_GET(first) : first;
-        if (!innermost) innermost = outermost;
-      }
-      return all_known && !in_compiler;
-    });
+    CallSite site;
+    bool all_known = true, in_compiler = false;
+    const bool readable =
+        visit_raw_frames(thread, [&](PyObject* code, PyObject* first, int offset) {
+          const auto kind = known_kind(cache, code);
+          all_known = kind.has_value();
+          if (kind == kGenerated && !site.innermost && !site.generated) {
+            site.generated = code;
+            site.offset = offset;
+          }
+          in_compiler = kind == kCompiler;
+          if (kind == kModuleCall && first) {
+            site.outermost = PyCell_Check(first) ? PyCell_GET(first) : first;
+            if (!site.innermost) site.innermost = site.outermost;
+          }
+          return all_known && !in_compiler;
+        });
     if (!readable || !all_known) return std::nullopt;
     if (in_compiler) return compiler;
-    if (is_generated || !innermost) return is_generated ? generated : nullptr;
+    if (!site.generated && !site.innermost) return nullptr;
     const std::lock_guard lock(state_mutex());
-    const auto found = layers.find({innermost, outermost});
+    const auto found = layers.find(site);
     const auto target = [](const py::weakref& ref) {
       return reinterpret_cast<PyWeakReference*>(ref.ptr())->wr_object;
     };
-    if (found == layers.end() || target(found->second.innermost) != innermost ||
-        target(found->second.outermost) != outermost) {
+    if (found == layers.end() || target(found->second.innermost) != site.innermost ||
+        target(found->second.outermost) != site.outermost) {
       return std::nullopt;
     }
     return found->second.layer;
@@ -142,38 +155,52 @@ struct FrameWatcher {
 #endif
   }
 
+  // And whether that may be kept.
+  std::pair<LayerPtr, bool> described(const py::object& modules) {
+    auto layer = std::make_shared<Layer>();
+    bool lasting = false;
+    std::tie(layer->name, layer->model, layer->owners, layer->compiled, layer->replica,
+             layer->why_unnamed, lasting) =
+        ask<std::tuple<std::optional<std::string>, std::string, std::vector<uintptr_t>, bool, bool,
+                       std::string, bool>>(describe, modules);
+    return {layer, lasting};
+  }
+
   LayerPtr running_layer() {
     std::vector<py::object> calls;
-    bool is_generated = false;
+    py::object generated;
+    CallSite site;
     auto frame = py::reinterpret_borrow<py::object>(reinterpret_cast<PyObject*>(PyEval_GetFrame()));
     while (frame) {
       auto* raw = reinterpret_cast<PyFrameObject*>(frame.ptr());
       const int kind = kind_of(raw);
       if (kind == kCompiler) return compiler;
-      is_generated |= kind == kGenerated && calls.empty();
+      if (kind == kGenerated && calls.empty() && !generated) {
+        generated = frame.attr("f_code");
+        site = {.generated = generated.ptr(), .offset = frame.attr("f_lasti").cast<int>()};
+      }
       if (kind == kModuleCall) calls.push_back(frame);
       frame = py::reinterpret_steal<py::object>(reinterpret_cast<PyObject*>(PyFrame_GetBack(raw)));
     }
-    if (is_generated || calls.empty()) return is_generated ? generated : nullptr;
+    if (calls.empty()) return generated ? described(py::none()).first : nullptr;
 
     const py::object innermost = module_of(calls.front()), outermost = module_of(calls.back());
-    const auto key = std::pair(innermost.ptr(), outermost.ptr());
-    if (const auto found = layers.find(key); found != layers.end()) {
+    site.innermost = innermost.ptr();
+    site.outermost = outermost.ptr();
+    if (const auto found = layers.find(site); found != layers.end()) {
       const KnownLayer& known = found->second;
       if (known.innermost().is(innermost) && known.outermost().is(outermost)) return known.layer;
     }
-    auto layer = std::make_shared<Layer>();
     py::list modules;
-    for (const py::object& call : calls) {
-      const py::object module = module_of(call);
-      modules.append(module);
-      layer->owners.push_back(reinterpret_cast<uintptr_t>(module.ptr()));
+    if (!generated) {
+      for (const py::object& call : calls) modules.append(module_of(call));
     }
-    std::tie(layer->name, layer->model, layer->compiled, layer->replica) =
-        ask<std::tuple<std::optional<std::string>, std::string, bool, bool>>(describe, modules);
-    if (layer->compiled) layer->owners.clear();
-    store(layers, key,
-          {py::weakref(py::handle(innermost)), py::weakref(py::handle(outermost)), layer});
+    const auto [layer, lasting] = described(generated ? py::object(py::none()) : modules);
+    if (lasting) {
+      store(layers, site,
+            {py::weakref(py::handle(innermost)), py::weakref(py::handle(outermost)), generated,
+             layer});
+    }
     return layer;
   }
 };

@@ -9,8 +9,8 @@ namespace convscope {
 
 // `classify(code)` says what a function is: 0 for nothing special, 1 if its `self` is a running
 // module, 2 for generated code, 3 for a compiler at work. `describe(modules)` gets the running
-// modules, innermost first, and returns (name, model class, compiled, replica). Both are asked once
-// and their answers are kept.
+// modules, innermost first, or None in generated code, and returns a RunningLayer
+// (python/convscope/native/layers.py). Both are asked once and their answers are kept.
 void watch_python_frames(pybind11::object classify, pybind11::object describe,
                          pybind11::object set_eval_frame);
 

@@ -13,15 +13,16 @@
 
 namespace convscope {
 
-// Calls visit(code, first argument or null), innermost frame first, until that returns false.
-// Returns false if this Python's frames cannot be read.
+// Calls visit(code, first argument or null, offset of the running instruction), innermost frame
+// first, until that returns false. Returns false if this Python's frames cannot be read.
 template <class Visit>
 bool visit_raw_frames([[maybe_unused]] PyThreadState* thread, [[maybe_unused]] Visit visit) {
 #ifdef CONVSCOPE_READS_RAW_FRAMES
   for (auto* frame = thread->cframe->current_frame; frame; frame = frame->previous) {
     if (_PyFrame_IsIncomplete(frame)) continue;
     PyObject* first = frame->f_code->co_argcount ? frame->localsplus[0] : nullptr;
-    if (!visit(reinterpret_cast<PyObject*>(frame->f_code), first)) break;
+    const int offset = _PyInterpreterFrame_LASTI(frame) * static_cast<int>(sizeof(_Py_CODEUNIT));
+    if (!visit(reinterpret_cast<PyObject*>(frame->f_code), first, offset)) break;
   }
   return true;
 #else

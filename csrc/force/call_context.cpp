@@ -186,12 +186,17 @@ RuleStack nest_rules(const RuleStack& open, const RuleStack& carried) {
 }
 
 LayerPtr layer_owning(const at::Tensor& weight, Node* node) {
-  static const LayerPtr& compiled = *new LayerPtr(new Layer{{}, std::nullopt, "", true});
+  static const LayerPtr& compiled = *new LayerPtr(new Layer{
+      .owners = {},
+      .name = {},
+      .model = {},
+      .compiled = true,
+      .why_unnamed = "it is the backward of scripted or generated code that shows no module"});
   const std::string name = node ? node->name() : "";
   if (name.starts_with("CompiledFunction") || name.ends_with("DifferentiableGraphBackward")) {
-    // A backward graph is compiled, and tuned, within its node's first run.
+    // Also a compiler: a backward graph is compiled, and tuned, within its node's first run.
     const LayerPtr running = find_layer();
-    return running && running->compiling ? running : compiled;
+    return running && running->compiled ? running : compiled;
   }
   if (!name.starts_with("ConvolutionBackward")) return find_layer();
 

@@ -21,18 +21,19 @@ bool keeps_to_model(const Rule& rule) {
 }
 
 bool layer_in_scope(Rule& rule, const CallContext& context, const Call& call) {
+  const bool may_be_any = context.layer && !context.layer->why_unnamed.empty();
   if (rule.scope.patterns.empty()) {
-    return !keeps_to_model(rule) || (context.layer && context.layer->compiled) ||
-           name_in(rule.scope.names, context.layer.get());
+    return !keeps_to_model(rule) || may_be_any || name_in(rule.scope.names, context.layer.get());
   }
-  if (context.layer && context.layer->compiled) {
+  if (may_be_any) {
     const auto& sizes = rule.scope.pattern_elements;
     const bool possible =
         sizes.empty() || std::ranges::count(sizes, call.problem.elements(kWeight));
     if (possible && rule.scope.passes[static_cast<size_t>(call.problem.pass)]) {
       complain(rule, "the layer pattern '" + rule.scope.patterns.front() +
                          "' cannot be honoured for " + call.problem.describe() +
-                         ", because compiled code has no layer names. Select by problem or pass.");
+                         ". This compiled call has no layer name, because " +
+                         context.layer->why_unnamed + ". Select by problem or pass.");
     }
     return false;
   }

@@ -205,6 +205,8 @@ std::optional<Tallied> Recorder::add(const Call& call, const Outcome& outcome,
                                      const CallFacts& facts) {
   std::unique_lock lock(state_mutex());
   if (!is_running(facts)) return std::nullopt;
+  if (facts.layer && !facts.layer->why_unnamed.empty())
+    why_unnamed_.insert(facts.layer->why_unnamed);
   Tallied place{0, steps_};
   const size_t rows_before = rows_.size();
   std::string line;
@@ -287,6 +289,8 @@ Json Recorder::to_json() const {
     skipped.push_back(std::vector<Json>{reason, count});
   return Json::object({{"convolutions", rows},
                        {"skipped", skipped},
+                       {"why_unnamed", std::vector<std::string>(copy.why_unnamed_.begin(),
+                                                                copy.why_unnamed_.end())},
                        {"steps", copy.steps_},
                        {"unlisted_calls", copy.unlisted_calls_}});
 }

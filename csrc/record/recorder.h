@@ -3,6 +3,7 @@
 
 #include <atomic>
 #include <chrono>
+#include <set>
 #include <unordered_map>
 #include <unordered_set>
 
@@ -97,6 +98,7 @@ class Recorder : public std::enable_shared_from_this<Recorder> {
   size_t weight_ = 0;                 // of the rows; see add_row
   int64_t unlisted_calls_ = 0;
   std::unordered_map<std::string, int64_t> skipped_;
+  std::set<std::string> why_unnamed_;  // of compiled calls
   std::chrono::steady_clock::time_point start_;
   int64_t steps_ = 0;
   bool out_of_steps_ = false;

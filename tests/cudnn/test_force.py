@@ -133,7 +133,7 @@ def test_a_lost_choice_is_announced():
         loss.backward()
 
 
-def test_compiled_code_by_pass_but_not_by_layer(device):
+def test_compiled_code_by_pass_and_by_layer(device):
     torch._dynamo.reset()
     model, x = net_and_input(device)
     compiled = torch.compile(model, backend="aot_eager")
@@ -145,11 +145,9 @@ def test_compiled_code_by_pass_but_not_by_layer(device):
         ("backward_filter", True),
         ("backward_data", False),
     }
-    with (
-        pytest.raises(RuntimeError, match="no layer names"),
-        convscope.force(A, model=model, layers="stem"),
-    ):
+    with convscope.record() as recording, convscope.force(A, model=model, layers="stem"):
         compiled(x)
+    assert forced(recording) == {("stem", "forward"): A}
 
 
 def test_what_cannot_run_says_where_why_and_what_would(device):
@@ -171,21 +169,16 @@ def test_falling_back_is_loud_and_recorded(device):
     assert "do not overlap" in recording[0].reason
 
 
-@pytest.mark.parametrize(
-    ("compiled", "algorithm", "message"),
-    [(False, "route:matmul", "own pick runs instead"), (True, A, "no layer names")],
-)
-def test_each_block_that_falls_back_warns_once(compiled, algorithm, message):
-    torch._dynamo.reset()
+def test_each_block_that_falls_back_warns_once():
     model, x = net_and_input("cpu")
-    run = torch.compile(model, backend="aot_eager") if compiled else model
+    message = "own pick runs instead"
     for _ in range(2):
         with (
             pytest.warns(UserWarning, match=message) as caught,
-            convscope.force(algorithm, model=model, layers="stem", fallback=True),
+            convscope.force("route:matmul", model=model, layers="stem", fallback=True),
         ):
-            run(x)
-            run(x)
+            model(x)
+            model(x)
         assert sum(message in str(warning.message) for warning in caught) == 1
 
 

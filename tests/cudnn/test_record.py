@@ -176,7 +176,7 @@ def test_threads_do_not_mix_their_layers_up(device):
     assert sum(row.calls for row in recording) == 400
 
 
-def test_compiled_code_keeps_its_graph_count_and_has_no_names(device):
+def test_compiled_code_keeps_its_graph_count(device):
     from torch._dynamo.testing import CompileCounterWithBackend
 
     torch._dynamo.reset()
@@ -188,8 +188,7 @@ def test_compiled_code_keeps_its_graph_count_and_has_no_names(device):
     compiled(x).sum().backward()
     assert counter.frame_count == 1
     assert sum(row.calls for row in recording) == len(EVERY_SITE)
-    assert all(row.compiled and row.layer is None for row in recording)
-    assert "no layer names" in str(recording)
+    assert all(row.compiled for row in recording) and set(ran(recording)) == set(EVERY_SITE)
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
@@ -200,6 +199,7 @@ def test_traced_code_is_recorded():
     with convscope.record() as recording:
         traced(x)
     assert sum(row.calls for row in recording if row.compiled) == 4
+    assert "no layer name, because TorchScript" in str(recording.notes)
 
 
 def test_nvtx_labels_reach_the_profiler(device):

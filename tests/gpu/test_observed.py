@@ -148,7 +148,7 @@ def test_inductor_is_recorded_and_forced():
     compiled = torch.compile(model.stem)
     with convscope.record(model) as recording, convscope.force("eng0"):
         output = compiled(x)
-    assert ran(recording)[None, "forward"] == "eng0" and all(row.compiled for row in recording)
+    assert ran(recording)["stem", "forward"] == "eng0" and all(row.compiled for row in recording)
     torch.testing.assert_close(output, model.stem(x), atol=1e-2, rtol=1e-2)
 
 

@@ -14,7 +14,8 @@ import pytest
 import convscope
 
 ROOT = Path(__file__).parents[2]
-PYTHON_ORDER = """errors progress version values rows traces results picks report native steps
+PYTHON_ORDER = """errors progress version values rows traces results picks report native compiled
+    steps
     blocks bench search tuning launch tasks advice cli __main__"""
 CPP_ORDER = """no_driver core gpu cudnn picks check aten kernels rewrites algorithms record force
     dispatch library bindings program"""

@@ -40,6 +40,13 @@ def warn(text: str) -> None:
     warnings.warn(f"convscope: {text}", stacklevel=_users_frame()[0])
 
 
+def attach() -> None:
+    """For a block's start. The first call puts in place all that sees and names convolutions."""
+    from convscope.compiled import names  # which imports torch
+
+    names.attach()
+
+
 class Block(Generic[T]):
     """For `with`, as a decorator, or for start() and stop(). One that gets none warns when dropped.
 

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 import msgspec
 
-from convscope.blocks.block import block
+from convscope.blocks.block import attach, block
 from convscope.blocks.checks import Checks
 from convscope.blocks.model_names import ModelNames
 from convscope.errors import InputError
@@ -41,6 +41,7 @@ class Snapshot(msgspec.Struct, frozen=True):
 
     convolutions: list[msgspec.Raw]
     skipped: list[tuple[str, int]]  # why, and how many calls
+    why_unnamed: list[str]  # of compiled calls
     steps: int
     unlisted_calls: int  # for which there was no room
 
@@ -88,7 +89,7 @@ class Recorder:
             raise InputError("save_fault needs check=True.")
         self._names = ModelNames(model)
         steps, seconds = checked_limits(steps=steps, seconds=seconds)
-        extension.attach()
+        attach()
         self._environment = extension.environment(None)
         self._outside_before = 0
         self.checks = Checks(save_fault) if check else None
@@ -156,6 +157,7 @@ class Recorder:
         gpus = list(dict.fromkeys(gpus))
         fate = "listed or checked" if self.checks else "listed"
         notes = [f"{count} calls {why}, and are not {fate}." for why, count in snapshot.skipped]
+        notes += [f"A compiled call has no layer name, because {w}." for w in snapshot.why_unnamed]
         if outside := self._outside_hook():
             notes.append(
                 f"{outside} convolutions reached cuDNN past PyTorch's usual operators, as "

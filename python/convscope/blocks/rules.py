@@ -9,7 +9,7 @@ from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING
 
 from convscope.blocks.applied import Applied
-from convscope.blocks.block import block, is_starting, warn
+from convscope.blocks.block import attach, block, is_starting, warn
 from convscope.blocks.scope import Names, Scope, Where, as_list
 from convscope.errors import Error, InputError
 from convscope.native import extension, kernel_file
@@ -30,7 +30,7 @@ if TYPE_CHECKING:
 
 @contextlib.contextmanager
 def _opened(*rules: tuple[_C.Rule, Scope]) -> Iterator[None]:
-    extension.attach()
+    attach()
     with contextlib.ExitStack() as closing:
         for rule, _ in rules:
             if is_starting.get():

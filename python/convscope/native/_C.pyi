@@ -4,8 +4,6 @@
 from collections.abc import Callable, Mapping, Sequence
 from types import CodeType
 
-from torch import nn
-
 class Refused(Exception): ...  # it cannot run this problem
 class Fault(Refused): ...  # it failed, perhaps only this once
 class OutOfMemory(Refused): ...
@@ -130,7 +128,7 @@ def attach_listener() -> str: ...
 def watch_python_frames(
     *,
     classify: Callable[[CodeType], int],
-    describe: Callable[[list[nn.Module]], tuple[str | None, str, bool, bool]],
+    describe: Callable[[list[object] | None], tuple[object, ...]],
     set_eval_frame: object,
 ) -> None: ...
 def watch_operators(hook: Callable[[int], None]) -> None: ...

@@ -63,7 +63,9 @@ def attach() -> None:
     from convscope.native import layers
 
     module.watch_python_frames(
-        classify=layers.classify, describe=layers.describe, set_eval_frame=layers.set_eval_frame
+        classify=layers.classify,
+        describe=layers.describe_call,
+        set_eval_frame=layers.set_eval_frame,
     )
     module.install_hook()
     layers.on_change = module.forget_layers

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import re
+import sys
 import weakref
-from collections.abc import Callable
-from types import CodeType
+from collections.abc import Callable, Sequence
+from types import CodeType, FrameType
+from typing import NamedTuple
 
 import torch
 from torch import nn
@@ -14,6 +17,8 @@ from convscope.values.layer_names import STATE_DICT_WRAPPERS
 
 ORDINARY, MODULE_CALL, GENERATED, COMPILER = range(4)
 GENERATED_FILES = ("/_inductor/", "torchinductor", "/_aot_autograd/", "<eval_with_key>")
+# Its cache may be in any folder.
+INDUCTORS_FILE = re.compile(r"/c[a-z2-7]{51}\.py$")
 # Every compile runs within one of these. Backward graphs are compiled without the first.
 COMPILER_FUNCTIONS = {
     "_compile": "/torch/_dynamo/convert_frame.py",
@@ -35,7 +40,9 @@ CONVOLUTIONS = (
 )
 
 # A convolution's own forward counts too, since people call it directly.
-_MODULE_CALLS = {nn.Module._call_impl.__code__, *(cls.forward.__code__ for cls in CONVOLUTIONS)}
+MODULE_CALLS = {nn.Module._call_impl.__code__, *(cls.forward.__code__ for cls in CONVOLUTIONS)}
+# Functions whose `self` stands for the modules that a compiled graph is running for.
+RUN_CALLS: set[CodeType] = set()
 
 set_eval_frame = torch._C._dynamo.eval_frame.set_eval_frame
 
@@ -43,16 +50,42 @@ set_eval_frame = torch._C._dynamo.eval_frame.set_eval_frame
 Path = tuple[str, ...]
 
 
+class RunningLayer(NamedTuple):
+    """The extension's Layer (csrc/aten/layer.h).
+
+    lasting: it holds whenever these modules are running and the same code makes the call.
+    """
+
+    name: str | None
+    model: str = ""
+    owners: tuple[int, ...] = ()
+    compiled: bool = False
+    replica: bool = False
+    why_unnamed: str = ""
+    lasting: bool = True
+
+
+def unnamed(why: str) -> RunningLayer:
+    return RunningLayer(None, compiled=True, why_unnamed=why, lasting=False)
+
+
+def describe_generated(_frame: FrameType | None) -> RunningLayer:
+    """compiled/names.py puts its own function here."""
+    return unnamed("it ran before the first block opened")
+
+
 def on_change() -> None:
     """The extension puts its own function here, to hear that names it has kept may be stale."""
 
 
 def classify(code: CodeType) -> int:
-    if code in _MODULE_CALLS:
+    if code in MODULE_CALLS or code in RUN_CALLS:
         return MODULE_CALL
     if (file := COMPILER_FUNCTIONS.get(code.co_name)) and code.co_filename.endswith(file):
         return COMPILER
-    return GENERATED if any(part in code.co_filename for part in GENERATED_FILES) else ORDINARY
+    file = code.co_filename
+    is_generated = any(part in file for part in GENERATED_FILES) or INDUCTORS_FILE.search(file)
+    return GENERATED if is_generated else ORDINARY
 
 
 # Children are read from `_modules`, as torch does, so that none of the model's own code runs.
@@ -144,10 +177,14 @@ def _home_of(root: nn.Module) -> _Model:
     return _models.setdefault(id(root), _Model(root))
 
 
-def describe(modules: list[nn.Module]) -> tuple[str | None, str, bool, bool]:
-    """`modules` are running, innermost first. Returns name, model, compiled, replica."""
+def describe(running: Sequence[object]) -> RunningLayer:
+    """Innermost first."""
+    modules = [module for module in running if isinstance(module, nn.Module)]
+    if not modules:
+        return RunningLayer(None)
     if isinstance(modules[0], torch.jit.ScriptModule):
-        return None, "", True, False
+        return unnamed("TorchScript does not show which module is running")._replace(lasting=True)
+    owners = tuple(map(id, modules))
     model = _home_of(_unwrapped(modules[-1]))
     if id(modules[0]) not in model.paths or not model.still_holds(id(modules[0])):
         notice_changes()
@@ -158,5 +195,10 @@ def describe(modules: list[nn.Module]) -> tuple[str | None, str, bool, bool]:
         if id(module) in model.paths:
             model.named.add(id(module))
             replica = vars(module).get("_is_replica", False)
-            return _name(model.paths[id(module)]), model.kind, False, replica
-    return None, "", False, False
+            return RunningLayer(_name(model.paths[id(module)]), model.kind, owners, replica=replica)
+    return RunningLayer(None, owners=owners)
+
+
+def describe_call(modules: list[object] | None) -> RunningLayer:
+    """For the extension, which gives None if generated code is making the call."""
+    return describe_generated(sys._getframe().f_back) if modules is None else describe(modules)

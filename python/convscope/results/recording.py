@@ -148,8 +148,6 @@ class Recording(SavedResult):
                 f"PyTorch's autotuner made {sum(len(row.trials) for row in tuned)} trials for "
                 f"{len(tuned)} picks, which took {cost}."
             )
-        if any(row.compiled for row in rows):
-            remarks.append("Compiled and scripted code has no layer names.")
         if any(row.captured_calls for row in rows):
             remarks.append("Some calls were captured in a CUDA graph. Its replays cannot be seen.")
         if borrowed := sum(bool(row.borrowed_from) for row in rows):

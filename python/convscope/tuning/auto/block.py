@@ -13,6 +13,7 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager
 
 from convscope import progress
+from convscope.blocks.block import attach
 from convscope.blocks.scope import Scope, Where
 from convscope.native import extension, ranks
 from convscope.native.build import cache_folder
@@ -38,7 +39,7 @@ class _Auto:
     def __init__(self, share: float, say: Callable[[str], None]) -> None:
         self._say, self._topics = say, set[str]()
         self._process, self._is_closed = os.getpid(), False
-        extension.attach()
+        attach()
         self._rule = extension.module.Rule.apply(
             Scope(Where(None)).native(), fallback=True, nearby=True, automatic=True
         )

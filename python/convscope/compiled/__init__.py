@@ -1,0 +1,1 @@
+"""Compiled code, and all that leans on the private classes of Dynamo and Inductor."""
