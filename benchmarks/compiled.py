@@ -1,23 +1,31 @@
-"""torch.compile beside picks, and picks under it: python benchmarks/compiled.py FOLDER [NETWORK...]
+"""The networks under torch.compile: python benchmarks/compiled.py FOLDER [PART...] [NETWORK...]
 
-Eager picks are timed too where steps.py has left them in FOLDER. cudnn.benchmark is off.
+Each network is compiled once, and then gives the figures of every part, or of those named:
+  names  whether every row has its eager name, and what recording adds to the step
+  picks  the step beside eager picks, where steps.py has left them in FOLDER, and with its own
+cudnn.benchmark is off.
 """
 
 from __future__ import annotations
 
+import inspect
 import sys
 import time
-from collections.abc import Iterator
+import traceback
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, nullcontext
 from functools import partial
 from pathlib import Path
+from typing import Any
+from unittest import mock
 
 import torch
 
 import convscope
 import workloads
-from common import Block, steps_in_turn
+from common import Block, Work, steps_in_turn
 from convscope.bench import client
+from convscope.compiled.inductor import OUTPUT_CODE
 from forked import Figures, Forked, show
 
 COMPILING_SECONDS = 300
@@ -32,7 +40,56 @@ def eager(picks: Path | None = None) -> Iterator[None]:
         yield
 
 
-def comparing(name: str, results: Path) -> Iterator[Figures]:
+@contextmanager
+def unwatched() -> Iterator[None]:
+    """As before the first block, when nothing looks at Inductor's graphs."""
+    kind: Any = sys.modules[OUTPUT_CODE].CompiledFxGraph
+    with mock.patch.object(kind, "__call__", inspect.unwrap(kind.__call__)):
+        yield
+
+
+def recorded(step: Work) -> convscope.Recording:
+    with convscope.record() as recording:
+        step()
+    return recording
+
+
+def names(step: Work, _: Path) -> Figures:
+    def sites(recording: convscope.Recording) -> set[object]:
+        return {(r.layer, r.pass_, r.problem.input, r.problem.weight) for r in recording}
+
+    with eager():
+        wanted = sites(recorded(step))
+    recording = recorded(step)
+    found = sites(recording)
+    for line in (*recording.notes, *list(found ^ wanted)[:6]):
+        print(line, flush=True)
+    steps = steps_in_turn(step, {"plain": unwatched, "recorded": convscope.record}, rounds=2)
+    return {
+        "compiled rows": sum(row.compiled for row in recording),
+        "rows without their eager name": len(found - wanted),
+        "eager rows that are missing": len(wanted - found),
+        "recorded step / step": steps["recorded, ms"] / steps["plain, ms"],
+    }
+
+
+def picks(step: Work, eager_picks: Path) -> Figures:
+    own = convscope.tune(recorded(step))
+    blocks: dict[str, Block] = {
+        "eager": eager,
+        "compiled": nullcontext,
+        "compiled, with picks": partial(convscope.apply, own, strict=True),
+    }
+    if eager_picks.exists():
+        blocks["picks"] = partial(eager, eager_picks)
+    return steps_in_turn(step, blocks, rounds=3)
+
+
+# Each gets the compiled step, and where steps.py leaves the network's picks.
+PARTS: dict[str, Callable[[Work, Path], Figures]] = {"names": names, "picks": picks}
+
+
+def comparing(parts: Iterable[str], name: str, results: Path) -> Iterator[Figures]:
     workload = workloads.build(name)
     getattr(workload.model, "decoder", workload.model).compile()
     for _ in range(2):
@@ -41,28 +98,32 @@ def comparing(name: str, results: Path) -> Iterator[Figures]:
     with client.borrow(None):  # the worker starts while the others compile
         pass
     yield {}
-    with convscope.record() as recording:
-        workload.step()
-    blocks: dict[str, Block] = {
-        "eager": eager,
-        "compiled": nullcontext,
-        "compiled, with picks": partial(convscope.apply, convscope.tune(recording), strict=True),
-    }
-    if (picks := results / f"{name}.json").exists():
-        blocks["picks"] = partial(eager, picks)
-    yield steps_in_turn(workload.step, blocks, rounds=3)
+    figures: Figures = {}
+    for part in parts:
+        try:
+            figures |= PARTS[part](workload.step, results / f"{name}.json")
+        except Exception:  # the compiling is too dear to lose the other parts
+            traceback.print_exc()
+    yield figures
 
 
-def ready(results: Path, names: list[str]) -> dict[str, Forked]:
-    processes = {name: Forked(comparing, name, results, results / name) for name in names}
+def ready(results: Path, networks: list[str], parts: Iterable[str] = PARTS) -> dict[str, Forked]:
+    work = partial(comparing, parts)
+    processes = {name: Forked(work, name, results, results / name) for name in networks}
     deadline = time.monotonic() + COMPILING_SECONDS
-    for name in names:
+    for name in networks:
         if not processes[name].gets_ready(max(deadline - time.monotonic(), 0)):
             print(f"{name} did not compile within {COMPILING_SECONDS} s", flush=True)
             del processes[name]
     return processes
 
 
-if __name__ == "__main__":
-    for network, process in ready(Path(sys.argv[1]), sys.argv[2:] or workloads.NETWORKS).items():
+def main(folder: str, *words: str) -> None:
+    parts = [word for word in words if word in PARTS] or list(PARTS)
+    networks = [word for word in words if word not in PARTS] or workloads.NETWORKS
+    for network, process in ready(Path(folder), networks, parts).items():
         show(network, process.figures())
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

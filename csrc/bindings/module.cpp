@@ -111,6 +111,10 @@ void bind_recorder(py::module_& module) {
            "seconds"_a = py::none(), "follow_picks"_a = false, "follow_calls"_a = false,
            "nvtx"_a = false, "keep_cudnn_json"_a = false, "checker"_a = py::none())
       .def("finished", &Recorder::finished)
+      .def("is_running",
+           [](const std::shared_ptr<Recorder>& self) {
+             return std::ranges::count(open_blocks()->recorders, self) && !self->finished();
+           })
       .def(
           "mark_calls",
           [](const Recorder& self, bool on) { traced_recorder = on ? &self : nullptr; }, "on"_a)

@@ -42,6 +42,7 @@ from convscope.results.sweep import Point as Point
 from convscope.results.sweep import Sweep as Sweep
 from convscope.rows.check import Check as Check
 from convscope.rows.kernels import Kernel as Kernel
+from convscope.rows.replaced import Replaced as Replaced
 from convscope.rows.row import Convolution as Convolution
 from convscope.rows.row import Step as Step
 from convscope.rows.row import Trial as Trial

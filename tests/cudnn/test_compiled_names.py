@@ -115,6 +115,35 @@ def test_inductor_with_a_cold_cache_and_a_warm_one():
     assert counters["inductor"]["fxgraph_cache_hit"] == 2 and counters["frames"]["total"] == 2
 
 
+@pytest.mark.both_ends
+def test_what_inductor_turns_into_matrix_products_is_named_and_leaves_the_rest_their_names():
+    model = chain(1, 2, 3)
+    model.insert(1, nn.Conv2d(2, 2, 1, bias=False)).insert(0, nn.Conv2d(2, 2, 1, bias=False))
+    model.to(memory_format=torch.channels_last)
+    x = torch.ones(2, 6, 6, 2).permute(0, 3, 1, 2)
+    compiled = torch.compile(model, options={"conv_1x1_as_mm": True})
+    with torch.no_grad():
+        with convscope.record(steps=2) as recording:
+            for _ in range(4):
+                compiled(x)
+        with convscope.record() as eager:
+            model(x)
+    assert [(row.layer, row.problem.dilation[0]) for row in recording] == [
+        ("1", 1),
+        ("3", 2),
+        ("4", 3),
+    ]
+    assert [(one.layer, one.calls) for one in recording.replaced] == [("0", 2), ("2", 2)]
+    explanation = convscope.explain(recording)
+    assert "0 (matrix product), 2 (matrix product)" in " ".join(str(explanation).split())
+    assert [one["layer"] for one in explanation.to_dict()["replaced"]] == ["0", "2"]
+    changes = convscope.diff(eager, recording).changes
+    assert [(c.layer, c.after.backends) for c in changes] == [
+        ("0", ["inductor"]),
+        ("2", ["inductor"]),
+    ]
+
+
 def test_blocks_that_share_one_graph_obey_rules_and_picks_by_layer():
     class Block(nn.Module):
         def __init__(self):

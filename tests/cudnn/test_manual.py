@@ -53,7 +53,8 @@ def names_in_scope():
 @pytest.fixture(scope="module")
 def files(tmp_path_factory):
     folder, recording = tmp_path_factory.mktemp("manual"), names_in_scope()["recording"]
-    for name in ("run", "run.rank0", "run.rank1", "after", "batch1", "batch32"):
+    names = "run run.rank0 run.rank1 after batch1 batch32 eager compiled"
+    for name in names.split():
         recording.save(folder / f"{name}.json")
     for name in ("old.json", "new.json"):
         shutil.copy(SAMPLES / "comparison-1.json", folder / name)

@@ -18,6 +18,7 @@ from convscope.errors import InputError
 from convscope.native import driver, extension
 from convscope.results.explanation import Explanation
 from convscope.results.recording import Recording
+from convscope.rows.replaced import replaced_note
 from convscope.rows.row import Convolution
 from convscope.steps.times import Times
 from convscope.values import defaults, files, schema
@@ -103,6 +104,9 @@ class Recorder:
             keep_cudnn_json=keep_cudnn_json,
             checker=self.checks.native if self.checks else None,
         )
+        from convscope.compiled.replaced import ReplacedCalls  # which imports torch
+
+        self._replaced = ReplacedCalls(self._names.by_address(), self.native.is_running)
         self.timer: StepTimer | None = None
 
     def open(self, timing: Schedule | None = None) -> None:
@@ -157,6 +161,9 @@ class Recorder:
         gpus = list(dict.fromkeys(gpus))
         fate = "listed or checked" if self.checks else "listed"
         notes = [f"{count} calls {why}, and are not {fate}." for why, count in snapshot.skipped]
+        replaced = self._replaced.rows(times.compiled_runs)
+        if replaced:
+            notes.append(replaced_note(replaced, snapshot.steps))
         notes += [f"A compiled call has no layer name, because {w}." for w in snapshot.why_unnamed]
         if outside := self._outside_hook():
             notes.append(
@@ -195,6 +202,7 @@ class Recorder:
             steps=snapshot.steps,
             notes=notes,
             step=times.step,
+            replaced=replaced,
         )
 
     def recording(self) -> Recording:

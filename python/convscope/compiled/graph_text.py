@@ -12,6 +12,8 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+from convscope.traces.compiled_runs import PRODUCTS, TEMPLATE
+
 _NAME = re.compile(r"(?<![\w.'])[A-Za-z_]\w*\b(?! ?=)")
 _PLACEHOLDER = re.compile(r'(\w+)(?: ?: "([^"]*)")?')
 _NODE = re.compile(r'\s+(\w+)(?: ?: "([^"]*)")? = ([^;]*)')
@@ -23,13 +25,6 @@ _CONVOLVERS = {
     "extern_kernels.convolution": False,
     "torch.ops.aten.convolution.default": False,
     "torch.ops.aten.convolution_backward.default": True,
-}
-# What the profiler calls Inductor's matrix products.
-_PRODUCTS = {
-    "extern_kernels.mm": "aten::mm",
-    "extern_kernels.addmm": "aten::addmm",
-    "extern_kernels.bias_addmm": "aten::addmm",
-    "extern_kernels.conv1x1_via_mm": "aten::matmul",
 }
 
 Inputs = frozenset[str]
@@ -82,7 +77,7 @@ def _is_size(annotation: str | None) -> bool:
 
 
 class Launch(NamedTuple):
-    """A kernel of Inductor's, or a matrix product: one of `count` with this name in each run."""
+    """A kernel of Inductor's, or a matrix product: one of `total` with this name in each run."""
 
     name: str
     place: int
@@ -136,6 +131,9 @@ class GeneratedCode:
     def __init__(self, source: str, graph: AtenGraph) -> None:
         self.at_line: dict[int, AtenCall] = {}
         self.replaced: list[tuple[AtenCall | None, Launch | None]] = []
+        self.is_cpp = "CppWrapperCodeCache" in source
+        if self.is_cpp or "def call(" not in source:
+            return
         lines = list(_calling_lines(source, graph.inputs))
         # Buffers are numbered in the graph's order. The scheduler only moves the lines.
         sites = [line for line in lines if line.function in _CONVOLVERS and line.buffer is not None]
@@ -179,6 +177,6 @@ class GeneratedCode:
 
 
 def _launch_name(function: str) -> str | None:
-    if function.startswith("triton_tem_"):
+    if function.startswith(TEMPLATE):
         return function.removesuffix(".run")
-    return _PRODUCTS.get(function)
+    return PRODUCTS.get(function)

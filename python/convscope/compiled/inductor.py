@@ -5,6 +5,7 @@ Nothing that is compiled, guarded or cached changes, and graphs that were compil
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import sys
 import weakref
@@ -15,6 +16,7 @@ from typing import Any
 
 import torch
 
+from convscope.compiled.replaced import recordings_of
 from convscope.compiled.runs import CompiledGraph
 
 OUTPUT_CODE = "torch._inductor.output_code"
@@ -37,14 +39,24 @@ def _stand_between(module: ModuleType) -> None:
 
     @functools.wraps(stock)
     def call(self: object, *arguments: object) -> object:
-        run = None
+        run, marks = None, []
         try:
             graph = _graphs.get(id(self)) or _graph_of(self)
             if graph.convolves:
                 run = graph.run_from(sys._getframe())
+                marks = [(one, one.mark_of(run, graph)) for one in recordings_of(graph)]
         except Exception:
             _graphs[id(self)] = CompiledGraph()
-        return run.call(graph, stock, self, *arguments) if run else stock(self, *arguments)
+        if not marks:
+            return run.call(graph, stock, self, *arguments) if run else stock(self, *arguments)
+        assert run
+        with contextlib.ExitStack() as marked:
+            for _, name in marks:
+                marked.enter_context(torch._C._profiler._RecordFunctionFast(name))
+            results = run.call(graph, stock, self, *arguments)
+        for recording, _ in marks:
+            recording.count(run, graph)
+        return results
 
     # Or Dynamo might compile our Python, in a backward that a compiled function runs.
     frames: Any = torch._C._dynamo.eval_frame

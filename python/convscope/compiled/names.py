@@ -77,7 +77,7 @@ def _in_inductors_code(frame: FrameType) -> RunningLayer:
         raise Unnamed(UNKNOWN_CODE)
     run, graph = variables(outer, ("self", "graph"))
     try:
-        if "CppWrapperCodeCache" in graph.source:
+        if graph.code.is_cpp:
             raise Unnamed(CPP_WRAPPER)
         # The frame could be that of another graph, which this one called.
         line = linecache.getline(frame.f_code.co_filename, frame.f_lineno)

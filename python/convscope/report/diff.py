@@ -9,6 +9,7 @@ from typing import Any
 
 from convscope.errors import InputError
 from convscope.picks.file import in_any_batch
+from convscope.report import compiling
 from convscope.report.divergence import compare_bits
 from convscope.report.saved import Saved, load
 from convscope.results.comparison import Choice, Comparison
@@ -57,6 +58,9 @@ class Side:
     descriptions: list[str] = field(default_factory=list)
     kernels: list[str] = field(default_factory=list)
     batch: int | None = None
+
+
+Pair = tuple[Site, Side | None, Side | None]
 
 
 @dataclass
@@ -140,7 +144,9 @@ class Diff(Result):
                 words.insert(0, f"batch {side.batch}:")
             if "backend" in change.changes or not (side.algorithms or side.kernels):
                 words += side.backends
-            words += side.algorithms or (side.descriptions if side.kernels else [])
+            words += side.algorithms or (
+                side.descriptions if side.kernels or "inductor" in side.backends else []
+            )
             if side.time_us:
                 words.append(f"({show_us(side.time_us)} us)")
             return " ".join(words)
@@ -202,18 +208,14 @@ def _sides(result: Recording | Comparison, chooser: str) -> dict[Site, Side]:
 
 
 def _geometry(site: Site) -> Site:
-    return site[0], site[1].replace(
-        dtype="float32", layout="contiguous", alignment=32, deterministic=False, allow_tf32=True
-    )
+    return site[0], compiling.geometry(site[1])
 
 
 def _in_any_batch(site: Site) -> Site:
     return site[0], in_any_batch(site[1])
 
 
-def _pairs(
-    before: dict[Site, Side], after: dict[Site, Side]
-) -> list[tuple[Site, Side | None, Side | None]]:
+def _pairs(before: dict[Site, Side], after: dict[Site, Side]) -> list[Pair]:
     """A site whose dtype, layout, flags or batch changed is still the same site."""
     partners = {site: site for site in after if site in before}
     for likeness in (_geometry, _in_any_batch, lambda site: _in_any_batch(_geometry(site))):
@@ -229,6 +231,43 @@ def _pairs(
         *((s, before[partners[s]] if s in partners else None, side) for s, side in after.items()),
         *((site, side, None) for site, side in before.items() if site not in taken),
     ]
+
+
+def _recorded_pairs(before: Recording, after: Recording, notes: list[str]) -> list[Pair]:
+    """Adds to `notes`."""
+    if before.step and after.step:
+        notes.append(compiling.step_change(before.step, after.step))
+    if compiling.only_one_is_compiled(before, after):
+        if all(any(row.device_us for row in side) for side in (before, after)):
+            notes.append(compiling.BIAS_NOTE)
+        before, after = compiling.without_bias(before), compiling.without_bias(after)
+    before, after = compiling.named_like(before, after), compiling.named_like(after, before)
+    return [
+        (site, old or _replaced_side(site, new, before), new or _replaced_side(site, old, after))
+        for site, old, new in _pairs(_sides(before, ""), _sides(after, ""))
+    ]
+
+
+def _replaced_side(site: Site, other: Side | None, recording: Recording) -> Side | None:
+    """For a layer that has no row, because Inductor runs it. Only the other side has its shape."""
+    layer, problem = site
+    for one in recording.replaced:
+        if other and layer is not None and one.layer == layer and problem.pass_ in one.passes:
+            words = [one.description]
+            return Side(
+                other.setting,
+                ["inductor"],
+                [],
+                one.device_us,
+                descriptions=words,
+                batch=other.batch,
+            )
+    return None
+
+
+def _time_gained(change: Change) -> float:
+    old_us, new_us = (side and side.time_us for side in (change.before, change.after))
+    return old_us - new_us if old_us and new_us else 0.0
 
 
 def _has_engine_number(algorithm: AlgorithmId) -> bool:
@@ -290,8 +329,13 @@ def diff(before: Saved | PathLike, after: Saved | PathLike) -> Diff:
             raise InputError(" ".join([f"The {name} trace gives no problems.", *side.notes[:1]]))
     old, new = before.environment, after.environment
     same_numbers = (old.gpu, old.cudnn) == (new.gpu, new.cudnn)
-    pairs = _pairs(_sides(before, chooser), _sides(after, chooser))
+    if isinstance(before, Recording) and isinstance(after, Recording):
+        pairs = _recorded_pairs(before, after, notes)
+    else:
+        pairs = _pairs(_sides(before, chooser), _sides(after, chooser))
     changes = [c for c in (_change(*pair, same_numbers) for pair in pairs) if c.changes]
+    if compiling.only_one_is_compiled(before, after):
+        changes.sort(key=_time_gained)
     if any("incomparable" in change.changes for change in changes):
         notes.append(
             "incomparable: engine numbers belong to one GPU and one cuDNN version, so equal "

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 
 from convscope.results.coverage import Coverage
 from convscope.results.step_test import StepTest
+from convscope.rows.replaced import Replaced
 from convscope.rows.row import Step
 from convscope.values.environment import Environment
 from convscope.values.words import Basis, Bound, KernelKind, Word
@@ -93,3 +94,4 @@ class Explained:
     planning: Preparation
     suggestions: list[Suggestion]
     notes: list[str] = field(default_factory=list)
+    replaced: list[Replaced] = field(default_factory=list)

@@ -83,6 +83,8 @@ def _command_lines(command: str) -> list[str]:
 
 def _headline(explanation: Explained) -> str:
     step = explanation.step
+    if explanation.replaced and not explanation.layers:
+        return "Inductor runs every convolution by itself, so none reaches PyTorch."
     if not explanation.layers:
         return "No convolution was seen. Those in child processes cannot be."
     if explanation.basis == Basis.PREDICTED:

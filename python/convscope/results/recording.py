@@ -16,6 +16,7 @@ from convscope.results.recording_table import main_table
 from convscope.results.step_costs import step_shares
 from convscope.rows.check_text import check_summary
 from convscope.rows.kernels import short_name, time_by_kind
+from convscope.rows.replaced import Replaced
 from convscope.rows.row import Convolution, Step, Unshaped, by_layer, layer_label
 from convscope.traces.reader import read_trace
 from convscope.traces.stream import is_trace
@@ -43,6 +44,7 @@ class Recording(SavedResult):
     convolutions: a Convolution for each layer, problem and algorithm, in the order first seen.
     step: the times of one typical Step, or None if not timed.
     unshaped: from a trace without shapes, the Unshaped calls, which have no problem and so no row.
+    replaced: the convolutions that Inductor Replaced with code of its own, and so have no row.
     """
 
     _KIND = "recording"
@@ -54,6 +56,7 @@ class Recording(SavedResult):
     convolutions: list[Convolution] = field(default_factory=list)
     step: Step | None = None
     unshaped: list[Unshaped] = field(default_factory=list)
+    replaced: list[Replaced] = field(default_factory=list)
 
     @classmethod
     def load(cls, path: files.PathLike) -> Recording:

@@ -16,6 +16,7 @@ from convscope.values.words import Work
 if TYPE_CHECKING:
     from convscope.steps.sizes import SizeKey, Sizes
     from convscope.steps.wall_time import WallTime
+    from convscope.traces.compiled_runs import TracedRun
     from convscope.traces.live import TracedStep
 
 # Wall and busy time come from different steps, which differ by this much with no cause to name.
@@ -29,6 +30,7 @@ class Times:
     step: Step | None = None
     notes: tuple[str, ...] = ()
     unmatched: int = 0  # replayed rows that have no time, for a reason that a note gives
+    compiled_runs: Sequence[TracedRun] = ()
 
     @staticmethod
     def none(why: str) -> Times:
@@ -134,4 +136,5 @@ def times_of(
             f"{reasons.total()} of the rows have no time, since a replay's kernels could not be "
             f"matched to them: {reasons.most_common(1)[0][0]}."
         )
-    return Times(rows, step, tuple(notes), reasons.total())
+    runs = [run for one in (*traced.values(), *cut) for run in one.compiled_runs]
+    return Times(rows, step, tuple(notes), reasons.total(), runs)

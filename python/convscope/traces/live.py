@@ -15,6 +15,7 @@ from msgspec.structs import replace
 
 from convscope.rows.device_time import TimedCall
 from convscope.traces.calls import CALL_MARK, look_inside
+from convscope.traces.compiled_runs import TracedRun, traced_runs
 from convscope.traces.replays import Grid, Match, ReplayedKernel, ReplayMatcher, TracedGraph
 from convscope.traces.steps import step_times
 from convscope.traces.stream import Batch, TraceEvent
@@ -51,6 +52,7 @@ class TracedStep(NamedTuple):
     convolution_us: float = 0.0
     unmatched: Mapping[int, str] = {}  # replayed rows whose kernels are not certain, and why
     others: Mapping[Work, float] = {}
+    compiled_runs: Sequence[TracedRun] = ()
 
 
 class _Replay(NamedTuple):
@@ -116,7 +118,7 @@ def _as_saved(events: Sequence[ProfilerEvent], replays: Sequence[_Replay]) -> It
 def traced_steps(
     events: Sequence[ProfilerEvent], gpu: int, graphs: Sequence[TracedGraph] = ()
 ) -> list[TracedStep]:
-    """One for each step mark. The first also has whatever came before it."""
+    """One for each step mark. The first also has whatever came before it, and all compiled runs."""
     replays = [*_replays(events, graphs)]
     timeline = timeline_of([Batch(list(_as_saved(events, replays)))])
     starts, names = timeline.spans.start, timeline.names
@@ -135,9 +137,10 @@ def traced_steps(
         unmatched[bisect.bisect(marks_ns, replay.mark.start_ns, 1) - 1] |= replay.match.unmatched
     windows = itertools.pairwise([-math.inf, *marks[1:], math.inf])
     times = step_times(timeline, windows, convolving, gpu)
-    return [
+    steps = [
         TracedStep(own, step.busy_us, step.convolution_us, doubts, step.others)
         if step
         else TracedStep(own, unmatched=doubts)
         for own, step, doubts in zip(calls, times, unmatched, strict=True)
     ]
+    return [steps[0]._replace(compiled_runs=[*traced_runs(timeline)]), *steps[1:]]

@@ -193,6 +193,7 @@ def explanation_of(
         planning=_preparation(recording, lambda row: row.planning_seconds),
         suggestions=[],
         notes=list(recording.notes),
+        replaced=list(recording.replaced),
     )
     if test and test.verdict == StepVerdict.FASTER:
         explanation.suggestions.append(_adoption(test, recording, commands))
