@@ -19,7 +19,7 @@ from convscope.values.units import counted, show_duration, show_ratio, show_shar
 class Explanation(Explained, Result):
     """Why a step takes as long as it does. It prints as `convscope explain` does.
 
-    environment, basis, steps, notes: as in the Recording.
+    environment, basis, steps, notes, replaced: as in the Recording.
     step, limit: the typical Step, and whether it waits for the gpu or the host. None if not timed.
     test: the StepTest of a change, or None.
     coverage: under picks, the Coverage of the job's calls, or None.
