@@ -2,7 +2,7 @@
 
 Each network is compiled once, and then gives the figures of every part, or of those named:
   names  whether every row has its eager name, and what recording adds to the step
-  picks  the step beside eager picks, where steps.py has left them in FOLDER, and with its own
+  picks  the step with its own picks and with eager ones, which steps.py may have left in FOLDER
 cudnn.benchmark is off.
 """
 
@@ -29,6 +29,7 @@ from convscope.compiled.inductor import OUTPUT_CODE
 from forked import Figures, Forked, show
 
 COMPILING_SECONDS = 300
+LEAST_GAIN = 0.02  # a share of less would be all noise
 
 
 @contextmanager
@@ -80,9 +81,24 @@ def picks(step: Work, eager_picks: Path) -> Figures:
         "compiled": nullcontext,
         "compiled, with picks": partial(convscope.apply, own, strict=True),
     }
-    if eager_picks.exists():
-        blocks["picks"] = partial(eager, eager_picks)
-    return steps_in_turn(step, blocks, rounds=3)
+    if not eager_picks.exists():
+        with eager():
+            recording = recorded(step)
+        convscope.tune(recording, output=eager_picks)
+    blocks["picks"] = partial(eager, eager_picks)
+    blocks["compiled, with eager picks"] = partial(convscope.apply, eager_picks)
+    with convscope.apply(eager_picks) as applied:
+        step()
+    print(applied, flush=True)
+    figures = steps_in_turn(step, blocks, rounds=3)
+    plain, best, carried = (
+        figures[f"compiled{side}, ms"] for side in ("", ", with picks", ", with eager picks")
+    )
+    figures["compiled calls with an eager pick"] = applied.share or 0
+    figures["with eager picks / compiled"] = carried / plain
+    if plain - best > LEAST_GAIN * plain:
+        figures["eager picks' share of the gain"] = (plain - carried) / (plain - best)
+    return figures
 
 
 # Each gets the compiled step, and where steps.py leaves the network's picks.

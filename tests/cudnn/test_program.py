@@ -117,6 +117,14 @@ def test_forces_and_bans_keep_to_their_problems(job):
     assert done.returncode == 0 and "banned" in done.stderr and rows()[16].backend != "route"
 
 
+def test_a_backward_that_skips_the_dispatcher_is_recorded_and_steered(job):
+    picks_for("cpu", Pick(PROBLEM.replace(pass_="backward_filter"), "route:direct")).save("b.json")
+    done = run("--picks", "b.json", job, "differentiate", 16)
+    assert (done.returncode, done.stdout) == (0, directly(job, "differentiate", "16").stdout)
+    ran = {row.pass_: row.chosen for row in Recording.load("convscope.json")}
+    assert ran == {"backward_data": "unseen", "backward_filter": "pick"}
+
+
 def test_a_program_with_no_convolution_keeps_the_last_recording(job):
     with convscope.record() as recording:
         pass

@@ -6,6 +6,7 @@ import shlex
 
 from convscope.rows.row import Convolution
 from convscope.values.problem import Problem, as_text_fields
+from convscope.values.words import FUSED
 
 SWITCHES = {
     "transposed": "--transposed",
@@ -26,8 +27,8 @@ def problem_flags(problem: Problem) -> list[str]:
 
 
 def reproducing_command(row: Convolution) -> str | None:
-    """None where nothing ran on a GPU, or the algorithm is unknown."""
-    if not row.algorithm or row.device == "cpu":
+    """None where nothing ran on a GPU, or the algorithm is unknown or a fused graph's."""
+    if not row.algorithm or row.device == "cpu" or row.backend == FUSED:
         return None
     return shlex.join(
         ["convscope", "profile", *problem_flags(row.problem), "--algorithm", row.algorithm]

@@ -34,6 +34,21 @@ static void convolve(int64_t width) {
   printf("%.1f\n", *static_cast<float*>(data));
 }
 
+static void differentiate(int64_t width) {
+  const int64_t one = 1, zero = 0;
+  const int32_t wanted[] = {true, true, false};
+  AtenTensorHandle gradients[3];
+  if (aoti_torch_cpu_convolution_backward(counting(2, 6, width - 2), counting(2, 4, width),
+                                          counting(6, 4, 3), nullptr, 0, &one, 1, &zero, 1, &one, 1,
+                                          false, &zero, 1, 1, wanted, 3, &gradients[0],
+                                          &gradients[1], &gradients[2])) {
+    exit(70);
+  }
+  void* data;
+  aoti_torch_get_data_ptr(gradients[1], &data);
+  printf("%.1f\n", *static_cast<float*>(data));
+}
+
 // All that a tool could disturb.
 static void describe() {
   for (char** entry = environ; *entry; ++entry) puts(*entry);
@@ -61,6 +76,8 @@ int main(int, char** word) {
     const auto is = [&](const char* name) { return strcmp(*word, name) == 0; };
     if (is("convolve")) {
       convolve(atoi(*++word));
+    } else if (is("differentiate")) {
+      differentiate(atoi(*++word));
     } else if (is("describe")) {
       describe();
     } else if (is("exit")) {
