@@ -3,6 +3,7 @@
 Each network is compiled once, and then gives the figures of every part, or of those named:
   names  whether every row has its eager name, and what recording adds to the step
   picks  the step with its own picks and with eager ones, which steps.py may have left in FOLDER
+  replays  each layer's time in a CUDA graph's replays, over its time without a graph
 cudnn.benchmark is off.
 """
 
@@ -27,6 +28,7 @@ from common import Block, Work, steps_in_turn
 from convscope.bench import client
 from convscope.compiled.inductor import OUTPUT_CODE
 from forked import Figures, Forked, show
+from replays import replays
 
 COMPILING_SECONDS = 300
 LEAST_GAIN = 0.02  # a share of less would be all noise
@@ -102,7 +104,11 @@ def picks(step: Work, eager_picks: Path) -> Figures:
 
 
 # Each gets the compiled step, and where steps.py leaves the network's picks.
-PARTS: dict[str, Callable[[Work, Path], Figures]] = {"names": names, "picks": picks}
+PARTS: dict[str, Callable[[Work, Path], Figures]] = {
+    "names": names,
+    "picks": picks,
+    "replays": replays,
+}
 
 
 def comparing(parts: Iterable[str], name: str, results: Path) -> Iterator[Figures]:

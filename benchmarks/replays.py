@@ -1,12 +1,11 @@
 """Layers' times in a CUDA graph's replays, over their times without a graph.
 
 python benchmarks/replays.py FOLDER [NETWORK...]
-Each network's whole step is captured by hand. With COMPILED=1 it is compiled first.
+Each network's whole step is captured by hand. compiled.py does that for compiled networks.
 """
 
 from __future__ import annotations
 
-import os
 import sys
 from collections import Counter
 from collections.abc import Iterator
@@ -36,28 +35,31 @@ def layer_times(step: Work) -> Counter[tuple[str | None, tuple[int, ...]]]:
     return times
 
 
-def comparing(name: str, results: Path) -> Iterator[Figures]:
-    workload = workloads.build(name)
-    if os.environ.get("COMPILED"):
-        getattr(workload.model, "decoder", workload.model).compile()
-    with convscope.record():  # a capture is followed once any block has been opened
-        workload.step()
-    torch.cuda.empty_cache()
-    yield {}
-    plain = layer_times(workload.step)
-    graph = workloads.captured(workload.step, warmup=1)
+def replays(step: Work, _: Path) -> Figures:
+    plain = layer_times(step)
+    graph = workloads.captured(step, warmup=1)
     steps = steps_in_turn(graph.replay, {"off": nullcontext, "on": convscope.record}, rounds=2)
     replayed = layer_times(graph.replay)
     ratios = {layer: replayed[layer] / time for layer, time in plain.items()}
-    yield {
+    return {
         "layers": len(ratios),
-        "within 10%": sum(abs(ratio - 1) <= TOLERANCE for ratio in ratios.values()),
+        "layers within 10% in replays": sum(
+            abs(ratio - 1) <= TOLERANCE for ratio in ratios.values()
+        ),
         "lowest ratio": min(ratios.values()),
         "highest ratio": max(ratios.values()),
         "ratio of the totals": replayed.total() / plain.total(),
         "replay, ms": steps["off, ms"],
         "recorded replay / replay": steps["on, ms"] / steps["off, ms"],
     }
+
+
+def comparing(name: str, results: Path) -> Iterator[Figures]:
+    step = workloads.build(name).step
+    step()
+    torch.cuda.empty_cache()
+    yield {}
+    yield replays(step, results)
 
 
 if __name__ == "__main__":

@@ -108,9 +108,9 @@ def test_a_capture_is_no_call_once_it_is_replayed_and_changes_no_bit():
 
 def test_graphed_callables():
     model, x, step = network()
-    step()
-    plain = timed(step)
-    with autocast():
+    with autocast():  # which then reaches the backward too
+        step()
+        plain = timed(step)
         torch.cuda.make_graphed_callables(model, (x,))
     replayed = timed(step, 5)
     assert_alike(replayed, plain)
@@ -141,10 +141,11 @@ def test_parallel_branches_are_timed_only_where_their_kernels_differ(sizes, is_c
 
 def test_reduce_overhead():
     model, _, step = network()
-    compiled = torch.compile(model, backend="inductor", mode="reduce-overhead")
-    recording = timed(lambda: step(compiled), 8)
+    compiled = torch.compile(model[:4], mode="reduce-overhead")
+    recording = timed(lambda: step(compiled), 8, model=model)
     assert recording.steps == 8 and {(r.calls, r.replayed_calls) for r in recording} == {(8, 7)}
     assert recording.step and all(row.device_us for row in recording), recording.notes
+    assert sorted(row.layer for row in recording) == [*"00222333"]
 
 
 def test_explain_times_the_replays_after_a_long_warm_up(tmp_path):

@@ -1,9 +1,15 @@
-"""Matching a replay's kernels to captured calls: on random graphs, and on an H100's own."""
+"""Matching a replay's kernels to captured calls: on random graphs, and on an H200's own."""
 
+import gzip
 import random
+from pathlib import Path
 
+import msgspec
 import pytest
 
+from convscope.rows.device_time import row_times
+from convscope.rows.kernels import Kernel
+from convscope.traces.live import GPU, ProfilerEvent, traced_steps
 from convscope.traces.replays import Capture, GraphNode, ReplayedKernel, ReplayMatcher, TracedGraph
 
 
@@ -94,3 +100,46 @@ def test_a_graph_that_could_not_be_read_says_why():
     graph = TracedGraph("", Capture(failure="no driver"), [["convscope::row 7 forward"]])
     match = ReplayMatcher(graph).match([ReplayedKernel("a", 0, ())])
     assert not match.launched and "no driver" in match.unmatched[7]
+
+
+class EagerRow(msgspec.Struct):
+    layer: str
+    device_us: float
+    kernels: list[Kernel]
+
+
+class RealReplays(msgspec.Struct):
+    """Three of the training step in tests/gpu/test_replays.py, and its rows without a graph."""
+
+    events: list[ProfilerEvent]
+    graphs: list[TracedGraph]
+    eager: list[EagerRow]
+
+
+@pytest.fixture(scope="module")
+def real():
+    path = Path(__file__).parents[1] / "samples" / "replay-events.json.gz"
+    return msgspec.json.decode(gzip.decompress(path.read_bytes()), type=RealReplays)
+
+
+def test_real_replays_give_each_row_the_kernels_and_time_that_it_has_without_a_graph(real):
+    def work(kernels):  # memory is set under another name in a graph
+        return {(k.name.partition(" (")[0], k.kind, k.launches) for k in kernels}
+
+    steps = traced_steps(real.events, 0, real.graphs)
+    times = row_times(call for step in steps for call in step.calls)
+    assert len(steps) == 3 and len(times) == len(real.eager) == 17
+    for place, row in enumerate(real.eager):
+        assert work(times[place].kernels) == work(row.kernels)
+        if row.layer != "7":  # the GPU was shared, which shows in long kernels
+            least = min(row_times(step.calls)[place].device_us for step in steps)
+            assert least == pytest.approx(row.device_us, rel=0.1)
+    total = sum(time.device_us for time in times.values())
+    assert sum(step.convolution_us for step in steps) == pytest.approx(3 * total)
+
+
+def test_a_lost_kernel_costs_only_its_own_replay(real):
+    lost = max(e for e in real.events if e.where == GPU and "dgrad" in e.name)
+    steps = traced_steps([e for e in real.events if e != lost], 0, real.graphs)
+    [reasons] = [set(step.unmatched.values()) for step in steps if step.unmatched]
+    assert all("the profiler saw" in why for why in reasons)

@@ -190,7 +190,8 @@ class Recorder:
             notes += self.checks.notes()
             if times.step:
                 notes.append("The step's wall and busy time include the checks.")
-        if times.rows and (untimed := len(snapshot.convolutions) - len(times.rows)):
+        untimed = len(snapshot.convolutions) - len(times.rows) - times.unmatched
+        if times.rows and untimed:
             notes.append(
                 f"{untimed} of the rows launched no kernel in the traced steps, and have no time."
             )

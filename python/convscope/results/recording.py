@@ -151,8 +151,8 @@ class Recording(SavedResult):
                 f"PyTorch's autotuner made {sum(len(row.trials) for row in tuned)} trials for "
                 f"{len(tuned)} picks, which took {cost}."
             )
-        if any(row.captured_calls for row in rows):
-            remarks.append("Some calls were captured in a CUDA graph. Its replays cannot be seen.")
+        if waiting := sum(bool(row.captured_calls) and not row.replayed_calls for row in rows):
+            remarks.append(f"{waiting} of the rows were captured in a CUDA graph, with no replay.")
         if borrowed := sum(bool(row.borrowed_from) for row in rows):
             remarks.append(f"{borrowed:,} of the rows ran a pick that was tuned at another size.")
         reasons = Counter(row.reason for row in rows if row.reason)

@@ -22,7 +22,7 @@ from convscope.native.toolchain import toolchain
 from convscope.picks.cache import PickCache
 from convscope.tuning.auto.pauses import Pauses
 from convscope.tuning.auto.sample import Sampler
-from convscope.tuning.auto.thread import Tuning
+from convscope.tuning.auto.thread import GRAPHS_KEEP, Tuning
 from convscope.values import defaults
 from convscope.values.table import printable
 from convscope.values.units import checked_share, plural, show_duration
@@ -83,6 +83,8 @@ class _Auto:
         here = [s for s in tuning.applied.environments if sample and s.gpu == sample.name]
         if any(problem.deterministic for problem in tuning.tuned):
             return f"{text}. Under the determinism flags, new picks wait for the next run."
+        if tuning.tuned and sample and sample.replays:
+            return f"{text}. {GRAPHS_KEEP}"
         if sample and here and here[0].picks:
             return f"{text}. {predicted_saving(sample.jobs, sample.steps, here[0].picks)}"
         return f"{text}."
