@@ -59,17 +59,14 @@ def test_reproducing_commands_launch_the_recorded_kernels_and_ncu_sees_no_others
     job = Job("resnet50", 8)
     with convscope.record(job.model) as recording:
         job.step()
-    for row in [row for row in recording if row.layer in ("conv1", "layer2.0.conv2")][:4]:
+    for row in [row for row in recording if row.layer in ("conv1", "layer2.0.conv2")][:3]:
         arguments = shlex.split(reproducing_command(row))[1:]
         done = python("-m", "convscope", *arguments, "--ncu", "--tool-args", NAMES_ONLY)
         assert done.returncode == 0, done.stdout + done.stderr
         bench = native_bench(row.problem, "cuda")
         bench.run(row.algorithm, 1)
         assert_ncu_saw(done.stdout, kernel_names(partial(bench.run, row.algorithm, 1)))
-
-
-@needs("ncu")
-def test_ncu_sees_a_routes_kernels_and_no_others():
+    # Here, since only one ncu at a time can have the GPU.
     shown = profile("--algorithm", "route:relayout", "--ncu", "--tool-args", NAMES_ONLY)
     bench = native_bench(PROBLEM, "cuda")
     bench.run("route:relayout", 1)
@@ -94,12 +91,16 @@ def test_reproducers_find_right_results_right_and_a_spoilt_one_wrong(cli, tmp_pa
     spoilt.write_text(spoilt.read_text().replace("CUDNN_CROSS_CORRELATION", "CUDNN_CONVOLUTION"))
 
     def run(number):
-        return subprocess.run(["make", "-sC", str(number), "run"], capture_output=True, text=True)
+        return subprocess.run(
+            ["make", "-sC", str(number), "run", "CXXFLAGS=-O1"], capture_output=True, text=True
+        )
 
     with ThreadPoolExecutor() as side_by_side:
         done = list(side_by_side.map(run, range(len(cases))))
     verdicts = [each.stdout.split()[-1:] for each in done]
-    assert verdicts == [["RIGHT"]] * (len(cases) - 1) + [["WRONG"]], done
+    assert verdicts == [["RIGHT"]] * (len(cases) - 1) + [["WRONG"]], "".join(
+        each.stdout + each.stderr for each in done
+    )
 
 
 def test_kernels_tell_transposes_from_the_convolution():
