@@ -6,8 +6,10 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).resolve().parents[1]
+OWN_PATH = [str(ROOT / name) for name in ("python", "tests", "benchmarks")]
+GIVEN_PATH = os.environ.get("PYTHONPATH", "").split(os.pathsep)  # it may hold the dependencies
 os.environ["PYTHONPATH"] = os.pathsep.join(
-    str(ROOT / name) for name in ("python", "tests", "benchmarks")
+    dict.fromkeys([*OWN_PATH, *map(os.path.abspath, filter(None, GIVEN_PATH))])
 )
 # oneDNN's AVX-512 kernels return garbage for some tiny channels-last shapes in stock PyTorch, such
 # as 2x1x12x2 under a 3x1x5x3 filter with stride (1, 3) and padding 1. The routes would be blamed.
