@@ -301,6 +301,13 @@ def test_timing_starts_over_at_a_capture(job, monkeypatch, at):
     assert job.steps == at[-1] + 7 and not torch.autograd._profiler_enabled()
 
 
+@pytest.mark.parametrize(("at", "steps"), [([11], 18), ([], 48)])
+def test_steps_on_a_side_stream_may_be_a_captures_warm_up(job, monkeypatch, at, steps):
+    monkeypatch.setattr("convscope.steps.clock.Timestamp.is_on_side_stream", True)
+    step = job.run(capturing(job, monkeypatch, 99, at=at), lambda _: job.ms).step
+    assert job.steps == steps and step.wall_us == pytest.approx(1e3 * job.ms)
+
+
 def test_a_job_that_ends_soon_after_a_capture_keeps_the_earlier_times(job, monkeypatch):
     recording = job.run(capturing(job, monkeypatch, 9, at=[7]), lambda _: job.ms)
     assert recording.step.wall_us == pytest.approx(64_000) and "before the" in recording.notes[0]

@@ -41,7 +41,8 @@ STORES_TO_USE_UP, LOADER_SECONDS = 4, 10.0  # a loader that is a little slow run
 # Steps that the host sets the pace of wander by tens of percent, and many are needed. Those that
 # the GPU paces agree closely, and the warm-up's will do.
 AGREEMENT, FEWEST_SAMPLES, MOST_SAMPLES, WALL_ERROR, WALL_SECONDS = 1.02, 12, 200, 0.01, 3.0
-LONGEST_WARMUP_FOR_CAPTURE = 48  # DDP needs 11 steps, and make_graphed_callables 3 for each part
+# Steps and seconds. DDP needs 11 steps, and make_graphed_callables 3 for each part.
+LONGEST_WARMUP_FOR_CAPTURE = 48, 30.0
 MOST_FRESH_STARTS = 64  # a job may capture a graph for each size
 
 # For a job whose sizes vary.
@@ -197,10 +198,6 @@ class StepTimer:
         warmup = min(schedule.warmup, (schedule.last_step or schedule.warmup + 1) - 1)
         if warmup:
             yield from self._run_for(warmup, is_warmup=True)
-            while schedule.may_wait and self._may_be_about_to_capture():
-                self._waited_from = len(clock.steps)
-                yield
-            self._waited_from = 0
             self._warmed_at = len(clock.steps)
             self._in_store = _batches_in_store()
             if self._is_worth_waiting():
@@ -225,12 +222,19 @@ class StepTimer:
             if least or self._in_store or self._sizes().vary:
                 self._conclude()  # since the job may end at any time
                 yield from self._run_on(Role.LATE, least=least)
+        if self._may_be_about_to_capture():
+            self._conclude()
+            clock.role = Role.LATE
+            while self._may_be_about_to_capture():
+                yield
 
     def _may_be_about_to_capture(self) -> bool:
         """PyTorch asks that a capture's warm-up run on a side stream."""
-        clock = self._clock
-        is_early = len(clock.steps) < LONGEST_WARMUP_FOR_CAPTURE and not clock.has_graphs
-        return is_early and clock.steps[-1].start.is_on_side_stream
+        clock, (steps, seconds) = self._clock, LONGEST_WARMUP_FOR_CAPTURE
+        if clock.has_graphs or not 0 < len(clock.steps) < steps:
+            return False
+        is_late = ranks.launched_rank() is None and clock.host_seconds(1) > seconds
+        return clock.steps[-1].start.is_on_side_stream and not is_late
 
     def _is_worth_waiting(self) -> bool:
         """Waits for the GPU, as the trace would. An experiment has many steps of its own."""
