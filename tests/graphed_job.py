@@ -11,8 +11,6 @@ from workloads import captured
 
 def go_on(device):
     model, x = torch.nn.Conv2d(64, 64, 3).to(device), torch.randn(1, 64, 4, 4, device=device)
-    if device == "cuda":
-        x = x.repeat(32, 1, 8, 8)
     step = torch.no_grad()(lambda: model(x))
     if device == "cuda":
         graph = captured(step, warmup=1)

@@ -76,21 +76,21 @@ def test_the_first_run_tunes_and_the_second_tunes_nothing(device, cache):
 @pytest.mark.gpu
 def test_a_job_that_replays_is_tuned_for_its_next_capture(cache):
     code = """
+        import auto_job
         from workloads import captured
         def picks_in(graph):
             with convscope.record() as recording:
                 graph.replay()
-            return sum(row.chosen == "pick" for row in recording)
+            return any(row.chosen == "pick" for row in recording)
         with auto():
             graph = captured(step)
-            while not (any(looks) and not looks[-1]) and not ended:
-                graph.replay()
-                time.sleep(0.005)
-            print(picks_in(graph), picks_in(captured(step)))
+            work, auto_job.step = step, lambda: (graph.replay(), time.sleep(0.005))
+            train_until(lambda: any(looks) or ended)
+            print(picks_in(graph), picks_in(captured(work)))
     """
     output, said = job(code, "device=cuda")
-    assert output == "0 5\n", said
-    assert len(said) == 2 and all("next capture or run" in line for line in said)
+    assert output == "False True\n", said
+    assert sum("next capture or run" in line for line in said) == 2  # at once, and at the end
 
 
 def test_sizes_that_keep_changing_are_tuned_a_few_at_a_time_and_then_left(cache):

@@ -120,10 +120,10 @@ def test_a_script_that_ends_while_the_trace_waits_is_run_again(explain, device):
 GRAPHED = "if step == {}: import graphed_job; graphed_job.go_on(device)"
 
 
-def test_a_rule_is_tested_on_a_graph_in_separate_runs(explain, tmp_path, device):
+def test_a_rule_is_tested_on_a_graph_in_separate_runs(explain, tmp_path):
     """The first run captures the graph while it has the rule on, and so is of no use."""
     options = ("--force", "native", "-o", "run.json")
-    status, answer = explain(*options, device=device, more=GRAPHED.format(4))
+    status, answer = explain(*options, device="cpu", more=GRAPHED.format(4))
     assert (status, answer["test"]["verdict"]) == (0, "slower"), answer["notes"]
     assert answer["runs"] == 1 + 2 * answer["test"]["pairs"]
     assert "forced" not in {row.chosen for row in convscope.load(tmp_path / "run.json")}
