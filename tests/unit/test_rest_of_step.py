@@ -59,6 +59,7 @@ def test_a_live_trace_is_split_likewise():
         ("void at::native::RowwiseMomentsCUDAKernel<float>(long, float)", "normalisation"),
         ("triton_poi_fused_addmm_convolution_gelu_3", "elementwise"),
         ("triton_red_fused_convolution_native_group_norm_1", "normalisation"),
+        ("void at::native::glu_backward_kernel<float, OffsetCalculator<3>>(int)", "elementwise"),
         ("triton_tem_fused_addmm_0", "matmul"),
         ("ncclDevKernel_AllReduce_Sum_f32_RING_LL(ncclDevKernelArgsStorage)", "communication"),
         ("Memcpy HtoD (Pageable -> Device)", "copy"),

@@ -116,6 +116,7 @@ def _figures(groups: Sequence[LayerGroup], step: Step | None) -> str:
             floors[group.bound] += group.floor_us or 0
         floor = f"{time_us / sum(floors.values()):.1f}x {max(floors, key=floors.__getitem__)}"
     share = f"{time_us / step.wall_us:.0%}" if step and step.wall_us else "-"
+    share = "<1%" if share == "0%" else share
     return f"{show_duration(time_us):>9} {share:>4} {floor:>14}"
 
 

@@ -114,6 +114,10 @@ def recording_page(recording: Recorded, basis: str, notes: list[str]) -> Page:
     page = Page("Recording", basis, cells, [SHAPE_KEY, *notes], list(map(_row_detail, rows)))
     if total_us:
         page.sorted_by = "share"
+        # The times take much of the width, and a column that never varies can go in a sentence.
+        if len(settings := {str(row["setting"]) for row in cells}) == 1 and settings != {"-"}:
+            page.basis += f" All are {settings.pop()}."
+            page.rows = [row | {"setting": "-"} for row in cells]
         page.notes[1:1] = [TIME_KEY, FLOOR_KEY]
         page.shares_title = "Where the convolutions' time goes (measured)"
         page.shares, page.roofline = _layer_bars(rows), roofline_of(rows, where)

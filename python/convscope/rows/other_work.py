@@ -27,7 +27,7 @@ _PATTERNS = [
         (Work.REDUCTION, r"^triton_(red|per)_"),
         (Work.COMMUNICATION, r"nccl|nvshmem|all_?reduce"),
         (Work.OPTIMIZER, r"multi_tensor_apply|^triton_for_"),
-        (Work.ATTENTION, r"flash_?(fwd|bwd|attn)|fmha|sdpa|attention"),
+        (Work.ATTENTION, r"flash_?(fwd|bwd|attn)|fmha|sdpa|attention|dot_do_o|convert_dq"),
         (Work.RECURRENT, r"(?<![a-z])(rnn|lstm|gru)_|rnncell|_(lstm|gru)"),
         (Work.NORMALISATION, rf"{_NORMS}|bn_(fw|bw)|RowwiseMoments|FusedParams|GammaBeta"),
         (Work.NORMALISATION, r"ComputeInternalGradients|cuComputeGradInput"),
@@ -38,7 +38,7 @@ _PATTERNS = [
         (Work.REDUCTION, r"reduce_kernel|softmax|nll_loss|scan|sort|topk"),
         (Work.COPY, r"^memcpy|copy|CatArray|index|gather|scatter|embedding|_pad|nchwToNhwc"),
         (Work.COPY, r"nhwcToNchw|transpose|roll_|flip_|im2col|col2im|unfold"),
-        (Work.ELEMENTWISE, r"^memset|elementwise|dropout"),
+        (Work.ELEMENTWISE, r"^memset|elementwise|dropout|glu_backward"),
     )
 ]
 

@@ -5,6 +5,7 @@ const byId = (id) => document.getElementById(id);
 const details = byId("details").textContent.split("\n").filter(Boolean);
 const FIRST_ROWS = 200; // sorting and filtering cover all rows; laying them out is what costs
 const LONG_CELL = 20; // characters, from which a cell may wrap
+const JOINTS = /(?<=[./])|(?=_k\d)/; // of names and ids, where they wrap best
 const BOX = { width: 480, height: 270, left: 46, right: 466, top: 18, bottom: 230 };
 const MARK_COLOURS = {
   wrong: "var(--bad)",
@@ -258,7 +259,11 @@ function drawRows() {
     if (details.length && index === view.chosen) row.className = "chosen";
     for (const cell of page.rows[index]) {
       const look = Array.isArray(cell) ? "number" : cell.length > LONG_CELL ? "long" : "";
-      add(row, "td", cellText(cell), { class: look });
+      const node = add(row, "td", "", { class: look });
+      for (const part of look === "long" ? cell.split(JOINTS) : [cellText(cell)]) {
+        if (node.firstChild) add(node, "wbr");
+        node.append(part);
+      }
     }
   }
   byId("rows").replaceChildren(body);
