@@ -230,7 +230,19 @@ def test_a_libtorch_folder_is_read_as_torch_itself_tells_it():
     assert not elf.segments(Path("picks.json"))
 
 
-def test_the_example_is_built_recorded_tuned_and_served(cli, tmp_path, device):
+def test_a_recordings_problem_takes_a_pick_from_the_environment(job, device):
+    done = run("--check", "--fail-on-wrong", job, "on", device, "convolve", 16)
+    assert (done.returncode, done.stdout.split()) == (0, [RESULT]), done.stderr
+    [row] = recording = Recording.load("convscope.json")
+    assert row.check.verdict == "ok"
+    assert device == "cpu" or (row.algorithm.startswith("eng") and recording.environment.hardware)
+    picks_for(device, Pick(row.problem, "route:direct")).save("new.json")
+    variables = {"LD_PRELOAD": str(build.built(recipe.LIBRARY)), "CONVSCOPE_PICKS": "new.json"}
+    done = directly(job, "on", device, "convolve", "16", "share", **variables)
+    assert (done.returncode, done.stderr, done.stdout.split()) == (0, "", [RESULT, "share", "1.00"])
+
+
+def test_the_example_is_built_recorded_tuned_and_served(cli, tmp_path):
     assert cli("build", "--library", "a library")[0] == 0
     source = HERE.parents[1] / "examples" / "serve"
     tools = sysconfig.get_path("scripts") + os.pathsep + os.environ["PATH"]
@@ -240,16 +252,14 @@ def test_the_example_is_built_recorded_tuned_and_served(cli, tmp_path, device):
     ):
         done = directly("cmake", *words, PATH=tools)
         assert done.returncode == 0, done.stdout + done.stderr
-    recorded = run("-o", "run.json", "build/serve", device)
+    recorded = run("-o", "run.json", "build/serve", "cpu")
     assert recorded.returncode == 0, recorded.stderr
     recording = Recording.load("run.json")
     assert [row.calls for row in recording] == [20, 20]
-    assert all(row.algorithm.startswith("eng") for row in recording if device == "cuda")
-    assert device == "cpu" or recording.environment.hardware
-    assert cli("tune", "run.json", "--device", device, "-o", "new.json")[0] == 0
+    assert cli("tune", "run.json", "--device", "cpu", "-o", "new.json")[0] == 0
     for served in (
-        directly("build/serve", device, "new.json"),
-        directly("build/serve", device, CONVSCOPE_PICKS="new.json"),
+        directly("build/serve", "cpu", "new.json"),
+        directly("build/serve", "cpu", CONVSCOPE_PICKS="new.json"),
     ):
         *norms, share = served.stdout.splitlines()
         assert (served.returncode, served.stderr, share) == (0, "", "share 1.00")

@@ -11,27 +11,46 @@
 #include <torch/csrc/inductor/aoti_torch/generated/c_shim_cpu.h>
 #include <unistd.h>
 
-static AtenTensorHandle counting(int64_t first, int64_t second, int64_t width) {
+template <class Function>
+static Function* linked(const char* name) {
+  return reinterpret_cast<Function*>(dlsym(RTLD_DEFAULT, name));
+}
+
+static bool on_gpu = false;
+
+static AtenTensorHandle empty(int64_t first, int64_t second, int64_t width, bool gpu) {
   const int64_t sizes[] = {first, second, width}, strides[] = {second * width, width, 1};
+  const int32_t device = gpu ? aoti_torch_device_type_cuda() : aoti_torch_device_type_cpu();
   AtenTensorHandle tensor;
-  aoti_torch_empty_strided(3, sizes, strides, aoti_torch_dtype_float32(),
-                           aoti_torch_device_type_cpu(), 0, &tensor);
+  aoti_torch_empty_strided(3, sizes, strides, aoti_torch_dtype_float32(), device, 0, &tensor);
+  return tensor;
+}
+
+static float* data_of(AtenTensorHandle tensor) {
   void* data;
   aoti_torch_get_data_ptr(tensor, &data);
-  for (int i = 0; i < first * second * width; ++i) static_cast<float*>(data)[i] = i % 5;
+  return static_cast<float*>(data);
+}
+
+static AtenTensorHandle counting(int64_t first, int64_t second, int64_t width) {
+  const AtenTensorHandle host = empty(first, second, width, false);
+  for (int i = 0; i < first * second * width; ++i) data_of(host)[i] = i % 5;
+  const AtenTensorHandle tensor = empty(first, second, width, on_gpu);
+  aoti_torch_copy_(tensor, host, false);
   return tensor;
 }
 
 static void convolve(int64_t width) {
+  const auto convolution = linked<decltype(aoti_torch_cpu_convolution)>(
+      on_gpu ? "aoti_torch_cuda_convolution" : "aoti_torch_cpu_convolution");
   const int64_t one = 1, zero = 0;
-  AtenTensorHandle output;
-  if (aoti_torch_cpu_convolution(counting(2, 4, width), counting(6, 4, 3), nullptr, &one, 1, &zero,
-                                 1, &one, 1, false, &zero, 1, 1, &output)) {
+  AtenTensorHandle output, host = empty(2, 6, width - 2, false);
+  if (convolution(counting(2, 4, width), counting(6, 4, 3), nullptr, &one, 1, &zero, 1, &one, 1,
+                  false, &zero, 1, 1, &output)) {
     exit(70);
   }
-  void* data;
-  aoti_torch_get_data_ptr(output, &data);
-  printf("%.1f\n", *static_cast<float*>(data));
+  aoti_torch_copy_(host, output, false);
+  printf("%.1f\n", *data_of(host));
 }
 
 static void differentiate(int64_t width) {
@@ -65,11 +84,6 @@ static void describe() {
   printf("parent %d, children %d\n", getppid(), waitpid(-1, nullptr, WNOHANG));
 }
 
-template <class Function>
-static Function* linked(const char* name) {
-  return reinterpret_cast<Function*>(dlsym(RTLD_DEFAULT, name));
-}
-
 int main(int, char** word) {
   setlinebuf(stdout);
   while (*++word) {
@@ -78,6 +92,8 @@ int main(int, char** word) {
       convolve(atoi(*++word));
     } else if (is("differentiate")) {
       differentiate(atoi(*++word));
+    } else if (is("on")) {
+      on_gpu = strcmp(*++word, "cuda") == 0;
     } else if (is("describe")) {
       describe();
     } else if (is("exit")) {
