@@ -286,7 +286,7 @@ def test_fused_calls_count_and_the_compilers_do_not(reread):
     )
     [row] = recording
     assert row.problem == Problem((2, 8, 9, 9), (4, 8, 3, 3), 2, 1, dtype="float16")
-    assert (row.calls, row.device_us) == (1, 5)
+    assert (row.backend, row.calls, row.device_us) == ("cudnn_fused", 1, 5)
     assert all(
         words in " ".join(recording.notes) for words in ("compiler", "CUDA graphs", "strides")
     )

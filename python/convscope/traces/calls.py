@@ -19,11 +19,13 @@ from convscope.traces.timeline import (
     RUN_LABEL,
     Timeline,
 )
-from convscope.values.words import KernelKind
+from convscope.values.words import FUSED, KernelKind
 
 AUTOGRAD = "autograd::engine::evaluate_function"
 # The operator below a forward call names the backend, as the recorder spells it.
 BACKENDS = {
+    "aten::cudnn_convolution_relu": FUSED,
+    "aten::cudnn_convolution_add_relu": FUSED,
     "aten::cudnn_convolution": "cudnn",
     "aten::miopen_": "miopen",
     "aten::_conv_depthwise2d": "cuda_depthwise2d",

@@ -28,7 +28,7 @@ from convscope.values.environment import Environment
 from convscope.values.files import PathLike
 from convscope.values.problem import Problem
 from convscope.values.units import plural
-from convscope.values.words import KernelKind
+from convscope.values.words import FUSED, KernelKind
 
 MOST_ROWS = 200_000
 GPU_BACKENDS = ("cudnn", "miopen", "cuda_")
@@ -208,7 +208,7 @@ def _row(key: RowKey, tally: Tally, time: RowTime) -> Convolution | Unshaped:
         key.backend,
         algorithm=None,
         calls=tally.calls,
-        reason=NO_ENGINE if key.backend == "cudnn" else None,
+        reason=NO_ENGINE if key.backend in ("cudnn", FUSED) else None,
         device=key.device,
         model=key.model,
         compiled=key.compiled,
