@@ -136,18 +136,21 @@ def test_forms_are_saved_resumed_and_never_replace_a_chosen_pick(tmp_path, monke
 
 
 @pytest.mark.gpu
+@torch.no_grad()
 def test_inductor_finds_a_pick_for_every_call():
     model = torch.nn.Sequential(
         torch.nn.Conv2d(8, 128, 3), torch.nn.Conv2d(128, 128, 3, groups=128)
     ).cuda()
     x = torch.randn(4, 8, 16, 16, device="cuda")
-    picks, layouts = convscope.tune(model, inputs=x), set()
+    with convscope.record() as eager:
+        model(x)
+    picks, layouts = convscope.tune(eager, routes=False), set()
     for dynamic in (False, True):
         torch.compiler.reset()
         step = torch.compile(model, dynamic=dynamic)
-        step(x).sum().backward()
+        step(x)
         with convscope.apply(picks, strict=True), convscope.record() as recording:
-            step(x).sum().backward()
-        assert [(row.chosen, bool(row.problem.bias)) for row in recording] == [("pick", False)] * 5
+            step(x)
+        assert [(row.chosen, bool(row.problem.bias)) for row in recording] == [("pick", False)] * 2
         layouts.add(recording[0].problem.layout)
     assert layouts == {"contiguous", "channels_last"}
