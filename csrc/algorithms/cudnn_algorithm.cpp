@@ -21,7 +21,7 @@ class CudnnAlgorithm final : public Algorithm {
 
   at::Tensor run(const Tensors& tensors) const override {
     const at::Tensor result = convolve(tensors);
-    if (problem_.has_bias()) finish_bias_as_pytorch(tensors, problem_.result(), result);
+    if (problem_.bias == Bias::Apart) finish_bias_as_pytorch(tensors, problem_.result(), result);
     return result;
   }
 
@@ -43,6 +43,10 @@ class CudnnAlgorithm final : public Algorithm {
                        ? uninitialised(result_shape_, options, problem_.channels_last)
                        : operand(tensors[role], role);
       data[role] = const_cast<void*>(held[role].const_data_ptr());
+    }
+    if (problem_.bias == Bias::Fused) {
+      held[kBias] = aligned(tensors[kBias], at::MemoryFormat::Contiguous, kFullAlignment);
+      data[kBias] = const_cast<void*>(held[kBias].const_data_ptr());
     }
     // The caching allocator keeps the block for this stream, so it may be freed once queued.
     const at::Tensor workspace = scratch_bytes(runner_->workspace_bytes, options.device());

@@ -16,7 +16,8 @@ namespace convscope {
 enum class Pass : int64_t { Forward, BackwardData, BackwardFilter };
 enum class DType : int64_t { Float32, Float16, BFloat16, Float64 };
 
-enum class Bias : int64_t { None, Apart };
+// `Fused` puts the bias into cuDNN's graph. Only a route asks for that.
+enum class Bias : int64_t { None, Apart, Fused };
 
 // A layer's tensors. A backward pass reads or writes their gradients in their place. Every problem
 // has the three of kRoles.

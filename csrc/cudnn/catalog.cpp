@@ -200,6 +200,8 @@ std::unique_ptr<Runner> Catalog::build(const AlgorithmId& id, bool at_once) {
   std::unique_ptr<Runner> runner;
   if (id.kind == AlgorithmId::Kind::Engine) {
     runner = build_engine(id, at_once);
+  } else if (problem_.bias == Bias::Fused) {
+    throw Refused("only the graph API's engines take a fused bias");
   } else if (target_.handle) {
     runner = make_legacy_runner(target_.handle, problem_, LegacyChoice::named(problem_, id));
   } else {

@@ -28,17 +28,41 @@ constexpr OperationAttributes kOperationAttributes[] = {
      CUDNN_ATTR_OPERATION_CONVOLUTION_BWD_FILTER_ALPHA,
      CUDNN_ATTR_OPERATION_CONVOLUTION_BWD_FILTER_BETA}};
 
+// A tensor that only passes between two operations of a graph has this id.
+constexpr int64_t kVirtualId = 'v';
+
 Descriptor tensor_descriptor(const Problem& p, Role role, int64_t id) {
-  const cudnnDataType_t type = data_type(p.dtype);
-  const Shape shape = p.shape(role);
+  const bool is_virtual = id == kVirtualId;
+  const cudnnDataType_t type = is_virtual ? compute_type(p.dtype) : data_type(p.dtype);
+  Shape shape = role == kBias ? Shape(p.rank + 2, 1) : p.shape(role);
+  if (role == kBias) shape[1] = p.elements(kBias);
   Descriptor tensor(CUDNN_BACKEND_TENSOR_DESCRIPTOR);
   tensor.set(CUDNN_ATTR_TENSOR_DATA_TYPE, CUDNN_TYPE_DATA_TYPE, 1, &type);
   tensor.set(CUDNN_ATTR_TENSOR_DIMENSIONS, shape);
   tensor.set(CUDNN_ATTR_TENSOR_STRIDES, packed_strides(shape, p.channels_last));
   tensor.set(CUDNN_ATTR_TENSOR_UNIQUE_ID, id);
-  tensor.set(CUDNN_ATTR_TENSOR_BYTE_ALIGNMENT, p.alignment[role]);
+  tensor.set(CUDNN_ATTR_TENSOR_BYTE_ALIGNMENT, role == kBias ? kFullAlignment : p.alignment[role]);
+  if (is_virtual) tensor.set(CUDNN_ATTR_TENSOR_IS_VIRTUAL, CUDNN_TYPE_BOOLEAN, 1, &is_virtual);
   tensor.finalize("tensor");
   return tensor;
+}
+
+Descriptor bias_operation(const Problem& p, const Descriptor& sum) {
+  const cudnnPointwiseMode_t mode = CUDNN_POINTWISE_ADD;
+  const cudnnDataType_t type = compute_type(p.dtype);
+  Descriptor add(CUDNN_BACKEND_POINTWISE_DESCRIPTOR);
+  add.set(CUDNN_ATTR_POINTWISE_MODE, CUDNN_TYPE_POINTWISE_MODE, 1, &mode);
+  add.set(CUDNN_ATTR_POINTWISE_MATH_PREC, CUDNN_TYPE_DATA_TYPE, 1, &type);
+  add.finalize("addition");
+  const Descriptor bias = tensor_descriptor(p, kBias, kTensorIds[3]);
+  const Descriptor y = tensor_descriptor(p, kOutput, kTensorIds[2]);
+  Descriptor operation(CUDNN_BACKEND_OPERATION_POINTWISE_DESCRIPTOR);
+  operation.set(CUDNN_ATTR_OPERATION_POINTWISE_PW_DESCRIPTOR, add);
+  operation.set(CUDNN_ATTR_OPERATION_POINTWISE_XDESC, sum);
+  operation.set(CUDNN_ATTR_OPERATION_POINTWISE_BDESC, bias);
+  operation.set(CUDNN_ATTR_OPERATION_POINTWISE_YDESC, y);
+  operation.finalize("bias operation");
+  return operation;
 }
 
 // There is no group count: cuDNN infers it from the channels of x and w.
@@ -92,7 +116,8 @@ Graph::Graph(const Problem& problem, Target target)
   const auto& names = kOperationAttributes[static_cast<size_t>(operation_of(p))];
   const Descriptor x = tensor_descriptor(p, x_role(p), kTensorIds[0]);
   const Descriptor w = tensor_descriptor(p, kWeight, kTensorIds[1]);
-  const Descriptor y = tensor_descriptor(p, y_role(p), kTensorIds[2]);
+  const bool fused = p.bias == Bias::Fused;
+  const Descriptor y = tensor_descriptor(p, y_role(p), fused ? kVirtualId : kTensorIds[2]);
   const Descriptor convolution = convolution_descriptor(p);
   const AttributeType scalar = p.dtype == DType::Float64 ? CUDNN_TYPE_DOUBLE : CUDNN_TYPE_FLOAT;
 
@@ -107,6 +132,7 @@ Graph::Graph(const Problem& problem, Target target)
 
   std::vector<Descriptor> operations;
   operations.push_back(std::move(operation));
+  if (fused) operations.push_back(bias_operation(p, y));
   graph_.set(CUDNN_ATTR_OPERATIONGRAPH_OPS, operations);
   if (target_.handle) {
     graph_.set(CUDNN_ATTR_OPERATIONGRAPH_HANDLE, CUDNN_TYPE_HANDLE, 1, &target_.handle);

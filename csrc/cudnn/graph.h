@@ -29,8 +29,8 @@ struct Target {
 
 std::string device_properties_json(int device);
 
-// The ids under which a graph knows x, w and y.
-constexpr std::array<int64_t, 3> kTensorIds = {'x', 'w', 'y'};
+// The ids under which a graph knows x, w, y and a fused bias.
+constexpr std::array<int64_t, 4> kTensorIds = {'x', 'w', 'y', 'b'};
 
 class Graph {
  public:

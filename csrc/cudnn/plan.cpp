@@ -47,7 +47,9 @@ Descriptor new_plan(const EngineConfig& config, const Target& target) {
 }  // namespace
 
 Plan::Plan(const Graph& graph, const EngineConfig& config)
-    : x_(x_role(graph.problem())), y_(y_role(graph.problem())) {
+    : x_(x_role(graph.problem())),
+      y_(y_role(graph.problem())),
+      tensors_(graph.problem().bias == Bias::Fused ? 4 : 3) {
   const Target& target = graph.target();
   if (!target.handle || !(config.notes & kRuntimeCompiled)) {
     plan_ = new_plan(config, target);
@@ -65,11 +67,10 @@ Plan::Plan(const Graph& graph, const EngineConfig& config)
 }
 
 void Plan::run(cudnnHandle_t handle, const Pointers& data, void* workspace) const {
-  void* const pointers[] = {data[x_], data[kWeight], data[y_]};
+  void* const pointers[] = {data[x_], data[kWeight], data[y_], data[kBias]};
   Descriptor pack(CUDNN_BACKEND_VARIANT_PACK_DESCRIPTOR);
-  pack.set(CUDNN_ATTR_VARIANT_PACK_DATA_POINTERS, CUDNN_TYPE_VOID_PTR, kTensorIds.size(), pointers);
-  pack.set(CUDNN_ATTR_VARIANT_PACK_UNIQUE_IDS, CUDNN_TYPE_INT64, kTensorIds.size(),
-           kTensorIds.data());
+  pack.set(CUDNN_ATTR_VARIANT_PACK_DATA_POINTERS, CUDNN_TYPE_VOID_PTR, tensors_, pointers);
+  pack.set(CUDNN_ATTR_VARIANT_PACK_UNIQUE_IDS, CUDNN_TYPE_INT64, tensors_, kTensorIds.data());
   pack.set(CUDNN_ATTR_VARIANT_PACK_WORKSPACE, CUDNN_TYPE_VOID_PTR, 1, &workspace);
   pack.finalize("variant pack");
   check(cudnnBackendExecute(handle, plan_.raw(), pack.raw()), "execution");

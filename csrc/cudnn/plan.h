@@ -18,6 +18,7 @@ class Plan final : public Runner {
 
  private:
   Role x_, y_;
+  int64_t tensors_;
   Descriptor plan_{CUDNN_BACKEND_EXECUTION_PLAN_DESCRIPTOR};
 };
 

@@ -1,4 +1,4 @@
-// The same convolution, with our kernels for its bias in place of PyTorch's.
+// The same convolution, with something other than PyTorch's kernels for its bias.
 #include "kernels/common/layouts.h"
 #include "kernels/common/route.h"
 
@@ -15,6 +15,17 @@ Route route() {
   return {.needs = "a bias, in the forward pass or in backward_filter",
           .applies = [](const Problem& p) { return p.has_bias(); },
           .inner = [](const Problem& p) { return p; },
+          .run = run};
+}
+
+Route route_fused() {
+  return {.needs = "the forward pass of a channels-last layer with a bias that is not transposed",
+          .adds_bias = true,
+          .applies =
+              [](const Problem& p) {
+                return p.has_bias() && p.pass == Pass::Forward && p.channels_last;
+              },
+          .inner = [](const Problem& p) { return p.with_bias(Bias::Fused); },
           .run = run};
 }
 

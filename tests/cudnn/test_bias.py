@@ -1,4 +1,4 @@
-"""The bias as part of a problem: recorded, timed, checked and picked for."""
+"""The bias as part of a problem: recorded, timed, checked, picked for and fused."""
 
 import json
 import random
@@ -80,7 +80,7 @@ def test_our_kernels_add_it_and_sum_its_gradient(device):
         assert_close(problem, results, reference(problem, tensors))
 
 
-def test_the_bias_route_is_offered_only_where_there_is_one():
+def test_the_bias_routes_are_offered_only_where_there_is_one():
     def routes(problem):
         names = {entry["id"].partition("/")[0] for entry in offers(problem, "cpu")}
         return sorted(name for name in names if "bias" in name)
@@ -88,6 +88,7 @@ def test_the_bias_route_is_offered_only_where_there_is_one():
     biased = SMALL.replace(bias=True)
     assert routes(SMALL) == routes(biased.replace(pass_="dgrad")) == []
     assert routes(biased) == routes(biased.replace(pass_="wgrad", layout="nhwc")) == ["route:bias"]
+    assert routes(biased.replace(layout="nhwc")) == ["route:bias", "route:fused_bias"]
 
 
 @pytest.mark.parametrize("pass_", WITH_BIAS)
@@ -117,6 +118,18 @@ def test_the_check_catches_a_wrong_bias(pass_, words):
     assert verdict_on("native", problem, "cpu")["fault"] is None
     with Faulty():
         assert words in verdict_on("native", problem, "cpu")["fault"]
+
+
+@pytest.mark.gpu
+@pytest.mark.filterwarnings("error:convscope", "ignore:convscope.*turns some NaN")
+@pytest.mark.parametrize("dtype", ["float32", "float16", "bfloat16"])
+def test_cudnn_fuses_it(dtype):
+    problem = Problem((4, 32, 20, 20), (64, 32, 3, 3), dtype=dtype, layout="nhwc", bias=True)
+    tensors = tensors_for(problem, "cuda")
+    with convscope.record() as recording, convscope.force("route:fused_bias", passes="forward"):
+        results = step(problem, *tensors)
+    assert_close(problem, results, reference(problem, tensors))
+    assert ran(recording)[None, "forward"].inner.engine is not None
 
 
 def test_find_takes_the_flag(cli):

@@ -42,12 +42,18 @@ def pointwise_problem(rng):
 
 @pytest.mark.filterwarnings("error:convscope")
 @pytest.mark.parametrize("seed", range(3))
-@pytest.mark.parametrize("route", ["relayout", "bias"])
+@pytest.mark.parametrize("route", ["relayout", "pad_channels", "bias"])
 def test_every_element_lands_in_its_place_with_its_bias(device, route, seed):
     rng, generator = random.Random(f"{route}{seed}"), torch.Generator().manual_seed(seed)
     passes = ["forward", "backward_filter"] + ["backward_data"] * (route != "bias")
-    for _ in range(12):
+    done = 0
+    while done < 12:
         problem = pointwise_problem(rng)
+        lanes = 4 if problem.dtype == "float32" else 8
+        is_padded = any(channels % lanes for channels in problem.weight[:2])
+        if route == "pad_channels" and (problem.layout != "contiguous" or not is_padded):
+            continue
+        done += 1
         shapes = (problem.input, problem.weight, problem.output[1:2], problem.output)
         tensors = [
             small_integers(shape, problem, device, generator, rng.choice([0, 0, 1, 3, 4]))

@@ -58,5 +58,5 @@ def test_so_does_one_that_is_wrong():
     assert json.loads(bench.build(f"route:{RETIRED[0]}/route:bias/route:matmul"))["id"] != "native"
     with Faulty():
         assert (
-            json.loads(bench.build(f"route:{RETIRED[1]}/route:bias/route:matmul"))["id"] == "native"
+            json.loads(bench.build(f"route:{RETIRED[0]}/route:bias/route:matmul"))["id"] == "native"
         )

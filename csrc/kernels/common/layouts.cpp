@@ -74,10 +74,14 @@ bool is_in(const at::Tensor& tensor, bool channels_last) {
   return tensor.is_contiguous(memory_format(tensor.dim(), channels_last));
 }
 
-at::Tensor transposed(const at::Tensor& tensor, bool channels_last, int64_t channels,
+// Channels are added on the way to channels-last, and dropped on the way back.
+bool can_transpose(const at::Tensor& tensor, bool channels_last, at::IntArrayRef shape) {
+  return is_in(tensor, !channels_last) &&
+         (channels_last ? shape[1] >= tensor.size(1) : shape[1] <= tensor.size(1));
+}
+
+at::Tensor transposed(const at::Tensor& tensor, bool channels_last, at::IntArrayRef shape,
                       const at::Tensor& bias) {
-  at::DimVector shape(tensor.sizes());
-  shape[1] = channels;
   at::Tensor result = uninitialised(shape, tensor.options(), channels_last);
   const bool adds_bias = bias.defined() && !channels_last;
   const at::Tensor biases =
@@ -89,6 +93,7 @@ at::Tensor transposed(const at::Tensor& tensor, bool channels_last, int64_t chan
   t.planar = const_cast<void*>(planar.const_data_ptr());
   t.interleaved = const_cast<void*>(other.const_data_ptr());
   t.bias = adds_bias ? biases.const_data_ptr() : nullptr;
+  t.samples = planar.size(0);
   t.channels = planar.size(1);
   t.pixels = tensor.numel() / tensor.size(0) / tensor.size(1);
   t.pitch = other.size(1);
@@ -118,21 +123,20 @@ at::Tensor* SharedConversion::copy_of(const at::Tensor& tensor) {
   return same ? &shared_conversion->copy_ : nullptr;
 }
 
-at::Tensor laid_out(const at::Tensor& tensor, bool channels_last, int64_t channels,
+at::Tensor laid_out(const at::Tensor& tensor, bool channels_last, at::IntArrayRef shape,
                     const at::Tensor& bias) {
-  const bool is_ready = tensor.size(1) == channels && is_in(tensor, channels_last);
+  const bool is_ready = tensor.sizes() == shape && is_in(tensor, channels_last);
   at::Tensor* const kept = is_ready || bias.defined() ? nullptr : SharedConversion::copy_of(tensor);
-  if (kept && kept->defined() && kept->size(1) == channels && is_in(*kept, channels_last))
+  if (kept && kept->defined() && kept->sizes() == shape && is_in(*kept, channels_last))
     return *kept;
   if (kept) kept->reset();
 
   at::Tensor result;
-  // The kernel adds channels only on the way to channels-last.
-  if (!is_ready && is_in(tensor, !channels_last) && (channels_last || channels == tensor.size(1))) {
-    result = transposed(tensor, channels_last, channels, bias);
+  if (!is_ready && can_transpose(tensor, channels_last, shape)) {
+    result = transposed(tensor, channels_last, shape, bias);
   } else {
-    result = is_ready ? tensor : window(tensor, {{1, 0, channels}});
-    result = aligned(result, memory_format(tensor.dim(), channels_last), elements::kWidestAccess);
+    result = is_ready ? tensor : window(tensor, {{0, 0, shape[0]}, {1, 0, shape[1]}});
+    result = aligned(result, memory_format(shape.size(), channels_last), elements::kWidestAccess);
     if (bias.defined()) add_bias(result, bias);
   }
   if (kept) *kept = result;

@@ -5,13 +5,14 @@
 
 namespace convscope {
 
-// The tensor in this layout, and on a vector; itself, if it is so already. It is filled up with
-// zeros to this many channels. A bias is added along them, in place if the tensor needs no copy.
-at::Tensor laid_out(const at::Tensor& tensor, bool channels_last, int64_t channels,
+// The tensor in this layout, and on a vector; itself, if it is so already. It gets `shape`: sizes
+// beyond its own first two are filled with zeros, and those short of them are cut off. A bias is
+// added along the channels, in place if the tensor needs no copy.
+at::Tensor laid_out(const at::Tensor& tensor, bool channels_last, at::IntArrayRef shape,
                     const at::Tensor& bias = {});
 
 inline at::Tensor laid_out(const at::Tensor& tensor, bool channels_last) {
-  return laid_out(tensor, channels_last, tensor.size(1));
+  return laid_out(tensor, channels_last, tensor.sizes());
 }
 
 std::vector<std::string> transpose_sources(DType dtype);

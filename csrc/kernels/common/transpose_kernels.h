@@ -34,8 +34,8 @@ struct Transpose {
 
   void *planar, *interleaved;
   const void* bias;  // if any, on the way to the planes; it starts on a vector
-  // The planar tensor's. The other has `pitch` channels, of which any further ones are zeros.
-  Offset channels, pixels, pitch;
+  // The planar tensor's. The other may have more samples, and `pitch` channels; the rest are zeros.
+  Offset samples, channels, pixels, pitch;
 
   int tile_channels, tile_pixels;
   Divisor channel_tiles, pixel_tiles;
@@ -64,7 +64,8 @@ struct Transpose {
     t.planar = static_cast<T*>(planar) + (block * channels + t.channel) * pixels + pixel;
     t.interleaved = static_cast<T*>(interleaved) + (block * pixels + pixel) * pitch + t.channel;
     t.stage = static_cast<T*>(shared) + lead_of(t.planar);
-    t.channels = t.channel < channels ? least<Offset>(channels - t.channel, tile_channels) : 0;
+    const bool exists = block < samples && t.channel < channels;
+    t.channels = exists ? least<Offset>(channels - t.channel, tile_channels) : 0;
     t.padded_channels = least<Offset>(pitch - t.channel, tile_channels);
     t.pixels = least<Offset>(pixels - pixel, tile_pixels);
     return t;

@@ -70,11 +70,13 @@ at::Tensor arranged_filter(const Problem& p, const at::Tensor& weight, GemmArgum
   a.group_stride = targets * taps * sources;
   a.target_stride = taps_first ? sources : taps * sources;
   a.tap_stride = taps_first ? targets * sources : sources;
-  const Shape shape = {p.groups, p.weight[0] / p.groups, targets * taps, 1};
+  Shape shape =
+      a.upward ? Shape{p.groups, p.weight[0] / p.groups, targets * taps, 1} : p.shape(kWeight);
   const at::Tensor filter =
       a.upward ? packed(weight, p.channels_last).as_strided(shape, packed_strides(shape, false))
                : weight;
-  return laid_out(filter, true, sources);
+  shape[1] = sources;
+  return laid_out(filter, true, shape);
 }
 
 template <class T, int kPixels, int kChannels>
@@ -144,7 +146,9 @@ at::Tensor run(const Problem& p, const Tensors& t, const Algorithm*) {
   const Shape output = p.shape(kOutput);
   GemmArguments a{};
   a.upward = p.pass == Pass::BackwardData;
-  const at::Tensor source = laid_out(t[a.upward ? kOutput : kInput], true, sources * p.groups);
+  Shape shape = a.upward ? output : p.shape(kInput);
+  shape[1] = sources * p.groups;
+  const at::Tensor source = laid_out(t[a.upward ? kOutput : kInput], true, shape);
   const at::Tensor filter = arranged_filter(p, t[kWeight], a);
   const at::Tensor bias = t[kBias].defined() ? t[kBias].contiguous() : at::Tensor();
   at::Tensor result = empty_for(p, p.result(), source.options());

@@ -63,7 +63,14 @@ ROUTES = registry(
         Trait.ANY_SIZE | Trait.SLOWER_TWIN,
     ),
     Route("relayout", "relayout::route()", "in the other layout", Trait.OTHER_LAYOUT),
+    Route(
+        "pad_channels",
+        "relayout::route_padded()",
+        "in channels-last, with channels padded",
+        Trait.OTHER_LAYOUT,
+    ),
     Route("bias", "own_bias::route()", "convscope's bias kernels", Trait.BIAS),
+    Route("fused_bias", "own_bias::route_fused()", "the bias fused by cuDNN"),
     Route("matmul", "matmul::route()", "one cuBLAS matrix product", Trait.CUBLAS | Trait.LINEAR),
     Route("fft", "fft::route()", "FFT, by cuFFT", Trait.CUBLAS),
     Route("space_to_depth", "space_to_depth::route()", "stride turned into channels"),
@@ -76,7 +83,7 @@ ROUTES = registry(
     ),
 )
 # Saved picks may name these. Their inner algorithm then runs, if it passes the result check.
-RETIRED = ("fold_batch", "fused_bias", "pad_channels")
+RETIRED = ("fold_batch",)
 
 
 def routes_with(traits: Trait) -> list[Route]:
