@@ -1,9 +1,11 @@
 """How fast the check's kernels read, beside a copy: python benchmarks/fingerprints.py
 
-Times are the profiler's, and the least of several. A copy's bytes count twice.
+Times are the profiler's, and the median of several. A copy's bytes count twice.
 """
 
 from __future__ import annotations
+
+import statistics
 
 import torch
 from torch import Tensor
@@ -15,12 +17,12 @@ CALLS = 8
 STEPS_PAST_FINGERPRINTS = 32
 
 
-def least_us(work: Work, kernel: str) -> float:
+def kernel_us(work: Work, kernel: str) -> float:
     with torch.profiler.profile() as profiler:
         for _ in range(CALLS):
             work()
         torch.cuda.synchronize()
-    return float(min(e.device_time for e in profiler.events() if kernel in e.name))
+    return float(statistics.median(e.device_time for e in profiler.events() if kernel in e.name))
 
 
 def compare(name: str, x: Tensor) -> None:
@@ -28,13 +30,13 @@ def compare(name: str, x: Tensor) -> None:
     weight = x.new_ones(x.shape[1], x.shape[1], 1, 1)
     size = x.numel() * x.element_size()
     source, target = (torch.empty(size, dtype=torch.uint8, device="cuda") for _ in range(2))
-    copy_us = least_us(lambda: target.copy_(source), "Memcpy")
+    copy_us = kernel_us(lambda: target.copy_(source), "Memcpy DtoD")
     with convscope.record(check=True):
         torch.conv2d(x, weight)
-        fingerprint_us = least_us(lambda: torch.conv2d(x, weight), "convscope_check_fingerprint")
+        fingerprint_us = kernel_us(lambda: torch.conv2d(x, weight), "convscope_check_fingerprint")
         for _ in range(STEPS_PAST_FINGERPRINTS - CALLS):
             torch.conv2d(x[:1], weight)
-        scan_us = least_us(lambda: torch.conv2d(x, weight), "convscope_check_scan")
+        scan_us = kernel_us(lambda: torch.conv2d(x, weight), "convscope_check_scan")
     report(f"{name}: copy, TB/s", 2 * size / copy_us / 1e6)
     report(f"{name}: scan / copy", copy_us / 2 / scan_us)
     report(f"{name}: fingerprints / copy", copy_us / fingerprint_us)

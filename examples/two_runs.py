@@ -11,10 +11,10 @@ device = "cuda" if torch.cuda.is_available() else "cpu"
 def train(dropout_seed: int = 0) -> convscope.Recording:
     torch.manual_seed(0)
     model = nn.Sequential(
-        nn.Conv2d(3, 32, 5), nn.ReLU(), nn.Conv2d(32, 32, 3), nn.Dropout(0.1), nn.Conv2d(32, 8, 3)
+        nn.Conv2d(1, 32, 3), nn.ReLU(), nn.Conv2d(32, 64, 3), nn.Dropout(0.1), nn.Conv2d(64, 8, 3)
     ).to(device)
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
-    x = torch.randn(16, 3, 40, 40).to(device)
+    x = torch.randn(64, 1, 28, 28).to(device)
     torch.manual_seed(dropout_seed)
     with convscope.record(model, check=True) as recording:
         for _ in range(3):

@@ -99,8 +99,8 @@ void Factory::offer_route(const Selector& selector, const Taker& take, const Scr
 
 void Factory::offer(const Selector& selector, const Taker& take, const Screen& callers_screen) {
   const Screen screen = [&](const AlgorithmId& id, Notes notes) {
-    if (callers_screen) callers_screen(id, notes);  // first, so that a ban knows what it has met
     if (const auto broken = broken_setting(problem_, notes); !broken.empty()) throw Refused(broken);
+    if (callers_screen) callers_screen(id, notes);
   };
   const Taker take_if_fit = [&](std::unique_ptr<Algorithm> algorithm) {
     screen(algorithm->id, algorithm->notes);

@@ -35,6 +35,7 @@ struct Walk {
   const char* data;
   WalkAxis axes[kMostWalkAxes];  // innermost first
   int rank, in_chunks;
+  int scans;  // for NaN and Inf too
   unsigned reads;
   unsigned key_step_in_chunk;
 };
@@ -52,29 +53,28 @@ CONVSCOPE_SHARED Bits print_of_unit(unsigned unit, unsigned key) {
   return Bits(masked) * masked;
 }
 
-// All of a round's reads are made before any is used, so that they wait for memory together.
-template <class Unit, bool kInChunks>
-CONVSCOPE_SHARED Bits print_of_round(const Walk& walk, int dtype, unsigned first, bool& alarm) {
-  unsigned laps[kReadsAtOnce], keys[kReadsAtOnce];
-  const char* places[kReadsAtOnce];
-  for (int i = 0; i < kReadsAtOnce; ++i) {
-    const unsigned read = first + i * kLiveCheckThreads;
-    laps[i] = read < walk.reads ? read : walk.reads - 1;
+// All the reads are made before any is used, so that they wait for memory together.
+template <class Unit, bool kInChunks, int kReads>
+CONVSCOPE_SHARED Bits print_of_reads(const Walk& walk, int dtype, unsigned first, bool& alarm) {
+  unsigned laps[kReads], keys[kReads];
+  const char* places[kReads];
+  for (int i = 0; i < kReads; ++i) {
+    laps[i] = first + i * kLiveCheckThreads;
     keys[i] = kFirstKey + laps[i] * walk.axes[0].key;
     places[i] = walk.data + laps[i] * walk.axes[0].bytes;
   }
   CONVSCOPE_ROLLED
   for (int d = 1; d < walk.rank; ++d) {
     const WalkAxis axis = walk.axes[d];
-    for (int i = 0; i < kReadsAtOnce; ++i) {
+    for (int i = 0; i < kReads; ++i) {
       laps[i] = unsigned(Bits(laps[i]) * axis.reciprocal >> 32) >> axis.shift;
       keys[i] += laps[i] * axis.key;
     }
     if (!axis.bytes) continue;  // as for any tensor with no gaps
-    for (int i = 0; i < kReadsAtOnce; ++i) places[i] += laps[i] * axis.bytes;
+    for (int i = 0; i < kReads; ++i) places[i] += laps[i] * axis.bytes;
   }
-  Chunk held[kReadsAtOnce] = {};
-  for (int i = 0; i < kReadsAtOnce; ++i) {
+  Chunk held[kReads] = {};
+  for (int i = 0; i < kReads; ++i) {
     if (kInChunks) {
       held[i] = *reinterpret_cast<const Chunk*>(places[i]);
     } else {
@@ -85,14 +85,33 @@ CONVSCOPE_SHARED Bits print_of_round(const Walk& walk, int dtype, unsigned first
 
   constexpr int kInWord = 4 / sizeof(Unit);
   Bits sum = 0;
-  for (int i = 0; i < kReadsAtOnce; ++i) {
-    Bits part = kInChunks ? 0 : print_of_unit(held[i].word[1], keys[i]);
+  for (int i = 0; i < kReads; ++i) {
+    if (!kInChunks) sum += print_of_unit(held[i].word[1], keys[i]);
     for (int j = 0; kInChunks && j < 4 * kInWord; ++j) {
       const Unit unit = held[i].word[j / kInWord] >> j % kInWord * 16;
-      part += print_of_unit(unit, keys[i] + j * walk.key_step_in_chunk);
+      sum += print_of_unit(unit, keys[i] + j * walk.key_step_in_chunk);
     }
-    if (first + i * kLiveCheckThreads < walk.reads) sum += part;
-    alarm |= holds_non_finite(held[i], dtype);
+  }
+  if (walk.scans) {
+    // So the compiler knows that a narrow type is not float64, and drops the tests for that.
+    const int type = kInWord == 1 ? dtype : dtype == kFloat16 ? kFloat16 : kBFloat16;
+    for (int i = 0; i < kReads; ++i) alarm |= holds_non_finite(held[i], type);
+  }
+  return sum;
+}
+
+template <class Unit, bool kInChunks>
+CONVSCOPE_SHARED Bits print_of_block(const Walk& walk, int dtype, unsigned first, bool& alarm) {
+  constexpr unsigned kRound = kReadsAtOnce * kLiveCheckThreads;
+  const unsigned end = first + kReadsInBlock < walk.reads ? first + kReadsInBlock : walk.reads;
+  Bits sum = 0;
+  CONVSCOPE_ROLLED
+  for (; first + kRound - kLiveCheckThreads < end; first += kRound) {
+    sum += print_of_reads<Unit, kInChunks, kReadsAtOnce>(walk, dtype, first, alarm);
+  }
+  CONVSCOPE_ROLLED
+  for (; first < end; first += kLiveCheckThreads) {
+    sum += print_of_reads<Unit, kInChunks, 1>(walk, dtype, first, alarm);
   }
   return sum;
 }
@@ -107,20 +126,15 @@ CONVSCOPE_SHARED int tensor_of_block(const Fingerprinting& f, Index block) {
 CONVSCOPE_SHARED Bits print_of_share(const Fingerprinting& f, int which, Index block, int thread) {
   const Walk& walk = f.walks[which];
   const bool narrow = bytes_of(f.dtype) == 2;
-  Bits sum = 0;
+  const unsigned first = unsigned(f.end[which] - 1 - block) * kReadsInBlock + thread;
   bool alarm = false;
-  CONVSCOPE_ROLLED
-  for (int round = 0; round < kRoundsOfReads; ++round) {
-    const unsigned first = unsigned(f.end[which] - 1 - block) * kReadsInBlock +
-                           round * kReadsAtOnce * kLiveCheckThreads + thread;
-    if (first >= walk.reads) break;
-    if (walk.in_chunks) {
-      sum += narrow ? print_of_round<unsigned short, true>(walk, f.dtype, first, alarm)
-                    : print_of_round<unsigned, true>(walk, f.dtype, first, alarm);
-    } else {
-      sum += narrow ? print_of_round<unsigned short, false>(walk, f.dtype, first, alarm)
-                    : print_of_round<unsigned, false>(walk, f.dtype, first, alarm);
-    }
+  Bits sum;
+  if (walk.in_chunks) {
+    sum = narrow ? print_of_block<unsigned short, true>(walk, f.dtype, first, alarm)
+                 : print_of_block<unsigned, true>(walk, f.dtype, first, alarm);
+  } else {
+    sum = narrow ? print_of_block<unsigned short, false>(walk, f.dtype, first, alarm)
+                 : print_of_block<unsigned, false>(walk, f.dtype, first, alarm);
   }
   if (alarm) f.marks->alarm = f.ticket;
   return sum;

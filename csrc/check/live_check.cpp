@@ -216,10 +216,10 @@ LiveCheck::LiveCheck(const Subject& subject, Depth depth, uint64_t seed, const P
 // What the scan would have read is read in any case.
 LiveCheck::Prints LiveCheck::plan_prints(const FingerprintRequest& request,
                                          const kernels::Scan& scan) {
+  const auto is_scanned = [&](int i) { return scan.end[i] > (i ? scan.end[i - 1] : 0); };
   std::array<kernels::Tensor, kernels::kTensors> tensors = {};
   for (int i = 0; i < kernels::kTensors; ++i) {
-    const bool is_scanned = scan.end[i] > (i ? scan.end[i - 1] : 0);
-    if (i == kernels::kBias || is_scanned || !request.known[role_at(problem_, i)]) {
+    if (i == kernels::kBias || is_scanned(i) || !request.known[role_at(problem_, i)]) {
       tensors[i] = kernels::tensor_of(inquiry_, i);
     }
   }
@@ -234,7 +234,10 @@ LiveCheck::Prints LiveCheck::plan_prints(const FingerprintRequest& request,
   prints->ticket = inquiry_.ticket;
   prints->marks = inquiry_.marks;
   inquiry_.has_fingerprints = true;
-  for (int i = 0; i < kernels::kTensors; ++i) fingerprinted_[i] = tensors[i].array.count;
+  for (int i = 0; i < kernels::kTensors; ++i) {
+    fingerprinted_[i] = tensors[i].array.count;
+    prints->walks[i].scans = is_scanned(i);
+  }
   return prints;
 }
 

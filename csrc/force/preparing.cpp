@@ -15,11 +15,14 @@ namespace {
 constexpr size_t kSuggestions = 4;
 
 // A ban on TF32 also turns its flag off, which routes, legacy algorithms and cuBLAS go by.
+bool turns_tf32_off(const Call& call, std::span<const Ban* const> bans) {
+  return call.problem.dtype == DType::Float32 && call.problem.allow_tf32 &&
+         std::ranges::any_of(bans, bans_tf32);
+}
+
 Factory factory_for(const Call& call, std::span<const Ban* const> bans = {}) {
   Problem problem = call.problem;
-  if (problem.dtype == DType::Float32 && std::ranges::any_of(bans, bans_tf32)) {
-    problem.allow_tf32 = false;
-  }
+  if (turns_tf32_off(call, bans)) problem.allow_tf32 = false;
   return Factory(problem, call.device, call.switches.veto(problem));
 }
 
@@ -35,6 +38,8 @@ class Preparation {
     try {
       return take(*decision_.selector, bans.first(decision_.inner_bans), decision_.chosen);
     } catch (const Refused&) {
+      // What needs TF32 is refused for want of the flag, before it can meet the ban.
+      met_ban_ |= turns_tf32_off(call_, bans.first(decision_.inner_bans));
       if (!met_ban_ || decision_.nearby) throw;
     }
     return take(Selector(), bans, Chosen::Ban);

@@ -185,7 +185,7 @@ def test_a_later_step_and_another_ranks_data_are_told_apart(device):
     nudged = trained(device, steps=4, before_step=nudge)
     assert parting(first, nudged) == ("up", "forward", 3, "inputs")
     assert "Its weight differs already" in words(convscope.diff(first, nudged))
-    other_rank = trained(device, before_step=lambda _, __, x: x.normal_())
+    other_rank = trained(device, before_step=lambda _, __, x: x.mul_(2))
     assert parting(first, other_rank) == ("stem", "forward", 1, "inputs")
     assert "the same rank of another run" in words(convscope.diff(first, other_rank))
 
@@ -203,6 +203,13 @@ def test_a_checkpoints_extra_calls_shift_nothing(device):
     result = convscope.diff(trained(device), trained(device, wrap=recomputed))
     assert result.divergence is None and result.agreement.compared == 22
     assert result.agreement.uncompared[1] > 0
+
+
+def test_compiled_code_that_runs_the_same_kernels_agrees_with_eager_code():
+    compiled = trained("cpu", wrap=lambda model: torch.compile(model, backend="aot_eager"))
+    result = convscope.diff(trained("cpu"), compiled)
+    assert all(row.compiled for row in compiled)
+    assert result.divergence is None and result.agreement.compared == 22
 
 
 def test_another_algorithm_is_named_and_the_printed_option_pins_it(device):
@@ -275,6 +282,17 @@ def test_tf32_is_told_by_the_results_and_not_by_the_flag(device, rounding):
     assert "  --ban tf32@0" in on_a_gpu.summary()
     with spoilt(device):  # operands that TF32 holds exactly cannot tell
         assert checked(lambda: convolve(PROBLEM, *operands))[0].check.tf32 is None
+
+
+def test_a_ban_on_tf32_overrules_a_route_that_needs_it(device):
+    x, w, *_ = tensors_for(PROBLEM, device)
+    with convscope.force("route:implicit_gemm"), convscope.record(check=True) as recording:
+        convolve(PROBLEM, x, w)
+        with convscope.ban("tf32"):
+            convolve(PROBLEM, x, w)
+            convolve(PROBLEM, x.half(), w.half())
+    assert [row.chosen for row in recording] == ["forced", "ban", "forced"]
+    assert recording[1].check.tf32 is False
 
 
 def test_plain_float32_is_never_taken_for_tf32(device):

@@ -132,6 +132,8 @@ class DivergenceText:
                 )
         elif differences.keys() & {"layout", "alignment"}:
             lines.append("Give the tensors one layout and alignment in both runs.")
+            if not compiled_alike(self.first, self.second):
+                lines[-1] += " Inductor picks its own, unless TORCHINDUCTOR_LAYOUT_OPTIMIZATION=0."
         else:
             lines.append("No option pins that. Run both on the same device, versions and flags.")
         if any(Note.NONDETERMINISTIC in call.row.notes for call in self.pair):
