@@ -144,6 +144,30 @@ def test_what_inductor_turns_into_matrix_products_is_named_and_leaves_the_rest_t
     ]
 
 
+def test_the_profiler_may_start_within_a_graph_that_is_marked(monkeypatch):
+    from torch._inductor.select_algorithm import extern_kernels
+
+    model = nn.Conv2d(2, 2, 1, bias=False)
+    x = torch.ones(2, 6, 6, 2).permute(0, 3, 1, 2)
+    compiled = torch.compile(model, options={"conv_1x1_as_mm": True})
+    profiler, multiply = torch.profiler.profile(), extern_kernels.mm
+
+    def starting(*arguments, **named):
+        if not torch.autograd._profiler_enabled():
+            profiler.start()
+        return multiply(*arguments, **named)
+
+    with torch.no_grad(), convscope.record() as recording:
+        compiled(x)
+        monkeypatch.setattr(extern_kernels, "mm", starting)
+        try:
+            compiled(x), compiled(x)
+        finally:
+            profiler.stop()
+    assert sum(event.name.startswith("convscope::compiled") for event in profiler.events()) == 1
+    assert "Inductor runs every convolution" in str(convscope.explain(recording))
+
+
 def test_blocks_that_share_one_graph_obey_rules_and_picks_by_layer():
     class Block(nn.Module):
         def __init__(self):

@@ -1,11 +1,13 @@
 """Layer names and forcing under torch's wrappers and transforms."""
 
+from functools import partial
+
 import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
-from torch.distributed.fsdp import FullyShardedDataParallel
+from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
 from torch.func import functional_call, grad, vmap
 
 import convscope
@@ -76,6 +78,47 @@ def test_a_checkpoint_wrapper_inside_ddp_inside_compile(group):
     ):
         wrapped(x).sum().backward()
     assert forced(recording) == {("block.0", name): ROUTE for name in PASSES}
+
+
+class Stage(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.a, self.b = nn.Conv2d(2, 2, 1), nn.Conv2d(2, 2, 1)
+
+    def forward(self, x):
+        return self.b(self.a(x))
+
+
+class Stages(Stage):
+    def __init__(self, wrap):
+        super().__init__()
+        self.a, self.b = wrap(Stage()), wrap(Stage())
+
+    def forward(self, x):
+        return self.b(self.a(x))
+
+
+@pytest.mark.filterwarnings("ignore:FSDP is switching", "ignore:When using ``NO_SHARD")
+@pytest.mark.parametrize("kind", ["ddp", "fsdp", "fully_shard"])
+def test_compiled_names_under_data_parallel_wrappers(group, monkeypatch, kind):
+    torch._dynamo.reset()
+    if kind == "ddp":  # with buckets so small that Dynamo splits its graph
+        monkeypatch.setattr(dist, "_DEFAULT_FIRST_BUCKET_BYTES", 8)
+        model = nn.parallel.DistributedDataParallel(Stages(lambda m: m), bucket_cap_mb=1e-5)
+    else:
+        mesh = dist.device_mesh.init_device_mesh("cpu", (1,))
+        shard = (
+            partial(fsdp, use_orig_params=True)
+            if kind == "fsdp"
+            else partial(fully_shard, mesh=mesh)
+        )
+        model = shard(Stages(shard))
+    with convscope.record() as recording, convscope.force(ROUTE, layers="b.a"):
+        torch.compile(model, backend="aot_eager")(torch.ones(2, 2, 3, 3)).sum().backward()
+    assert {(row.layer, row.compiled) for row in recording} == {
+        (name, True) for name in ("a.a", "a.b", "b.a", "b.b")
+    }
+    assert forced(recording) == {("b.a", name): ROUTE for name in PASSES}
 
 
 def test_per_sample_gradients_are_forced_in_every_pass():

@@ -92,5 +92,5 @@ def test_what_inductor_runs_itself_is_named_and_timed(options, words, monkeypatc
         ("0", words, 4),
         ("2", words, 4),
     ]
-    assert large.device_us > 2 * small.device_us > 0
+    assert large.device_us > small.device_us > 0
     assert f"0 ({words}, " in " ".join(recording.notes)

@@ -95,7 +95,7 @@ class Sources:
     """
 
     def __init__(self, sources: Iterable[str]) -> None:
-        parsed = {source: keys for source in sources if (keys := _keys(source))}
+        parsed = {source: keys for source in sources if (keys := keys_of(source))}
         starts = {keys[:2] for keys in parsed.values()}
         self._locals = [str(name) for scope, name in starts if scope == "L"]
         self._globals = [str(name) for scope, name in starts if scope == "G"]
@@ -123,7 +123,7 @@ class Sources:
         return [found[place] for place in self._ends]
 
 
-def _keys(source: str) -> tuple[str | int, ...]:
+def keys_of(source: str) -> tuple[str | int, ...]:
     """Empty for a kind of source that is not known here."""
     if not (start := _START.match(source)):
         return ()

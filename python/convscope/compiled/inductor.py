@@ -37,7 +37,6 @@ def _stand_between(module: ModuleType) -> None:
         return
     stock = kind.__call__
 
-    @functools.wraps(stock)
     def call(self: object, *arguments: object) -> object:
         run, marks = None, []
         try:
@@ -51,7 +50,8 @@ def _stand_between(module: ModuleType) -> None:
             return run.call(graph, stock, self, *arguments) if run else stock(self, *arguments)
         assert run
         with contextlib.ExitStack() as marked:
-            for _, name in marks:
+            # A mark raises at its end if the profiler starts within it, as ours does.
+            for _, name in marks if torch.autograd._profiler_enabled() else ():  # type: ignore[attr-defined]
                 marked.enter_context(torch._C._profiler._RecordFunctionFast(name))
             results = run.call(graph, stock, self, *arguments)
         for recording, _ in marks:
@@ -62,7 +62,7 @@ def _stand_between(module: ModuleType) -> None:
     frames: Any = torch._C._dynamo.eval_frame
     skip = frames._FrameAction.SKIP
     frames.set_code_exec_strategy(call.__code__, frames._FrameExecStrategy(skip, skip))
-    kind.__call__ = call
+    kind.__call__ = functools.wraps(stock)(call)
 
 
 class _AfterImport:

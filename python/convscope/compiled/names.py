@@ -9,7 +9,14 @@ from types import FrameType
 from torch import fx, nn
 
 from convscope.compiled import traced
-from convscope.compiled.callers import FX_CODE, callers_of, running_modules, variable, variables
+from convscope.compiled.callers import (
+    FX_CODE,
+    callers_of,
+    keys_of,
+    running_modules,
+    variable,
+    variables,
+)
 from convscope.compiled.inductor import watch_inductor
 from convscope.compiled.runs import NOT_IN_FORWARD, UNTOLD, CompiledGraph, GraphRun
 from convscope.compiled.traced import Unnamed
@@ -133,7 +140,10 @@ def _exported(frame: FrameType, module: nn.Module, node: fx.Node) -> RunningLaye
         path = traced.owner_of(held, name)
     if path is None or not traced.is_convolution(node):
         raise Unnamed(UNTOLD)
-    keys = path.split(".") if path else []
+    # Older releases of strict export leave some paths as Dynamo's sources.
+    keys = [*map(str, keys_of(path)[2:])] if "[" in path else [*filter(None, path.split("."))]
+    if any("(" in key for key in keys) or ("[" in path and not keys_of(path)):
+        raise Unnamed(UNTOLD)
     while keys and (child := running[0]._modules.get(keys[0])) is not None:
         running.insert(0, child)
         del keys[0]

@@ -112,7 +112,7 @@ class CompiledGraph:
     def run_from(self, frame: FrameType, traced: fx.GraphModule | None = None) -> GraphRun:
         """`frame` runs the graph. `traced` is given where Dynamo's own graph is what runs."""
         if self.is_backward:
-            node = torch._C._current_autograd_node()  # type: ignore[attr-defined]
+            node = torch._C._current_autograd_node()
             run: GraphRun = getattr(node, "metadata", {}).get(_KEY, self._lost)
             return run
         callers = callers_of(frame)
@@ -123,7 +123,9 @@ class CompiledGraph:
                 return self._lost
             self.traced = traced_calls(traced)
             self._sources = Sources({m.path for call in self.traced for m in call.modules or ()})
-        inner, outer = self._sources.follow(callers.rewritten), running_modules(callers.rewritten)
+        inner = self._sources.follow(callers.rewritten)
+        # A wrapper may be gone before the backward, as in torch.compile(model)(x).
+        outer = [*map(layers.unwrapped, running_modules(callers.rewritten))]
         key = (*map(id, inner), *map(id, outer))
         if (known := self._runs.get(key)) is None:
             if len(self._runs) >= MOST_RUNS:
@@ -172,10 +174,11 @@ class GraphRun:
             if module is None or (kind and type(module) is not kind):
                 raise Unnamed(NO_MODULE)
             modules.append(module)
-        outer = [module for reference in self._outer if (module := reference()) is not None]
-        if len(outer) < len(self._outer):
+        running = [*modules, *(reference() for reference in self._outer)]
+        # One in between, such as a slice of a Sequential, may be gone. It has no part in a name.
+        if running and (running[0] is None or running[-1] is None):
             raise Unnamed(NO_MODULE)
-        return modules + outer
+        return [module for module in running if module is not None]
 
     def modules_at(self, call: AtenCall, graph: CompiledGraph) -> list[nn.Module]:
         if self._why:

@@ -75,7 +75,8 @@ def _modules_of(node: fx.Node, weight: str | None) -> tuple[Entered, ...] | None
     stack, name = entered_at(node), called_directly(node)
     if stack and isinstance(stack[-1].kind, str):
         # An exported module was compiled. Its paths start from it, wherever that is.
-        stack, name = (), name or stack[-1].path
+        name = name or stack[-1].path
+        stack = stack[:0]
     if name is None:
         return stack
     return (*stack, Entered(owner, None)) if (owner := owner_of(weight, name)) else None

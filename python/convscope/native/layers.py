@@ -69,7 +69,7 @@ def unnamed(why: str) -> RunningLayer:
     return RunningLayer(None, compiled=True, why_unnamed=why, lasting=False)
 
 
-def describe_generated(_frame: FrameType | None) -> RunningLayer:
+def describe_generated(frame: FrameType | None) -> RunningLayer:
     """compiled/names.py puts its own function here."""
     return unnamed("it ran before the first block opened")
 
@@ -91,10 +91,10 @@ def classify(code: CodeType) -> int:
 # Children are read from `_modules`, as torch does, so that none of the model's own code runs.
 def _child(module: nn.Module, key: str) -> nn.Module | None:
     child = module._modules[key] if key in module._modules else None  # noqa: SIM401 (not a dict)
-    return None if child is None else _unwrapped(child)
+    return None if child is None else unwrapped(child)
 
 
-def _unwrapped(model: nn.Module) -> nn.Module:
+def unwrapped(model: nn.Module) -> nn.Module:
     for cls in type(model).__mro__:
         if cls.__name__ in WRAPPED_UNDER:
             inner = _child(model, WRAPPED_UNDER[cls.__name__])
@@ -104,13 +104,13 @@ def _unwrapped(model: nn.Module) -> nn.Module:
 
 def _paths(model: nn.Module) -> list[tuple[Path, nn.Module]]:
     found: dict[int, tuple[Path, nn.Module]] = {}  # by id, since modules need not be hashable
-    waiting: list[tuple[Path, nn.Module]] = [((), _unwrapped(model))]
+    waiting: list[tuple[Path, nn.Module]] = [((), unwrapped(model))]
     while waiting:
         path, module = waiting.pop()
         if id(module) not in found:
             found[id(module)] = (path, module)
             children = reversed(list(module._modules.items()))
-            waiting += [((*path, key), _unwrapped(m)) for key, m in children if m is not None]
+            waiting += [((*path, key), unwrapped(m)) for key, m in children if m is not None]
     return list(found.values())
 
 
@@ -185,7 +185,7 @@ def describe(running: Sequence[object]) -> RunningLayer:
     if isinstance(modules[0], torch.jit.ScriptModule):
         return unnamed("TorchScript does not show which module is running")._replace(lasting=True)
     owners = tuple(map(id, modules))
-    model = _home_of(_unwrapped(modules[-1]))
+    model = _home_of(unwrapped(modules[-1]))
     if id(modules[0]) not in model.paths or not model.still_holds(id(modules[0])):
         notice_changes()
         named = model.named

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 from typing import Protocol
 
 from convscope.rows.kernels import time_by_kind
+from convscope.rows.replaced import Replaced
 from convscope.rows.row import Convolution, Step, Unshaped
 from convscope.values.environment import Environment
 from convscope.values.floor import Floor, floor_in
@@ -21,6 +22,7 @@ class Recorded(Protocol):
     steps: int
     notes: list[str]
     step: Step | None
+    replaced: list[Replaced]
 
     def __iter__(self) -> Iterator[Convolution]: ...
 
