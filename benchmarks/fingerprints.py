@@ -14,7 +14,7 @@ import convscope
 from common import Work, report
 
 CALLS = 8
-STEPS_PAST_FINGERPRINTS = 32
+STEPS_PAST_FINGERPRINTS = 40
 
 
 def kernel_us(work: Work, kernel: str) -> float:
@@ -34,7 +34,7 @@ def compare(name: str, x: Tensor) -> None:
     with convscope.record(check=True):
         torch.conv2d(x, weight)
         fingerprint_us = kernel_us(lambda: torch.conv2d(x, weight), "convscope_check_fingerprint")
-        for _ in range(STEPS_PAST_FINGERPRINTS - CALLS):
+        for _ in range(STEPS_PAST_FINGERPRINTS):
             torch.conv2d(x[:1], weight)
         scan_us = kernel_us(lambda: torch.conv2d(x, weight), "convscope_check_scan")
     report(f"{name}: copy, TB/s", 2 * size / copy_us / 1e6)
