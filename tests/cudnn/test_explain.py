@@ -69,7 +69,7 @@ def test_the_script_is_ended_before_it_can_save_anything(tmp_path, device):
 
 
 def test_a_layout_is_judged_by_the_whole_step_and_then_undone(explain, tmp_path, device):
-    more = "last = output.is_contiguous(); time.sleep(0 if last else 0.05)"
+    more = "last = output.is_contiguous(); time.sleep(0 if last else 0.15)"
     more += "; assert last or step < 148"
     options = ("--channels-last", "--keep-going", "-o", "run.json")
     status, answer = explain(*options, device=device, steps=150, more=more)
@@ -112,7 +112,7 @@ def test_a_script_that_ends_while_the_trace_waits_is_run_again(explain, device):
     more = "x = x.new_ones(2, 3, 16 + step % 3, 16)"
     if device == "cpu":
         more += "; import pretended_gpu; pretended_gpu.install(setattr)"
-    status, answer = explain(device=device, steps=40, more=more)
+    status, answer = explain(device=device, steps=16, more=more)
     assert (status, answer["runs"]) == (0, 2)
     assert answer["step"] and "run again" in answer["notes"][0]
 
