@@ -1,0 +1,257 @@
+// The gradients of the filter and the bias, for halves.
+//
+// A block keeps the sums of one slice of the filter, in kChannels of the target's channels, while
+// it goes through its share of the tiles. Each warp holds kProducts terms, of 16 rows each, and the
+// pixels are what is summed over. The bias is one more term, whose source is all ones. A second
+// kernel adds up the shares in a fixed order, so that every run gives the same bits.
+#pragma once
+
+#ifndef __CUDACC_RTC__
+#include "kernels/tiled/box_kernels.h"
+#endif
+
+namespace convscope::tiled {
+
+constexpr int kStrip = 16;  // pixels of one row, in one product: its even ones, and then the odd
+
+struct Job {
+  int slice, channel_tile, group, share;
+};
+
+// Places in shared memory are in vectors.
+struct Gradient {
+  static constexpr const char* kName = "convscope_tiled_gradient";
+
+  Box boxes[2];    // of the source, and of the target's gradient. A stage holds both.
+  Cuts cuts;       // as if there were one group
+  float* partial;  // [block][row][channel]
+  int rows, tile_bundles;
+  int tiles, shares;
+  Divisor channel_tiles, groups;
+  int loads, source_loads, stages, stage_vectors, source_vectors;
+  int offsets[kMostOffsets];  // in the source's box, by term and half of a strip
+
+  // Blocks that read the same pixels run side by side.
+  CONVSCOPE_INLINE Job job_of(unsigned block) const {
+    Job job;
+    job.slice = take(block, cuts.slices);
+    job.channel_tile = take(block, channel_tiles);
+    job.group = take(block, groups);
+    job.share = block;
+    return job;
+  }
+
+  CONVSCOPE_INLINE Tile tile_of(const Job& job, int number) const {
+    Tile tile = cuts.tile_of(number);
+    tile.group = job.group;
+    return tile;
+  }
+
+  CONVSCOPE_INLINE Corner corner_of(const Job& job, const Tile& tile, int side) const {
+    if (!side) return cuts.corner_of(boxes[0], tile, job.slice);
+    return {tile.sample * boxes[1].sample_stride + tile.group * boxes[1].group_stride,
+            job.channel_tile * tile_bundles,
+            {tile.at[0], tile.at[1], tile.at[2]}};
+  }
+
+  CONVSCOPE_INLINE int stage_place(int stage) const { return kMostStages + stage * stage_vectors; }
+  CONVSCOPE_INLINE int source_offset(int term, int bundle, int half) const {
+    return offsets[2 * term + half] + bundle * boxes[0].bundle_pitch;
+  }
+  CONVSCOPE_INLINE int target_offset(int bundle, int half) const {
+    return bundle * boxes[1].bundle_pitch + half * boxes[1].pile_pitch;
+  }
+
+  // Calls work(its place in the source's box, in the target's, the pixels left in its row).
+  template <class Work>
+  CONVSCOPE_INLINE void for_each_strip(const Tile& tile, Work work) const {
+    int extent[3];
+    CONVSCOPE_UNROLLED for (int i = 0; i < 3; ++i) {
+      extent[i] = least(cuts.extent[i], cuts.size[i] - tile.at[i]);
+    }
+    CONVSCOPE_ROLLED for (int z = 0; z < extent[0]; ++z) {
+      CONVSCOPE_ROLLED for (int y = 0; y < extent[1]; ++y) {
+        int source =
+            (z * cuts.stride[0] * boxes[0].rows.value + y * cuts.stride[1]) * boxes[0].row_pitch;
+        int target = source_vectors + (z * cuts.extent[1] + y) * boxes[1].row_pitch;
+        CONVSCOPE_ROLLED for (int left = extent[2]; left > 0; left -= kStrip) {
+          work(source, target, left);
+          source += kStrip / 2;
+          target += kStrip / 2;
+        }
+      }
+    }
+  }
+};
+
+// A thread adds up one sum's shares, and puts it in its place in the filter or the bias.
+struct Total {
+  static constexpr const char* kName = "convscope_tiled_total";
+  static constexpr int kPhases = 1;
+
+  const float* partial;
+  void *filter, *bias;
+  int sums, shares, terms;
+  int sources, targets, source_spread, target_spread;  // the channels of one group
+  Divisor channels, rows, slices, channel_tiles, taps;
+
+  template <class T>
+  CONVSCOPE_INLINE void step(int, unsigned block, int thread, void*) const {
+    const int index = block * kBlockThreads + thread;
+    if (index >= sums) return;
+    unsigned group = index;
+    int column = take(group, channels);
+    const int row = take(group, rows), slice = take(group, slices);
+    column += take(group, channel_tiles) * channels.value;
+    unsigned pair = slice * terms + row / 16;
+    const int tap = take(pair, taps);
+    const int source = channel_at(pair * 16 + row % 16, source_spread);
+    const int target = channel_at(column, target_spread);
+    const bool of_bias = row == terms * 16 && !slice && bias;
+    if (target >= targets || !(of_bias || (row < terms * 16 && source < sources))) return;
+
+    Number sum = 0;
+    for (int first = 0; first < shares; first += kAtOnce) {
+      float parts[kAtOnce];
+      CONVSCOPE_UNROLLED for (int i = 0; i < kAtOnce; ++i) {
+        parts[i] = first + i < shares ? partial[Offset(first + i) * sums + index] : 0;
+      }
+      CONVSCOPE_UNROLLED for (const float part : parts) sum += part;
+    }
+    const Offset channel = group * targets + target;
+    if (of_bias) return void(static_cast<T*>(bias)[channel] = T(sum));
+    static_cast<T*>(filter)[(channel * sources + source) * taps.value + tap] = T(sum);
+  }
+
+ private:
+  static constexpr int kAtOnce = 32;  // reads in flight, since there may be few threads
+
+  CONVSCOPE_INLINE static int channel_at(int place, int spread) {
+    return first_channel_of(place / 8, 8, spread) + place % 8 * spread;
+  }
+};
+
+#ifdef convscope_tiled_total
+CONVSCOPE_PHASED_KERNEL(convscope_tiled_total, Total, 1)
+#endif
+
+#ifdef convscope_tiled_gradient
+
+constexpr int kChannels = CONVSCOPE_CHANNELS, kProducts = CONVSCOPE_PRODUCTS;
+
+#ifdef CONVSCOPE_FLOAT16
+constexpr unsigned kOnes = 0x3c003c00;
+#else
+constexpr unsigned kOnes = 0x3f803f80;
+#endif
+
+// A thread's part in a slice.
+struct Terms {
+  float sums[kProducts][kChannels / 2] = {};
+  unsigned sources[kProducts];  // the address that this lane names, in the first strip of a stage
+  int first;                    // its warp's first term
+
+  CONVSCOPE_INLINE Terms(const Gradient& a, int warp) : first(warp * kProducts) {
+    const int lane = threadIdx.x % kWarp;
+    CONVSCOPE_UNROLLED for (int p = 0; p < kProducts; ++p) {
+      const int term = least(first + p, a.cuts.terms - 1);
+      sources[p] = address_of(a.source_offset(term, lane / 8 % 2, lane / 16) + lane % 8);
+    }
+  }
+
+  CONVSCOPE_INLINE void add_strip(const Gradient& a, int source, int target, int pixels) {
+    const int lane = threadIdx.x % kWarp;
+    unsigned rows[kProducts][4];
+    CONVSCOPE_UNROLLED for (int p = 0; p < kProducts; ++p) {
+      load_matrices<true>(rows[p], sources[p] + source * kWidestAccess);
+    }
+    // Past a row's end the target's gradient is zero, but the source there may be a NaN.
+    if (pixels < kStrip) {
+      CONVSCOPE_UNROLLED for (int k = 0; k < 4; ++k) {
+        const int pixel = lane % 4 * 4 + k / 2;
+        const unsigned mask = (pixel < pixels ? 0xffff : 0) | (pixel + 2 < pixels ? 0xffff0000 : 0);
+        CONVSCOPE_UNROLLED for (int p = 0; p < kProducts; ++p) rows[p][k] &= mask;
+      }
+    }
+    if (first + kProducts > a.cuts.terms) {  // the first spare term is the bias's
+      CONVSCOPE_UNROLLED for (int k = 0; k < 4 * kProducts; ++k) {
+        if (first + k / 4 >= a.cuts.terms) rows[k / 4][k % 4] = kOnes;
+      }
+    }
+#ifdef CONVSCOPE_WGMMA_SHAPE
+    const Operand columns(target, a.target_offset(0, 1), a.target_offset(1, 0));
+    CONVSCOPE_UNROLLED for (int k = 0; k < 4 * kProducts; ++k) {
+      asm volatile("" : "+r"(rows[k / 4][k % 4]));
+    }
+    pin(sums);
+    begin_products();
+    CONVSCOPE_UNROLLED for (int p = 0; p < kProducts; ++p) {
+      asm volatile(CONVSCOPE_WGMMA CONVSCOPE_WGMMA_SUMS ", 1, 1, 1, 1;"
+                   : CONVSCOPE_WGMMA_OPERANDS(sums[p])
+                   : "r"(rows[p][0]), "r"(rows[p][1]), "r"(rows[p][2]), "r"(rows[p][3]),
+                     "l"(columns.at(0)));
+    }
+    end_products();
+    await_products();
+    pin(sums);
+#else
+    unsigned columns[4];
+    CONVSCOPE_UNROLLED for (int j = 0; j < kChannels / 8; ++j) {
+      const int offset = a.target_offset(j + (kChannels > 8 ? lane / 16 : 0), lane / 8 % 2);
+      if (j % 2 == 0) load_matrices<true>(columns, address_of(target + offset + lane % 8));
+      CONVSCOPE_UNROLLED for (int p = 0; p < kProducts; ++p) {
+        multiply_add(sums[p] + 4 * j, rows[p], columns[j % 2 * 2], columns[j % 2 * 2 + 1]);
+      }
+    }
+#endif
+  }
+
+  CONVSCOPE_INLINE void store(const Gradient& a) const {
+    float* const partial = a.partial + Offset(blockIdx.x) * a.rows * kChannels;
+    CONVSCOPE_UNROLLED for (int p = 0; p < kProducts; ++p) {
+      CONVSCOPE_UNROLLED for (int i = 0; i < kChannels / 2; i += 2) {
+        const int row = (first + p) * 16 + row_of(threadIdx.x % kWarp, i);
+        const Run<float, 2> two = {sums[p][i], sums[p][i + 1]};
+        if (row < a.rows) put_run(partial + row * kChannels + column_of(threadIdx.x, i), two);
+      }
+    }
+  }
+};
+
+extern "C" __global__ __launch_bounds__(kThreads, 1) void convscope_tiled_gradient(
+    const __grid_constant__ Gradient a) {
+  const Job job = a.job_of(blockIdx.x);
+  const auto load = [&](Loader loader) {
+    for (int tile = job.share; tile < a.tiles; tile += a.shares) {
+      loader.fill_stage(a.loads, a.stages, [&](const Ring& ring, int number) {
+        const int side = number >= a.source_loads;
+        const Corner corner = a.corner_of(job, a.tile_of(job, tile), side);
+        Load<Element, CONVSCOPE_PARCELS> load;
+        load.fetch(a.boxes[side], corner, number - side * a.source_loads, threadIdx.x % kWarp);
+        ring.await_empty();
+        load.put(a.boxes[side], corner,
+                 shared + a.stage_place(ring.stage) + side * a.source_vectors);
+        ring.deliver();
+      });
+    }
+  };
+  const auto multiply = [&](int warp) {
+    Terms terms(a, warp);
+    Ring ring;
+    for (int tile = job.share; tile < a.tiles; tile += a.shares, ring.advance(a.stages)) {
+      const int stage = a.stage_place(ring.stage);
+      ring.await_full();
+      a.for_each_strip(a.tile_of(job, tile), [&](int source, int target, int pixels) {
+        terms.add_strip(a, stage + source, stage + target, pixels);
+      });
+      ring.release();
+    }
+    terms.store(a);
+  };
+  Ring::open(a.loads);
+  take_part(load, multiply);
+}
+
+#endif
+
+}  // namespace convscope::tiled

@@ -1,0 +1,140 @@
+// Plans backward_filter: the slice that a block keeps, its tiles, and how many blocks share them.
+#pragma once
+
+#include <cmath>
+#include <utility>
+
+#include "kernels/tiled/config.h"
+#include "kernels/tiled/gradient_kernels.h"
+
+namespace convscope::tiled {
+
+// Launch `gradient`, and then `total` on total_blocks() of kBlockThreads.
+struct GradientPlan {
+  Gradient gradient;
+  Total total;
+  int blocks, shared_bytes;
+  double cost;
+
+  int total_blocks() const { return pieces_of(total.sums, kBlockThreads); }
+  int64_t workspace_bytes() const { return int64_t{total.sums} * total.shares * sizeof(float); }
+
+  // The last three are written. The bias is null if the problem has none.
+  void bind(const void* input, const void* output, void* bias, void* filter, void* workspace) {
+    gradient.boxes[0].tensor = input;
+    gradient.boxes[1].tensor = output;
+    total.bias = bias;
+    total.filter = filter;
+    total.partial = gradient.partial = static_cast<float*>(workspace);
+  }
+};
+
+// Tensor cores round their sums towards zero, so that the error grows with a share's length.
+constexpr double kMostPixelsInShare = 1 << 17;
+
+// Of 64 to 1,024 pixels, and in no direction twice as long as they need be.
+inline std::vector<Sizes> extents_of(const Sizes& size) {
+  std::vector<Sizes> all;
+  for (int64_t deep = 1; deep < 2 * size[0] && deep <= 4; deep *= 2) {
+    for (int64_t high = 1; high < 2 * size[1] && high <= 16; high *= 2) {
+      for (int64_t wide = kStrip; deep * high * wide <= 1024; wide *= 2) {
+        if (deep * high * wide >= 64 || wide >= size[2]) all.push_back({deep, high, wide});
+        if (wide >= size[2]) break;
+      }
+    }
+  }
+  return all;
+}
+
+inline int64_t jobs_of(const Gradient& a) {  // blocks for each share
+  return int64_t{a.groups.value} * a.channel_tiles.value * a.cuts.slices.value;
+}
+
+// Sets all but the offsets. False if two stages do not fit, or there is too much to count.
+inline bool lay_out(Gradient& a, const Layer& layer, const Config& c, const Sizes& extent,
+                    const Slice& slice, bool bias, const Gpu& gpu) {
+  const std::optional<Box> box = source_box(layer, extent, slice, 2, gpu);
+  if (!box) return false;
+  a.tile_bundles = c.channels / layer.lanes;
+  a.boxes[0] = *box;
+  a.boxes[1] = box_of(layer.target, layer.groups, extent, a.tile_bundles, 2);
+  a.cuts = cuts_of(layer, extent, slice);
+  a.groups = std::exchange(a.cuts.groups, divisor_of(1));
+  a.channel_tiles = divisor_of(pieces_of(layer.target.bundles(layer.lanes), a.tile_bundles));
+  a.rows = 16 * (a.cuts.terms + bias);
+  a.source_vectors = a.cuts.bundles * a.boxes[0].bundle_pitch;
+  a.stage_vectors = a.source_vectors + a.tile_bundles * a.boxes[1].bundle_pitch;
+  a.stages = std::min(gpu.room() / a.stage_vectors, kMostStages);
+  const double tiles = layer.batch * tiles_of(a.cuts), jobs = jobs_of(a);
+  if (a.stages < 2 || tiles >= kMostCounted) return false;
+  a.tiles = tiles;
+  a.source_loads = c.loads_of(a.boxes[0]);
+  a.loads = std::max(a.source_loads + c.loads_of(a.boxes[1]), c.least_loads(a.stages));
+
+  // As many as fill the waves that the fewest would begin.
+  const double fewest = std::ceil(tiles * volume_of(extent) / kMostPixelsInShare);
+  const double waves = std::ceil(fewest * jobs / gpu.processors);
+  a.shares = std::min(tiles, waves * gpu.processors / jobs);
+  return jobs * a.shares * a.rows * c.channels < kMostCounted;
+}
+
+inline double cost_of(const Gradient& a, const Layer& layer, const Config& c, const Gpu& gpu) {
+  const Sizes& size = layer.target.size;
+  const double strips = size[0] * size[1] * pieces_of(size[2], kStrip) / tiles_of(a.cuts);
+  const double bytes = (a.boxes[0].parcels + a.boxes[1].parcels) * 64.;
+  const double product = cycles::of_product(c, 4 * bytes / (strips * c.products * c.teams));
+  // A team waits for each strip's products, and only the other teams can fill that gap.
+  const double strip = std::max(c.teams * c.products * product, 150 + c.products * product);
+  const double loading = std::max(cycles::of_loads(c, a.loads), bytes / cycles::kCacheBytes);
+  const double tile = cycles::of_both(strips * strip + 300, loading) * (a.stages > 2 ? 1 : 1.1);
+  const double sums = 3. * a.rows * c.channels * sizeof(float) / cycles::kCacheBytes;
+  return pieces_of(jobs_of(a) * a.shares, gpu.processors) *
+         (pieces_of(a.tiles, a.shares) * tile + sums + 3000);
+}
+
+inline Total total_for(const Gradient& a, const Layer& layer, const Config& c) {
+  Total total{};
+  total.sums = jobs_of(a) * a.rows * c.channels;
+  total.shares = a.shares;
+  total.terms = a.cuts.terms;
+  total.sources = layer.source.channels;
+  total.targets = layer.target.channels;
+  total.source_spread = layer.source.spread();
+  total.target_spread = layer.target.spread();
+  total.channels = divisor_of(c.channels);
+  total.rows = divisor_of(a.rows);
+  total.slices = a.cuts.slices;
+  total.channel_tiles = a.channel_tiles;
+  total.taps = divisor_of(volume_of(layer.taps));
+  return total;
+}
+
+// The cheapest plan, or nothing if this kernel cannot run this problem on that GPU.
+inline std::optional<GradientPlan> plan_gradient(const Problem& p, const Config& c,
+                                                 const Gpu& gpu) {
+  if (!c.fits(gpu, 24 + 5 * c.products + (c.wgmma ? 8 : 0))) return {};
+  if (p.pass != Pass::BackwardFilter || size_of(p.dtype) != 2 || !has_boxes(p)) return {};
+  const Layer layer(p);
+  GradientPlan plan{};
+  Gradient& a = plan.gradient;
+  std::optional<std::pair<Sizes, Slice>> best;
+  const int room = c.teams * kTeamWarps * c.products - p.has_bias();
+  const std::vector<Slice> slices = slices_of(layer, std::min(room, kMostOffsets / 2));
+  for (const Sizes& extent : extents_of(layer.target.size)) {
+    for (const Slice& slice : slices) {
+      if (!lay_out(a, layer, c, extent, slice, p.has_bias(), gpu)) continue;
+      const double cost = cost_of(a, layer, c, gpu);
+      if (!best || cost < plan.cost) best = {extent, slice}, plan.cost = cost;
+    }
+  }
+  if (!best) return {};
+  const auto& [extent, slice] = *best;
+  lay_out(a, layer, c, extent, slice, p.has_bias(), gpu);
+  place_terms(a.offsets, a.boxes[0], layer, slice, 2);
+  plan.total = total_for(a, layer, c);
+  plan.blocks = jobs_of(a) * a.shares;
+  plan.shared_bytes = a.stage_place(a.stages) * kWidestAccess;
+  return plan;
+}
+
+}  // namespace convscope::tiled

@@ -1,0 +1,133 @@
+// Runs a plan with no GPU, one thread after another. All the index arithmetic is the kernels' own.
+// Only the ring's barriers and the matrix instructions are not.
+#pragma once
+
+#include <cstring>
+#include <vector>
+
+#include "kernels/tiled/gradient_plan.h"
+#include "kernels/tiled/tile_plan.h"
+
+namespace convscope::tiled {
+
+// Exactly as large as the launch asks for, and NaN wherever the current step has not written.
+template <class T>
+class HostShared {
+ public:
+  explicit HostShared(int bytes) : vectors_(bytes / kWidestAccess) { spoil(0, vectors_.size()); }
+
+  Vector<T>& operator[](int place) { return vectors_.at(place); }
+
+  void spoil(int place, int vectors) {
+    std::memset(static_cast<void*>(&vectors_.at(place)), 0xFF, vectors * kWidestAccess);
+  }
+
+  void bring(int place, const Box& box, const Corner& corner, int parcels) {
+    for (int number = 0; number < parcels; ++number) {
+      Parcel<T> parcel{};
+      parcel.fetch(box, corner, number);
+      parcel.put(box, corner, &vectors_.at(place));
+    }
+  }
+
+ private:
+  std::vector<Vector<T>> vectors_;
+};
+
+template <class T, int kPixels>
+void run_tiles_on_host(const TilePlan& plan, const Config& c) {
+  // Eight channels at a time, so that the config's number need not be a constant here.
+  using Eight = Sums<T, Number, 8, kPixels>;
+  const Tiling& a = plan.tiling;
+  const int threads = c.teams * kTeam, eights = c.channels / 8;
+  for (int block = 0; block < plan.blocks; ++block) {
+    HostShared<T> shared(plan.shared_bytes);
+    for (int job = block, stage = 0; job < a.jobs; job += plan.blocks) {
+      unsigned rest = job;
+      const int channel_tile = take(rest, a.channel_tiles);
+      const Tile tile = a.cuts.tile_of(rest);
+      std::vector<Eight> sums(threads * eights);
+      for (int step = 0; step < a.cuts.slices.value; ++step, stage = (stage + 1) % a.stages) {
+        const int box = a.box_place(stage), slice = a.slice_place(stage, step);
+        shared.spoil(box, a.box_vectors);
+        shared.bring(box, a.box, a.cuts.corner_of(a.box, tile, step), a.loads * c.parcels * kWarp);
+        for (int i = 0; i < a.slice_vectors && (!a.resident || job == block); ++i) {
+          shared[slice + i] = a.template slice_of<T>(tile, channel_tile, step)[i];
+        }
+        for (int k = 0; k < threads * eights; ++k) {
+          const int thread = k / eights, first = k % eights * 8;
+          if (!step)
+            sums[k].start(&shared[slice + a.cuts.terms * 2 * c.channels + first / 4], thread);
+          for (int n = 0; n < a.cuts.terms * kPixels * 8; ++n) {
+            const int i = n % 4, bundle = n / 4 % 2, product = n / 8, term = product / kPixels;
+            const int row = row_of(thread, i), channel = first + column_of(thread, i);
+            const auto& pixel =
+                shared[box + a.team_offset[thread / kTeam] + a.offsets[product] +
+                       bundle * a.box.bundle_pitch + row / 8 * a.line_offset + row % 8];
+            const auto& weights = shared[slice + (2 * term + bundle) * c.channels + channel];
+            for (int lane = 0; lane < kLanes<T>; ++lane) {
+              sums[k].of[product % kPixels][i] +=
+                  Number(pixel.items[lane]) * Number(weights.items[lane]);
+            }
+          }
+        }
+      }
+      for (int k = 0; k < threads * eights; ++k) {
+        const int thread = k / eights;
+        sums[k].store(a, tile, channel_tile * c.channels + k % eights * 8, thread / kTeam, thread);
+      }
+    }
+  }
+}
+
+template <class T, class Kernel>
+void run_each_thread(const Kernel& kernel, int blocks) {
+  for (int i = 0; i < blocks * kBlockThreads; ++i) {
+    kernel.template step<T>(0, i / kBlockThreads, i % kBlockThreads, nullptr);
+  }
+}
+
+template <class T>
+void run_on_host(const TilePlan& plan, const Config& c) {
+  run_each_thread<T>(plan.packing, plan.packing_blocks());
+  if (c.products == 2) return run_tiles_on_host<T, 2>(plan, c);
+  if (c.products == 4) return run_tiles_on_host<T, 4>(plan, c);
+  run_tiles_on_host<T, 8>(plan, c);
+}
+
+template <class T>
+void run_on_host(const GradientPlan& plan, const Config& c) {
+  const Gradient& a = plan.gradient;
+  for (int block = 0; block < plan.blocks; ++block) {
+    HostShared<T> shared(plan.shared_bytes);
+    const Job job = a.job_of(block);
+    std::vector<Number> sums(a.rows * c.channels);
+    for (int number = job.share, stage = 0; number < a.tiles; number += a.shares) {
+      const Tile tile = a.tile_of(job, number);
+      const int first = a.stage_place(stage++ % a.stages);
+      shared.spoil(first, a.stage_vectors);
+      for (int side = 0; side < 2; ++side) {
+        const int loads = side ? a.loads - a.source_loads : a.source_loads;
+        shared.bring(first + side * a.source_vectors, a.boxes[side], a.corner_of(job, tile, side),
+                     loads * c.parcels * kWarp);
+      }
+      a.for_each_strip(tile, [&](int source, int target, int pixels) {
+        for (size_t i = 0; i < sums.size() * kStrip; ++i) {
+          const int pixel = i % kStrip, column = i / kStrip % c.channels,
+                    row = i / kStrip / c.channels;
+          Number factor = 1;
+          if (row / 16 < a.cuts.terms) {
+            const int place = a.source_offset(row / 16, row / 8 % 2, pixel % 2) + pixel / 2;
+            factor = pixel < pixels ? Number(shared[first + source + place].items[row % 8]) : 0;
+          }
+          const int place = a.target_offset(column / 8, pixel % 2) + pixel / 2;
+          sums[i / kStrip] += factor * Number(shared[first + target + place].items[column % 8]);
+        }
+      });
+    }
+    std::ranges::copy(sums, a.partial + Offset(block) * sums.size());
+  }
+  run_each_thread<T>(plan.total, plan.total_blocks());
+}
+
+}  // namespace convscope::tiled

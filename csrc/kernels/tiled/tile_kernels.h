@@ -1,0 +1,298 @@
+// The forward pass, and backward_data as a forward pass with the filter turned over.
+//
+// A block makes one tile after another, in a step for each slice of the filter. Terms come in one
+// order whatever the cuts, so all give the same bits. No tap is ever padded, so a NaN reaches no
+// further than the filter.
+//
+// A team makes eight lines of 8 * kPixels pixels, in kChannels channels, as kPixels products of 64
+// rows: the pth holds every pixel whose number leaves p when divided by kPixels. So each thread
+// ends with kPixels neighbours in its registers, which it stores as they are.
+//
+// Only that shape is compiled in. The host shares all but the product itself.
+#pragma once
+
+#ifndef __CUDACC_RTC__
+#include "kernels/tiled/box_kernels.h"
+#endif
+
+namespace convscope::tiled {
+
+constexpr int kLines = 8;
+
+// Lays the filter out as the slices that the steps copy whole: [term][bundle][target channel]
+// vectors, and then the biases as floats.
+struct Packing {
+  static constexpr const char* kName = "convscope_tiled_pack";
+  static constexpr int kPhases = 1;
+
+  const void *filter, *bias;
+  void* packed;
+  Offset group_stride, target_stride, source_stride;  // in the filter
+  int first_tap, tap_stride;
+  int sources, targets, spread;  // the channels of one group
+  int vectors, terms;            // in all; of one slice
+  Divisor slice, channels, taps, slices, channel_tiles;
+
+  template <class T>
+  CONVSCOPE_INLINE void step(int, unsigned block, int thread, void*) const {
+    const int index = block * kBlockThreads + thread;
+    if (index >= vectors) return;
+    unsigned group = index, within = take(group, slice);
+    const int first_term = take(group, slices) * terms;
+    const int first_target = take(group, channel_tiles) * channels.value;
+    const int past_terms = within - terms * 2 * channels.value;
+    if (past_terms >= 0) {
+      Vector<float> biases{};
+      CONVSCOPE_UNROLLED for (int i = 0; i < 4; ++i) {
+        const int target = first_target + past_terms * 4 + i;
+        if (bias && target < targets) {
+          biases.items[i] = static_cast<const T*>(bias)[group * targets + target];
+        }
+      }
+      return put_run(static_cast<float*>(packed) + Offset(index) * 4, biases);
+    }
+    const int target = first_target + take(within, channels);
+    unsigned pair = first_term + within / 2;
+    const int tap = first_tap + take(pair, taps) * tap_stride;
+    const int first = first_channel_of(2 * pair + within % 2, kLanes<T>, spread);
+    const T* const from =
+        static_cast<const T*>(filter) + group * group_stride + target * target_stride + tap;
+    Vector<T> weights;
+    CONVSCOPE_UNROLLED for (int i = 0; i < kLanes<T>; ++i) {
+      const int source = first + i * spread;
+      weights.items[i] = target < targets && source < sources ? from[source * source_stride] : T(0);
+#if defined(CONVSCOPE_FLOAT32)
+      unsigned rounded;
+      asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(rounded) : "f"(weights.items[i]));
+      weights.items[i] = __uint_as_float(rounded);
+#endif
+    }
+    put_run(static_cast<T*>(packed) + Offset(index) * kLanes<T>, weights);
+  }
+};
+
+// Places in shared memory are in vectors.
+struct Tiling {
+  static constexpr const char* kName = "convscope_tiled";
+
+  Box box;
+  Cuts cuts;
+  const void* packed;
+  void* target;
+  int channel_stride, targets;  // of the target; the latter in one group
+  int aligned;                  // whether each thread's pixels there are one whole run
+  int jobs;                     // a tile in one tile of channels, which is the lowest digit
+  Divisor channel_tiles;
+
+  int loads, stages, first_box, first_slice, box_vectors, slice_vectors;
+  int resident;  // whether each step's slice keeps a place of its own, from one tile to the next
+
+  int line_at[3], line_offset;  // from one line to the next, in the target and in the box
+  int team_at[kMostTeams][3], team_offset[kMostTeams];
+  int offsets[kMostOffsets];  // in the box, by term and product
+
+  template <class T>
+  CONVSCOPE_INLINE const Vector<T>* slice_of(const Tile& tile, int channel_tile, int step) const {
+    const int first = (tile.group * channel_tiles.value + channel_tile) * cuts.slices.value;
+    return static_cast<const Vector<T>*>(packed) + (first + step) * slice_vectors;
+  }
+
+  CONVSCOPE_INLINE int box_place(int stage) const { return first_box + stage * box_vectors; }
+  CONVSCOPE_INLINE int slice_place(int stage, int step) const {
+    return first_slice + (resident ? step : stage) * slice_vectors;
+  }
+};
+
+// A thread's part in a tile.
+template <class T, class Sum, int kChannels, int kPixels>
+struct Sums {
+  static constexpr int kEach = kChannels / 2;
+
+  Sum of[kPixels][kEach];
+
+  CONVSCOPE_INLINE void start(const Vector<T>* end_of_slice, int thread) {
+    const auto biases = reinterpret_cast<const float*>(end_of_slice);
+    CONVSCOPE_UNROLLED for (int i = 0; i < kEach; i += 4) {
+      const Run<float, 2> two = run_at<2>(biases + column_of(thread, i));
+      CONVSCOPE_UNROLLED for (int k = 0; k < 4 * kPixels; ++k) {
+        of[k / 4][i + k % 4] = two.items[k % 2];
+      }
+    }
+  }
+
+  CONVSCOPE_INLINE void store(const Tiling& a, const Tile& tile, int first, int team,
+                              int thread) const {
+    first += column_of(thread, 0);
+    const int channels = a.targets - first;
+    const int* const size = a.cuts.size;
+    const Offset channel =
+        Offset(tile.sample * a.cuts.groups.value + tile.group) * a.targets + first;
+    CONVSCOPE_UNROLLED for (int line = 0; line < 4; line += 2) {
+      const int row = row_of(thread, line);
+      int at[3];
+      CONVSCOPE_UNROLLED for (int i = 0; i < 3; ++i) {
+        at[i] = tile.at[i] + a.team_at[team][i] + row / 8 * a.line_at[i];
+      }
+      at[2] += row % 8 * kPixels;
+      const int pixels = size[2] - at[2];
+      if (at[0] >= size[0] || at[1] >= size[1] || pixels <= 0) continue;
+      T* const to = static_cast<T*>(a.target) + channel * a.channel_stride +
+                    ((at[0] * size[1] + at[1]) * size[2] + at[2]);
+      if (a.aligned) {
+        store_line<true>(to, a.channel_stride, line, channels, pixels);
+      } else {
+        store_line<false>(to, a.channel_stride, line, channels, pixels);
+      }
+    }
+  }
+
+ private:
+  template <bool kAligned>
+  CONVSCOPE_INLINE void store_line(T* to, int stride, int line, int channels, int pixels) const {
+    CONVSCOPE_UNROLLED for (int k = 0; k < kEach / 2; ++k) {
+      const int i = k / 2 * 4 + line + k % 2;
+      const bool exists = column_of(0, i) < channels;
+      if constexpr (kAligned) {
+        const Run<T, kPixels> run = rounded(i);
+        if (exists) put_run(to, run);
+      } else {
+        CONVSCOPE_UNROLLED for (int p = 0; p < kPixels; ++p) {
+          const T value = T(of[p][i]);
+          if (exists && p < pixels) to[p] = value;
+        }
+      }
+      to += Offset(stride) * (k % 2 ? 7 : 1);
+    }
+  }
+
+  CONVSCOPE_INLINE Run<T, kPixels> rounded(int i) const {
+    AsWords<T, kPixels> both{};
+#if defined(CONVSCOPE_FLOAT16) || defined(CONVSCOPE_BFLOAT16)
+    CONVSCOPE_UNROLLED for (int p = 0; p < kPixels; p += 2) {
+#ifdef CONVSCOPE_FLOAT16
+      asm("cvt.rn.f16x2.f32 %0, %2, %1;"
+#else
+      asm("cvt.rn.bf16x2.f32 %0, %2, %1;"
+#endif
+          : "=r"(both.words.items[p / 2])
+          : "f"(of[p][i]), "f"(of[p + 1][i]));
+    }
+#else
+    CONVSCOPE_UNROLLED for (int p = 0; p < kPixels; ++p) both.run.items[p] = T(of[p][i]);
+#endif
+    return both.run;
+  }
+};
+
+#ifdef convscope_tiled_pack
+CONVSCOPE_PHASED_KERNEL(convscope_tiled_pack, Packing, 1)
+#endif
+
+#ifdef convscope_tiled
+
+constexpr int kChannels = CONVSCOPE_CHANNELS, kPixels = CONVSCOPE_PRODUCTS;
+using OwnSums = Sums<Element, float, kChannels, kPixels>;
+
+#ifdef CONVSCOPE_WGMMA_SHAPE
+
+#ifdef CONVSCOPE_FLOAT32
+#define CONVSCOPE_AS_THEY_LIE ""
+#else
+#define CONVSCOPE_AS_THEY_LIE ", 0, 0"
+#endif
+
+CONVSCOPE_INLINE void add_terms(const Tiling& a, OwnSums& sums, int box, int slice) {
+  const Operand pixels(box, a.box.bundle_pitch, a.line_offset), weights(slice, kChannels, 8);
+  pin(sums.of);
+  int term = 0;
+  CONVSCOPE_ROLLED do {
+    begin_products();
+    CONVSCOPE_UNROLLED for (int p = 0; p < kPixels; ++p) {
+      asm volatile(CONVSCOPE_WGMMA CONVSCOPE_WGMMA_SUMS ", 1, 1, 1" CONVSCOPE_AS_THEY_LIE ";"
+                   : CONVSCOPE_WGMMA_OPERANDS(sums.of[p])
+                   : "l"(pixels.at(a.offsets[term * kPixels + p])),
+                     "l"(weights.at(term * 2 * kChannels)));
+    }
+    end_products();
+  }
+  while (++term < a.cuts.terms);
+  await_products();
+  pin(sums.of);
+}
+
+#else
+
+CONVSCOPE_INLINE void add_terms(const Tiling& a, OwnSums& sums, int box, int slice) {
+  const int lane = threadIdx.x % kWarp, line = threadIdx.x % kTeam / kWarp * 2 + lane / 8 % 2;
+  const unsigned pixels =
+      address_of(box + lane / 16 * a.box.bundle_pitch + line * a.line_offset + lane % 8);
+  // With only eight channels, the last two matrices repeat the first two.
+  unsigned weights =
+      address_of(slice + lane / 8 % 2 * kChannels + lane % 8 + (kChannels > 8 ? lane / 16 * 8 : 0));
+  CONVSCOPE_ROLLED for (int term = 0; term < a.cuts.terms; ++term) {
+    unsigned rows[kPixels][4], columns[4];
+    CONVSCOPE_UNROLLED for (int p = 0; p < kPixels; ++p) {
+      load_matrices<false>(rows[p], pixels + a.offsets[term * kPixels + p] * kWidestAccess);
+    }
+    CONVSCOPE_UNROLLED for (int j = 0; j < kChannels / 8; ++j) {
+      if (j % 2 == 0) load_matrices<false>(columns, weights + j * 8 * kWidestAccess);
+      CONVSCOPE_UNROLLED for (int p = 0; p < kPixels; ++p) {
+        multiply_add(sums.of[p] + 4 * j, rows[p], columns[j % 2 * 2], columns[j % 2 * 2 + 1]);
+      }
+    }
+    weights += 2 * kChannels * kWidestAccess;
+  }
+}
+
+#endif
+
+extern "C" __global__ __launch_bounds__(kThreads,
+                                        1) void convscope_tiled(const __grid_constant__ Tiling a) {
+  const auto load = [&](Loader loader) {
+    for (int job = blockIdx.x; job < a.jobs; job += gridDim.x) {
+      unsigned rest = job;
+      const int channel_tile = take(rest, a.channel_tiles);
+      const Tile tile = a.cuts.tile_of(rest);
+      for (int step = 0; step < a.cuts.slices.value; ++step) {
+        loader.fill_stage(a.loads, a.stages, [&](const Ring& ring, int number) {
+          const Corner corner = a.cuts.corner_of(a.box, tile, step);
+          Load<Element, CONVSCOPE_PARCELS> load;
+          load.fetch(a.box, corner, number, threadIdx.x % kWarp);
+          ring.await_empty();
+          if (!a.resident || job == blockIdx.x) {
+            ring.copy(a.slice_place(ring.stage, step),
+                      a.slice_of<Element>(tile, channel_tile, step), a.slice_vectors, number,
+                      a.loads);
+          }
+          load.put(a.box, corner, shared + a.box_place(ring.stage));
+          ring.deliver();
+        });
+      }
+    }
+  };
+  const auto multiply = [&](int warp) {
+    const int team = warp / kTeamWarps;
+    Ring ring;
+    for (int job = blockIdx.x; job < a.jobs; job += gridDim.x) {
+      OwnSums sums;
+      ring.await_full();
+      sums.start(shared + a.slice_place(ring.stage, 0) + a.cuts.terms * 2 * kChannels, threadIdx.x);
+      for (int step = 0;; ring.await_full()) {
+        add_terms(a, sums, a.box_place(ring.stage) + a.team_offset[team],
+                  a.slice_place(ring.stage, step));
+        ring.release();
+        ring.advance(a.stages);
+        if (++step == a.cuts.slices.value) break;
+      }
+      unsigned rest = job;
+      const int channel_tile = take(rest, a.channel_tiles);
+      sums.store(a, a.cuts.tile_of(rest), channel_tile * kChannels, team, threadIdx.x);
+    }
+  };
+  Ring::open(a.loads);
+  take_part(load, multiply);
+}
+
+#endif
+
+}  // namespace convscope::tiled

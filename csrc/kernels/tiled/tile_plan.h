@@ -1,0 +1,166 @@
+// Plans forward and backward_data: the shape of a tile, what each step takes, and where it lies.
+#pragma once
+
+#include "kernels/tiled/config.h"
+#include "kernels/tiled/tile_kernels.h"
+
+namespace convscope::tiled {
+
+// Launch `packing` on packing_blocks() of kBlockThreads, and then `tiling`.
+struct TilePlan {
+  Packing packing;
+  Tiling tiling;
+  int blocks, shared_bytes;
+  double cost;
+
+  int packing_blocks() const { return pieces_of(packing.vectors, kBlockThreads); }
+  int64_t workspace_bytes() const { return int64_t{packing.vectors} * kWidestAccess; }
+
+  // The bias may be null. The target and the workspace are aligned to kWidestAccess.
+  void bind(const void* source, const void* filter, const void* bias, void* target,
+            void* workspace) {
+    tiling.box.tensor = source;
+    packing.filter = filter;
+    packing.bias = bias;
+    tiling.target = target;
+    tiling.packed = packing.packed = workspace;
+  }
+};
+
+// A tile's shape is left open until the sizes are known.
+struct Formation {
+  int line_axis;  // along which a team's lines follow each other
+  Sizes teams;    // along each axis
+
+  int team_extent(const Config& c, int axis) const {
+    return (axis == 2 ? 8 * c.products : 1) * (axis == line_axis ? kLines : 1);
+  }
+};
+
+inline std::vector<Formation> formations_of(const Sizes& size, int teams) {
+  std::vector<Formation> all;
+  for (int axis = 0; axis < 3; ++axis) {
+    if (axis < 2 && size[axis] == 1) continue;
+    for (int deep = 1; deep <= std::min<int64_t>(teams, size[0]); ++deep) {
+      for (int high = 1; high <= std::min<int64_t>(teams, size[1]); ++high) {
+        if (teams % (deep * high) == 0) all.push_back({axis, {deep, high, teams / (deep * high)}});
+      }
+    }
+  }
+  return all;
+}
+
+// Sets all but the offsets. False if two stages do not fit, or there is too much to count.
+inline bool lay_out(Tiling& a, const Layer& layer, const Config& c, const Formation& formation,
+                    const Slice& slice, const Gpu& gpu) {
+  Sizes extent;
+  for (int i = 0; i < 3; ++i) extent[i] = formation.teams[i] * formation.team_extent(c, i);
+  const std::optional<Box> box = source_box(layer, extent, slice, c.products, gpu);
+  if (!box) return false;
+  a.box = *box;
+  a.cuts = cuts_of(layer, extent, slice);
+  a.box_vectors = a.cuts.bundles * a.box.bundle_pitch;
+  a.slice_vectors = a.cuts.terms * 2 * c.channels + c.channels / 4;
+  a.targets = layer.target.channels;
+  a.channel_tiles = divisor_of(pieces_of(a.targets, c.channels));
+  a.channel_stride = volume_of(layer.target.size);
+  a.aligned = layer.target.size[2] % c.products == 0;
+
+  const double filters = layer.groups * a.channel_tiles.value;
+  const double filter_vectors = double(a.cuts.slices.value) * a.slice_vectors;
+  if (filters * std::max(layer.batch * tiles_of(a.cuts), filter_vectors) >= kMostCounted)
+    return false;
+  a.jobs = filters * layer.batch * tiles_of(a.cuts);
+
+  const int streamed = std::min(gpu.room() / (a.box_vectors + a.slice_vectors), kMostStages);
+  const int kept = std::min<int>((gpu.room() - filter_vectors) / a.box_vectors, kMostStages);
+  a.resident = filters == 1 && kept >= std::clamp(streamed, 2, 4);
+  a.stages = a.resident ? kept : streamed;
+  if (a.stages < 2) return false;
+  a.first_box = kMostStages;
+  a.first_slice = a.box_place(a.stages);
+  a.loads = std::max(c.loads_of(a.box), c.least_loads(a.stages));
+  return true;
+}
+
+inline void place_teams(Tiling& a, const Config& c, const Formation& formation) {
+  const auto offset_of = [&, stride = a.cuts.stride](const int* at) {
+    return place_in(a.box, {at[0] * stride[0], at[1] * stride[1], at[2] * stride[2]});
+  };
+  a.line_at[formation.line_axis] = formation.team_extent(c, formation.line_axis) / kLines;
+  a.line_offset = offset_of(a.line_at);
+  for (int team = 0; team < c.teams; ++team) {
+    unsigned rest = team;
+    for (int i = 0; i < 3; ++i) {
+      a.team_at[team][i] = take(rest, formation.teams[i]) * formation.team_extent(c, i);
+    }
+    a.team_offset[team] = offset_of(a.team_at[team]);
+  }
+}
+
+inline double cost_of(const Tiling& a, const Layer& layer, const Config& c, const Gpu& gpu) {
+  const double box = a.box.parcels * 64., slice = a.resident ? 0 : a.slice_vectors * 16.;
+  const int products = a.cuts.terms * c.products * c.teams;
+  const double multiplying = products * cycles::of_product(c, (3 * box + slice) / products) + 150;
+  const double loading =
+      std::max(cycles::of_loads(c, a.loads), (box + slice) / cycles::kCacheBytes);
+  const double step = cycles::of_both(multiplying, loading) * (a.stages > 2 ? 1 : 1.1);
+  const double pixels = 64. * c.products * c.teams, bytes = kWidestAccess / layer.lanes;
+  const double written = pixels * std::min(c.channels, a.targets) * bytes;
+  const double storing = written / cycles::kCacheBytes * (a.aligned ? 1 : c.products) + 500;
+  const double read = pixels * volume_of(layer.stride) * a.box.channels * bytes;
+  const double memory = (read / a.channel_tiles.value + written) / cycles::kMemoryBytes;
+  return pieces_of(a.jobs, gpu.processors) *
+         cycles::of_both(a.cuts.slices.value * step + storing, memory);
+}
+
+inline Packing packing_for(const Tiling& a, const Layer& layer, const Config& c, bool upward) {
+  const int64_t taps = volume_of(layer.taps);
+  Packing packing{};
+  packing.sources = layer.source.channels;
+  packing.targets = a.targets;
+  packing.spread = a.box.spread;
+  packing.group_stride = taps * packing.sources * packing.targets;
+  packing.target_stride = upward ? taps : taps * packing.sources;
+  packing.source_stride = upward ? taps * packing.targets : taps;
+  packing.first_tap = upward ? taps - 1 : 0;
+  packing.tap_stride = upward ? -1 : 1;
+  packing.terms = a.cuts.terms;
+  packing.slice = divisor_of(a.slice_vectors);
+  packing.channels = divisor_of(c.channels);
+  packing.taps = divisor_of(taps);
+  packing.slices = a.cuts.slices;
+  packing.channel_tiles = a.channel_tiles;
+  packing.vectors = layer.groups * a.channel_tiles.value * a.cuts.slices.value * a.slice_vectors;
+  return packing;
+}
+
+// The cheapest plan, or nothing if this kernel cannot run this problem on that GPU.
+inline std::optional<TilePlan> plan_tiles(const Problem& p, const Config& c, const Gpu& gpu) {
+  const bool dealt_evenly = c.products == 2 || c.products == 4 || c.products == 8;
+  if (!dealt_evenly || !c.fits(gpu, c.wgmma ? 32 : 24 + 4 * c.products)) return {};
+  if (p.pass == Pass::BackwardFilter || !has_boxes(p)) return {};
+  const Layer layer(p);
+  TilePlan plan{};
+  Tiling& a = plan.tiling;
+  std::optional<std::pair<Formation, Slice>> best;
+  const std::vector<Slice> slices = slices_of(layer, kMostOffsets / c.products);
+  for (const Formation& formation : formations_of(layer.target.size, c.teams)) {
+    for (const Slice& slice : slices) {
+      if (!lay_out(a, layer, c, formation, slice, gpu)) continue;
+      const double cost = cost_of(a, layer, c, gpu);
+      if (!best || cost < plan.cost) best = {formation, slice}, plan.cost = cost;
+    }
+  }
+  if (!best) return {};
+  const auto& [formation, slice] = *best;
+  lay_out(a, layer, c, formation, slice, gpu);
+  place_teams(a, c, formation);
+  place_terms(a.offsets, a.box, layer, slice, c.products);
+  plan.packing = packing_for(a, layer, c, p.pass == Pass::BackwardData);
+  plan.blocks = std::min(a.jobs, gpu.processors);
+  plan.shared_bytes = a.slice_place(a.stages, a.cuts.slices.value) * kWidestAccess;
+  return plan;
+}
+
+}  // namespace convscope::tiled
