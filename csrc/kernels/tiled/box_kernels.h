@@ -1,4 +1,4 @@
-// Brings a box of a contiguous tensor into shared memory, in the order that tensor cores read.
+// Brings a box of a tensor into shared memory, in the order that tensor cores read.
 //
 // There a vector holds one pixel of a bundle of channels (8 halves, or 4 floats), so a filter's tap
 // is only another start address in the same box. A row's columns are dealt out to `period` piles:
@@ -16,6 +16,7 @@ using namespace elements;
 constexpr int kWarp = 32, kTeamWarps = 4, kTeam = kTeamWarps * kWarp;  // a team is a warpgroup
 constexpr int kMostTeams = 4, kMostStages = 8;
 constexpr int kMostOffsets = 256;  // in the table that says where each term lies in a box
+constexpr int kSkipped = -1;       // there, a product that the term has no part in
 constexpr int kRun = 4;  // pixels that a thread reads at once, from each channel of a bundle
 
 // Where a box lies.
@@ -35,11 +36,20 @@ CONVSCOPE_INLINE int first_channel_of(int bundle, int lanes, int spread) {
 struct Box {
   const void* tensor;
   Offset sample_stride, group_stride;
-  int size[3], channel_stride;
-  int channels, spread;        // of one group; the step between those of a bundle
-  Divisor runs, rows, layers;  // the digits of a parcel's number, whose rest is its bundle
+  int layout, stride;  // the latter of channels, or with channels last of pixels
+  int size[3];
+  int channels, spread;                 // of one group; the step between those of a bundle
+  Divisor bundles, runs, rows, layers;  // the digits of a parcel's number
   int parcels, width;
   int period_bits, pile_pitch, row_pitch, bundle_pitch;  // in vectors
+
+  CONVSCOPE_INLINE bool channels_last() const {
+#ifdef CONVSCOPE_CHANNELS_LAST
+    return CONVSCOPE_CHANNELS_LAST;
+#else
+    return layout;
+#endif
+  }
 
   CONVSCOPE_INLINE int place_of(int column) const {
     return (column & ((1 << period_bits) - 1)) * pile_pitch + (column >> period_bits);
@@ -55,6 +65,7 @@ struct Tile {
 struct Cuts {
   int size[3], extent[3];  // of the target, and of a tile
   int stride[3], padding[3];
+  int gap_bits;  // along a row, the target has 2^gap_bits pixels for each of the source's
   Divisor tiles_along[3], groups;
   Divisor slices, slices_along[3];  // the digits of a slice's number, whose rest is its channels
   int reach[3], bundles, terms;     // of one slice
@@ -74,12 +85,21 @@ struct Cuts {
     Corner corner;
     corner.start = tile.sample * box.sample_stride + tile.group * box.group_stride;
     CONVSCOPE_UNROLLED for (int i = 2; i >= 0; --i) {
-      corner.at[i] = tile.at[i] * stride[i] - padding[i] + take(slice, slices_along[i]) * reach[i];
+      corner.at[i] = (tile.at[i] >> (i == 2 ? gap_bits : 0)) * stride[i] - padding[i] +
+                     take(slice, slices_along[i]) * reach[i];
     }
     corner.bundle = slice * bundles;
     return corner;
   }
 };
+
+// Rounds a float to TF32, which a tensor core would do by truncating.
+CONVSCOPE_INLINE unsigned as_multiplied(unsigned word) {
+#ifdef CONVSCOPE_FLOAT32
+  asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(word) : "f"(__uint_as_float(word)));
+#endif
+  return word;
+}
 
 // Where a thread's ith sum of a product lies, among its team's 64 rows and the product's columns.
 CONVSCOPE_INLINE int row_of(int thread, int i) {
@@ -87,95 +107,103 @@ CONVSCOPE_INLINE int row_of(int thread, int i) {
 }
 CONVSCOPE_INLINE int column_of(int thread, int i) { return i / 4 * 8 + thread % 4 * 2 + i % 2; }
 
-// One run of each channel of a bundle, on its way through a thread's registers.
+// One run of a bundle, on its way through a thread's registers.
 template <class T>
 struct Parcel {
-  AsWords<T, kRun> runs[kLanes<T>];
-  int row, column;  // in the box: the row's start, in vectors, and the first pixel's column
+  unsigned words[16];  // in the tensor's order
+  int row, column;     // in the box: the row's start, in vectors, and the first pixel's column
 
   CONVSCOPE_INLINE void fetch(const Box& box, const Corner& corner, int number) {
-    unsigned rest = number;
+    unsigned rest = number;  // neighbouring lanes take what lies side by side in the tensor
+    int bundle = box.channels_last() ? take(rest, box.bundles) : 0;
     const int run = take(rest, box.runs), y = take(rest, box.rows), z = take(rest, box.layers);
-    const int channel = first_channel_of(corner.bundle + rest, kLanes<T>, box.spread);
+    bundle += rest;
+    const int channel = first_channel_of(corner.bundle + bundle, kLanes<T>, box.spread);
     const int layer = corner.at[0] + z, line = corner.at[1] + y;
     const bool inside =
         unsigned(layer) < unsigned(box.size[0]) && unsigned(line) < unsigned(box.size[1]);
     const int pixel = (inside ? layer * box.size[1] + line : 0) * box.size[2] + corner.at[2];
-    const T* from = static_cast<const T*>(box.tensor) +
-                    (corner.start + Offset(channel) * box.channel_stride + pixel);
-    row = rest * box.bundle_pitch + (z * box.rows.value + y) * box.row_pitch;
-    column = number < box.parcels ? run * kRun - lead_of(from) % kRun : box.width;
+    const T* from = static_cast<const T*>(box.tensor) + corner.start;
+    row = bundle * box.bundle_pitch + (z * box.rows.value + y) * box.row_pitch;
+    column = number < box.parcels ? run * kRun : box.width + kRun;
+    if (box.channels_last()) {
+      from += Offset(pixel + column) * box.stride + channel;
+      CONVSCOPE_UNROLLED for (int i = 0; i < kRun; ++i, from += box.stride) {
+        const bool wanted = inside && channel < box.channels && column + i < box.width &&
+                            unsigned(corner.at[2] + column + i) < unsigned(box.size[2]);
+        read<4>(words + 4 * i, from, wanted);
+      }
+      return;
+    }
+    from += Offset(channel) * box.stride + pixel;
+    column -= lead_of(from) % kRun;
     from += column;
     const int x = corner.at[2] + column;
     const bool wanted = inside && column < box.width && x > -kRun && x < box.size[2];
     const int channels = wanted ? box.channels - channel : 0;
     CONVSCOPE_UNROLLED for (int i = 0; i < kLanes<T>; ++i) {
-      runs[i].words = {};
-      if (i * box.spread < channels) read(runs[i], from);
-      from += Offset(box.spread) * box.channel_stride;
+      read<sizeof(T)>(words + sizeof(T) * i, from, i * box.spread < channels);
+      from += Offset(box.spread) * box.stride;
     }
   }
 
   CONVSCOPE_INLINE void put(const Box& box, const Corner& corner, Vector<T>* stage) const {
     CONVSCOPE_UNROLLED for (int i = 0; i < kRun; ++i) {
-      const bool kept = unsigned(column + i) < unsigned(box.width);
-      const bool inside = unsigned(corner.at[2] + column + i) < unsigned(box.size[2]);
-      const int place = row + box.place_of(column + i);
-      write(stage, place, {word_of(i, 0), word_of(i, 1), word_of(i, 2), word_of(i, 3)},
-            kept && inside);
-      write(stage, place, {}, kept && !inside);
+      const bool inside =
+          box.channels_last() || unsigned(corner.at[2] + column + i) < unsigned(box.size[2]);
+      Vector<unsigned> pixel;
+      CONVSCOPE_UNROLLED for (int k = 0; k < 4; ++k) {
+        const unsigned word = box.channels_last() ? words[4 * i + k] : turned(i, k);
+        pixel.items[k] = inside ? as_multiplied(word) : 0;
+      }
+      write(stage, row + box.place_of(column + i), pixel,
+            unsigned(column + i) < unsigned(box.width));
     }
   }
 
  private:
-  CONVSCOPE_INLINE static void read(AsWords<T, kRun>& to, const T* from) {
+  template <int kWords>
+  CONVSCOPE_INLINE static void read(unsigned* to, const T* from, bool wanted) {
+    CONVSCOPE_UNROLLED for (int i = 0; i < kWords; ++i) to[i] = 0;
+    if (!wanted) return;
 #ifdef __CUDACC_RTC__
-    unsigned* const w = to.words.items;
-    if constexpr (sizeof(T) == 2) {
-      asm volatile("ld.global.nc.v2.b32 {%0, %1}, [%2];" : "=r"(w[0]), "=r"(w[1]) : "l"(from));
+    if constexpr (kWords == 2) {
+      asm volatile("ld.global.nc.v2.b32 {%0, %1}, [%2];" : "=r"(to[0]), "=r"(to[1]) : "l"(from));
     } else {
       asm volatile("ld.global.nc.v4.b32 {%0, %1, %2, %3}, [%4];"
-                   : "=r"(w[0]), "=r"(w[1]), "=r"(w[2]), "=r"(w[3])
+                   : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3])
                    : "l"(from));
     }
 #else
-    to.run = run_at<kRun>(from);
+    __builtin_memcpy(to, from, kWords * sizeof *to);
 #endif
   }
 
   // With no branch, so that a thread's writes overlap.
-  CONVSCOPE_INLINE static void write(Vector<T>* stage, int place, const Vector<unsigned>& words,
+  CONVSCOPE_INLINE static void write(Vector<T>* stage, int place, const Vector<unsigned>& pixel,
                                      bool wanted) {
 #ifdef __CUDACC_RTC__
-    const unsigned* const w = words.items;
+    const unsigned to = unsigned(__cvta_generic_to_shared(stage)) + place * kWidestAccess;
+    const unsigned* const w = pixel.items;
     asm volatile(
         "{.reg .pred p; setp.ne.b32 p, %5, 0; @p st.shared.v4.b32 [%0], {%1, %2, %3, %4};}" ::"r"(
-            unsigned(__cvta_generic_to_shared(stage)) + place * kWidestAccess),
+            to),
         "r"(w[0]), "r"(w[1]), "r"(w[2]), "r"(w[3]), "r"(int(wanted))
         : "memory");
 #else
-    if (wanted) __builtin_memcpy(static_cast<void*>(stage + place), &words, sizeof words);
+    if (wanted) __builtin_memcpy(static_cast<void*>(stage + place), &pixel, sizeof pixel);
 #endif
   }
 
-  // The kth word of a pixel's vector.
-  CONVSCOPE_INLINE unsigned word_of(int pixel, int k) const {
-    unsigned word;
-    if constexpr (sizeof(T) == 2) {
-      const unsigned low = runs[2 * k].words.items[pixel / 2];
-      const unsigned high = runs[2 * k + 1].words.items[pixel / 2];
+  // The kth word of a pixel's vector, out of the channels' runs.
+  CONVSCOPE_INLINE unsigned turned(int pixel, int k) const {
+    if constexpr (sizeof(T) == 4) return words[4 * k + pixel];
+    const unsigned low = words[4 * k + pixel / 2], high = words[4 * k + 2 + pixel / 2];
 #ifdef __CUDACC_RTC__
-      word = __byte_perm(low, high, pixel % 2 ? 0x7632 : 0x5410);
+    return __byte_perm(low, high, pixel % 2 ? 0x7632 : 0x5410);
 #else
-      word = pixel % 2 ? low >> 16 | (high & 0xffff0000) : (low & 0xffff) | high << 16;
+    return pixel % 2 ? low >> 16 | (high & 0xffff0000) : (low & 0xffff) | high << 16;
 #endif
-    } else {
-      word = runs[k].words.items[pixel];
-#ifdef __CUDACC_RTC__  // or the tensor core would truncate
-      asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(word) : "f"(__uint_as_float(word)));
-#endif
-    }
-    return word;
   }
 };
 

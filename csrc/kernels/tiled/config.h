@@ -57,7 +57,9 @@ struct Config {
            within(channels, 8, 256) && (channels == 8 || channels % 16 == 0) &&
            within(products, 1, 16) && within(teams, 1, kMostTeams) && within(loaders, 1, 2) &&
            within(parcels, 1, 4) && least_loader_registers() <= loader_registers() &&
-           sums() + other_registers <= team_registers();
+           sums() + other_registers <= team_registers() &&
+           channels / 2 + 32 <=
+               even_registers();  // ptxas holds any one instruction to the even share
   }
 };
 
@@ -78,68 +80,94 @@ inline Divisor divisor_of(int64_t value) {
 // One side of a layer: its input or its output.
 struct Side {
   int64_t channels;  // of one group
+  bool channels_last;
   Sizes size = {1, 1, 1};
 
-  int spread() const { return kRun / std::gcd<int64_t>(kRun, volume_of(size)); }
+  int spread() const { return channels_last ? 1 : kRun / std::gcd<int64_t>(kRun, volume_of(size)); }
 
   // The last are filled up with zeros.
   int64_t bundles(int lanes) const { return pieces_of(channels, spread() * lanes) * spread(); }
 };
 
-// A problem as a forward pass in three dimensions.
+// A problem as a forward pass in three dimensions, which makes `places` of the target's pixels.
 struct Layer {
   int64_t batch, groups;
   int lanes;  // channels in a bundle
   Side source, target;
-  Sizes taps = {1, 1, 1}, stride = {1, 1, 1}, padding = {0, 0, 0}, dilation = {1, 1, 1};
+  Sizes places, taps = {1, 1, 1}, stride = {1, 1, 1}, padding = {0, 0, 0}, dilation = {1, 1, 1};
+  int64_t gap = 1, slack = 0;  // a row of the source is read as if spread out, from `slack` on
+  Sizes first_place = {0, 0, 0}, place_step = {1, 1, 1};  // in the target
+  Sizes first_tap = {0, 0, 0}, tap_step = {1, 1, 1};      // in the filter
 
   explicit Layer(const Problem& p)
       : batch(p.input[0]),
         groups(p.groups),
         lanes(kWidestAccess / size_of(p.dtype)),
-        source{p.weight[1]},
-        target{p.weight[0] / p.groups} {
+        source{p.weight[1], p.channels_last != 0},
+        target{p.weight[0] / p.groups, p.channels_last != 0} {
     const Shape output = p.shape(kOutput);
-    const bool upward = p.pass == Pass::BackwardData;
     for (int i = 0, axis = 3 - p.rank; i < p.rank; ++i, ++axis) {
       source.size[axis] = p.input[i + 2];
       target.size[axis] = output[i + 2];
       taps[axis] = p.weight[i + 2];
       stride[axis] = p.stride[i];
+      padding[axis] = p.padding[i];
       dilation[axis] = p.dilation[i];
-      padding[axis] = upward ? (taps[axis] - 1) * p.dilation[i] - p.padding[i] : p.padding[i];
     }
-    if (upward) std::swap(source, target);
+    places = target.size;
+  }
+
+  // Its backward_data, for the rows in one phase of the stride. Those all meet the same taps, and
+  // there must be some: see has_boxes().
+  Layer upward(const Sizes& phase) const {
+    Layer up = *this;
+    std::swap(up.source, up.target);
+    up.first_place = phase;
+    up.place_step = {stride[0], stride[1], 1};
+    up.stride = {1, 1, 1};
+    for (int i = 0; i < 3; ++i) {
+      const int64_t step = up.place_step[i];
+      int64_t& last = up.first_tap[i] = taps[i] - 1;
+      while ((last * dilation[i] - phase[i] - padding[i]) % step) --last;
+      up.tap_step[i] = -step;
+      up.taps[i] = last / step + 1;
+      up.padding[i] = (last * dilation[i] - phase[i] - padding[i]) / step;
+      up.places[i] = pieces_of(source.size[i] - phase[i], step);
+    }
+    up.gap = stride[2];
+    up.slack = -up.padding[2] & (up.gap - 1);
+    up.padding[2] = (up.padding[2] + up.slack) / up.gap;
+    return up;
   }
 
   int64_t pairs() const { return pieces_of(source.bundles(lanes), 2); }
 
-  // Of the source, for this many places of the target and this many taps.
-  int64_t reach(int axis, int64_t places, int64_t some_taps) const {
-    return (places - 1) * stride[axis] + (some_taps - 1) * dilation[axis] + 1;
-  }
-
-  // Whether a place within one channel, a channel and a term can each be counted.
-  bool countable() const {
-    double places = 1;
-    if (double(pairs()) * volume_of(taps) >= kMostCounted) return false;
-    for (int i = 0; i < 3; ++i) {
-      if (stride[i] > 1024) return false;
-      places *= source.size[i] + 2. * std::abs(padding[i]) + (taps[i] - 1.) * dilation[i];
-    }
-    return places < kMostCounted &&
-           double(batch) * groups * std::max(source.channels, target.channels) < kMostCounted;
+  // Of the source, for this many of the target's places and this many taps.
+  int64_t reach(int axis, int64_t some_places, int64_t some_taps) const {
+    const int64_t last = (some_places - 1) * stride[axis] + (some_taps - 1) * dilation[axis];
+    return (axis == 2 ? (last + slack) / gap : last) + 1;
   }
 };
 
 // Neither kernel can run a problem for which this is false.
 inline bool has_boxes(const Problem& p) {
-  if (p.transposed || p.channels_last || p.dtype == DType::Float64 || p.forbids_tf32())
-    return false;
+  if (p.transposed || p.dtype == DType::Float64 || p.forbids_tf32()) return false;
   const Layer layer(p);
-  return layer.countable() &&
-         (p.pass == Pass::BackwardData ? volume_of(layer.stride) == 1
-                                       : std::has_single_bit<uint64_t>(layer.stride[2]));
+  const int64_t inputs = layer.source.channels, outputs = layer.target.channels;
+  if (p.channels_last && (inputs % layer.lanes || outputs % layer.lanes ||
+                          std::min(p.alignment[kInput], p.alignment[kOutput]) < kWidestAccess)) {
+    return false;
+  }
+  double places = 1, terms = std::max(inputs, outputs) + 64;
+  for (int i = 0; i < 3; ++i) {
+    const int64_t stride = layer.stride[i];
+    const bool idle_phase = layer.taps[i] < stride || std::gcd(stride, layer.dilation[i]) > 1;
+    if (stride > 16 || (p.pass == Pass::BackwardData && i < 2 && idle_phase)) return false;
+    places *= layer.source.size[i] + 2. * layer.padding[i];
+    terms *= layer.taps[i];
+  }
+  return std::has_single_bit<uint64_t>(layer.stride[2]) && places < kMostCounted &&
+         terms < kMostCounted && double(p.groups) * std::max(inputs, outputs) < kMostCounted;
 }
 
 struct Slice {
@@ -159,7 +187,10 @@ inline std::vector<Slice> slices_of(const Layer& layer, int most_terms) {
     const int64_t most = most_terms / (taken[1] * taken[2] * taken[3]);
     for (int64_t part = axis == 3 ? 1 : 2; part <= std::min(whole, most); ++part) {
       taken[axis] = part;
-      if (whole % part == 0) slices.push_back({taken[0], {taken[1], taken[2], taken[3]}});
+      const bool keeps_phase =
+          axis < 3 || part == whole || part * layer.dilation[2] % layer.gap == 0;
+      if (whole % part == 0 && keeps_phase)
+        slices.push_back({taken[0], {taken[1], taken[2], taken[3]}});
     }
     if (whole > most) break;
   }
@@ -169,7 +200,7 @@ inline std::vector<Slice> slices_of(const Layer& layer, int most_terms) {
 inline Cuts cuts_of(const Layer& layer, const Sizes& extent, const Slice& slice) {
   Cuts cuts{};
   for (int i = 0; i < 3; ++i) {
-    cuts.size[i] = layer.target.size[i];
+    cuts.size[i] = layer.places[i];
     cuts.extent[i] = extent[i];
     cuts.stride[i] = layer.stride[i];
     cuts.padding[i] = layer.padding[i];
@@ -177,6 +208,8 @@ inline Cuts cuts_of(const Layer& layer, const Sizes& extent, const Slice& slice)
     cuts.slices_along[i] = divisor_of(layer.taps[i] / slice.taps[i]);
     cuts.reach[i] = slice.taps[i] < layer.taps[i] ? slice.taps[i] * layer.dilation[i] : 0;
   }
+  cuts.reach[2] /= layer.gap;
+  cuts.gap_bits = std::countr_zero<uint64_t>(layer.gap);
   cuts.groups = divisor_of(layer.groups);
   cuts.bundles = 2 * slice.pairs;
   cuts.terms = slice.terms();
@@ -191,14 +224,17 @@ inline double tiles_of(const Cuts& cuts) {  // of one sample and group
 // A box of this extent and depth. The caller has seen to it that it is small.
 inline Box box_of(const Side& side, int64_t groups, const Sizes& extent, int bundles, int period) {
   Box box{};
-  box.channel_stride = volume_of(side.size);
-  box.group_stride = side.channels * box.channel_stride;
-  box.sample_stride = groups * box.group_stride;
+  const int64_t pixels = volume_of(side.size);
+  box.layout = side.channels_last;
+  box.stride = side.channels_last ? groups * side.channels : pixels;
+  box.group_stride = side.channels_last ? side.channels : side.channels * pixels;
+  box.sample_stride = groups * side.channels * pixels;
   std::ranges::copy(side.size, box.size);
   box.channels = side.channels;
   box.spread = side.spread();
   box.width = extent[2];
-  box.runs = divisor_of(pieces_of(box.width + kRun - 1, kRun));
+  box.bundles = divisor_of(bundles);
+  box.runs = divisor_of(pieces_of(box.width + (side.channels_last ? 0 : kRun - 1), kRun));
   box.rows = divisor_of(extent[1]);
   box.layers = divisor_of(extent[0]);
   box.parcels = bundles * extent[0] * extent[1] * box.runs.value;
@@ -206,6 +242,8 @@ inline Box box_of(const Side& side, int64_t groups, const Sizes& extent, int bun
   box.pile_pitch = pieces_of(box.width, period) | (period > kRun);  // odd, to spare the banks
   box.row_pitch = period * box.pile_pitch;
   box.bundle_pitch = extent[0] * extent[1] * box.row_pitch;
+  if (side.channels_last)
+    box.bundle_pitch += (std::max(8 / bundles, 1) - box.bundle_pitch) & 7;  // likewise
   return box;
 }
 
@@ -216,7 +254,8 @@ inline std::optional<Box> source_box(const Layer& layer, const Sizes& extent, co
   double vectors = 2 * slice.pairs;
   for (int i = 0; i < 3; ++i) vectors *= reach[i] = layer.reach(i, extent[i], slice.taps[i]);
   if (vectors > gpu.room()) return {};
-  return box_of(layer.source, layer.groups, reach, 2 * slice.pairs, layer.stride[2] * products);
+  return box_of(layer.source, layer.groups, reach, 2 * slice.pairs,
+                layer.stride[2] * products / layer.gap);
 }
 
 inline int place_in(const Box& box, const int (&at)[3]) {
@@ -228,10 +267,19 @@ inline void place_terms(int* offsets, const Box& box, const Layer& layer, const 
                         int products) {
   for (int i = 0; i < slice.terms() * products; ++i) {
     unsigned rest = i;
-    int at[3] = {0, 0, static_cast<int>(take(rest, products) * layer.stride[2])};
+    int at[3] = {0, 0, static_cast<int>(take(rest, products) * layer.stride[2] + layer.slack)};
     for (int k = 2; k >= 0; --k) at[k] += take(rest, slice.taps[k]) * layer.dilation[k];
-    offsets[i] = rest * 2 * box.bundle_pitch + place_in(box, at);
+    const bool in_gap = at[2] % layer.gap;
+    at[2] /= layer.gap;
+    offsets[i] = in_gap ? kSkipped : rest * 2 * box.bundle_pitch + place_in(box, at);
   }
+}
+
+// The filter's strides along a Layer's three axes.
+inline Sizes tap_strides_of(const Problem& p) {
+  Sizes strides = {0, 0, 0};
+  std::ranges::copy_n(p.strides(kWeight).begin() + 2, p.rank, strides.end() - p.rank);
+  return strides;
 }
 
 // What the cost model knows of a processor, in cycles. It only ranks: the tuner measures.

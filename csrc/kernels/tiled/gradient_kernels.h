@@ -14,6 +14,14 @@ namespace convscope::tiled {
 
 constexpr int kStrip = 16;  // pixels of one row, in one product: its even ones, and then the odd
 
+// Has a GPU's compiler work a value out here, and not again in each turn of the loop that uses it.
+template <class Word>
+CONVSCOPE_INLINE void settle([[maybe_unused]] Word& word) {
+#ifdef __CUDACC_RTC__
+  asm volatile("" : "+r"(word));
+#endif
+}
+
 struct Job {
   int slice, channel_tile, group, share;
 };
@@ -68,19 +76,19 @@ struct Gradient {
     int extent[3];
     CONVSCOPE_UNROLLED for (int i = 0; i < 3; ++i) {
       extent[i] = least(cuts.extent[i], cuts.size[i] - tile.at[i]);
+      settle(extent[i]);
     }
-    CONVSCOPE_ROLLED for (int z = 0; z < extent[0]; ++z) {
-      CONVSCOPE_ROLLED for (int y = 0; y < extent[1]; ++y) {
-        int source =
-            (z * cuts.stride[0] * boxes[0].rows.value + y * cuts.stride[1]) * boxes[0].row_pitch;
-        int target = source_vectors + (z * cuts.extent[1] + y) * boxes[1].row_pitch;
-        CONVSCOPE_ROLLED for (int left = extent[2]; left > 0; left -= kStrip) {
-          work(source, target, left);
-          source += kStrip / 2;
-          target += kStrip / 2;
-        }
-      }
+    // One loop, since a row may be a single strip.
+    const int source_row = cuts.stride[1] * boxes[0].row_pitch;
+    const int source_layer = cuts.stride[0] * boxes[0].rows.value * boxes[0].row_pitch;
+    int z = 0, y = 0, x = 0;
+    CONVSCOPE_ROLLED do {
+      work(z * source_layer + y * source_row + x / 2u,
+           source_vectors + (z * cuts.extent[1] + y) * boxes[1].row_pitch + x / 2u, extent[2] - x);
+      if ((x += kStrip) >= extent[2]) x = 0, ++y;
+      if (y == extent[1]) y = 0, ++z;
     }
+    while (z < extent[0]);
   }
 };
 
@@ -91,6 +99,7 @@ struct Total {
 
   const float* partial;
   void *filter, *bias;
+  Offset target_stride, source_stride, tap_stride;  // in the filter
   int sums, shares, terms;
   int sources, targets, source_spread, target_spread;  // the channels of one group
   Divisor channels, rows, slices, channel_tiles, taps;
@@ -120,7 +129,8 @@ struct Total {
     }
     const Offset channel = group * targets + target;
     if (of_bias) return void(static_cast<T*>(bias)[channel] = T(sum));
-    static_cast<T*>(filter)[(channel * sources + source) * taps.value + tap] = T(sum);
+    static_cast<T*>(filter)[channel * target_stride + source * source_stride + tap * tap_stride] =
+        T(sum);
   }
 
  private:
@@ -148,53 +158,44 @@ constexpr unsigned kOnes = 0x3f803f80;
 // A thread's part in a slice.
 struct Terms {
   float sums[kProducts][kChannels / 2] = {};
+  unsigned rows[kProducts][4];
   unsigned sources[kProducts];  // the address that this lane names, in the first strip of a stage
   int first;                    // its warp's first term
+  bool has_bias;                // as its last product, which the last warp has to spare
 
-  CONVSCOPE_INLINE Terms(const Gradient& a, int warp) : first(warp * kProducts) {
+  CONVSCOPE_INLINE Terms(const Gradient& a, int warp)
+      : first(warp * kProducts),
+        has_bias(warp == kTeams * kTeamWarps - 1 && a.rows > 16 * a.cuts.terms) {
     const int lane = threadIdx.x % kWarp;
     CONVSCOPE_UNROLLED for (int p = 0; p < kProducts; ++p) {
       const int term = least(first + p, a.cuts.terms - 1);
       sources[p] = address_of(a.source_offset(term, lane / 8 % 2, lane / 16) + lane % 8);
+      settle(sources[p]);
     }
   }
 
+  // wgmma reads the rows from registers while it runs. So they come in two halves, and one is
+  // loaded while the other is multiplied.
   CONVSCOPE_INLINE void add_strip(const Gradient& a, int source, int target, int pixels) {
-    const int lane = threadIdx.x % kWarp;
-    unsigned rows[kProducts][4];
-    CONVSCOPE_UNROLLED for (int p = 0; p < kProducts; ++p) {
-      load_matrices<true>(rows[p], sources[p] + source * kWidestAccess);
-    }
-    // Past a row's end the target's gradient is zero, but the source there may be a NaN.
-    if (pixels < kStrip) {
-      CONVSCOPE_UNROLLED for (int k = 0; k < 4; ++k) {
-        const int pixel = lane % 4 * 4 + k / 2;
-        const unsigned mask = (pixel < pixels ? 0xffff : 0) | (pixel + 2 < pixels ? 0xffff0000 : 0);
-        CONVSCOPE_UNROLLED for (int p = 0; p < kProducts; ++p) rows[p][k] &= mask;
-      }
-    }
-    if (first + kProducts > a.cuts.terms) {  // the first spare term is the bias's
-      CONVSCOPE_UNROLLED for (int k = 0; k < 4 * kProducts; ++k) {
-        if (first + k / 4 >= a.cuts.terms) rows[k / 4][k % 4] = kOnes;
-      }
-    }
 #ifdef CONVSCOPE_WGMMA_SHAPE
+    constexpr int kHalf = (kProducts + 1) / 2;
     const Operand columns(target, a.target_offset(0, 1), a.target_offset(1, 0));
-    CONVSCOPE_UNROLLED for (int k = 0; k < 4 * kProducts; ++k) {
-      asm volatile("" : "+r"(rows[k / 4][k % 4]));
+    CONVSCOPE_UNROLLED for (int begin = 0; begin < kProducts; begin += kHalf) {
+      const int end = least(begin + kHalf, kProducts);
+      await_products<(kProducts > 1)>();
+      load_rows(begin, end, source, pixels);
+      begin_products();
+      CONVSCOPE_UNROLLED for (int p = begin; p < end; ++p) {
+        asm volatile(CONVSCOPE_WGMMA CONVSCOPE_WGMMA_SUMS ", 1, 1, 1, 1;"
+                     : CONVSCOPE_WGMMA_OPERANDS(sums[p])
+                     : "r"(rows[p][0]), "r"(rows[p][1]), "r"(rows[p][2]), "r"(rows[p][3]),
+                       "l"(columns.at(0)));
+      }
+      end_products();
     }
-    pin(sums);
-    begin_products();
-    CONVSCOPE_UNROLLED for (int p = 0; p < kProducts; ++p) {
-      asm volatile(CONVSCOPE_WGMMA CONVSCOPE_WGMMA_SUMS ", 1, 1, 1, 1;"
-                   : CONVSCOPE_WGMMA_OPERANDS(sums[p])
-                   : "r"(rows[p][0]), "r"(rows[p][1]), "r"(rows[p][2]), "r"(rows[p][3]),
-                     "l"(columns.at(0)));
-    }
-    end_products();
-    await_products();
-    pin(sums);
 #else
+    const int lane = threadIdx.x % kWarp;
+    load_rows(0, kProducts, source, pixels);
     unsigned columns[4];
     CONVSCOPE_UNROLLED for (int j = 0; j < kChannels / 8; ++j) {
       const int offset = a.target_offset(j + (kChannels > 8 ? lane / 16 : 0), lane / 8 % 2);
@@ -206,13 +207,33 @@ struct Terms {
 #endif
   }
 
+  CONVSCOPE_INLINE void load_rows(int begin, int end, int source, int pixels) {
+    CONVSCOPE_UNROLLED for (int p = begin; p < end; ++p) {
+      load_matrices<true>(rows[p], sources[p] + source * kWidestAccess);
+    }
+    // Past a row's end the target's gradient is zero, but the source there may be a NaN.
+    if (pixels < kStrip) {
+      CONVSCOPE_UNROLLED for (int k = 0; k < 4; ++k) {
+        const int pixel = threadIdx.x % 4 * 4 + k / 2;
+        const unsigned mask = (pixel < pixels ? 0xffff : 0) | (pixel + 2 < pixels ? 0xffff0000 : 0);
+        CONVSCOPE_UNROLLED for (int p = begin; p < end; ++p) rows[p][k] &= mask;
+      }
+    }
+    if (end == kProducts) {
+      CONVSCOPE_UNROLLED for (unsigned& word : rows[kProducts - 1]) word = has_bias ? kOnes : word;
+    }
+    CONVSCOPE_UNROLLED for (int k = 4 * begin; k < 4 * end; ++k) { settle(rows[k / 4][k % 4]); }
+  }
+
   CONVSCOPE_INLINE void store(const Gradient& a) const {
     float* const partial = a.partial + Offset(blockIdx.x) * a.rows * kChannels;
     CONVSCOPE_UNROLLED for (int p = 0; p < kProducts; ++p) {
+      const bool of_bias = has_bias && p == kProducts - 1;
+      if (first + p >= a.cuts.terms && !of_bias) continue;
       CONVSCOPE_UNROLLED for (int i = 0; i < kChannels / 2; i += 2) {
-        const int row = (first + p) * 16 + row_of(threadIdx.x % kWarp, i);
+        const int row = least(first + p, a.cuts.terms) * 16 + row_of(threadIdx.x % kWarp, i);
         const Run<float, 2> two = {sums[p][i], sums[p][i + 1]};
-        if (row < a.rows) put_run(partial + row * kChannels + column_of(threadIdx.x, i), two);
+        put_run(partial + row * kChannels + column_of(threadIdx.x, i), two);
       }
     }
   }
@@ -241,9 +262,16 @@ extern "C" __global__ __launch_bounds__(kThreads, 1) void convscope_tiled_gradie
     for (int tile = job.share; tile < a.tiles; tile += a.shares, ring.advance(a.stages)) {
       const int stage = a.stage_place(ring.stage);
       ring.await_full();
+#ifdef CONVSCOPE_WGMMA_SHAPE
+      pin(terms.sums);
+#endif
       a.for_each_strip(a.tile_of(job, tile), [&](int source, int target, int pixels) {
         terms.add_strip(a, stage + source, stage + target, pixels);
       });
+#ifdef CONVSCOPE_WGMMA_SHAPE
+      await_products<0>();
+      pin(terms.sums);
+#endif
       ring.release();
     }
     terms.store(a);

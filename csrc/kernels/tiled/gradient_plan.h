@@ -92,8 +92,12 @@ inline double cost_of(const Gradient& a, const Layer& layer, const Config& c, co
          (pieces_of(a.tiles, a.shares) * tile + sums + 3000);
 }
 
-inline Total total_for(const Gradient& a, const Layer& layer, const Config& c) {
+inline Total total_for(const Gradient& a, const Layer& layer, const Config& c, const Problem& p) {
+  const Shape strides = p.strides(kWeight);
   Total total{};
+  total.target_stride = strides[0];
+  total.source_stride = strides[1];
+  total.tap_stride = strides.back();
   total.sums = jobs_of(a) * a.rows * c.channels;
   total.shares = a.shares;
   total.terms = a.cuts.terms;
@@ -131,7 +135,7 @@ inline std::optional<GradientPlan> plan_gradient(const Problem& p, const Config&
   const auto& [extent, slice] = *best;
   lay_out(a, layer, c, extent, slice, p.has_bias(), gpu);
   place_terms(a.offsets, a.boxes[0], layer, slice, 2);
-  plan.total = total_for(a, layer, c);
+  plan.total = total_for(a, layer, c, p);
   plan.blocks = jobs_of(a) * a.shares;
   plan.shared_bytes = a.stage_place(a.stages) * kWidestAccess;
   return plan;

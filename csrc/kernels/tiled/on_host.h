@@ -34,48 +34,54 @@ class HostShared {
   std::vector<Vector<T>> vectors_;
 };
 
+// One column of one team's product, summed over a step's terms.
+template <class T>
+Number terms_on_host(const Tiling& a, const Config& c, HostShared<T>& shared, int row, int product,
+                     int column) {
+  Number sum = 0;
+  for (int bundle = 0; bundle < 2 * a.cuts.terms; ++bundle) {
+    const int offset = a.offsets[bundle / 2 * c.products + product];
+    if (offset == kSkipped) continue;
+    const Vector<T>& pixel = shared[row + offset + bundle % 2 * a.box.bundle_pitch];
+    const Vector<T>& weights = shared[column + bundle * c.channels];
+    for (int i = 0; i < kLanes<T>; ++i) sum += Number(pixel.items[i]) * Number(weights.items[i]);
+  }
+  return sum;
+}
+
 template <class T, int kPixels>
-void run_tiles_on_host(const TilePlan& plan, const Config& c) {
-  // Eight channels at a time, so that the config's number need not be a constant here.
-  using Eight = Sums<T, Number, 8, kPixels>;
+void run_tiles_on_host(const TilePlan& plan, const Config& c, int block) {
+  // Sixteen columns at a time, so that the config's number need not be a constant here.
+  using Part = Sums<T, Number, 16, kPixels>;
   const Tiling& a = plan.tiling;
-  const int threads = c.teams * kTeam, eights = c.channels / 8;
-  for (int block = 0; block < plan.blocks; ++block) {
-    HostShared<T> shared(plan.shared_bytes);
-    for (int job = block, stage = 0; job < a.jobs; job += plan.blocks) {
-      unsigned rest = job;
-      const int channel_tile = take(rest, a.channel_tiles);
-      const Tile tile = a.cuts.tile_of(rest);
-      std::vector<Eight> sums(threads * eights);
-      for (int step = 0; step < a.cuts.slices.value; ++step, stage = (stage + 1) % a.stages) {
-        const int box = a.box_place(stage), slice = a.slice_place(stage, step);
-        shared.spoil(box, a.box_vectors);
-        shared.bring(box, a.box, a.cuts.corner_of(a.box, tile, step), a.loads * c.parcels * kWarp);
-        for (int i = 0; i < a.slice_vectors && (!a.resident || job == block); ++i) {
-          shared[slice + i] = a.template slice_of<T>(tile, channel_tile, step)[i];
-        }
-        for (int k = 0; k < threads * eights; ++k) {
-          const int thread = k / eights, first = k % eights * 8;
-          if (!step)
-            sums[k].start(&shared[slice + a.cuts.terms * 2 * c.channels + first / 4], thread);
-          for (int n = 0; n < a.cuts.terms * kPixels * 8; ++n) {
-            const int i = n % 4, bundle = n / 4 % 2, product = n / 8, term = product / kPixels;
-            const int row = row_of(thread, i), channel = first + column_of(thread, i);
-            const auto& pixel =
-                shared[box + a.team_offset[thread / kTeam] + a.offsets[product] +
-                       bundle * a.box.bundle_pitch + row / 8 * a.line_offset + row % 8];
-            const auto& weights = shared[slice + (2 * term + bundle) * c.channels + channel];
-            for (int lane = 0; lane < kLanes<T>; ++lane) {
-              sums[k].of[product % kPixels][i] +=
-                  Number(pixel.items[lane]) * Number(weights.items[lane]);
-            }
-          }
-        }
+  const int threads = c.teams * kTeam, parts = pieces_of(c.channels, 16);
+  HostShared<T> shared(plan.shared_bytes);
+  for (int job = block, stage = 0; job < a.jobs; job += plan.blocks) {
+    unsigned rest = job;
+    const int channel_tile = take(rest, a.channel_tiles);
+    const Tile tile = a.cuts.tile_of(rest);
+    std::vector<Part> sums(threads * parts);
+    for (int step = 0; step < a.cuts.slices.value; ++step, stage = (stage + 1) % a.stages) {
+      const int box = a.box_place(stage), slice = a.slice_place(stage, step);
+      shared.spoil(box, a.box_vectors);
+      shared.bring(box, a.box, a.cuts.corner_of(a.box, tile, step), a.loads * c.parcels * kWarp);
+      for (int i = 0; i < a.slice_vectors && (!a.resident || job == block); ++i) {
+        shared[slice + i] = a.template slice_of<T>(tile, channel_tile, step)[i];
       }
-      for (int k = 0; k < threads * eights; ++k) {
-        const int thread = k / eights;
-        sums[k].store(a, tile, channel_tile * c.channels + k % eights * 8, thread / kTeam, thread);
+      const auto biases =
+          reinterpret_cast<const float*>(&shared[slice + a.cuts.terms * 2 * c.channels]);
+      for (int n = 0; n < threads * c.channels / 2 * kPixels; ++n) {
+        const int thread = n % threads, product = n / threads % kPixels, i = n / threads / kPixels;
+        const int row = row_of(thread, i), column = column_of(thread, i);
+        const int place = a.team_offset[thread / kTeam] + row / 8 * a.line_offset + row % 8;
+        sums[i / Part::kEach * threads + thread].of[product][i % Part::kEach] +=
+            (step ? 0 : biases[column]) +
+            terms_on_host(a, c, shared, box + place, product, slice + column);
       }
+    }
+    const int first = channel_tile * c.channels, end = std::min(first + c.channels, a.targets);
+    for (int k = 0; k < threads * parts; ++k) {
+      sums[k].store(a, tile, first + k / threads * 16, end, k % threads / kTeam, k % threads);
     }
   }
 }
@@ -90,9 +96,10 @@ void run_each_thread(const Kernel& kernel, int blocks) {
 template <class T>
 void run_on_host(const TilePlan& plan, const Config& c) {
   run_each_thread<T>(plan.packing, plan.packing_blocks());
-  if (c.products == 2) return run_tiles_on_host<T, 2>(plan, c);
-  if (c.products == 4) return run_tiles_on_host<T, 4>(plan, c);
-  run_tiles_on_host<T, 8>(plan, c);
+  constexpr std::array runs = {run_tiles_on_host<T, 1>, run_tiles_on_host<T, 2>,
+                               run_tiles_on_host<T, 4>, run_tiles_on_host<T, 8>};
+  for (int block = 0; block < plan.blocks; ++block)
+    runs[std::countr_zero<unsigned>(c.products)](plan, c, block);
 }
 
 template <class T>

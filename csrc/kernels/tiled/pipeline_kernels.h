@@ -203,8 +203,10 @@ CONVSCOPE_INLINE void begin_products() { asm volatile("wgmma.fence.sync.aligned;
 CONVSCOPE_INLINE void end_products() {
   asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
 }
+
+template <int kLeftRunning>
 CONVSCOPE_INLINE void await_products() {
-  asm volatile("wgmma.wait_group.sync.aligned 0;" ::: "memory");
+  asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(kLeftRunning) : "memory");
 }
 #endif
 

@@ -34,12 +34,14 @@ inline std::string box_source(const char* kernel, DType dtype) {
       ;
 }
 
-inline std::string pipeline_source(const char* kernel, DType dtype, const Config& c,
+inline std::string pipeline_source(const char* kernel, const Problem& p, const Config& c,
                                    std::string_view operands) {
   std::string head = c.wgmma ? wgmma_head(c, operands) : "";
   const auto define = [&](const std::string& name, int value) {
     head += "#define CONVSCOPE_" + name + ' ' + std::to_string(value) + '\n';
   };
+  define("CHANNELS_LAST", p.channels_last);
+  define("GAPS", p.pass == Pass::BackwardData && p.stride[p.rank - 1] > 1);
   define("CHANNELS", c.channels);
   define("PRODUCTS", c.products);
   define("TEAMS", c.teams);
@@ -49,7 +51,7 @@ inline std::string pipeline_source(const char* kernel, DType dtype, const Config
     define("TEAM_REGISTERS", c.team_registers());
     define("LOADER_REGISTERS", c.loader_registers());
   }
-  return head + box_source(kernel, dtype) +
+  return head + box_source(kernel, p.dtype) +
 #include "pipeline_kernels_source.inc"
       ;
 }
@@ -62,16 +64,16 @@ inline std::string packing_source(DType dtype) {
   return box_source(Packing::kName, dtype) + kTileText;
 }
 
-inline std::string tiling_source(DType dtype, const Config& c) {
-  return pipeline_source(Tiling::kName, dtype, c, "#, #") + kTileText;
+inline std::string tiling_source(const Problem& p, const Config& c) {
+  return pipeline_source(Tiling::kName, p, c, "#, #") + kTileText;
 }
 
 constexpr const char* kGradientText =
 #include "gradient_kernels_source.inc"
     ;
 
-inline std::string gradient_source(DType dtype, const Config& c) {
-  return pipeline_source(Gradient::kName, dtype, c, "{#, #, #, #}, #") + kGradientText;
+inline std::string gradient_source(const Problem& p, const Config& c) {
+  return pipeline_source(Gradient::kName, p, c, "{#, #, #, #}, #") + kGradientText;
 }
 
 inline std::string total_source(DType dtype) {

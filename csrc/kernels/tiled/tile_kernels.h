@@ -8,7 +8,10 @@
 // rows: the pth holds every pixel whose number leaves p when divided by kPixels. So each thread
 // ends with kPixels neighbours in its registers, which it stores as they are.
 //
-// Only that shape is compiled in. The host shares all but the product itself.
+// A stride in backward_data leaves gaps between the source's pixels. Along a row, a tap then meets
+// only some of the products, and the others skip it. The other axes take a launch for each phase.
+//
+// Only the team's shape is compiled in. The host shares all but the product itself.
 #pragma once
 
 #ifndef __CUDACC_RTC__
@@ -19,6 +22,12 @@ namespace convscope::tiled {
 
 constexpr int kLines = 8;
 
+// The channel that a product's column stands for. With channels last, a thread's four columns in
+// each sixteen are neighbours.
+CONVSCOPE_INLINE int channel_of(int column, bool channels_last) {
+  return channels_last ? (column & ~14) + (column & 6) * 2 + (column & 8) / 4 : column;
+}
+
 // Lays the filter out as the slices that the steps copy whole: [term][bundle][target channel]
 // vectors, and then the biases as floats.
 struct Packing {
@@ -27,11 +36,11 @@ struct Packing {
 
   const void *filter, *bias;
   void* packed;
-  Offset group_stride, target_stride, source_stride;  // in the filter
-  int first_tap, tap_stride;
+  Offset first_tap, group_stride, target_stride, source_stride, tap_strides[3];  // in the filter
+  int channels_last;
   int sources, targets, spread;  // the channels of one group
   int vectors, terms;            // in all; of one slice
-  Divisor slice, channels, taps, slices, channel_tiles;
+  Divisor slice, channels, taps[3], slices, channel_tiles;
 
   template <class T>
   CONVSCOPE_INLINE void step(int, unsigned block, int thread, void*) const {
@@ -44,16 +53,17 @@ struct Packing {
     if (past_terms >= 0) {
       Vector<float> biases{};
       CONVSCOPE_UNROLLED for (int i = 0; i < 4; ++i) {
-        const int target = first_target + past_terms * 4 + i;
+        const int target = first_target + channel_of(past_terms * 4 + i, channels_last);
         if (bias && target < targets) {
           biases.items[i] = static_cast<const T*>(bias)[group * targets + target];
         }
       }
       return put_run(static_cast<float*>(packed) + Offset(index) * 4, biases);
     }
-    const int target = first_target + take(within, channels);
+    const int target = first_target + channel_of(take(within, channels), channels_last);
     unsigned pair = first_term + within / 2;
-    const int tap = first_tap + take(pair, taps) * tap_stride;
+    Offset tap = first_tap;
+    CONVSCOPE_UNROLLED for (int i = 2; i >= 0; --i) tap += take(pair, taps[i]) * tap_strides[i];
     const int first = first_channel_of(2 * pair + within % 2, kLanes<T>, spread);
     const T* const from =
         static_cast<const T*>(filter) + group * group_stride + target * target_stride + tap;
@@ -61,10 +71,8 @@ struct Packing {
     CONVSCOPE_UNROLLED for (int i = 0; i < kLanes<T>; ++i) {
       const int source = first + i * spread;
       weights.items[i] = target < targets && source < sources ? from[source * source_stride] : T(0);
-#if defined(CONVSCOPE_FLOAT32)
-      unsigned rounded;
-      asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(rounded) : "f"(weights.items[i]));
-      weights.items[i] = __uint_as_float(rounded);
+#ifdef CONVSCOPE_FLOAT32
+      weights.items[i] = __uint_as_float(as_multiplied(__float_as_uint(weights.items[i])));
 #endif
     }
     put_run(static_cast<T*>(packed) + Offset(index) * kLanes<T>, weights);
@@ -79,9 +87,10 @@ struct Tiling {
   Cuts cuts;
   const void* packed;
   void* target;
-  int channel_stride, targets;  // of the target; the latter in one group
-  int aligned;                  // whether each thread's pixels there are one whole run
-  int jobs;                     // a tile in one tile of channels, which is the lowest digit
+  Offset origin, sample_stride, channel_stride, pitches[3];  // of the target
+  int targets;                                               // its channels in one group
+  int aligned;  // whether each thread's pixels there are one whole run
+  int jobs;     // a tile in one tile of channels, which is the lowest digit
   Divisor channel_tiles;
 
   int loads, stages, first_box, first_slice, box_vectors, slice_vectors;
@@ -103,6 +112,12 @@ struct Tiling {
   }
 };
 
+#ifdef CONVSCOPE_FLOAT16
+#define CONVSCOPE_HALF "f16"
+#elif defined(CONVSCOPE_BFLOAT16)
+#define CONVSCOPE_HALF "bf16"
+#endif
+
 // A thread's part in a tile.
 template <class T, class Sum, int kChannels, int kPixels>
 struct Sums {
@@ -120,13 +135,13 @@ struct Sums {
     }
   }
 
-  CONVSCOPE_INLINE void store(const Tiling& a, const Tile& tile, int first, int team,
+  // Its columns stand for the group's channels from `first`, of which those before `end` exist.
+  CONVSCOPE_INLINE void store(const Tiling& a, const Tile& tile, int first, int end, int team,
                               int thread) const {
-    first += column_of(thread, 0);
-    const int channels = a.targets - first;
     const int* const size = a.cuts.size;
-    const Offset channel =
-        Offset(tile.sample * a.cuts.groups.value + tile.group) * a.targets + first;
+    first += channel_of(column_of(thread, 0), a.box.channels_last());
+    T* const channel = static_cast<T*>(a.target) + a.origin + tile.sample * a.sample_stride +
+                       (tile.group * a.targets + first) * a.channel_stride;
     CONVSCOPE_UNROLLED for (int line = 0; line < 4; line += 2) {
       const int row = row_of(thread, line);
       int at[3];
@@ -136,49 +151,56 @@ struct Sums {
       at[2] += row % 8 * kPixels;
       const int pixels = size[2] - at[2];
       if (at[0] >= size[0] || at[1] >= size[1] || pixels <= 0) continue;
-      T* const to = static_cast<T*>(a.target) + channel * a.channel_stride +
-                    ((at[0] * size[1] + at[1]) * size[2] + at[2]);
-      if (a.aligned) {
-        store_line<true>(to, a.channel_stride, line, channels, pixels);
+      T* const to = channel + at[0] * a.pitches[0] + at[1] * a.pitches[1] + at[2] * a.pitches[2];
+      if (a.box.channels_last()) {
+        store_pixels(to, a.pitches[2], line, end - first, pixels);
+      } else if (a.aligned) {
+        store_channels<true>(to, a.channel_stride, line, end - first, pixels);
       } else {
-        store_line<false>(to, a.channel_stride, line, channels, pixels);
+        store_channels<false>(to, a.channel_stride, line, end - first, pixels);
       }
     }
   }
 
  private:
-  template <bool kAligned>
-  CONVSCOPE_INLINE void store_line(T* to, int stride, int line, int channels, int pixels) const {
-    CONVSCOPE_UNROLLED for (int k = 0; k < kEach / 2; ++k) {
-      const int i = k / 2 * 4 + line + k % 2;
-      const bool exists = column_of(0, i) < channels;
-      if constexpr (kAligned) {
-        const Run<T, kPixels> run = rounded(i);
-        if (exists) put_run(to, run);
-      } else {
-        CONVSCOPE_UNROLLED for (int p = 0; p < kPixels; ++p) {
-          const T value = T(of[p][i]);
-          if (exists && p < pixels) to[p] = value;
-        }
+  CONVSCOPE_INLINE void store_pixels(T* to, Offset pitch, int line, int channels,
+                                     int pixels) const {
+    CONVSCOPE_UNROLLED for (int p = 0; p < kPixels; ++p, to += pitch) {
+      CONVSCOPE_UNROLLED for (int channel = 0; channel + 16 <= kChannels; channel += 16) {
+        const Sum* const sums = of[p] + channel / 2 + line;
+        const Run<T, 4> run = rounded<4>({sums[0], sums[1], sums[4], sums[5]});
+        if (channel < channels && p < pixels) put_run(to + channel, run);
       }
-      to += Offset(stride) * (k % 2 ? 7 : 1);
     }
   }
 
-  CONVSCOPE_INLINE Run<T, kPixels> rounded(int i) const {
-    AsWords<T, kPixels> both{};
+  template <bool kAligned>
+  CONVSCOPE_INLINE void store_channels(T* to, Offset stride, int line, int channels,
+                                       int pixels) const {
+    CONVSCOPE_UNROLLED for (int k = 0; k < kEach / 2; to += stride * (k++ % 2 ? 7 : 1)) {
+      const int i = k / 2 * 4 + line + k % 2;
+      const bool exists = column_of(0, i) < channels;
+      Run<Sum, kPixels> sums;
+      CONVSCOPE_UNROLLED for (int p = 0; p < kPixels; ++p) sums.items[p] = of[p][i];
+      const Run<T, kPixels> run = rounded(sums);
+      if (kAligned && exists) put_run(to, run);
+      CONVSCOPE_UNROLLED for (int p = 0; p < kPixels; ++p) {
+        if (!kAligned && exists && p < pixels) to[p] = run.items[p];
+      }
+    }
+  }
+
+  template <int N>
+  CONVSCOPE_INLINE static Run<T, N> rounded(const Run<Sum, N>& sums) {
+    AsWords<T, N> both{};
 #if defined(CONVSCOPE_FLOAT16) || defined(CONVSCOPE_BFLOAT16)
-    CONVSCOPE_UNROLLED for (int p = 0; p < kPixels; p += 2) {
-#ifdef CONVSCOPE_FLOAT16
-      asm("cvt.rn.f16x2.f32 %0, %2, %1;"
-#else
-      asm("cvt.rn.bf16x2.f32 %0, %2, %1;"
-#endif
-          : "=r"(both.words.items[p / 2])
-          : "f"(of[p][i]), "f"(of[p + 1][i]));
+    CONVSCOPE_UNROLLED for (int i = 0; i < N; i += 2) {
+      asm("cvt.rn." CONVSCOPE_HALF "x2.f32 %0, %2, %1;"
+          : "=r"(both.words.items[i / 2])
+          : "f"(sums.items[i]), "f"(sums.items[(i + 1) % N]));
     }
 #else
-    CONVSCOPE_UNROLLED for (int p = 0; p < kPixels; ++p) both.run.items[p] = T(of[p][i]);
+    CONVSCOPE_UNROLLED for (int i = 0; i < N; ++i) both.run.items[i] = T(sums.items[i]);
 #endif
     return both.run;
   }
@@ -191,6 +213,7 @@ CONVSCOPE_PHASED_KERNEL(convscope_tiled_pack, Packing, 1)
 #ifdef convscope_tiled
 
 constexpr int kChannels = CONVSCOPE_CHANNELS, kPixels = CONVSCOPE_PRODUCTS;
+constexpr bool kGaps = CONVSCOPE_GAPS;
 using OwnSums = Sums<Element, float, kChannels, kPixels>;
 
 #ifdef CONVSCOPE_WGMMA_SHAPE
@@ -206,17 +229,18 @@ CONVSCOPE_INLINE void add_terms(const Tiling& a, OwnSums& sums, int box, int sli
   pin(sums.of);
   int term = 0;
   CONVSCOPE_ROLLED do {
-    begin_products();
     CONVSCOPE_UNROLLED for (int p = 0; p < kPixels; ++p) {
+      const int offset = a.offsets[term * kPixels + p];
+      if (kGaps && offset == kSkipped) continue;
+      if (kGaps || p == 0) begin_products();  // no batch may span a branch
       asm volatile(CONVSCOPE_WGMMA CONVSCOPE_WGMMA_SUMS ", 1, 1, 1" CONVSCOPE_AS_THEY_LIE ";"
                    : CONVSCOPE_WGMMA_OPERANDS(sums.of[p])
-                   : "l"(pixels.at(a.offsets[term * kPixels + p])),
-                     "l"(weights.at(term * 2 * kChannels)));
+                   : "l"(pixels.at(offset)), "l"(weights.at(term * 2 * kChannels)));
+      if (kGaps || p == kPixels - 1) end_products();
     }
-    end_products();
   }
   while (++term < a.cuts.terms);
-  await_products();
+  await_products<0>();
   pin(sums.of);
 }
 
@@ -230,14 +254,17 @@ CONVSCOPE_INLINE void add_terms(const Tiling& a, OwnSums& sums, int box, int sli
   unsigned weights =
       address_of(slice + lane / 8 % 2 * kChannels + lane % 8 + (kChannels > 8 ? lane / 16 * 8 : 0));
   CONVSCOPE_ROLLED for (int term = 0; term < a.cuts.terms; ++term) {
-    unsigned rows[kPixels][4], columns[4];
-    CONVSCOPE_UNROLLED for (int p = 0; p < kPixels; ++p) {
-      load_matrices<false>(rows[p], pixels + a.offsets[term * kPixels + p] * kWidestAccess);
+    unsigned columns[(kChannels + 8) / 16][4], rows[4];
+    CONVSCOPE_UNROLLED for (int j = 0; j < kChannels; j += 16) {
+      load_matrices<false>(columns[j / 16], weights + j * kWidestAccess);
     }
-    CONVSCOPE_UNROLLED for (int j = 0; j < kChannels / 8; ++j) {
-      if (j % 2 == 0) load_matrices<false>(columns, weights + j * 8 * kWidestAccess);
-      CONVSCOPE_UNROLLED for (int p = 0; p < kPixels; ++p) {
-        multiply_add(sums.of[p] + 4 * j, rows[p], columns[j % 2 * 2], columns[j % 2 * 2 + 1]);
+    CONVSCOPE_UNROLLED for (int p = 0; p < kPixels; ++p) {
+      const int offset = a.offsets[term * kPixels + p];
+      if (kGaps && offset == kSkipped) continue;
+      load_matrices<false>(rows, pixels + offset * kWidestAccess);
+      CONVSCOPE_UNROLLED for (int j = 0; j < kChannels / 8; ++j) {
+        multiply_add(sums.of[p] + 4 * j, rows, columns[j / 2][j % 2 * 2],
+                     columns[j / 2][j % 2 * 2 + 1]);
       }
     }
     weights += 2 * kChannels * kWidestAccess;
@@ -286,7 +313,7 @@ extern "C" __global__ __launch_bounds__(kThreads,
       }
       unsigned rest = job;
       const int channel_tile = take(rest, a.channel_tiles);
-      sums.store(a, a.cuts.tile_of(rest), channel_tile * kChannels, team, threadIdx.x);
+      sums.store(a, a.cuts.tile_of(rest), channel_tile * kChannels, a.targets, team, threadIdx.x);
     }
   };
   Ring::open(a.loads);

@@ -63,8 +63,7 @@ inline bool lay_out(Tiling& a, const Layer& layer, const Config& c, const Format
   a.slice_vectors = a.cuts.terms * 2 * c.channels + c.channels / 4;
   a.targets = layer.target.channels;
   a.channel_tiles = divisor_of(pieces_of(a.targets, c.channels));
-  a.channel_stride = volume_of(layer.target.size);
-  a.aligned = layer.target.size[2] % c.products == 0;
+  a.aligned = layer.target.channels_last || layer.places[2] % c.products == 0;
 
   const double filters = layer.groups * a.channel_tiles.value;
   const double filter_vectors = double(a.cuts.slices.value) * a.slice_vectors;
@@ -85,7 +84,8 @@ inline bool lay_out(Tiling& a, const Layer& layer, const Config& c, const Format
 
 inline void place_teams(Tiling& a, const Config& c, const Formation& formation) {
   const auto offset_of = [&, stride = a.cuts.stride](const int* at) {
-    return place_in(a.box, {at[0] * stride[0], at[1] * stride[1], at[2] * stride[2]});
+    return place_in(a.box,
+                    {at[0] * stride[0], at[1] * stride[1], at[2] * stride[2] >> a.cuts.gap_bits});
   };
   a.line_at[formation.line_axis] = formation.team_extent(c, formation.line_axis) / kLines;
   a.line_offset = offset_of(a.line_at);
@@ -98,9 +98,20 @@ inline void place_teams(Tiling& a, const Config& c, const Formation& formation) 
   }
 }
 
+inline void place_target(Tiling& a, const Layer& layer) {
+  const Side& target = layer.target;
+  a.channel_stride = target.channels_last ? 1 : volume_of(target.size);
+  a.sample_stride = layer.groups * target.channels * volume_of(target.size);
+  Offset pitch = target.channels_last ? layer.groups * target.channels : 1;
+  for (int i = 2; i >= 0; pitch *= target.size[i--]) {
+    a.origin += layer.first_place[i] * pitch;
+    a.pitches[i] = layer.place_step[i] * pitch;
+  }
+}
+
 inline double cost_of(const Tiling& a, const Layer& layer, const Config& c, const Gpu& gpu) {
   const double box = a.box.parcels * 64., slice = a.resident ? 0 : a.slice_vectors * 16.;
-  const int products = a.cuts.terms * c.products * c.teams;
+  const double products = 1. * a.cuts.terms * c.products * c.teams / layer.gap;
   const double multiplying = products * cycles::of_product(c, (3 * box + slice) / products) + 150;
   const double loading =
       std::max(cycles::of_loads(c, a.loads), (box + slice) / cycles::kCacheBytes);
@@ -108,44 +119,46 @@ inline double cost_of(const Tiling& a, const Layer& layer, const Config& c, cons
   const double pixels = 64. * c.products * c.teams, bytes = kWidestAccess / layer.lanes;
   const double written = pixels * std::min(c.channels, a.targets) * bytes;
   const double storing = written / cycles::kCacheBytes * (a.aligned ? 1 : c.products) + 500;
-  const double read = pixels * volume_of(layer.stride) * a.box.channels * bytes;
+  const double read = pixels * volume_of(layer.stride) / layer.gap * a.box.channels * bytes;
   const double memory = (read / a.channel_tiles.value + written) / cycles::kMemoryBytes;
   return pieces_of(a.jobs, gpu.processors) *
          cycles::of_both(a.cuts.slices.value * step + storing, memory);
 }
 
-inline Packing packing_for(const Tiling& a, const Layer& layer, const Config& c, bool upward) {
-  const int64_t taps = volume_of(layer.taps);
+inline Packing packing_for(const Tiling& a, const Layer& layer, const Config& c, const Problem& p) {
+  const Shape strides = p.strides(kWeight);
+  const bool upward = p.pass == Pass::BackwardData;
   Packing packing{};
   packing.sources = layer.source.channels;
   packing.targets = a.targets;
   packing.spread = a.box.spread;
-  packing.group_stride = taps * packing.sources * packing.targets;
-  packing.target_stride = upward ? taps : taps * packing.sources;
-  packing.source_stride = upward ? taps * packing.targets : taps;
-  packing.first_tap = upward ? taps - 1 : 0;
-  packing.tap_stride = upward ? -1 : 1;
+  packing.channels_last = p.channels_last;
+  packing.group_stride = p.weight[0] / p.groups * strides[0];
+  packing.target_stride = strides[upward];
+  packing.source_stride = strides[!upward];
+  for (int i = 0; const int64_t stride : tap_strides_of(p)) {
+    packing.first_tap += layer.first_tap[i] * stride;
+    packing.tap_strides[i] = layer.tap_step[i] * stride;
+    packing.taps[i] = divisor_of(layer.taps[i]);
+    ++i;
+  }
   packing.terms = a.cuts.terms;
   packing.slice = divisor_of(a.slice_vectors);
   packing.channels = divisor_of(c.channels);
-  packing.taps = divisor_of(taps);
+
   packing.slices = a.cuts.slices;
   packing.channel_tiles = a.channel_tiles;
   packing.vectors = layer.groups * a.channel_tiles.value * a.cuts.slices.value * a.slice_vectors;
   return packing;
 }
 
-// The cheapest plan, or nothing if this kernel cannot run this problem on that GPU.
-inline std::optional<TilePlan> plan_tiles(const Problem& p, const Config& c, const Gpu& gpu) {
-  const bool dealt_evenly = c.products == 2 || c.products == 4 || c.products == 8;
-  if (!dealt_evenly || !c.fits(gpu, c.wgmma ? 32 : 24 + 4 * c.products)) return {};
-  if (p.pass == Pass::BackwardFilter || !has_boxes(p)) return {};
-  const Layer layer(p);
+inline std::optional<TilePlan> cheapest_plan(const Problem& p, const Layer& layer, const Config& c,
+                                             const Gpu& gpu) {
   TilePlan plan{};
   Tiling& a = plan.tiling;
   std::optional<std::pair<Formation, Slice>> best;
   const std::vector<Slice> slices = slices_of(layer, kMostOffsets / c.products);
-  for (const Formation& formation : formations_of(layer.target.size, c.teams)) {
+  for (const Formation& formation : formations_of(layer.places, c.teams)) {
     for (const Slice& slice : slices) {
       if (!lay_out(a, layer, c, formation, slice, gpu)) continue;
       const double cost = cost_of(a, layer, c, gpu);
@@ -156,11 +169,41 @@ inline std::optional<TilePlan> plan_tiles(const Problem& p, const Config& c, con
   const auto& [formation, slice] = *best;
   lay_out(a, layer, c, formation, slice, gpu);
   place_teams(a, c, formation);
+  place_target(a, layer);
   place_terms(a.offsets, a.box, layer, slice, c.products);
-  plan.packing = packing_for(a, layer, c, p.pass == Pass::BackwardData);
+  plan.packing = packing_for(a, layer, c, p);
   plan.blocks = std::min(a.jobs, gpu.processors);
   plan.shared_bytes = a.slice_place(a.stages, a.cuts.slices.value) * kWidestAccess;
   return plan;
+}
+
+// To be run one after another, so they can share a workspace. There are none if this kernel cannot
+// run this problem on that GPU.
+inline std::vector<TilePlan> plan_tiles(const Problem& p, const Config& c, const Gpu& gpu) {
+  if (p.pass == Pass::BackwardFilter || !has_boxes(p)) return {};
+  if (!c.fits(gpu, c.wgmma ? 32 : 24 + c.channels / 4) ||
+      !std::has_single_bit<unsigned>(c.products) || c.products > 8 ||
+      (p.channels_last && c.channels < 16)) {
+    return {};
+  }
+  const Layer down(p);
+  std::vector<Layer> layers;
+  if (p.pass == Pass::Forward) {
+    layers.push_back(down);
+  } else if (down.stride[2] <= c.products) {
+    for (int64_t z = 0; z < std::min(down.stride[0], down.source.size[0]); ++z) {
+      for (int64_t y = 0; y < std::min(down.stride[1], down.source.size[1]); ++y) {
+        layers.push_back(down.upward({z, y, 0}));
+      }
+    }
+  }
+  std::vector<TilePlan> plans;
+  for (const Layer& layer : layers) {
+    const std::optional<TilePlan> plan = cheapest_plan(p, layer, c, gpu);
+    if (!plan) return {};
+    plans.push_back(*plan);
+  }
+  return plans;
 }
 
 }  // namespace convscope::tiled
