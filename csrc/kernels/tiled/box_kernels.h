@@ -93,12 +93,40 @@ struct Cuts {
   }
 };
 
+// Has a GPU's compiler work a value out by here, and not again wherever it is used.
+template <class Word>
+CONVSCOPE_INLINE void settle([[maybe_unused]] Word& word) {
+#ifdef __CUDACC_RTC__
+  asm volatile("" : "+r"(word));
+#endif
+}
+
 // Rounds a float to TF32, which a tensor core would do by truncating.
 CONVSCOPE_INLINE unsigned as_multiplied(unsigned word) {
 #ifdef CONVSCOPE_FLOAT32
   asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(word) : "f"(__uint_as_float(word)));
 #endif
   return word;
+}
+
+// As put_run(), whose writes a GPU's compiler splits up to share them with those of unaligned rows.
+template <class T, int N>
+CONVSCOPE_INLINE void store_run(T* to, const Run<T, N>& run) {
+#ifdef __CUDACC_RTC__
+  const AsWords<T, N> both = {run};
+  const unsigned* const w = both.words.items;
+  if constexpr (sizeof run >= kWidestAccess) {
+    CONVSCOPE_UNROLLED for (int i = 0; i < N / kLanes<T>; ++i) {
+      asm volatile("st.global.v4.b32 [%0], {%1, %2, %3, %4};" ::"l"(to + i * kLanes<T>),
+                   "r"(w[4 * i]), "r"(w[4 * i + 1]), "r"(w[4 * i + 2]), "r"(w[4 * i + 3]));
+    }
+  } else if constexpr (sizeof run == 8) {
+    asm volatile("st.global.v2.b32 [%0], {%1, %2};" ::"l"(to), "r"(w[0]), "r"(w[1]));
+  } else
+#endif
+  {
+    put_run(to, run);
+  }
 }
 
 // Where a thread's ith sum of a product lies, among its team's 64 rows and the product's columns.
@@ -147,17 +175,22 @@ struct Parcel {
     }
   }
 
-  CONVSCOPE_INLINE void put(const Box& box, const Corner& corner, Vector<T>* stage) const {
+  // With two piles, eight lanes would write to only half of the banks. So four start in the middle.
+  CONVSCOPE_INLINE void put(const Box& box, const Corner& corner, int lane,
+                            Vector<T>* stage) const {
+    const int twist = box.period_bits == 1 && !box.channels_last() ? lane / 2 & 2 : 0;
     CONVSCOPE_UNROLLED for (int i = 0; i < kRun; ++i) {
+      const int at = column + (i ^ twist);
       const bool inside =
-          box.channels_last() || unsigned(corner.at[2] + column + i) < unsigned(box.size[2]);
+          box.channels_last() || unsigned(corner.at[2] + at) < unsigned(box.size[2]);
       Vector<unsigned> pixel;
       CONVSCOPE_UNROLLED for (int k = 0; k < 4; ++k) {
-        const unsigned word = box.channels_last() ? words[4 * i + k] : turned(i, k);
+        const unsigned word = box.channels_last() ? words[4 * i + k]
+                              : twist             ? turned(i ^ 2, k)
+                                                  : turned(i, k);
         pixel.items[k] = inside ? as_multiplied(word) : 0;
       }
-      write(stage, row + box.place_of(column + i), pixel,
-            unsigned(column + i) < unsigned(box.width));
+      write(stage, row + box.place_of(at), pixel, unsigned(at) < unsigned(box.width));
     }
   }
 
@@ -218,8 +251,9 @@ struct Load {
     }
   }
 
-  CONVSCOPE_INLINE void put(const Box& box, const Corner& corner, Vector<T>* stage) const {
-    CONVSCOPE_UNROLLED for (int i = 0; i < kParcels; ++i) parcels[i].put(box, corner, stage);
+  CONVSCOPE_INLINE void put(const Box& box, const Corner& corner, int lane,
+                            Vector<T>* stage) const {
+    CONVSCOPE_UNROLLED for (int i = 0; i < kParcels; ++i) parcels[i].put(box, corner, lane, stage);
   }
 };
 

@@ -19,6 +19,16 @@ struct Gpu {
   int shared_bytes;  // the most that a block can ask for
 
   int room() const { return shared_bytes / kWidestAccess - kMostStages; }  // past the barriers
+
+  // Loads in flight wait in the L1 cache, which is what shared memory leaves. That is worth more
+  // than a third stage.
+  int ample_room() const { return room() - (32 << 10) / kWidestAccess; }
+
+  // Of this many vectors each, beside the fixed ones.
+  int stages(double fixed, int each) const {
+    const double most = std::min<double>((room() - fixed) / each, kMostStages);
+    return std::max(std::min(most, std::max((ample_room() - fixed) / each, 2.)), 0.);
+  }
 };
 
 // Its members are an id's parameters. None depends on a size, so one kernel serves many layers.
@@ -29,6 +39,7 @@ struct Config {
   int teams;     // that multiply
   int loaders;   // teams that load
   int parcels;   // that each loading thread has in flight
+  int window;    // taps along a row that share their pixels' registers, with wgmma; otherwise 1
 
   bool operator==(const Config&) const = default;
 
@@ -56,7 +67,8 @@ struct Config {
     return gpu.architecture >= 80 && within(wgmma, 0, gpu.architecture == 90) &&
            within(channels, 8, 256) && (channels == 8 || channels % 16 == 0) &&
            within(products, 1, 16) && within(teams, 1, kMostTeams) && within(loaders, 1, 2) &&
-           within(parcels, 1, 4) && least_loader_registers() <= loader_registers() &&
+           within(parcels, 1, 4) && within(window, 1, wgmma ? 16 : 1) &&
+           least_loader_registers() <= loader_registers() &&
            sums() + other_registers <= team_registers() &&
            channels / 2 + 32 <=
                even_registers();  // ptxas holds any one instruction to the even share
@@ -239,11 +251,11 @@ inline Box box_of(const Side& side, int64_t groups, const Sizes& extent, int bun
   box.layers = divisor_of(extent[0]);
   box.parcels = bundles * extent[0] * extent[1] * box.runs.value;
   box.period_bits = std::countr_zero<unsigned>(period);
-  box.pile_pitch = pieces_of(box.width, period) | (period > kRun);  // odd, to spare the banks
-  box.row_pitch = period * box.pile_pitch;
-  box.bundle_pitch = extent[0] * extent[1] * box.row_pitch;
-  if (side.channels_last)
-    box.bundle_pitch += (std::max(8 / bundles, 1) - box.bundle_pitch) & 7;  // likewise
+  // The pitches send the writes of any eight neighbouring lanes to different banks.
+  box.row_pitch = pieces_of(box.runs.value * kRun, period);
+  box.pile_pitch = (extent[0] * extent[1] * box.row_pitch) | (period > kRun);
+  box.bundle_pitch = period * box.pile_pitch;
+  if (side.channels_last) box.bundle_pitch += (std::max(8 / bundles, 1) - box.bundle_pitch) & 7;
   return box;
 }
 
@@ -290,7 +302,10 @@ constexpr double kSharedBytes = 128, kCacheBytes = 32, kMemoryBytes = 14;  // mo
 // One product of 64 rows, on the tensor cores or in reading its operands, whichever is longer.
 inline double of_product(const Config& c, double other_bytes) {
   const double columns = c.channels * 32. * (c.wgmma ? 1 : 4. / c.products);
-  return std::max(c.channels * (c.wgmma ? .5 : .8), (2048 + columns + other_bytes) / kSharedBytes);
+  return std::max(
+      c.channels * (c.wgmma ? .5 : .8),
+      (2048. * (c.products + c.window - 1) / (c.products * c.window) + columns + other_bytes) /
+          kSharedBytes);
 }
 
 // Each waits for memory once, and then turns its parcels over.

@@ -14,14 +14,6 @@ namespace convscope::tiled {
 
 constexpr int kStrip = 16;  // pixels of one row, in one product: its even ones, and then the odd
 
-// Has a GPU's compiler work a value out here, and not again in each turn of the loop that uses it.
-template <class Word>
-CONVSCOPE_INLINE void settle([[maybe_unused]] Word& word) {
-#ifdef __CUDACC_RTC__
-  asm volatile("" : "+r"(word));
-#endif
-}
-
 struct Job {
   int slice, channel_tile, group, share;
 };
@@ -233,7 +225,7 @@ struct Terms {
       CONVSCOPE_UNROLLED for (int i = 0; i < kChannels / 2; i += 2) {
         const int row = least(first + p, a.cuts.terms) * 16 + row_of(threadIdx.x % kWarp, i);
         const Run<float, 2> two = {sums[p][i], sums[p][i + 1]};
-        put_run(partial + row * kChannels + column_of(threadIdx.x, i), two);
+        store_run(partial + row * kChannels + column_of(threadIdx.x, i), two);
       }
     }
   }
@@ -250,7 +242,7 @@ extern "C" __global__ __launch_bounds__(kThreads, 1) void convscope_tiled_gradie
         Load<Element, CONVSCOPE_PARCELS> load;
         load.fetch(a.boxes[side], corner, number - side * a.source_loads, threadIdx.x % kWarp);
         ring.await_empty();
-        load.put(a.boxes[side], corner,
+        load.put(a.boxes[side], corner, threadIdx.x % kWarp,
                  shared + a.stage_place(ring.stage) + side * a.source_vectors);
         ring.deliver();
       });

@@ -64,7 +64,7 @@ inline bool lay_out(Gradient& a, const Layer& layer, const Config& c, const Size
   a.rows = 16 * (a.cuts.terms + bias);
   a.source_vectors = a.cuts.bundles * a.boxes[0].bundle_pitch;
   a.stage_vectors = a.source_vectors + a.tile_bundles * a.boxes[1].bundle_pitch;
-  a.stages = std::min(gpu.room() / a.stage_vectors, kMostStages);
+  a.stages = gpu.stages(0, a.stage_vectors);
   const double tiles = layer.batch * tiles_of(a.cuts), jobs = jobs_of(a);
   if (a.stages < 2 || tiles >= kMostCounted) return false;
   a.tiles = tiles;
@@ -86,7 +86,8 @@ inline double cost_of(const Gradient& a, const Layer& layer, const Config& c, co
   // A team waits for each strip's products, and only the other teams can fill that gap.
   const double strip = std::max(c.teams * c.products * product, 150 + c.products * product);
   const double loading = std::max(cycles::of_loads(c, a.loads), bytes / cycles::kCacheBytes);
-  const double tile = cycles::of_both(strips * strip + 300, loading) * (a.stages > 2 ? 1 : 1.1);
+  const double tile = cycles::of_both(strips * strip + 300, loading) *
+                      (a.stage_place(a.stages) > gpu.ample_room() ? 1.05 : 1);
   const double sums = 3. * a.rows * c.channels * sizeof(float) / cycles::kCacheBytes;
   return pieces_of(jobs_of(a) * a.shares, gpu.processors) *
          (pieces_of(a.tiles, a.shares) * tile + sums + 3000);
@@ -116,7 +117,7 @@ inline Total total_for(const Gradient& a, const Layer& layer, const Config& c, c
 // The cheapest plan, or nothing if this kernel cannot run this problem on that GPU.
 inline std::optional<GradientPlan> plan_gradient(const Problem& p, const Config& c,
                                                  const Gpu& gpu) {
-  if (!c.fits(gpu, 24 + 5 * c.products + (c.wgmma ? 8 : 0))) return {};
+  if (c.window != 1 || !c.fits(gpu, 24 + 5 * c.products + (c.wgmma ? 8 : 0))) return {};
   if (p.pass != Pass::BackwardFilter || size_of(p.dtype) != 2 || !has_boxes(p)) return {};
   const Layer layer(p);
   GradientPlan plan{};

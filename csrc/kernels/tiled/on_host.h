@@ -26,7 +26,7 @@ class HostShared {
     for (int number = 0; number < parcels; ++number) {
       Parcel<T> parcel{};
       parcel.fetch(box, corner, number);
-      parcel.put(box, corner, &vectors_.at(place));
+      parcel.put(box, corner, number % kWarp, &vectors_.at(place));
     }
   }
 

@@ -10,6 +10,8 @@
 
 namespace convscope::tiled {
 
+constexpr const char* kRowsInRegisters = "{#, #, #, #}, #";
+
 // wgmma names each of its sums, and an asm's text cannot be computed. The sums are followed by
 // `operands`, in which each # is the next number.
 inline std::string wgmma_head(const Config& c, std::string_view operands) {
@@ -44,6 +46,7 @@ inline std::string pipeline_source(const char* kernel, const Problem& p, const C
   define("GAPS", p.pass == Pass::BackwardData && p.stride[p.rank - 1] > 1);
   define("CHANNELS", c.channels);
   define("PRODUCTS", c.products);
+  define("WINDOW", c.window);
   define("TEAMS", c.teams);
   define("LOADERS", c.loaders);
   define("PARCELS", c.parcels);
@@ -65,7 +68,7 @@ inline std::string packing_source(DType dtype) {
 }
 
 inline std::string tiling_source(const Problem& p, const Config& c) {
-  return pipeline_source(Tiling::kName, p, c, "#, #") + kTileText;
+  return pipeline_source(Tiling::kName, p, c, c.window > 1 ? kRowsInRegisters : "#, #") + kTileText;
 }
 
 constexpr const char* kGradientText =
@@ -73,7 +76,7 @@ constexpr const char* kGradientText =
     ;
 
 inline std::string gradient_source(const Problem& p, const Config& c) {
-  return pipeline_source(Gradient::kName, p, c, "{#, #, #, #}, #") + kGradientText;
+  return pipeline_source(Gradient::kName, p, c, kRowsInRegisters) + kGradientText;
 }
 
 inline std::string total_source(DType dtype) {

@@ -169,7 +169,7 @@ struct Sums {
       CONVSCOPE_UNROLLED for (int channel = 0; channel + 16 <= kChannels; channel += 16) {
         const Sum* const sums = of[p] + channel / 2 + line;
         const Run<T, 4> run = rounded<4>({sums[0], sums[1], sums[4], sums[5]});
-        if (channel < channels && p < pixels) put_run(to + channel, run);
+        if (channel < channels && p < pixels) store_run(to + channel, run);
       }
     }
   }
@@ -183,7 +183,7 @@ struct Sums {
       Run<Sum, kPixels> sums;
       CONVSCOPE_UNROLLED for (int p = 0; p < kPixels; ++p) sums.items[p] = of[p][i];
       const Run<T, kPixels> run = rounded(sums);
-      if (kAligned && exists) put_run(to, run);
+      if (kAligned && exists) store_run(to, run);
       CONVSCOPE_UNROLLED for (int p = 0; p < kPixels; ++p) {
         if (!kAligned && exists && p < pixels) to[p] = run.items[p];
       }
@@ -216,13 +216,59 @@ constexpr int kChannels = CONVSCOPE_CHANNELS, kPixels = CONVSCOPE_PRODUCTS;
 constexpr bool kGaps = CONVSCOPE_GAPS;
 using OwnSums = Sums<Element, float, kChannels, kPixels>;
 
-#ifdef CONVSCOPE_WGMMA_SHAPE
+// What this lane names to load_matrices(), for its warp's sixteen rows of a product at offset 0.
+CONVSCOPE_INLINE unsigned rows_in(const Tiling& a, int box) {
+  const int lane = threadIdx.x % kWarp, line = threadIdx.x % kTeam / kWarp * 2 + lane / 8 % 2;
+  return address_of(box + lane / 16 * a.box.bundle_pitch + line * a.line_offset + lane % 8);
+}
 
+// Halves can be transposed on their way to a wgmma, so for each operand in shared memory it asks.
 #ifdef CONVSCOPE_FLOAT32
-#define CONVSCOPE_AS_THEY_LIE ""
+#define CONVSCOPE_AS_IT_LIES ""
 #else
-#define CONVSCOPE_AS_THEY_LIE ", 0, 0"
+#define CONVSCOPE_AS_IT_LIES ", 0"
 #endif
+
+#if CONVSCOPE_WINDOW > 1
+
+// With few channels, reading a product's rows takes longer than multiplying them. But tap t of
+// product p has the same rows as tap t + 1 of product p - 1, so a window of taps needs few distinct
+// ones. They go through registers, in two halves: one is loaded while the other is multiplied.
+CONVSCOPE_INLINE void add_terms(const Tiling& a, OwnSums& sums, int box, int slice) {
+  constexpr int kWindow = CONVSCOPE_WINDOW, kDistinct = kPixels + kWindow - 1;
+  constexpr int kHalf = (kDistinct + 1) / 2;
+  const Operand weights(slice, kChannels, 8);
+  unsigned pixels = rows_in(a, box), rows[kDistinct][4];
+  settle(pixels);
+  pin(sums.of);
+  int term = 0;
+  CONVSCOPE_ROLLED do {
+    CONVSCOPE_UNROLLED for (int begin = 0; begin < kDistinct; begin += kHalf) {
+      const int end = least(begin + kHalf, kDistinct);
+      await_products<1>();
+      CONVSCOPE_UNROLLED for (int i = begin; i < end; ++i) {
+        const int p = least(i, kPixels - 1);
+        load_matrices<false>(rows[i],
+                             pixels + a.offsets[(term + i - p) * kPixels + p] * kWidestAccess);
+      }
+      begin_products();
+      CONVSCOPE_UNROLLED for (int k = begin * kWindow; k < end * kWindow; ++k) {
+        const int i = k / kWindow, tap = k % kWindow, p = i - tap;
+        if (p < 0 || p >= kPixels) continue;
+        asm volatile(CONVSCOPE_WGMMA CONVSCOPE_WGMMA_SUMS ", 1, 1, 1" CONVSCOPE_AS_IT_LIES ";"
+                     : CONVSCOPE_WGMMA_OPERANDS(sums.of[p])
+                     : "r"(rows[i][0]), "r"(rows[i][1]), "r"(rows[i][2]), "r"(rows[i][3]),
+                       "l"(weights.at((term + tap) * 2 * kChannels)));
+      }
+      end_products();
+    }
+  }
+  while ((term += kWindow) < a.cuts.terms);
+  await_products<0>();
+  pin(sums.of);
+}
+
+#elif defined(CONVSCOPE_WGMMA_SHAPE)
 
 CONVSCOPE_INLINE void add_terms(const Tiling& a, OwnSums& sums, int box, int slice) {
   const Operand pixels(box, a.box.bundle_pitch, a.line_offset), weights(slice, kChannels, 8);
@@ -233,7 +279,8 @@ CONVSCOPE_INLINE void add_terms(const Tiling& a, OwnSums& sums, int box, int sli
       const int offset = a.offsets[term * kPixels + p];
       if (kGaps && offset == kSkipped) continue;
       if (kGaps || p == 0) begin_products();  // no batch may span a branch
-      asm volatile(CONVSCOPE_WGMMA CONVSCOPE_WGMMA_SUMS ", 1, 1, 1" CONVSCOPE_AS_THEY_LIE ";"
+      asm volatile(CONVSCOPE_WGMMA CONVSCOPE_WGMMA_SUMS
+                   ", 1, 1, 1" CONVSCOPE_AS_IT_LIES CONVSCOPE_AS_IT_LIES ";"
                    : CONVSCOPE_WGMMA_OPERANDS(sums.of[p])
                    : "l"(pixels.at(offset)), "l"(weights.at(term * 2 * kChannels)));
       if (kGaps || p == kPixels - 1) end_products();
@@ -247,9 +294,8 @@ CONVSCOPE_INLINE void add_terms(const Tiling& a, OwnSums& sums, int box, int sli
 #else
 
 CONVSCOPE_INLINE void add_terms(const Tiling& a, OwnSums& sums, int box, int slice) {
-  const int lane = threadIdx.x % kWarp, line = threadIdx.x % kTeam / kWarp * 2 + lane / 8 % 2;
-  const unsigned pixels =
-      address_of(box + lane / 16 * a.box.bundle_pitch + line * a.line_offset + lane % 8);
+  const int lane = threadIdx.x % kWarp;
+  const unsigned pixels = rows_in(a, box);
   // With only eight channels, the last two matrices repeat the first two.
   unsigned weights =
       address_of(slice + lane / 8 % 2 * kChannels + lane % 8 + (kChannels > 8 ? lane / 16 * 8 : 0));
@@ -291,7 +337,7 @@ extern "C" __global__ __launch_bounds__(kThreads,
                       a.slice_of<Element>(tile, channel_tile, step), a.slice_vectors, number,
                       a.loads);
           }
-          load.put(a.box, corner, shared + a.box_place(ring.stage));
+          load.put(a.box, corner, threadIdx.x % kWarp, shared + a.box_place(ring.stage));
           ring.deliver();
         });
       }

@@ -56,7 +56,7 @@ inline bool lay_out(Tiling& a, const Layer& layer, const Config& c, const Format
   Sizes extent;
   for (int i = 0; i < 3; ++i) extent[i] = formation.teams[i] * formation.team_extent(c, i);
   const std::optional<Box> box = source_box(layer, extent, slice, c.products, gpu);
-  if (!box) return false;
+  if (!box || slice.taps[2] % c.window) return false;
   a.box = *box;
   a.cuts = cuts_of(layer, extent, slice);
   a.box_vectors = a.cuts.bundles * a.box.bundle_pitch;
@@ -71,9 +71,9 @@ inline bool lay_out(Tiling& a, const Layer& layer, const Config& c, const Format
     return false;
   a.jobs = filters * layer.batch * tiles_of(a.cuts);
 
-  const int streamed = std::min(gpu.room() / (a.box_vectors + a.slice_vectors), kMostStages);
-  const int kept = std::min<int>((gpu.room() - filter_vectors) / a.box_vectors, kMostStages);
-  a.resident = filters == 1 && kept >= std::clamp(streamed, 2, 4);
+  const int streamed = gpu.stages(0, a.box_vectors + a.slice_vectors);
+  const int kept = gpu.stages(filter_vectors, a.box_vectors);
+  a.resident = filters == 1 && kept >= 2;
   a.stages = a.resident ? kept : streamed;
   if (a.stages < 2) return false;
   a.first_box = kMostStages;
@@ -115,7 +115,8 @@ inline double cost_of(const Tiling& a, const Layer& layer, const Config& c, cons
   const double multiplying = products * cycles::of_product(c, (3 * box + slice) / products) + 150;
   const double loading =
       std::max(cycles::of_loads(c, a.loads), (box + slice) / cycles::kCacheBytes);
-  const double step = cycles::of_both(multiplying, loading) * (a.stages > 2 ? 1 : 1.1);
+  const double step = cycles::of_both(multiplying, loading) *
+                      (a.slice_place(a.stages, a.cuts.slices.value) > gpu.ample_room() ? 1.05 : 1);
   const double pixels = 64. * c.products * c.teams, bytes = kWidestAccess / layer.lanes;
   const double written = pixels * std::min(c.channels, a.targets) * bytes;
   const double storing = written / cycles::kCacheBytes * (a.aligned ? 1 : c.products) + 500;
@@ -181,12 +182,12 @@ inline std::optional<TilePlan> cheapest_plan(const Problem& p, const Layer& laye
 // run this problem on that GPU.
 inline std::vector<TilePlan> plan_tiles(const Problem& p, const Config& c, const Gpu& gpu) {
   if (p.pass == Pass::BackwardFilter || !has_boxes(p)) return {};
-  if (!c.fits(gpu, c.wgmma ? 32 : 24 + c.channels / 4) ||
-      !std::has_single_bit<unsigned>(c.products) || c.products > 8 ||
-      (p.channels_last && c.channels < 16)) {
-    return {};
-  }
+  const int in_window = c.window > 1 ? 4 * (c.products + c.window - 1) : 0;
+  if (!c.fits(gpu, c.wgmma ? 32 + in_window : 24 + c.channels / 4)) return {};
+  if (!std::has_single_bit<unsigned>(c.products) || c.products > 8) return {};
+  if (p.channels_last && c.channels < 16) return {};
   const Layer down(p);
+  if (c.window > 1 && down.stride[2] * down.dilation[2] > 1) return {};
   std::vector<Layer> layers;
   if (p.pass == Pass::Forward) {
     layers.push_back(down);
