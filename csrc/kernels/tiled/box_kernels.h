@@ -43,13 +43,14 @@ struct Box {
   int parcels, width;
   int period_bits, pile_pitch, row_pitch, bundle_pitch;  // in vectors
 
-  CONVSCOPE_INLINE bool channels_last() const {
+  // A GPU's kernel knows these, and holds no code for the other cases.
 #ifdef CONVSCOPE_CHANNELS_LAST
-    return CONVSCOPE_CHANNELS_LAST;
+  CONVSCOPE_INLINE bool channels_last() const { return CONVSCOPE_CHANNELS_LAST; }
+  CONVSCOPE_INLINE bool has_two_piles() const { return CONVSCOPE_TWO_PILES && period_bits == 1; }
 #else
-    return layout;
+  CONVSCOPE_INLINE bool channels_last() const { return layout; }
+  CONVSCOPE_INLINE bool has_two_piles() const { return period_bits == 1; }
 #endif
-  }
 
   CONVSCOPE_INLINE int place_of(int column) const {
     return (column & ((1 << period_bits) - 1)) * pile_pitch + (column >> period_bits);
@@ -178,7 +179,7 @@ struct Parcel {
   // With two piles, eight lanes would write to only half of the banks. So four start in the middle.
   CONVSCOPE_INLINE void put(const Box& box, const Corner& corner, int lane,
                             Vector<T>* stage) const {
-    const int twist = box.period_bits == 1 && !box.channels_last() ? lane / 2 & 2 : 0;
+    const int twist = box.has_two_piles() && !box.channels_last() ? lane / 2 & 2 : 0;
     CONVSCOPE_UNROLLED for (int i = 0; i < kRun; ++i) {
       const int at = column + (i ^ twist);
       const bool inside =

@@ -294,30 +294,4 @@ inline Sizes tap_strides_of(const Problem& p) {
   return strides;
 }
 
-// What the cost model knows of a processor, in cycles. It only ranks: the tuner measures.
-namespace cycles {
-
-constexpr double kSharedBytes = 128, kCacheBytes = 32, kMemoryBytes = 14;  // moved in one
-
-// One product of 64 rows, on the tensor cores or in reading its operands, whichever is longer.
-inline double of_product(const Config& c, double other_bytes) {
-  const double columns = c.channels * 32. * (c.wgmma ? 1 : 4. / c.products);
-  return std::max(
-      c.channels * (c.wgmma ? .5 : .8),
-      (2048. * (c.products + c.window - 1) / (c.products * c.window) + columns + other_bytes) /
-          kSharedBytes);
-}
-
-// Each waits for memory once, and then turns its parcels over.
-inline double of_loads(const Config& c, int loads) {
-  return loads * (900. + 350 * c.parcels) / (c.loaders * kTeamWarps);
-}
-
-// Two things that should overlap, and never quite do.
-inline double of_both(double one, double other) {
-  return std::max(one, other) + .25 * std::min(one, other);
-}
-
-}  // namespace cycles
-
 }  // namespace convscope::tiled

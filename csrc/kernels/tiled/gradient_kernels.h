@@ -4,6 +4,9 @@
 // it goes through its share of the tiles. Each warp holds kProducts terms, of 16 rows each, and the
 // pixels are what is summed over. The bias is one more term, whose source is all ones. A second
 // kernel adds up the shares in a fixed order, so that every run gives the same bits.
+//
+// A team spends longer waiting for a strip than multiplying it. So where fewer teams can hold the
+// slice, they form crews, each with its own part of every tile and its own sums.
 #pragma once
 
 #ifndef __CUDACC_RTC__
@@ -24,9 +27,11 @@ struct Gradient {
 
   Box boxes[2];    // of the source, and of the target's gradient. A stage holds both.
   Cuts cuts;       // as if there were one group
-  float* partial;  // [block][row][channel]
+  float* partial;  // [crew][block][row][channel]
   int rows, tile_bundles;
   int tiles, shares;
+  int crew_warps, crew_axis,
+      crew_extent[3];  // the crews' parts follow each other along that axis, 1 or 2
   Divisor channel_tiles, groups;
   int loads, source_loads, stages, stage_vectors, source_vectors;
   int offsets[kMostOffsets];  // in the source's box, by term and half of a strip
@@ -64,23 +69,25 @@ struct Gradient {
 
   // Calls work(its place in the source's box, in the target's, the pixels left in its row).
   template <class Work>
-  CONVSCOPE_INLINE void for_each_strip(const Tile& tile, Work work) const {
-    int extent[3];
+  CONVSCOPE_INLINE void for_each_strip(const Tile& tile, int crew, Work work) const {
+    int first[3], end[3];
     CONVSCOPE_UNROLLED for (int i = 0; i < 3; ++i) {
-      extent[i] = least(cuts.extent[i], cuts.size[i] - tile.at[i]);
-      settle(extent[i]);
+      first[i] = i == crew_axis ? crew * crew_extent[i] : 0;
+      end[i] = least(first[i] + crew_extent[i], cuts.size[i] - tile.at[i]);
+      settle(end[i]);
     }
+    if (first[1] >= end[1] || first[2] >= end[2]) return;
     // One loop, since a row may be a single strip.
     const int source_row = cuts.stride[1] * boxes[0].row_pitch;
     const int source_layer = cuts.stride[0] * boxes[0].rows.value * boxes[0].row_pitch;
-    int z = 0, y = 0, x = 0;
+    int z = 0, y = first[1], x = first[2];
     CONVSCOPE_ROLLED do {
       work(z * source_layer + y * source_row + x / 2u,
-           source_vectors + (z * cuts.extent[1] + y) * boxes[1].row_pitch + x / 2u, extent[2] - x);
-      if ((x += kStrip) >= extent[2]) x = 0, ++y;
-      if (y == extent[1]) y = 0, ++z;
+           source_vectors + (z * cuts.extent[1] + y) * boxes[1].row_pitch + x / 2u, end[2] - x);
+      if ((x += kStrip) >= end[2]) x = first[2], ++y;
+      if (y == end[1]) y = first[1], ++z;
     }
-    while (z < extent[0]);
+    while (z < end[0]);
   }
 };
 
@@ -153,11 +160,10 @@ struct Terms {
   unsigned rows[kProducts][4];
   unsigned sources[kProducts];  // the address that this lane names, in the first strip of a stage
   int first;                    // its warp's first term
-  bool has_bias;                // as its last product, which the last warp has to spare
+  bool has_bias;                // as its last product, which a crew's last warp has to spare
 
   CONVSCOPE_INLINE Terms(const Gradient& a, int warp)
-      : first(warp * kProducts),
-        has_bias(warp == kTeams * kTeamWarps - 1 && a.rows > 16 * a.cuts.terms) {
+      : first(warp * kProducts), has_bias(warp == a.crew_warps - 1 && a.rows > 16 * a.cuts.terms) {
     const int lane = threadIdx.x % kWarp;
     CONVSCOPE_UNROLLED for (int p = 0; p < kProducts; ++p) {
       const int term = least(first + p, a.cuts.terms - 1);
@@ -217,8 +223,8 @@ struct Terms {
     CONVSCOPE_UNROLLED for (int k = 4 * begin; k < 4 * end; ++k) { settle(rows[k / 4][k % 4]); }
   }
 
-  CONVSCOPE_INLINE void store(const Gradient& a) const {
-    float* const partial = a.partial + Offset(blockIdx.x) * a.rows * kChannels;
+  CONVSCOPE_INLINE void store(const Gradient& a, int crew) const {
+    float* const partial = a.partial + Offset(crew * gridDim.x + blockIdx.x) * a.rows * kChannels;
     CONVSCOPE_UNROLLED for (int p = 0; p < kProducts; ++p) {
       const bool of_bias = has_bias && p == kProducts - 1;
       if (first + p >= a.cuts.terms && !of_bias) continue;
@@ -249,7 +255,8 @@ extern "C" __global__ __launch_bounds__(kThreads, 1) void convscope_tiled_gradie
     }
   };
   const auto multiply = [&](int warp) {
-    Terms terms(a, warp);
+    const int crew = warp / a.crew_warps;
+    Terms terms(a, warp - crew * a.crew_warps);
     Ring ring;
     for (int tile = job.share; tile < a.tiles; tile += a.shares, ring.advance(a.stages)) {
       const int stage = a.stage_place(ring.stage);
@@ -257,7 +264,7 @@ extern "C" __global__ __launch_bounds__(kThreads, 1) void convscope_tiled_gradie
 #ifdef CONVSCOPE_WGMMA_SHAPE
       pin(terms.sums);
 #endif
-      a.for_each_strip(a.tile_of(job, tile), [&](int source, int target, int pixels) {
+      a.for_each_strip(a.tile_of(job, tile), crew, [&](int source, int target, int pixels) {
         terms.add_strip(a, stage + source, stage + target, pixels);
       });
 #ifdef CONVSCOPE_WGMMA_SHAPE
@@ -266,7 +273,7 @@ extern "C" __global__ __launch_bounds__(kThreads, 1) void convscope_tiled_gradie
 #endif
       ring.release();
     }
-    terms.store(a);
+    terms.store(a, crew);
   };
   Ring::open(a.loads);
   take_part(load, multiply);

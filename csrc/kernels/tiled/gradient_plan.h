@@ -1,10 +1,9 @@
 // Plans backward_filter: the slice that a block keeps, its tiles, and how many blocks share them.
 #pragma once
 
-#include <cmath>
 #include <utility>
 
-#include "kernels/tiled/config.h"
+#include "kernels/tiled/cycles.h"
 #include "kernels/tiled/gradient_kernels.h"
 
 namespace convscope::tiled {
@@ -32,7 +31,8 @@ struct GradientPlan {
 // Tensor cores round their sums towards zero, so that the error grows with a share's length.
 constexpr double kMostPixelsInShare = 1 << 17;
 
-// Of 64 to 1,024 pixels, and in no direction twice as long as they need be.
+// Of a crew's part of a tile: 64 to 1,024 pixels, and in no direction twice as long as they need
+// be.
 inline std::vector<Sizes> extents_of(const Sizes& size) {
   std::vector<Sizes> all;
   for (int64_t deep = 1; deep < 2 * size[0] && deep <= 4; deep *= 2) {
@@ -46,13 +46,39 @@ inline std::vector<Sizes> extents_of(const Sizes& size) {
   return all;
 }
 
+// What is left open until the sizes are known.
+struct Division {
+  int crews;
+  Sizes part;
+  Slice slice;
+};
+
+inline std::vector<Division> divisions_of(const Layer& layer, const Config& c, bool bias) {
+  std::vector<Division> all;
+  const std::vector<Sizes> parts = extents_of(layer.places);
+  for (int crews = 1; crews <= c.teams; ++crews) {
+    const int held = c.teams / crews * kTeamWarps * c.products;
+    if (c.teams % crews) continue;
+    for (const Slice& slice : slices_of(layer, std::min(held - bias, kMostOffsets / 2))) {
+      for (const Sizes& part : parts) all.push_back({crews, part, slice});
+    }
+  }
+  return all;
+}
+
 inline int64_t jobs_of(const Gradient& a) {  // blocks for each share
   return int64_t{a.groups.value} * a.channel_tiles.value * a.cuts.slices.value;
 }
 
 // Sets all but the offsets. False if two stages do not fit, or there is too much to count.
-inline bool lay_out(Gradient& a, const Layer& layer, const Config& c, const Sizes& extent,
-                    const Slice& slice, bool bias, const Gpu& gpu) {
+inline bool lay_out(Gradient& a, const Layer& layer, const Config& c, const Division& division,
+                    bool bias, const Gpu& gpu) {
+  const Slice& slice = division.slice;
+  Sizes extent = division.part;
+  std::ranges::copy(extent, a.crew_extent);
+  a.crew_warps = c.teams / division.crews * kTeamWarps;
+  a.crew_axis = extent[1] < layer.places[1] ? 1 : 2;
+  extent[a.crew_axis] *= division.crews;
   const std::optional<Box> box = source_box(layer, extent, slice, 2, gpu);
   if (!box) return false;
   a.tile_bundles = c.channels / layer.lanes;
@@ -72,25 +98,32 @@ inline bool lay_out(Gradient& a, const Layer& layer, const Config& c, const Size
   a.loads = std::max(a.source_loads + c.loads_of(a.boxes[1]), c.least_loads(a.stages));
 
   // As many as fill the waves that the fewest would begin.
-  const double fewest = std::ceil(tiles * volume_of(extent) / kMostPixelsInShare);
+  const double fewest = std::ceil(tiles * volume_of(division.part) / kMostPixelsInShare);
   const double waves = std::ceil(fewest * jobs / gpu.processors);
   a.shares = std::min(tiles, waves * gpu.processors / jobs);
-  return jobs * a.shares * a.rows * c.channels < kMostCounted;
+  return jobs * a.shares * division.crews * a.rows * c.channels < kMostCounted;
+}
+
+inline int crews_of(const Gradient& a, const Config& c) {
+  return c.teams * kTeamWarps / a.crew_warps;
 }
 
 inline double cost_of(const Gradient& a, const Layer& layer, const Config& c, const Gpu& gpu) {
-  const Sizes& size = layer.target.size;
-  const double strips = size[0] * size[1] * pieces_of(size[2], kStrip) / tiles_of(a.cuts);
-  const double bytes = (a.boxes[0].parcels + a.boxes[1].parcels) * 64.;
-  const double product = cycles::of_product(c, 4 * bytes / (strips * c.products * c.teams));
-  // A team waits for each strip's products, and only the other teams can fill that gap.
-  const double strip = std::max(c.teams * c.products * product, 150 + c.products * product);
-  const double loading = std::max(cycles::of_loads(c, a.loads), bytes / cycles::kCacheBytes);
-  const double tile = cycles::of_both(strips * strip + 300, loading) *
-                      (a.stage_place(a.stages) > gpu.ample_room() ? 1.05 : 1);
-  const double sums = 3. * a.rows * c.channels * sizeof(float) / cycles::kCacheBytes;
+  double strips = 1;  // of the first crew, in the average tile
+  for (int i = 0; i < 3; ++i) {
+    const int whole = layer.places[i] / a.cuts.extent[i], rest = layer.places[i] % a.cuts.extent[i];
+    const int unit = i == 2 ? kStrip : 1;
+    strips *=
+        (1. * whole * a.crew_extent[i] / unit + pieces_of(std::min(rest, a.crew_extent[i]), unit)) /
+        a.cuts.tiles_along[i].value;
+  }
+  cycles::Stage stage;
+  stage.products = strips * c.products * c.teams;
+  stage.waiting = strips * 275;
+  for (const Box& box : a.boxes) stage.bring(box);
+  const double tile = stage.time(c, a.loads, a.stage_place(a.stages), gpu) + 200;
   return pieces_of(jobs_of(a) * a.shares, gpu.processors) *
-         (pieces_of(a.tiles, a.shares) * tile + sums + 3000);
+         (pieces_of(a.tiles, a.shares) * tile + .7 * crews_of(a, c) * a.rows * c.channels);
 }
 
 inline Total total_for(const Gradient& a, const Layer& layer, const Config& c, const Problem& p) {
@@ -100,7 +133,7 @@ inline Total total_for(const Gradient& a, const Layer& layer, const Config& c, c
   total.source_stride = strides[1];
   total.tap_stride = strides.back();
   total.sums = jobs_of(a) * a.rows * c.channels;
-  total.shares = a.shares;
+  total.shares = a.shares * crews_of(a, c);
   total.terms = a.cuts.terms;
   total.sources = layer.source.channels;
   total.targets = layer.target.channels;
@@ -122,20 +155,15 @@ inline std::optional<GradientPlan> plan_gradient(const Problem& p, const Config&
   const Layer layer(p);
   GradientPlan plan{};
   Gradient& a = plan.gradient;
-  std::optional<std::pair<Sizes, Slice>> best;
-  const int room = c.teams * kTeamWarps * c.products - p.has_bias();
-  const std::vector<Slice> slices = slices_of(layer, std::min(room, kMostOffsets / 2));
-  for (const Sizes& extent : extents_of(layer.target.size)) {
-    for (const Slice& slice : slices) {
-      if (!lay_out(a, layer, c, extent, slice, p.has_bias(), gpu)) continue;
-      const double cost = cost_of(a, layer, c, gpu);
-      if (!best || cost < plan.cost) best = {extent, slice}, plan.cost = cost;
-    }
+  std::optional<Division> best;
+  for (const Division& division : divisions_of(layer, c, p.has_bias())) {
+    if (!lay_out(a, layer, c, division, p.has_bias(), gpu)) continue;
+    const double cost = cost_of(a, layer, c, gpu);
+    if (!best || cost < plan.cost) best = division, plan.cost = cost;
   }
   if (!best) return {};
-  const auto& [extent, slice] = *best;
-  lay_out(a, layer, c, extent, slice, p.has_bias(), gpu);
-  place_terms(a.offsets, a.boxes[0], layer, slice, 2);
+  lay_out(a, layer, c, *best, p.has_bias(), gpu);
+  place_terms(a.offsets, a.boxes[0], layer, best->slice, 2);
   plan.total = total_for(a, layer, c, p);
   plan.blocks = jobs_of(a) * a.shares;
   plan.shared_bytes = a.stage_place(a.stages) * kWidestAccess;

@@ -103,12 +103,28 @@ void run_on_host(const TilePlan& plan, const Config& c) {
 }
 
 template <class T>
+void add_strip_on_host(const Gradient& a, HostShared<T>& shared, std::vector<Number>& sums,
+                       int source, int target, int pixels) {
+  const int channels = sums.size() / a.rows;
+  for (size_t i = 0; i < sums.size() * kStrip; ++i) {
+    const int pixel = i % kStrip, column = i / kStrip % channels, row = i / kStrip / channels;
+    Number factor = 1;
+    if (row / 16 < a.cuts.terms) {
+      const int place = source + a.source_offset(row / 16, row / 8 % 2, pixel % 2) + pixel / 2;
+      factor = pixel < pixels ? Number(shared[place].items[row % 8]) : 0;
+    }
+    const int place = target + a.target_offset(column / 8, pixel % 2) + pixel / 2;
+    sums[i / kStrip] += factor * Number(shared[place].items[column % 8]);
+  }
+}
+
+template <class T>
 void run_on_host(const GradientPlan& plan, const Config& c) {
   const Gradient& a = plan.gradient;
   for (int block = 0; block < plan.blocks; ++block) {
     HostShared<T> shared(plan.shared_bytes);
     const Job job = a.job_of(block);
-    std::vector<Number> sums(a.rows * c.channels);
+    std::vector sums(crews_of(a, c), std::vector<Number>(a.rows * c.channels));
     for (int number = job.share, stage = 0; number < a.tiles; number += a.shares) {
       const Tile tile = a.tile_of(job, number);
       const int first = a.stage_place(stage++ % a.stages);
@@ -118,21 +134,15 @@ void run_on_host(const GradientPlan& plan, const Config& c) {
         shared.bring(first + side * a.source_vectors, a.boxes[side], a.corner_of(job, tile, side),
                      loads * c.parcels * kWarp);
       }
-      a.for_each_strip(tile, [&](int source, int target, int pixels) {
-        for (size_t i = 0; i < sums.size() * kStrip; ++i) {
-          const int pixel = i % kStrip, column = i / kStrip % c.channels,
-                    row = i / kStrip / c.channels;
-          Number factor = 1;
-          if (row / 16 < a.cuts.terms) {
-            const int place = a.source_offset(row / 16, row / 8 % 2, pixel % 2) + pixel / 2;
-            factor = pixel < pixels ? Number(shared[first + source + place].items[row % 8]) : 0;
-          }
-          const int place = a.target_offset(column / 8, pixel % 2) + pixel / 2;
-          sums[i / kStrip] += factor * Number(shared[first + target + place].items[column % 8]);
-        }
-      });
+      for (size_t crew = 0; crew < sums.size(); ++crew) {
+        a.for_each_strip(tile, crew, [&](int source, int target, int pixels) {
+          add_strip_on_host(a, shared, sums[crew], first + source, first + target, pixels);
+        });
+      }
     }
-    std::ranges::copy(sums, a.partial + Offset(block) * sums.size());
+    for (size_t crew = 0; crew < sums.size(); ++crew) {
+      std::ranges::copy(sums[crew], a.partial + (crew * plan.blocks + block) * sums[crew].size());
+    }
   }
   run_each_thread<T>(plan.total, plan.total_blocks());
 }

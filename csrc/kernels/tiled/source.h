@@ -43,7 +43,10 @@ inline std::string pipeline_source(const char* kernel, const Problem& p, const C
     head += "#define CONVSCOPE_" + name + ' ' + std::to_string(value) + '\n';
   };
   define("CHANNELS_LAST", p.channels_last);
-  define("GAPS", p.pass == Pass::BackwardData && p.stride[p.rank - 1] > 1);
+  const int stride = p.stride[p.rank - 1];
+  define("GAPS", p.pass == Pass::BackwardData && stride > 1);
+  define("TWO_PILES", p.pass == Pass::BackwardFilter ||
+                          c.products == (p.pass == Pass::Forward ? 2 / stride : 2 * stride));
   define("CHANNELS", c.channels);
   define("PRODUCTS", c.products);
   define("WINDOW", c.window);

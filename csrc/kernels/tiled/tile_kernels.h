@@ -244,16 +244,17 @@ CONVSCOPE_INLINE void add_terms(const Tiling& a, OwnSums& sums, int box, int sli
   int term = 0;
   CONVSCOPE_ROLLED do {
     CONVSCOPE_UNROLLED for (int begin = 0; begin < kDistinct; begin += kHalf) {
-      const int end = least(begin + kHalf, kDistinct);
       await_products<1>();
-      CONVSCOPE_UNROLLED for (int i = begin; i < end; ++i) {
+      CONVSCOPE_UNROLLED for (int k = 0; k < kHalf; ++k) {
+        const int i = begin + k;
+        if (i == kDistinct) continue;
         const int p = least(i, kPixels - 1);
         load_matrices<false>(rows[i],
                              pixels + a.offsets[(term + i - p) * kPixels + p] * kWidestAccess);
       }
       begin_products();
-      CONVSCOPE_UNROLLED for (int k = begin * kWindow; k < end * kWindow; ++k) {
-        const int i = k / kWindow, tap = k % kWindow, p = i - tap;
+      CONVSCOPE_UNROLLED for (int k = 0; k < kHalf * kWindow; ++k) {
+        const int i = begin + k / kWindow, tap = k % kWindow, p = i - tap;
         if (p < 0 || p >= kPixels) continue;
         asm volatile(CONVSCOPE_WGMMA CONVSCOPE_WGMMA_SUMS ", 1, 1, 1" CONVSCOPE_AS_IT_LIES ";"
                      : CONVSCOPE_WGMMA_OPERANDS(sums.of[p])

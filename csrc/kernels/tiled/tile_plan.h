@@ -1,7 +1,7 @@
 // Plans forward and backward_data: the shape of a tile, what each step takes, and where it lies.
 #pragma once
 
-#include "kernels/tiled/config.h"
+#include "kernels/tiled/cycles.h"
 #include "kernels/tiled/tile_kernels.h"
 
 namespace convscope::tiled {
@@ -67,8 +67,9 @@ inline bool lay_out(Tiling& a, const Layer& layer, const Config& c, const Format
 
   const double filters = layer.groups * a.channel_tiles.value;
   const double filter_vectors = double(a.cuts.slices.value) * a.slice_vectors;
-  if (filters * std::max(layer.batch * tiles_of(a.cuts), filter_vectors) >= kMostCounted)
+  if (filters * std::max(layer.batch * tiles_of(a.cuts), filter_vectors) >= kMostCounted) {
     return false;
+  }
   a.jobs = filters * layer.batch * tiles_of(a.cuts);
 
   const int streamed = gpu.stages(0, a.box_vectors + a.slice_vectors);
@@ -110,20 +111,24 @@ inline void place_target(Tiling& a, const Layer& layer) {
 }
 
 inline double cost_of(const Tiling& a, const Layer& layer, const Config& c, const Gpu& gpu) {
-  const double box = a.box.parcels * 64., slice = a.resident ? 0 : a.slice_vectors * 16.;
-  const double products = 1. * a.cuts.terms * c.products * c.teams / layer.gap;
-  const double multiplying = products * cycles::of_product(c, (3 * box + slice) / products) + 150;
-  const double loading =
-      std::max(cycles::of_loads(c, a.loads), (box + slice) / cycles::kCacheBytes);
-  const double step = cycles::of_both(multiplying, loading) *
-                      (a.slice_place(a.stages, a.cuts.slices.value) > gpu.ample_room() ? 1.05 : 1);
-  const double pixels = 64. * c.products * c.teams, bytes = kWidestAccess / layer.lanes;
-  const double written = pixels * std::min(c.channels, a.targets) * bytes;
-  const double storing = written / cycles::kCacheBytes * (a.aligned ? 1 : c.products) + 500;
-  const double read = pixels * volume_of(layer.stride) / layer.gap * a.box.channels * bytes;
-  const double memory = (read / a.channel_tiles.value + written) / cycles::kMemoryBytes;
+  cycles::Stage stage;
+  stage.products = 1. * a.cuts.terms * c.products * c.teams / layer.gap;
+  const bool in_registers = c.window > 1 || !c.wgmma;
+  stage.waiting = a.cuts.terms / c.window * (50 * in_registers + (layer.gap > 1) * 36 * c.products);
+  stage.bring(a.box);
+  if (!a.resident) stage.copy(a.slice_vectors);
+  const int steps = a.cuts.slices.value;
+  const double stepping = steps * stage.time(c, a.loads, a.slice_place(a.stages, steps), gpu);
+
+  const double bytes = 64. * c.products * c.teams * kWidestAccess / layer.lanes;  // of one channel
+  const double written = bytes * std::min(c.channels, a.targets);
+  const double read = bytes * volume_of(layer.stride) / layer.gap * a.box.channels;
+  const double scatter = layer.target.channels_last ? 1
+                         : a.aligned                ? 1 + 2.3 / c.products
+                                                    : 3.5 * c.products;
+  const double memory = (read / a.channel_tiles.value + written) / 20;
   return pieces_of(a.jobs, gpu.processors) *
-         cycles::of_both(a.cuts.slices.value * step + storing, memory);
+         cycles::of_both(stepping + written * scatter / 37 + 110, memory);
 }
 
 inline Packing packing_for(const Tiling& a, const Layer& layer, const Config& c, const Problem& p) {
@@ -146,7 +151,6 @@ inline Packing packing_for(const Tiling& a, const Layer& layer, const Config& c,
   packing.terms = a.cuts.terms;
   packing.slice = divisor_of(a.slice_vectors);
   packing.channels = divisor_of(c.channels);
-
   packing.slices = a.cuts.slices;
   packing.channel_tiles = a.channel_tiles;
   packing.vectors = layer.groups * a.channel_tiles.value * a.cuts.slices.value * a.slice_vectors;
