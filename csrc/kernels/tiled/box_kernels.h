@@ -27,8 +27,7 @@ struct Corner {
 
 // Runs are read whole and aligned, so a row's first begins up to three pixels early. That lead must
 // be the same for all of a bundle's channels. Where a channel's length is no multiple of four, a
-// bundle therefore takes every second or fourth channel: the order of a sum's terms is ours to
-// pick.
+// bundle therefore takes every second or fourth channel, and the filter is packed to match.
 CONVSCOPE_INLINE int first_channel_of(int bundle, int lanes, int spread) {
   return (bundle & -spread) * lanes + (bundle & (spread - 1));
 }

@@ -81,13 +81,13 @@ struct Gradient {
     const int source_row = cuts.stride[1] * boxes[0].row_pitch;
     const int source_layer = cuts.stride[0] * boxes[0].rows.value * boxes[0].row_pitch;
     int z = 0, y = first[1], x = first[2];
-    CONVSCOPE_ROLLED do {
+    CONVSCOPE_ROLLED
+    do {
       work(z * source_layer + y * source_row + x / 2u,
            source_vectors + (z * cuts.extent[1] + y) * boxes[1].row_pitch + x / 2u, end[2] - x);
       if ((x += kStrip) >= end[2]) x = first[2], ++y;
       if (y == end[1]) y = first[1], ++z;
-    }
-    while (z < end[0]);
+    } while (z < end[0]);
   }
 };
 
@@ -237,8 +237,7 @@ struct Terms {
   }
 };
 
-extern "C" __global__ __launch_bounds__(kThreads, 1) void convscope_tiled_gradient(
-    const __grid_constant__ Gradient a) {
+CONVSCOPE_RING_KERNEL(convscope_tiled_gradient, Gradient) {
   const Job job = a.job_of(blockIdx.x);
   const auto load = [&](Loader loader) {
     for (int tile = job.share; tile < a.tiles; tile += a.shares) {

@@ -1,10 +1,12 @@
 // Plans backward_filter: the slice that a block keeps, its tiles, and how many blocks share them.
 #pragma once
 
+#include <cmath>
 #include <utility>
 
 #include "kernels/tiled/cycles.h"
 #include "kernels/tiled/gradient_kernels.h"
+#include "kernels/tiled/layer.h"
 
 namespace convscope::tiled {
 

@@ -1,9 +1,7 @@
 // The instructions of the tiled kernels, and the ring of stages between their two kinds of warp:
 // loaders fill a stage, and teams multiply what it holds. Only a GPU runs this file.
 //
-// The source's head defines CONVSCOPE_TEAMS, _LOADERS (also in teams), the registers of each
-// (_TEAM_REGISTERS, _LOADER_REGISTERS; only where they are to be moved) and, for wgmma alone,
-// _WGMMA_SHAPE, _WGMMA_SUMS and _WGMMA_OPERANDS(sums), which depend on the number of sums.
+// source.h defines the CONVSCOPE_ names that are not defined here.
 #pragma once
 
 #ifdef __CUDACC_RTC__
@@ -45,8 +43,8 @@ struct Ring {
   CONVSCOPE_INLINE static void open(int loads) {
     if (threadIdx.x < kMostStages) {
       const Ring ring = {int(threadIdx.x)};
-      asm volatile("mbarrier.init.shared.b64 [%0], %1;" ::"r"(ring.full()), "r"(loads));
-      asm volatile("mbarrier.init.shared.b64 [%0], %1;" ::"r"(ring.empty()), "n"(kTeams * 4));
+      asm volatile("mbarrier.init.shared.b64 [%0], %1;" ::"r"(ring.full()), "r"(loads * kWarp));
+      asm volatile("mbarrier.init.shared.b64 [%0], %1;" ::"r"(ring.empty()), "n"(kTeams * kTeam));
     }
     publish();
     __syncthreads();
@@ -95,13 +93,10 @@ struct Ring {
 #endif
   }
 
+  // Every lane arrives for itself, since compute-sanitizer cannot see that one speaks for its warp.
   CONVSCOPE_INLINE static void arrive(unsigned barrier) {
-    __syncwarp();
-    asm volatile(
-        "{.reg .pred first; .reg .b64 state; setp.eq.u32 first, %1, 0;"
-        "@first mbarrier.arrive.shared.b64 state, [%0];}" ::"r"(barrier),
-        "r"(threadIdx.x % kWarp)
-        : "memory");
+    asm volatile("{.reg .b64 state; mbarrier.arrive.shared.b64 state, [%0];}" ::"r"(barrier)
+                 : "memory");
   }
 
   CONVSCOPE_INLINE static void await(unsigned barrier, unsigned parity) {
@@ -148,6 +143,11 @@ CONVSCOPE_INLINE void take_part(Loading load, Multiplying multiply) {
     multiply(warp);
   }
 }
+
+// Its arguments, `a`, are indexed where they lie, in constant memory.
+#define CONVSCOPE_RING_KERNEL(name, Arguments)      \
+  extern "C" __global__ __launch_bounds__(kThreads, \
+                                          1) void name(const __grid_constant__ Arguments a)
 
 // Four matrices of eight vectors. Each lane names one vector.
 template <bool kTransposed>

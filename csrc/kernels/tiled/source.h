@@ -3,6 +3,7 @@
 
 #include <string>
 
+#include "core/problem.h"
 #include "kernels/tiled/config.h"
 #include "kernels/tiled/gradient_kernels.h"
 #include "kernels/tiled/tile_kernels.h"

@@ -11,7 +11,7 @@
 // A stride in backward_data leaves gaps between the source's pixels. Along a row, a tap then meets
 // only some of the products, and the others skip it. The other axes take a launch for each phase.
 //
-// Only the team's shape is compiled in. The host shares all but the product itself.
+// No size is compiled in. The host shares all but the product itself.
 #pragma once
 
 #ifndef __CUDACC_RTC__
@@ -242,7 +242,8 @@ CONVSCOPE_INLINE void add_terms(const Tiling& a, OwnSums& sums, int box, int sli
   settle(pixels);
   pin(sums.of);
   int term = 0;
-  CONVSCOPE_ROLLED do {
+  CONVSCOPE_ROLLED
+  do {
     CONVSCOPE_UNROLLED for (int begin = 0; begin < kDistinct; begin += kHalf) {
       await_products<1>();
       CONVSCOPE_UNROLLED for (int k = 0; k < kHalf; ++k) {
@@ -263,8 +264,7 @@ CONVSCOPE_INLINE void add_terms(const Tiling& a, OwnSums& sums, int box, int sli
       }
       end_products();
     }
-  }
-  while ((term += kWindow) < a.cuts.terms);
+  } while ((term += kWindow) < a.cuts.terms);
   await_products<0>();
   pin(sums.of);
 }
@@ -275,7 +275,8 @@ CONVSCOPE_INLINE void add_terms(const Tiling& a, OwnSums& sums, int box, int sli
   const Operand pixels(box, a.box.bundle_pitch, a.line_offset), weights(slice, kChannels, 8);
   pin(sums.of);
   int term = 0;
-  CONVSCOPE_ROLLED do {
+  CONVSCOPE_ROLLED
+  do {
     CONVSCOPE_UNROLLED for (int p = 0; p < kPixels; ++p) {
       const int offset = a.offsets[term * kPixels + p];
       if (kGaps && offset == kSkipped) continue;
@@ -286,8 +287,7 @@ CONVSCOPE_INLINE void add_terms(const Tiling& a, OwnSums& sums, int box, int sli
                    : "l"(pixels.at(offset)), "l"(weights.at(term * 2 * kChannels)));
       if (kGaps || p == kPixels - 1) end_products();
     }
-  }
-  while (++term < a.cuts.terms);
+  } while (++term < a.cuts.terms);
   await_products<0>();
   pin(sums.of);
 }
@@ -320,8 +320,7 @@ CONVSCOPE_INLINE void add_terms(const Tiling& a, OwnSums& sums, int box, int sli
 
 #endif
 
-extern "C" __global__ __launch_bounds__(kThreads,
-                                        1) void convscope_tiled(const __grid_constant__ Tiling a) {
+CONVSCOPE_RING_KERNEL(convscope_tiled, Tiling) {
   const auto load = [&](Loader loader) {
     for (int job = blockIdx.x; job < a.jobs; job += gridDim.x) {
       unsigned rest = job;

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "kernels/tiled/cycles.h"
+#include "kernels/tiled/layer.h"
 #include "kernels/tiled/tile_kernels.h"
 
 namespace convscope::tiled {
