@@ -30,11 +30,14 @@ class RouteAlgorithm final : public Algorithm {
     if (transposed_) std::swap(tensors[kInput], tensors[kOutput]);
     tensors[problem_.result()] = at::Tensor();
     const bool sums = problem_.result() == kWeight;
-    if (sums || !route_.adds_bias) tensors[kBias] = at::Tensor();
+    // A transposed layer's bias is on the side that a route takes for the input.
+    const bool fused = sums ? route_.sums_bias && !transposed_ : route_.adds_bias;
+    const bool ours = problem_.has_bias() && !fused;
+    if (!fused) tensors[kBias] = at::Tensor();
     // First, while the gradient that the last kernel wrote or read may still be in the cache.
-    if (problem_.has_bias() && sums) sum_for_bias(ready_to_sum(given[kOutput]), given[kBias]);
+    if (ours && sums) sum_for_bias(ready_to_sum(given[kOutput]), given[kBias]);
     at::Tensor result = as_if_new(run_(problem_, tensors, inner_.get()), problem_.channels_last);
-    if (problem_.has_bias() && !sums && !route_.adds_bias) add_bias(result, given[kBias]);
+    if (ours && !sums) add_bias(result, given[kBias]);
     return result;
   }
 

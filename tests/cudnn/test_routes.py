@@ -10,7 +10,16 @@ import convscope
 from convscope import Problem
 from convscope.values.problem import PASSES
 from convscope.values.routes import ROUTES, Trait, has_trait
-from helpers import assert_close, flags, random_problem, reference, step, tensors_for, verdict_on
+from helpers import (
+    assert_close,
+    convolve,
+    flags,
+    random_problem,
+    reference,
+    step,
+    tensors_for,
+    verdict_on,
+)
 from route_properties import (
     assert_a_nan_reaches_as_far_as_admitted,
     assert_returns_what_pytorch_would,
@@ -23,12 +32,19 @@ COMPILES = Trait.FIRST | Trait.SLOWER_TWIN
 SHARES = {route: 4 if has_trait(route, COMPILES) else 1 for route in EVERY_ID}
 
 
+def problems_for(route, usual):
+    """With tiles, each brings several configurations to compile. test_tiled.py has many more."""
+    return 2 if has_trait(route, Trait.TILES) else usual
+
+
 @pytest.mark.filterwarnings("error:convscope", "ignore:convscope.*turns some NaN")
 @pytest.mark.parametrize(
     ("route", "share"), [(route, share) for route in EVERY_ID for share in range(SHARES[route])]
 )
 def test_route_returns_what_pytorch_would(device, route, share):
-    found = list(cases(route, device, 12 if has_trait(route, Trait.SPLITS) else 40))
+    found = list(
+        cases(route, device, problems_for(route, 12 if has_trait(route, Trait.SPLITS) else 40))
+    )
     for case in found[share :: SHARES[route]]:
         assert_returns_what_pytorch_would(device, *case)
 
@@ -36,7 +52,9 @@ def test_route_returns_what_pytorch_would(device, route, share):
 @pytest.mark.parametrize("route", EVERY_ID)
 def test_a_nan_reaches_as_far_as_the_filter_or_the_route_admits_more(device, route):
     count = 6 if has_trait(route, COMPILES | Trait.SPLITS) else 25
-    assert_a_nan_reaches_as_far_as_admitted(device, cases(route, device, count))
+    assert_a_nan_reaches_as_far_as_admitted(
+        device, cases(route, device, problems_for(route, count))
+    )
 
 
 def test_a_one_dimensional_result_has_pytorchs_strides(device):
@@ -44,6 +62,21 @@ def test_a_one_dimensional_result_has_pytorchs_strides(device):
     with convscope.force("route:direct"):
         ours = torch.conv1d(x, w, padding=1)
     assert ours.stride() == torch.conv1d(x, w, padding=1).stride()
+
+
+@pytest.mark.filterwarnings("ignore:convscope")  # that the other calls fall back
+def test_a_gradient_penalty_meets_a_forward_that_is_a_filters_gradient(device):
+    problem = Problem((3, 4, 17, 17), (5, 4, 3, 3), stride=2, padding=1, dtype="float64")
+    x, w, *_ = (tensor.requires_grad_() for tensor in tensors_for(problem, device))
+
+    def penalty_gradient():
+        (slope,) = torch.autograd.grad(convolve(problem, x, w).sum(), x, create_graph=True)
+        return torch.autograd.grad(slope.square().sum(), w)
+
+    stock = penalty_gradient()
+    with convscope.record() as recording, convscope.force("route:as_gradient", fallback=True):
+        torch.testing.assert_close(penalty_gradient(), stock)
+    assert [row.problem.weight for row in recording if row.chosen == "forced"] == [(5, 3, 9, 9)]
 
 
 def test_the_check_catches_a_sum_that_stalls_on_data_with_a_mean():

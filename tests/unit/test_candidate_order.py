@@ -4,6 +4,7 @@ import pytest
 
 from convscope import Convolution, Problem
 from convscope.results.problem_files import Job
+from convscope.search.candidate_order import untried_routes
 from convscope.search.efforts import EFFORTS, Options
 from convscope.search.tuner import Tuner
 from fake_bench import FakeBench
@@ -122,6 +123,34 @@ def test_a_stand_in_must_be_right_and_cost_little_more(ours, options, found):
 def test_a_routes_first_configurations_are_tried(effort, rows):
     configs = {f"route:tiles:rows={n}": 100 - 10 * n for n in range(1, 6)}
     assert tuned({"eng1": 100} | configs, effort=effort)[0].algorithm == f"route:tiles:rows={rows}"
+
+
+TILED = {f"route:tiled:channels={n}": 500 - n for n in (16, 32, 48)}
+NARROW = Problem((8, 32, 256, 256), (32, 32, 3, 3), padding=1, dtype="float16")
+
+
+@pytest.mark.parametrize(
+    ("problem", "effort", "tried"),
+    [
+        (DENSE, "normal", True),
+        (NARROW.replace(layout="channels_last"), "normal", True),
+        (DENSE.replace(layout="channels_last"), "normal", False),
+        (DENSE.replace(layout="channels_last"), "high", True),
+        (NARROW.replace(input=(1, 32, 32, 32)), "normal", False),
+        (NARROW.replace(weight=(32, 4, 3, 3), groups=8), "normal", False),
+    ],
+)
+def test_tiles_are_compiled_only_for_layers_that_can_repay_it(problem, effort, tried):
+    pick, built = tuned(ENGINES | TILED, problem, effort=effort)
+    assert (pick.algorithm in TILED, bool(built & set(TILED))) == (tried, tried)
+    assert ("tiled" not in untried_routes(problem, Options(EFFORTS[effort]))) == tried
+
+
+@pytest.mark.parametrize(("relayout", "tiles", "inner"), [(900, 3, 1), (500, 3, 6), (200, 1, 6)])
+def test_tiles_or_the_other_layout_are_dropped_when_far_behind(relayout, tiles, inner):
+    moved = {f"route:relayout/eng{i}": relayout for i in range(1, 7)}
+    _, built = tuned(ENGINES | moved | TILED)
+    assert [len(built & set(kind)) for kind in (TILED, moved, ENGINES)] == [tiles, inner, 4]
 
 
 def erring(time, error, *notes, **others):

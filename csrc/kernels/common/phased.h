@@ -7,18 +7,18 @@
 
 #include <c10/cuda/CUDAStream.h>
 
-#include <bit>
-
 #include "aten/tensors.h"
 #include "gpu/launcher.h"
+#include "kernels/common/counting.h"
 #include "kernels/common/element_kernels.h"
 #include "kernels/common/sources.h"
 
 namespace convscope {
 
+using TypedSource = std::string (*)(const char* kernel, DType);
+
 // From a source that depends on the name and the tensor's type alone. `name` must be a constant.
-inline Kernel typed_kernel(std::string (*source)(const char*, DType), const char* name,
-                           const at::Tensor& like) {
+inline Kernel typed_kernel(TypedSource source, const char* name, const at::Tensor& like) {
   const DType dtype = dtype_of(like).value();
   return Module::cached(name, {static_cast<char>(dtype)},
                         [&] { return source(name, dtype); })[name];
@@ -55,11 +55,11 @@ void run_on_host(const Arguments& kernel, unsigned blocks, size_t shared_bytes) 
 
 template <class Arguments>
 void launch_phased(const Arguments& kernel, int64_t blocks, size_t shared_bytes,
-                   const at::Tensor& like) {
+                   const at::Tensor& like, TypedSource source = layout_or_bias_source) {
   TORCH_CHECK(blocks <= INT_MAX, "the tensor is too large for ", Arguments::kName);
   TORCH_INTERNAL_ASSERT(shared_bytes <= kPlainSharedBytes);
   if (like.is_cuda()) {
-    typed_kernel(layout_or_bias_source, Arguments::kName, like)
+    typed_kernel(source, Arguments::kName, like)
         .with_shared(shared_bytes)(blocks, elements::kBlockThreads,
                                    c10::cuda::getCurrentCUDAStream(like.get_device()).stream(),
                                    kernel);
@@ -71,15 +71,6 @@ void launch_phased(const Arguments& kernel, int64_t blocks, size_t shared_bytes,
 // The size of a Number, where this tensor is.
 inline size_t number_bytes(const at::Tensor& like) {
   return like.is_cuda() ? std::max(like.itemsize(), sizeof(float)) : sizeof(double);
-}
-
-inline int64_t pieces_of(int64_t length, int64_t piece) { return (length + piece - 1) / piece; }
-inline int64_t rounded_up(int64_t length, int64_t step) { return pieces_of(length, step) * step; }
-
-inline elements::Divisor divisor_of(int64_t value) {
-  const int shift = 31 + std::bit_width<uint64_t>(value - 1);
-  return {static_cast<int>(value), shift,
-          static_cast<unsigned>(pieces_of(int64_t{1} << shift, value))};
 }
 
 }  // namespace convscope

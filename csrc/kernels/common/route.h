@@ -22,6 +22,8 @@ struct Route {
   std::string needs;  // completes "this route needs ..."
   // To its result, from the fourth tensor. Otherwise it is given none, and our kernels follow it.
   bool adds_bias = false;
+  // Its backward_filter also writes the bias's gradient, to the fourth tensor if it is given one.
+  bool sums_bias = false;
   int first_architecture = 0;  // for which its kernels compile; 80 is sm_80
   std::function<Notes(const Problem&)> notes = [](const Problem&) { return Notes{0}; };
   std::function<bool(const Problem&)> applies;

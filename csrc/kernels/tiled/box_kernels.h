@@ -6,7 +6,7 @@
 #pragma once
 
 #ifndef __CUDACC_RTC__
-#include "routes/element_kernels.h"
+#include "kernels/common/element_kernels.h"
 #endif
 
 namespace convscope::tiled {

@@ -1,16 +1,15 @@
-// What is compiled into a tiled kernel, and whether a GPU can hold it. This folder is free of ATen.
+// What is compiled into a tiled kernel, and whether a GPU can hold it.
 #pragma once
 
 #include <algorithm>
 
+#include "aten/device.h"
 #include "kernels/tiled/box_kernels.h"
 
 namespace convscope::tiled {
 
-struct Gpu {
-  int architecture;  // 90 for sm_90
-  int processors;
-  int shared_bytes;  // the most that a block can ask for
+struct Gpu : GpuLimits {
+  bool has_wgmma() const { return architecture == 90; }
 
   int room() const { return shared_bytes / kWidestAccess - kMostStages; }  // past the barriers
 
@@ -53,18 +52,22 @@ struct Config {
     return std::min(even_registers() + spared / teams / 8 * 8, 248);
   }
 
-  // Whether it can run there, if a team's thread needs this many registers beside its sums.
-  bool fits(const Gpu& gpu, int other_registers) const {
+  // Whether the source can be written for it at all. An id may hold any numbers.
+  bool is_known() const {
     const auto within = [](int value, int least, int most) {
       return least <= value && value <= most;
     };
-    const bool known = gpu.architecture >= 80 && within(wgmma, 0, gpu.architecture == 90) &&
-                       within(channels, 8, 256) && (channels == 8 || channels % 16 == 0) &&
-                       within(products, 1, 16) && within(teams, 1, kMostTeams) &&
-                       within(loaders, 1, 2) && within(parcels, 1, 4) &&
-                       within(window, 1, wgmma ? 16 : 1);
+    return within(wgmma, 0, 1) && within(channels, 8, 256) &&
+           (channels == 8 || channels % 16 == 0) && within(products, 1, 16) &&
+           within(teams, 1, kMostTeams) && within(loaders, 1, 2) && within(parcels, 1, 4) &&
+           within(window, 1, wgmma ? 16 : 1);
+  }
+
+  // Whether it can run there, if a team's thread needs this many registers beside its sums.
+  bool fits(const Gpu& gpu, int other_registers) const {
     // ptxas holds any one instruction to the even share.
-    return known && least_loader_registers() <= loader_registers() &&
+    return is_known() && wgmma <= gpu.has_wgmma() &&
+           least_loader_registers() <= loader_registers() &&
            sums() + other_registers <= team_registers() && channels / 2 + 32 <= even_registers();
   }
 };

@@ -93,7 +93,7 @@ struct Gradient {
 
 // A thread adds up one sum's shares, and puts it in its place in the filter or the bias.
 struct Total {
-  static constexpr const char* kName = "convscope_tiled_total";
+  static constexpr const char* kName = "convscope_tiled_reduce";
   static constexpr int kPhases = 1;
 
   const float* partial;
@@ -140,8 +140,8 @@ struct Total {
   }
 };
 
-#ifdef convscope_tiled_total
-CONVSCOPE_PHASED_KERNEL(convscope_tiled_total, Total, 1)
+#ifdef convscope_tiled_reduce
+CONVSCOPE_PHASED_KERNEL(convscope_tiled_reduce, Total, 1)
 #endif
 
 #ifdef convscope_tiled_gradient

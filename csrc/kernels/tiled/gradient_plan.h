@@ -153,7 +153,7 @@ inline Total total_for(const Gradient& a, const Layer& layer, const Config& c, c
 inline std::optional<GradientPlan> plan_gradient(const Problem& p, const Config& c,
                                                  const Gpu& gpu) {
   if (c.window != 1 || !c.fits(gpu, 24 + 5 * c.products + (c.wgmma ? 8 : 0))) return {};
-  if (p.pass != Pass::BackwardFilter || size_of(p.dtype) != 2 || !has_boxes(p)) return {};
+  if (p.pass != Pass::BackwardFilter || !has_boxes(p)) return {};
   const Layer layer(p);
   GradientPlan plan{};
   Gradient& a = plan.gradient;

@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "core/problem.h"
+#include "kernels/common/counting.h"
 #include "kernels/tiled/config.h"
 
 namespace convscope::tiled {
@@ -17,14 +18,7 @@ using Sizes = std::array<int64_t, 3>;
 // Positions, tiles and steps are counted in 32 bits, with room to add a few. Offsets have 64.
 constexpr int64_t kMostCounted = 1 << 30;
 
-inline int64_t pieces_of(int64_t length, int64_t piece) { return (length + piece - 1) / piece; }
 inline int64_t volume_of(const Sizes& sizes) { return sizes[0] * sizes[1] * sizes[2]; }
-
-inline Divisor divisor_of(int64_t value) {
-  const int shift = 31 + std::bit_width<uint64_t>(value - 1);
-  return {static_cast<int>(value), shift,
-          static_cast<unsigned>(pieces_of(int64_t{1} << shift, value))};
-}
 
 // One side of a layer: its input or its output.
 struct Side {
@@ -101,12 +95,10 @@ struct Layer {
 // Neither kernel can run a problem for which this is false.
 inline bool has_boxes(const Problem& p) {
   if (p.transposed || p.dtype == DType::Float64 || p.forbids_tf32()) return false;
+  if (p.pass == Pass::BackwardFilter && size_of(p.dtype) != 2) return false;
   const Layer layer(p);
   const int64_t inputs = layer.source.channels, outputs = layer.target.channels;
-  if (p.channels_last && (inputs % layer.lanes || outputs % layer.lanes ||
-                          std::min(p.alignment[kInput], p.alignment[kOutput]) < kWidestAccess)) {
-    return false;
-  }
+  if (p.channels_last && (inputs % layer.lanes || outputs % layer.lanes)) return false;
   double places = 1, terms = std::max(inputs, outputs) + 64;
   for (int i = 0; i < 3; ++i) {
     const int64_t stride = layer.stride[i];

@@ -54,7 +54,7 @@ inline std::vector<Config> configs(const Problem& p, const Gpu& gpu) {
     }
     if (best) found.push_back(*best);
   };
-  const int wgmma = gpu.architecture == 90, window = window_for(p);
+  const int wgmma = gpu.has_wgmma(), window = window_for(p);
   for (const int channels : widths_for(p)) {
     for (int products = 1; products <= 8; ++products) {
       for (int teams = 2; teams <= kMostTeams; ++teams) {

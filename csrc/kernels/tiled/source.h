@@ -1,15 +1,33 @@
-// The text that NVRTC is given for the tiled kernels. Those with wgmma need sm_90a.
+// The text that NVRTC is given for the tiled kernels. Free of ATen.
 #pragma once
 
 #include <string>
 
-#include "core/problem.h"
-#include "kernels/tiled/config.h"
+#include "gpu/compiler.h"
+#include "kernels/common/sources.h"
 #include "kernels/tiled/gradient_kernels.h"
+#include "kernels/tiled/layer.h"
 #include "kernels/tiled/tile_kernels.h"
-#include "routes/sources.h"
 
 namespace convscope::tiled {
+
+// All that the main kernel's source depends on. Its bytes are its identity.
+struct Variant {
+  Config config;
+  int dtype, of_filter, channels_last, gaps, two_piles;
+
+  Variant(const Problem& p, const Config& c)
+      : config(c),
+        dtype(int(p.dtype)),
+        of_filter(p.pass == Pass::BackwardFilter),
+        channels_last(p.channels_last) {
+    const int stride = p.stride[p.rank - 1];
+    gaps = p.pass == Pass::BackwardData && stride > 1;
+    two_piles = of_filter || c.products == (gaps ? 2 * stride : 2 / stride);
+  }
+
+  const char* name() const { return of_filter ? Gradient::kName : Tiling::kName; }
+};
 
 constexpr const char* kRowsInRegisters = "{#, #, #, #}, #";
 
@@ -37,17 +55,30 @@ inline std::string box_source(const char* kernel, DType dtype) {
       ;
 }
 
-inline std::string pipeline_source(const char* kernel, const Problem& p, const Config& c,
-                                   std::string_view operands) {
-  std::string head = c.wgmma ? wgmma_head(c, operands) : "";
-  const auto define = [&](const std::string& name, int value) {
-    head += "#define CONVSCOPE_" + name + ' ' + std::to_string(value) + '\n';
+inline std::string pass_source(std::string_view kernel) {
+  if (kernel == Gradient::kName || kernel == Total::kName) {
+    return
+#include "gradient_kernels_source.inc"
+        ;
+  }
+  return
+#include "tile_kernels_source.inc"
+      ;
+}
+
+inline std::string main_source(const Variant& v) {
+  const Config& c = v.config;
+  std::string head;
+  if (c.wgmma) {
+    head = kArchitectureSpecific +
+           wgmma_head(c, v.of_filter || c.window > 1 ? kRowsInRegisters : "#, #");
+  }
+  const auto define = [&](const char* name, int value) {
+    head += std::string("#define CONVSCOPE_") + name + ' ' + std::to_string(value) + '\n';
   };
-  define("CHANNELS_LAST", p.channels_last);
-  const int stride = p.stride[p.rank - 1];
-  define("GAPS", p.pass == Pass::BackwardData && stride > 1);
-  define("TWO_PILES", p.pass == Pass::BackwardFilter ||
-                          c.products == (p.pass == Pass::Forward ? 2 / stride : 2 * stride));
+  define("CHANNELS_LAST", v.channels_last);
+  define("GAPS", v.gaps);
+  define("TWO_PILES", v.two_piles);
   define("CHANNELS", c.channels);
   define("PRODUCTS", c.products);
   define("WINDOW", c.window);
@@ -58,33 +89,14 @@ inline std::string pipeline_source(const char* kernel, const Problem& p, const C
     define("TEAM_REGISTERS", c.team_registers());
     define("LOADER_REGISTERS", c.loader_registers());
   }
-  return head + box_source(kernel, p.dtype) +
+  return head + box_source(v.name(), DType(v.dtype)) +
 #include "pipeline_kernels_source.inc"
-      ;
+         +pass_source(v.name());
 }
 
-constexpr const char* kTileText =
-#include "tile_kernels_source.inc"
-    ;
-
-inline std::string packing_source(DType dtype) {
-  return box_source(Packing::kName, dtype) + kTileText;
-}
-
-inline std::string tiling_source(const Problem& p, const Config& c) {
-  return pipeline_source(Tiling::kName, p, c, c.window > 1 ? kRowsInRegisters : "#, #") + kTileText;
-}
-
-constexpr const char* kGradientText =
-#include "gradient_kernels_source.inc"
-    ;
-
-inline std::string gradient_source(const Problem& p, const Config& c) {
-  return pipeline_source(Gradient::kName, p, c, kRowsInRegisters) + kGradientText;
-}
-
-inline std::string total_source(DType dtype) {
-  return box_source(Total::kName, dtype) + kGradientText;
+// For Packing or Total, which come before and after the main kernel.
+inline std::string helper_source(const char* kernel, DType dtype) {
+  return box_source(kernel, dtype) + pass_source(kernel);
 }
 
 }  // namespace convscope::tiled

@@ -31,7 +31,7 @@ CONVSCOPE_INLINE int channel_of(int column, bool channels_last) {
 // Lays the filter out as the slices that the steps copy whole: [term][bundle][target channel]
 // vectors, and then the biases as floats.
 struct Packing {
-  static constexpr const char* kName = "convscope_tiled_pack";
+  static constexpr const char* kName = "convscope_tiled_pack_filter";
   static constexpr int kPhases = 1;
 
   const void *filter, *bias;
@@ -206,8 +206,8 @@ struct Sums {
   }
 };
 
-#ifdef convscope_tiled_pack
-CONVSCOPE_PHASED_KERNEL(convscope_tiled_pack, Packing, 1)
+#ifdef convscope_tiled_pack_filter
+CONVSCOPE_PHASED_KERNEL(convscope_tiled_pack_filter, Packing, 1)
 #endif
 
 #ifdef convscope_tiled

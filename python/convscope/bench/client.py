@@ -196,12 +196,12 @@ class Worker:
             else Failed(reply.status, reply.detail)
         )
 
-    def prepare(self, problems: Iterable[tuple[Problem, bool]]) -> None:
+    def prepare(self, problems: Iterable[tuple[Problem, tuple[str, ...]]]) -> None:
         """Only saves time, so the searches that follow are left to meet any failure."""
         if self.device != CPU and self.is_ready():
             with contextlib.suppress(Failed):
                 self.exchange(
-                    wire.Prepare([(as_text_fields(p), any_size) for p, any_size in problems]),
+                    wire.Prepare([(as_text_fields(p), without) for p, without in problems]),
                     RELEASE_SECONDS,
                 )
 

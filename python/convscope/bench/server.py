@@ -15,7 +15,7 @@ import sys
 import threading
 import time
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 
 import msgspec
@@ -23,13 +23,13 @@ import torch
 
 from convscope.bench import wire
 from convscope.bench.local import LocalBench
-from convscope.bench.protocol import Bench, Failed, ShortOfMemory, decode, encode
+from convscope.bench.protocol import Bench, Failed, Listing, ShortOfMemory, decode, encode
 from convscope.errors import Error
 from convscope.native import driver, extension
 from convscope.native.flags import Flags
 from convscope.values.environment import Environment
-from convscope.values.problem import Problem
-from convscope.values.routes import CONFIGS_TRIED, Trait, routes_with
+from convscope.values.problem import Problem, as_text_fields
+from convscope.values.routes import CONFIGS_TRIED, ROUTES, Trait, has_trait
 
 NO_GPU = (
     "No GPU was found, and running algorithms needs one. Listing does not: "
@@ -81,18 +81,17 @@ class Server:
         self._environment = dataclasses.replace(extension.environment(name), hardware=hardware)
         return wire.Greeting(self._environment, uuid, doubts, driver.is_exclusive(self._device))
 
-    def _prepare(self, request: wire.Prepare) -> None:
-        if self._device < 0 or not COMPILERS:
-            return
-        twins = [route.name for route in routes_with(Trait.SLOWER_TWIN)]
-        self._compilers = self._compilers or ThreadPoolExecutor(COMPILERS)
-        for fields, any_size_too in request.problems:
-            arguments = (
-                extension.module.Problem(fields),
-                CONFIGS_TRIED,
-                [] if any_size_too else twins,
-            )
-            self._compilers.submit(extension.module.compile_ahead, *arguments, self._device)
+    def _compile_ahead(self, fields: dict[str, str], without: Iterable[str]) -> None:
+        if self._device >= 0 and COMPILERS:
+            self._compilers = self._compilers or ThreadPoolExecutor(COMPILERS)
+            arguments = extension.module.Problem(fields), CONFIGS_TRIED, list(without), self._device
+            self._compilers.submit(extension.module.compile_ahead, *arguments)
+
+    def _compile_listed(self, problem: Problem, listing: Listing) -> None:
+        """Side by side, and while cuDNN's engines are timed, where nobody has prepared for it."""
+        tiled = [offer.id for offer in listing.candidates if has_trait(offer.id, Trait.TILES)]
+        for algorithm in tiled[:CONFIGS_TRIED]:
+            self._compile_ahead(as_text_fields(problem), ROUTES.keys() - {algorithm.route})
 
     def _release(self) -> None:
         if self._compilers:
@@ -112,7 +111,10 @@ class Server:
         arguments: dict[str, object] = {
             k: decode(bytes(v), types[k]) for k, v in request.arguments.items()
         }
-        return getattr(self._bench, request.method)(**arguments)
+        result = getattr(self._bench, request.method)(**arguments)
+        if self._bench and isinstance(result, Listing):
+            self._compile_listed(self._bench.problem, result)
+        return result
 
     def answer(self, request: wire.Request) -> wire.Reply:
         result: object = None
@@ -120,7 +122,8 @@ class Server:
             if isinstance(request, wire.Ask):
                 result = self._ask(request)
             elif isinstance(request, wire.Prepare):
-                self._prepare(request)
+                for fields, without in request.problems:
+                    self._compile_ahead(fields, without)
             elif isinstance(request, wire.Hello):
                 result = self._greet()
             else:

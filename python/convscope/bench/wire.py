@@ -34,7 +34,7 @@ class Release(Frozen, frozen=True, tag=True):
 class Prepare(Frozen, frozen=True, tag=True):
     """Starts compiling these problems' kernels, in this order, on cores that are to spare."""
 
-    problems: list[tuple[dict[str, str], bool]]  # text fields, and whether for any size too
+    problems: list[tuple[dict[str, str], tuple[str, ...]]]  # text fields, and routes to leave out
 
 
 class Ask(Frozen, frozen=True, tag=True):

@@ -19,7 +19,7 @@ from convscope.search.search import Search, time_of
 from convscope.values.environment import Environment
 from convscope.values.floor import ceilings_of, floor
 from convscope.values.ids import NATIVE, AlgorithmId
-from convscope.values.problem import ELEMENT_BYTES, Problem, flops, is_depthwise
+from convscope.values.problem import ELEMENT_BYTES, Problem, bytes_touched, flops, is_depthwise
 from convscope.values.routes import CONFIGS_TRIED, Trait, has_trait, routes_with
 from convscope.values.words import Note, Status
 
@@ -37,13 +37,35 @@ INDEX_LIMIT = 2**31
 LEAST_NATIVE_LOOP_US = 5.0
 # Plain cores do at most this many times their float32 rate, in a 16-bit type.
 MOST_HALF_SPEED_UP = 2
+# A tiled kernel takes about a second to compile. Under both of these sizes it could save only a few
+# microseconds, and with fewer channels in a group most of each product would be zeros.
+LEAST_TILED_FLOPS, LEAST_TILED_BYTES, LEAST_TILED_CHANNELS = 2e9, 16 * 2**20, 8
+# With this many on both sides and nothing to transpose, cuDNN's tensor cores have all they need.
+WIDE_CHANNELS = 128
+
+
+def _repays_tiles(problem: Problem) -> bool:
+    channels = sorted(shape[1] // problem.groups for shape in (problem.input, problem.output))
+    if problem.layout == "channels_last" and channels[0] >= WIDE_CHANNELS:
+        return False
+    large = flops(problem) >= LEAST_TILED_FLOPS or bytes_touched(problem) >= LEAST_TILED_BYTES
+    return large and channels[1] >= LEAST_TILED_CHANNELS
 
 
 def needless_routes(problem: Problem, options: Options) -> tuple[str, ...]:
     """The names of those that a tune need not list."""
     huge = max(map(math.prod, (problem.input, problem.output))) >= INDEX_LIMIT
     splits = options.effort.thorough or huge or options.max_workspace is not None
-    return tuple(r.name for r in routes_with(Trait.BIAS if splits else Trait.BIAS | Trait.SPLITS))
+    traits = Trait.BIAS if splits else Trait.BIAS | Trait.SPLITS
+    if not options.effort.every_kind and not _repays_tiles(problem):
+        traits |= Trait.TILES
+    return tuple(route.name for route in routes_with(traits))
+
+
+def untried_routes(problem: Problem, options: Options) -> tuple[str, ...]:
+    """The names of those whose kernels a tune will not launch."""
+    twins = () if options.seeks_stand_in else routes_with(Trait.SLOWER_TWIN)
+    return (*needless_routes(problem, options), *(route.name for route in twins))
 
 
 def _unfolding_us(problem: Problem, environment: Environment) -> float:
@@ -215,7 +237,9 @@ class CandidateOrder:
             elif self.listed.problem.layout == "contiguous":
                 yield from self._with_our_bias(1)
                 yield from islice(self._having(Trait.OTHER_LAYOUT), 1)
-                if not self.tries_every_engine and self._leads(Trait.OTHER_LAYOUT, LAYOUT_LEAD):
+                yield from islice(self._having(Trait.TILES), 1)
+                spare_transposes = Trait.OTHER_LAYOUT | Trait.TILES
+                if not self.tries_every_engine and self._leads(spare_transposes, LAYOUT_LEAD):
                     depth = SHALLOW_DEPTH
         yield from islice(self._engines(), depth)
         yield from self._with_our_bias(2)

@@ -11,7 +11,7 @@ from convscope.search.search import Search, time_of
 from convscope.values.ids import NATIVE
 from convscope.values.words import Note, Status
 
-# A route's other inner engines are tried only if its first comes this near the lead.
+# A route's other engines or configurations are tried only if its first comes this near the lead.
 ROUTE_PROMISE = 1.6
 # Where they run among cuDNN's ranks. The native kernel loops over samples, and can take seconds.
 ROUTE_PLACE, NATIVE_PLACE = 1, 12
@@ -19,8 +19,8 @@ LEGACY_FIND_WORKSPACE = 4 * 2**30
 
 
 def is_promising(candidate: Candidate, search: Search) -> bool:
-    """False for a route that has been timed, with another inner engine, far behind the lead."""
-    if candidate.id.inner is None:
+    """False for a route that has been timed, in another form, far behind the lead."""
+    if not candidate.id.route:
         return True
     ranked = search.ranked()
     tried = [c for c in ranked if c.id.route == candidate.id.route]
@@ -49,7 +49,7 @@ def _excuse(candidate: Candidate, search: Search, deadline: float) -> Failed | N
     if search.engine_has_hung(candidate.id):
         return Failed(Status.SKIPPED, f"{candidate.id.without_knobs} hung with other knobs")
     if not is_promising(candidate, search):
-        return Failed(Status.SKIPPED, "this route was tried with another engine")
+        return Failed(Status.SKIPPED, "this route was tried in another form")
     return None
 
 

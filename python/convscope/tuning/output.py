@@ -13,6 +13,7 @@ from convscope.picks.file import Pick, Picks, Section, in_any_batch, is_finished
 from convscope.picks.provenance import Provenance
 from convscope.progress import progress
 from convscope.results.problem_files import Job
+from convscope.search.candidate_order import untried_routes
 from convscope.search.efforts import NORMAL, Options
 from convscope.search.invariant import largest_batch
 from convscope.search.lessons import Trials
@@ -195,7 +196,7 @@ class Output:
             if self._options.routes:
                 attempts = (attempt for task in tasks for attempt in task.attempts)
                 self._device.worker.prepare(
-                    (a.job.problem, a.options.seeks_stand_in) for a in attempts
+                    (a.job.problem, untried_routes(a.job.problem, a.options)) for a in attempts
                 )
             self._schedule(given, tasks[len(given) :])
         finally:

@@ -27,6 +27,7 @@ class Trait(enum.Flag):
     BIAS = enum.auto()  # changes only the bias's kernels, so it is tried around the leading engines
     SPLITS = enum.auto()  # adds copies and launches, so pays only where the whole does not fit
     LESS_WORK = enum.auto()  # it leaves products out, so plain cores may win with it
+    TILES = enum.auto()  # compiled for each configuration, which only a large dense layer repays
 
 
 class Route(NamedTuple):
@@ -62,6 +63,7 @@ ROUTES = registry(
         "convscope's direct kernel for any size",
         Trait.ANY_SIZE | Trait.SLOWER_TWIN,
     ),
+    Route("tiled", "tiled::route()", "convscope's tiled tensor-core kernel", Trait.TILES),
     Route("relayout", "relayout::route()", "in the other layout", Trait.OTHER_LAYOUT),
     Route(
         "pad_channels",
@@ -75,6 +77,7 @@ ROUTES = registry(
     Route("fft", "fft::route()", "FFT, by cuFFT", Trait.CUBLAS),
     Route("space_to_depth", "space_to_depth::route()", "stride turned into channels"),
     Route("crop", "crop::route()", "filter cropped to the image", Trait.LESS_WORK),
+    Route("as_gradient", "as_gradient::route()", "as a filter's gradient"),
     Route("fold_width", "fold_width::route()", "columns folded into channels", Trait.FOLDS),
     *(
         Route(f"split_{axis}_{n}", f"split::{axis}({n})", f"{what} split in {n}", Trait.SPLITS)
