@@ -57,7 +57,7 @@ def measure(kind: str) -> list[float]:
         return time.thread_time() - start
 
     sides = {
-        "borrowed": lambda: seconds(lambda: torch.conv2d(seen, weight)),
+        "nearby": lambda: seconds(lambda: torch.conv2d(seen, weight)),
         "peer": lambda: seconds(lambda: torch.mul(seen, weight)),
     }
     with tempfile.TemporaryDirectory() as folder, block(kind, Path(folder)):
@@ -68,7 +68,7 @@ def measure(kind: str) -> list[float]:
                     torch.conv2d(x, weight)
             if batch in (EARLY_BATCHES, BATCHES):
                 figures.append(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024)
-                figures.append(paired_ratio(interleaved(sides, 31), "borrowed", "peer"))
+                figures.append(paired_ratio(interleaved(sides, 31), "nearby", "peer"))
     return figures
 
 

@@ -16,15 +16,15 @@ struct Coverage {
   // A block may never end, so it is also judged after this many calls.
   static constexpr int64_t kCallsToJudge = 20'000;
 
-  int64_t calls = 0;                 // on the devices that the picks are for
-  int64_t picked = 0, borrowed = 0;  // ran their own pick, or a nearby one
-  int64_t declined = 0;              // had a pick that could not run
-  int64_t unlent = 0;                // at a size that tuning was given, and left to the heuristic
-  int64_t fused = 0;                 // had a pick that was not worth unfusing them for
+  int64_t calls = 0;               // on the devices that the picks are for
+  int64_t picked = 0, nearby = 0;  // ran their own pick, or a nearby one
+  int64_t declined = 0;            // had a pick that could not run
+  int64_t heuristic = 0;           // at a size that tuning was given, and left to the heuristic
+  int64_t fused = 0;               // had a pick that was not worth unfusing them for
   std::unordered_map<Problem, int64_t, ProblemHash> unseen;  // with their calls
   std::map<std::string, int64_t> elsewhere;                  // calls, by the device's name
 
-  bool is_low() const { return picked + borrowed + unlent < kLowShare * calls; }
+  bool is_low() const { return picked + nearby + heuristic < kLowShare * calls; }
 
   Json to_json() const {
     std::vector<Json> problems, devices;
@@ -34,9 +34,9 @@ struct Coverage {
     for (const auto& [name, count] : elsewhere) devices.push_back(std::vector<Json>{name, count});
     return Json::object({{"calls", calls},
                          {"picked", picked},
-                         {"borrowed", borrowed},
+                         {"nearby", nearby},
                          {"declined", declined},
-                         {"unlent", unlent},
+                         {"heuristic", heuristic},
                          {"fused", fused},
                          {"unseen", problems},
                          {"elsewhere", devices}});

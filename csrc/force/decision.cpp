@@ -108,7 +108,7 @@ void count_call(Rule& rule, Count count) {
   std::unique_lock lock(state_mutex());
   count(coverage);
   if (coverage.calls != Coverage::kCallsToJudge || !coverage.is_low()) return;
-  const int64_t served = coverage.picked + coverage.borrowed;
+  const int64_t served = coverage.picked + coverage.nearby;
   const auto commonest =
       std::ranges::max_element(coverage.unseen, {}, [](const auto& entry) { return entry.second; });
   const std::string example = commonest == coverage.unseen.end()
@@ -244,7 +244,7 @@ void count_miss(Rule& rule, Miss why, const CallContext& context, const Call& ca
   const std::string device = why == Miss::OtherDevice ? device_name(call.device) : "";
   count_call(rule, [&](Coverage& coverage) {
     ++(why == Miss::OtherDevice ? coverage.elsewhere[device] : coverage.calls);
-    coverage.unlent += why == Miss::Seen;
+    coverage.heuristic += why == Miss::Seen;
     coverage.fused += why == Miss::Fused;
     auto& unseen = coverage.unseen;
     if (why == Miss::Unseen &&
@@ -261,7 +261,7 @@ void count_hit(Rule& rule, Chosen chosen) {
   count_call(rule, [&](Coverage& coverage) {
     ++coverage.calls;
     ++(chosen == Chosen::Pick     ? coverage.picked
-       : chosen == Chosen::Nearby ? coverage.borrowed
+       : chosen == Chosen::Nearby ? coverage.nearby
                                   : coverage.declined);
   });
 }

@@ -94,7 +94,7 @@ double convscope_share() {
   for (const auto& [device, count] : met.elsewhere) {
     if (device != "cpu" || counts_cpu) calls += count;
   }
-  return calls ? static_cast<double>(met.picked + met.borrowed) / calls : -1;
+  return calls ? static_cast<double>(met.picked + met.nearby) / calls : -1;
 }
 
 void convscope_stop() {

@@ -20,7 +20,7 @@ extern "C" cudnnStatus_t cudnnBackendCreateDescriptor(cudnnBackendDescriptorType
   return real(type, descriptor);
 }
 
-TEST(a_borrowed_id_is_built_or_refused_without_fetching_a_list) {
+TEST(a_nearby_id_is_built_or_refused_without_fetching_a_list) {
   std::stringstream properties;
   properties << std::ifstream(samples_folder + "/../../python/convscope/gpus/h200.json").rdbuf();
   properties.str(R"({"memoryBusWidth": 6016,)" + properties.str().substr(1));

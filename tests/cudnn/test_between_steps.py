@@ -72,7 +72,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:convscope. only", "ignore:None o
 
 @STYLES
 @PENDING
-def test_a_stand_in_hands_over_between_steps(device, style, pending):
+def test_an_any_size_kernel_hands_over_between_steps(device, style, pending):
     job = Job(device, style)
     pick = Pick(problem_at(20), LATE, time_us=1, heuristic_us=2, stand_in=EARLY)
     with convscope.apply(picks_for(device, pick), nearby=True), flags():

@@ -73,7 +73,7 @@ def test_the_exact_pick_comes_first_and_then_the_nearest_size_within_reach(devic
         assert source_height(at(19), device) == ()
 
 
-def test_a_layers_own_pick_is_lent_to_that_layer_alone(device):
+def test_a_layers_own_pick_serves_nearby_sizes_of_that_layer_alone(device):
     model = torch.nn.Sequential(*(torch.nn.Conv2d(4, 4, 3, padding=1) for _ in range(2))).to(device)
     picks = picks_for(device, tuned(at(10)), tuned(at(10), SPACE, layer="1"))
     with convscope.apply(picks, nearby=True), convscope.record() as recording:
@@ -122,12 +122,12 @@ def test_a_nearby_pick_yields_to_every_ban(device, ban_is_outside):
 def test_determinism_and_the_spread_of_a_nan_are_kept_to(device):
     with convscope.apply(picks_for(device, tuned(at(10))), nearby=True), flags(deterministic=True):
         assert source_height(at(11), device) == ()
-    for source, borrows in [("", False), (" allow-nan-spread", True)]:
+    for source, serves in [("", False), (" allow-nan-spread", True)]:
         pick = tuned(
             Problem((2, 2, 100), (2, 2, 65)), "route:fft", source=f"tune effort=normal{source}"
         )
         with convscope.apply(picks_for(device, pick), nearby=True):
-            assert bool(source_height(pick.problem.replace(input=(2, 2, 120)), device)) == borrows
+            assert bool(source_height(pick.problem.replace(input=(2, 2, 120)), device)) == serves
 
 
 @pytest.mark.parametrize(("scale", "height"), [(1, 13), (0, 14)])
@@ -160,34 +160,34 @@ def test_a_kernel_is_compiled_only_for_a_size_that_keeps_coming():
     assert {row.chosen: row.calls for row in recording} == {"unseen": 256, "nearby": 44}
 
 
-@pytest.mark.parametrize("stand_in", ["route:implicit_gemm", "route:direct_any_size"])
-def test_an_any_size_kernel_runs_a_new_size_until_it_has_kept_coming(device, stand_in):
+@pytest.mark.parametrize("any_size", ["route:implicit_gemm", "route:direct_any_size"])
+def test_an_any_size_kernel_runs_a_new_size_until_it_has_kept_coming(device, any_size):
     # A size's calls are counted for good, so each case has a size of its own.
-    new = at(17, width=9 + ("direct" in stand_in))
-    picks = picks_for(device, tuned(at(10), stand_in=stand_in))
+    new = at(17, width=9 + ("direct" in any_size))
+    picks = picks_for(device, tuned(at(10), stand_in=any_size))
     x, weight, *_ = tensors_for(new, device)
     with convscope.apply(picks, nearby=True), flags():
         assert row_at(at(10), device).algorithm == BATCH
-        assert row_at(at(12), device).algorithm == stand_in
+        assert row_at(at(12), device).algorithm == any_size
         with convscope.record() as recording:
             for _ in range(300):
                 convolve(new, x, weight)
-    assert {row.algorithm: row.calls for row in recording} == {stand_in: 256, BATCH: 44}
+    assert {row.algorithm: row.calls for row in recording} == {any_size: 256, BATCH: 44}
     assert {(row.chosen, row.borrowed_from) for row in recording} == {("nearby", at(10).input)}
 
 
 def test_an_any_size_kernel_yields_to_a_ban_and_is_never_swapped_under_determinism(device):
-    stand_in = "route:direct_any_size"
-    homes = (tuned(at(10, deterministic=on), stand_in=stand_in) for on in (False, True))
+    any_size = "route:direct_any_size"
+    homes = (tuned(at(10, deterministic=on), stand_in=any_size) for on in (False, True))
     x, weight, *_ = tensors_for(at(18), device)
     with convscope.apply(picks_for(device, *homes), nearby=True):
-        with convscope.ban(stand_in):
+        with convscope.ban(any_size):
             row = row_at(at(18), device)
         with flags(deterministic=True), convscope.record() as recording:
             for _ in range(300):
                 convolve(at(18), x, weight)
     assert row.algorithm == BATCH and "is banned" in row.reason
-    assert [row.algorithm for row in recording] == [stand_in]
+    assert [row.algorithm for row in recording] == [any_size]
 
 
 def test_many_sizes_are_tuned_as_one_family_and_all_still_apply(device, tmp_path, monkeypatch):

@@ -20,7 +20,7 @@ def at_fault(recording):
     return [(r.layer, r.pass_, r.check.verdict) for r in recording if r.check.verdict != "ok"]
 
 
-def test_a_wrong_engine_in_resnet_is_found_at_any_scale_and_the_printed_ban_cures_it(tmp_path):
+def test_a_wrong_engine_in_resnet_is_found_at_any_scale_and_the_printed_ban_avoids_it(tmp_path):
     job = Job("resnet50")
 
     def checked_step(scale, **options):

@@ -37,12 +37,12 @@ PROBLEM = Problem((8, 32, 28, 28), (32, 32, 3, 3), padding=1, dtype="float16")
 )
 @pytest.mark.parametrize("model", ["resnet50", "mobilenet_v2", "convnext_tiny", "unet3d"])
 def test_reported_algorithms_launch_the_kernels_that_pytorch_launched(model, autotune, setting):
-    done = python(Path(__file__).with_name("kernel_audit.py"), model, autotune, setting)
+    done = python(Path(__file__).with_name("against_profiler.py"), model, autotune, setting)
     assert done.returncode == 0, done.stderr[-2000:]
-    audit = json.loads(done.stdout)
-    assert len(audit["seen"]) >= 8 and audit["seen"] == audit["expected"]
-    assert set(audit["chosen"]) - {"cached"} == {"autotuned" if autotune else "heuristic"}
-    for ours, theirs in zip(audit["our_plans"], audit["their_plans"], strict=True):
+    compared = json.loads(done.stdout)
+    assert len(compared["seen"]) >= 8 and compared["seen"] == compared["expected"]
+    assert set(compared["chosen"]) - {"cached"} == {"autotuned" if autotune else "heuristic"}
+    for ours, theirs in zip(compared["our_plans"], compared["their_plans"], strict=True):
         assert ours == theirs
 
 

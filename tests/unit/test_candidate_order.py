@@ -114,7 +114,7 @@ def test_few_channels_are_folded_in_the_other_layout_only_where_no_nan_spreads(p
         (150, {"max_workspace": 1000}, False),
     ],
 )
-def test_a_stand_in_must_be_right_and_cost_little_more(ours, options, found):
+def test_an_any_size_kernel_must_be_right_and_cost_little_more(ours, options, found):
     pick, _ = tuned({"eng1": 100, "route:implicit_gemm": ours}, **{"sizes_vary": True} | options)
     assert (pick.algorithm, pick.stand_in) == ("eng1", "route:implicit_gemm" if found else None)
 
@@ -183,7 +183,7 @@ def test_inaccurate_leaders_do_not_crowd_out_an_accurate_one():
     assert tuned({"eng1": 100, **rough, "route:direct": 50})[0].algorithm == "route:direct"
 
 
-def test_a_stand_in_is_held_to_the_same_accuracy():
+def test_an_any_size_kernel_is_held_to_the_same_accuracy():
     algorithms = {
         "eng1": 100,
         "route:implicit_gemm": erring(110, 1e-2),

@@ -26,9 +26,9 @@ class _Counts(msgspec.Struct):
 
     calls: int
     picked: int
-    borrowed: int
+    nearby: int
     declined: int
-    unlent: int
+    heuristic: int
     fused: int
     unseen: list[tuple[dict[str, Any], int]]
     elsewhere: list[tuple[str, int]]
@@ -141,4 +141,4 @@ def coverage_of(counted: bytes, picks: Picks, cudnn: int, *, explained: bool = T
         usable = [s for s in picks.environments if s.cudnn == cudnn]
         causes += differences(unseen, (pick for section in usable for pick in section.picks))
     calls = counts.calls + sum(elsewhere.values())
-    return Coverage(calls, counts.picked, counts.borrowed, counts.unlent, causes)
+    return Coverage(calls, counts.picked, counts.nearby, counts.heuristic, causes)

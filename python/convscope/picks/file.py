@@ -50,7 +50,7 @@ class Pick:
     batches: makes it a pick for every batch size. These are the smallest and the largest for which
         it was seen to give a sample the same bits.
     fastest_us: for such a pick, the time of the fastest algorithm, invariant or not.
-    sizes: other input shapes that its tune was given and did not time. They borrow this pick where
+    sizes: other input shapes that its tune was given and did not time. They run this pick where
         that is safe, even without `nearby`, and otherwise take the heuristic's.
     kernels: the version of convscope's own kernels that it uses, when tuned. None means 1.
     stand_in: an algorithm that needs no plan, for the first calls at a nearby size.
@@ -345,8 +345,8 @@ def _checked(pick: Pick) -> Pick:
         if len(size) != len(own) or size[1] != own[1] or min(size) < 1:
             raise InputError(f"{list(size)} in `sizes` is no input of {pick.problem}.")
     pick.other_problems()  # each must fit the filter
-    stand_in = str(Selector.parse(pick.stand_in)) if pick.stand_in else None
-    return replace(pick, algorithm=str(Selector.parse(pick.algorithm)), stand_in=stand_in)
+    any_size = str(Selector.parse(pick.stand_in)) if pick.stand_in else None
+    return replace(pick, algorithm=str(Selector.parse(pick.algorithm)), stand_in=any_size)
 
 
 def picks_from_document(data: object, path: files.PathLike) -> Picks:

@@ -153,8 +153,8 @@ class Recording(SavedResult):
             )
         if waiting := sum(bool(row.captured_calls) and not row.replayed_calls for row in rows):
             remarks.append(f"{waiting} of the rows were captured in a CUDA graph, with no replay.")
-        if borrowed := sum(bool(row.borrowed_from) for row in rows):
-            remarks.append(f"{borrowed:,} of the rows ran a pick that was tuned at another size.")
+        if nearby := sum(bool(row.borrowed_from) for row in rows):
+            remarks.append(f"{nearby:,} of the rows ran a pick that was tuned at another size.")
         reasons = Counter(row.reason for row in rows if row.reason)
         return remarks + [f"{count} of the rows: {reason}" for reason, count in reasons.items()]
 

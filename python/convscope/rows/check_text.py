@@ -1,4 +1,4 @@
-"""What the checks of a recording come to, in words: where the trouble began, and the cure."""
+"""What the checks of a recording come to, in words: where the trouble began, and a workaround."""
 
 from __future__ import annotations
 

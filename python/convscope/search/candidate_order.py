@@ -64,7 +64,7 @@ def needless_routes(problem: Problem, options: Options) -> tuple[str, ...]:
 
 def untried_routes(problem: Problem, options: Options) -> tuple[str, ...]:
     """The names of those whose kernels a tune will not launch."""
-    twins = () if options.seeks_stand_in else routes_with(Trait.SLOWER_TWIN)
+    twins = () if options.seeks_any_size else routes_with(Trait.SLOWER_TWIN)
     return (*needless_routes(problem, options), *(route.name for route in twins))
 
 

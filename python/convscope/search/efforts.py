@@ -44,14 +44,14 @@ class Options:
 
     @property
     def times_every_size(self) -> bool:
-        """A borrowed pick cannot be checked in a graph's capture, nor known to be invariant."""
+        """A nearby pick cannot be checked in a graph's capture, nor known to be invariant."""
         return self.effort.thorough or self.cuda_graphs or self.batch_invariant
 
     @property
-    def seeks_stand_in(self) -> bool:
+    def seeks_any_size(self) -> bool:
         """A job cannot tell beforehand what a route's temporary tensors will take."""
-        may_borrow = not self.cuda_graphs and not self.batch_invariant
-        return self.sizes_vary and self.routes and may_borrow and self.max_workspace is None
+        nearby_ok = not self.cuda_graphs and not self.batch_invariant
+        return self.sizes_vary and self.routes and nearby_ok and self.max_workspace is None
 
     def provenance(self, finished: bool = True, *, busy_gpu: bool = False) -> Provenance:
         return Provenance(

@@ -13,7 +13,7 @@ from convscope.values.ids import AlgorithmId
 from convscope.values.words import Note
 
 # One algorithm for every size may cost this much more than each size's own winner, since it has
-# been seen to hold across the range and so is safe to lend.
+# been seen to hold across the range and so is safe at nearby sizes.
 SHARED_COST = 1.1
 # What is compiled for each size counts as this much slower: most new sizes must do without it.
 COMPILED_COST = 1.25

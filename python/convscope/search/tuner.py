@@ -31,9 +31,9 @@ FINAL_ROUNDS, FINAL_SAMPLES = 3, 3
 # A lead over PyTorch's pick that is under this must show twice: the best of many is often lucky.
 SURE_LEAD = 1.08
 CONFIRMING_ROUNDS, CONFIRMING_SAMPLES = 4, 5
-# A stand-in may cost this much more than PyTorch's pick. That is an eighth of what building a plan
-# takes, and about what the host spends on a layer while the GPU waits.
-STAND_IN_MARGIN_US = 75.0
+# An any-size kernel may cost this much more than PyTorch's pick. That is an eighth of what building
+# a plan takes, and about what the host spends on a layer while the GPU waits.
+ANY_SIZE_MARGIN_US = 75.0
 VALUES_PER_KNOB = 24
 REASONS_GIVEN = 3
 
@@ -50,8 +50,8 @@ class Tuner:
         """Raises Failed."""
         lessons = lessons if lessons and not cls.tries_every_engine else Lessons()
         engines = LAYOUT_ROUTE_ENGINES if options.routes else 0
-        stand_ins = {r.name for r in routes_with(Trait.ANY_SIZE) if options.seeks_stand_in}
-        settled = sorted(lessons.settled_routes - stand_ins)
+        any_size = {r.name for r in routes_with(Trait.ANY_SIZE) if options.seeks_any_size}
+        settled = sorted(lessons.settled_routes - any_size)
         without = (*needless_routes(bench.problem, options), *settled)
         listed = list_on(
             bench, legacy=options.effort.thorough, route_engines=engines, without=without
@@ -82,7 +82,7 @@ class Tuner:
         self._lessons = lessons or Lessons()
         self.baseline: Candidate | None = None  # PyTorch's pick with benchmark=False
         self.winner: Candidate | None = None
-        self.stand_in: AlgorithmId | None = None
+        self.any_size: AlgorithmId | None = None
         self.cut_short = False
         # The best that has passed the check, and the baseline, as they were before time ran out.
         self._held: Candidate | None = None
@@ -265,11 +265,11 @@ class Tuner:
             return baseline
         return winner if winner.status == Status.OK else None
 
-    def _best_stand_in(self, rival: Candidate) -> AlgorithmId | None:
+    def _best_any_size(self, rival: Candidate) -> AlgorithmId | None:
         firsts = {c.id.route: c.id for c in reversed(list(self.listed)) if self._permitted(c)}
         names = [route.name for route in routes_with(Trait.ANY_SIZE)]
         tried = [self._probe(firsts[name]) for name in names if name in firsts]
-        fit = [c for c in tried if c and self.cost(c) <= self.cost(rival) + STAND_IN_MARGIN_US]
+        fit = [c for c in tried if c and self.cost(c) <= self.cost(rival) + ANY_SIZE_MARGIN_US]
         best = next(filter(self._is_sound, sorted(fit, key=self.cost)), None)
         return best.id if best else None
 
@@ -305,8 +305,8 @@ class Tuner:
         if self.winner is None:
             raise NoPick(self._why_none())
         self._hold(self.winner)
-        if self.options.seeks_stand_in and not self.cut_short:
-            self.stand_in = self._best_stand_in(self.baseline or self.winner)
+        if self.options.seeks_any_size and not self.cut_short:
+            self.any_size = self._best_any_size(self.baseline or self.winner)
         return self.pick_of(self.winner)
 
     def contest(self, algorithms: Iterable[AlgorithmId]) -> list[Candidate]:
@@ -333,6 +333,6 @@ class Tuner:
             heuristic=baseline.id or None if baseline else None,
             heuristic_us=baseline.time_us if baseline else None,
             source=str(self.options.provenance(finished, busy_gpu=BUSY in troubles)),
-            kernels=kernels_version(winner.id, self.stand_in),
-            stand_in=self.stand_in,
+            kernels=kernels_version(winner.id, self.any_size),
+            stand_in=self.any_size,
         )

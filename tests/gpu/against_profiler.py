@@ -52,7 +52,7 @@ def launched_directly(pairs):
     return benches, dict(zip(benches, groups, strict=True))
 
 
-def audit(name, benchmark, setting):
+def compare(name, benchmark, setting):
     torch.backends.cudnn.benchmark = benchmark
     job = Job(name, 16, channels_last="channels_last" in setting, half="half" in setting)
     recorder = Recorder(job.model, keep_cudnn_json=True)
@@ -87,4 +87,4 @@ def audit(name, benchmark, setting):
 
 
 if __name__ == "__main__":
-    print(json.dumps(audit(sys.argv[1], sys.argv[2] == "True", sys.argv[3])))
+    print(json.dumps(compare(sys.argv[1], sys.argv[2] == "True", sys.argv[3])))
