@@ -7,6 +7,8 @@
 namespace convscope {
 namespace {
 
+constexpr std::array kScalarTypes = {at::kFloat, at::kHalf, at::kBFloat16, at::kDouble};
+
 thread_local MemoryWatch* memory_watch = nullptr;
 
 }  // namespace
@@ -16,24 +18,13 @@ at::MemoryFormat memory_format(int64_t dims, bool channels_last) {
   return dims == 5 ? at::MemoryFormat::ChannelsLast3d : at::MemoryFormat::ChannelsLast;
 }
 
-at::ScalarType scalar_type(DType dtype) {
-  constexpr at::ScalarType types[] = {at::kFloat, at::kHalf, at::kBFloat16, at::kDouble};
-  return types[static_cast<size_t>(dtype)];
-}
+at::ScalarType scalar_type(DType dtype) { return kScalarTypes[static_cast<size_t>(dtype)]; }
 
 std::optional<DType> dtype_of(const at::Tensor& tensor) {
-  switch (tensor.scalar_type()) {
-    case at::kFloat:
-      return DType::Float32;
-    case at::kHalf:
-      return DType::Float16;
-    case at::kBFloat16:
-      return DType::BFloat16;
-    case at::kDouble:
-      return DType::Float64;
-    default:
-      return std::nullopt;
+  for (size_t i = 0; i < kScalarTypes.size(); ++i) {
+    if (kScalarTypes[i] == tensor.scalar_type()) return static_cast<DType>(i);
   }
+  return std::nullopt;
 }
 
 at::TensorOptions options_of(const Problem& problem, const Tensors& tensors) {

@@ -10,7 +10,8 @@ from convscope.results.analysis.explainer import explanation_of
 from convscope.results.analysis.measurements import Measured, Measurements
 from convscope.results.problem_files import Job
 from convscope.results.sweep import Point
-from convscope.rows.kernels import kernel_kind, short_name
+from convscope.rows.kernel_names import short_name
+from convscope.rows.kernels import kernel_kind
 from convscope.rows.row import Convolution
 from convscope.tasks.sweep import _variation, mark_changes, vary
 from convscope.values.environment import Environment

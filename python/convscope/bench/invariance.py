@@ -8,6 +8,7 @@ from collections.abc import Iterator, Sequence
 
 import torch
 
+from convscope.bench.measures import convolve
 from convscope.native import extension
 from convscope.values.ids import NATIVE, AlgorithmId
 from convscope.values.problem import Problem
@@ -75,17 +76,7 @@ def batch_variance(
     x, w, own_bias = _operands(p, top, device)
 
     def bits(samples: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
-        y = torch.convolution(
-            samples,
-            w,
-            bias,
-            p.stride,
-            p.padding,
-            p.dilation,
-            p.transposed,
-            p.output_padding,
-            p.groups,
-        )
+        y = convolve(p, samples, w, bias)
         return y.view(BITS[y.element_size()])
 
     # A pick that states no bias also serves calls that have one. PyTorch's own kernels may then

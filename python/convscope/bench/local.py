@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from typing import TYPE_CHECKING, Concatenate, ParamSpec, TypeVar
+from typing import TYPE_CHECKING
 
 import msgspec
 import torch
@@ -16,7 +16,6 @@ from convscope.bench.protocol import (
     CheckReply,
     EngineOffer,
     Failed,
-    Frozen,
     KernelTime,
     LegacyFind,
     Listing,
@@ -38,9 +37,6 @@ from convscope.values.words import Status
 if TYPE_CHECKING:
     from convscope.native import _C
 
-P = ParamSpec("P")
-R = TypeVar("R")
-
 CALL_TIMING_US, MOST_TIMED_CALLS = 20_000, 200
 # Memory counts as short when others hold more than this share of it...
 SHARE_HELD_BY_OTHERS = 0.1
@@ -50,7 +46,7 @@ GREEDY_SHARE = 0.25
 SMALLEST_WORKING_MEMORY = 2**30
 
 
-class _Snapshot(Frozen, frozen=True):
+class _Snapshot(msgspec.Struct, frozen=True):
     convolutions: tuple[Observation, ...]
 
 
@@ -63,13 +59,11 @@ def _device_is_healthy() -> bool:
     return True
 
 
-def _failing_as_the_algorithm(
-    method: Callable[Concatenate[LocalBench, P], R],
-) -> Callable[Concatenate[LocalBench, P], R]:
+def _failing_as_the_algorithm(method: Callable[..., object]) -> Callable[..., object]:
     """Only the extension's refusals and a broken device are. Any other error is our own."""
 
     @functools.wraps(method)
-    def guarded(self: LocalBench, /, *arguments: P.args, **keywords: P.kwargs) -> R:
+    def guarded(self: LocalBench, /, *arguments: object, **keywords: object) -> object:
         try:
             return method(self, *arguments, **keywords)
         except (RuntimeError, extension.module.Refused) as error:
@@ -83,13 +77,9 @@ def _failing_as_the_algorithm(
 
 
 def _timer_options(sampling: Sampling) -> _C.TimerOptions:
-    return extension.module.TimerOptions(
-        samples=sampling.samples,
-        budget_us=sampling.budget_us,
-        cold=sampling.cold,
-        give_up_us=sampling.give_up_us,
-        lose_interest_us=sampling.lose_interest_us,
-    )
+    options = msgspec.structs.asdict(sampling)
+    del options["estimate_us"]
+    return extension.module.TimerOptions(**options)
 
 
 class LocalBench:
@@ -121,57 +111,46 @@ class LocalBench:
     def renew(self) -> None:
         self._native = extension.module.Bench(extension.native_problem(self.problem), self._device)
 
-    @_failing_as_the_algorithm
     def candidates(
         self, *, legacy: bool, route_engines: int, without: tuple[str, ...] = ()
     ) -> Listing:
         found = self._native.candidates(legacy=legacy, route_engines=route_engines, without=without)
         return decode(found, Listing)
 
-    @_failing_as_the_algorithm
     def engines(self) -> tuple[EngineOffer, ...]:
         return decode(self._native.engines(), tuple[EngineOffer, ...])
 
-    @_failing_as_the_algorithm
     def build(self, *, selector: Selector) -> Built:
         built = decode(self._native.build(selector), Built)
         self._workspaces[built.id] = built.workspace or 0
         return built
 
-    @_failing_as_the_algorithm
     def check(self, *, algorithm: AlgorithmId) -> CheckReply:
         return decode(self._native.check(algorithm), CheckReply)
 
-    @_failing_as_the_algorithm
     def replay(self, *, algorithm: AlgorithmId, path: str) -> CheckReply:
         return decode(self._native.replay(algorithm, Fault.open(path).operands()), CheckReply)
 
-    @_failing_as_the_algorithm
     def batch_variance(self, *, algorithm: AlgorithmId, batches: tuple[int, ...]) -> str | None:
         device = torch.device("cpu") if self._device < 0 else torch.device("cuda", self._device)
         return invariance.batch_variance(self.problem, algorithm, batches, device)
 
-    @_failing_as_the_algorithm
     def time(self, *, algorithm: AlgorithmId, sampling: Sampling) -> Timing:
         options = _timer_options(sampling)
         return decode(self._native.time(algorithm, options, sampling.estimate_us), Timing)
 
-    @_failing_as_the_algorithm
     def time_copy(self, *, tensor: str, sampling: Sampling) -> Timing:
         return decode(self._native.time_copy(tensor, _timer_options(sampling)), Timing)
 
-    @_failing_as_the_algorithm
     def memory(self, *, algorithm: AlgorithmId) -> int | None:
         if self._device < 0:
             return None
         return measures.peak_memory(lambda: self._native.run(algorithm, 1), self.problem)
 
-    @_failing_as_the_algorithm
     def legacy_find(self, *, workspace: int) -> tuple[LegacyFind, ...]:
         free, _ = torch.cuda.mem_get_info()
         return decode(self._native.legacy_find(min(workspace, free // 2)), tuple[LegacyFind, ...])
 
-    @_failing_as_the_algorithm
     def observe(self, *, benchmark: bool, limit: int, timed: bool) -> Observation:
         extension.attach()
         torch.backends.cudnn.benchmark = benchmark
@@ -196,11 +175,9 @@ class LocalBench:
         call_us = self._native.run_pytorch(times) if times > 1 else once
         return msgspec.structs.replace(row, call_us=call_us)
 
-    @_failing_as_the_algorithm
     def kernels(self, *, algorithm: AlgorithmId) -> tuple[KernelTime, ...]:
         return measures.kernels_of(lambda times: self._native.run(algorithm, times))
 
-    @_failing_as_the_algorithm
     def launch_for_profiler(self, *, algorithm: AlgorithmId, times: int) -> None:
         """A profiler that starts with the process paused sees these launches and no others."""
         self._native.run(algorithm, 1)
@@ -211,10 +188,13 @@ class LocalBench:
                 with torch.cuda.nvtx.range("{}", algorithm):
                     self._native.run(algorithm, 1)
 
-    @_failing_as_the_algorithm
     def peaks(self) -> Peaks:
         return measures.peaks(self.problem.dtype, self.problem.allow_tf32)
 
-    @_failing_as_the_algorithm
     def gpu_properties(self) -> str:
         return extension.module.device_properties_json(self._device)
+
+
+for _name, _method in list(vars(LocalBench).items()):
+    if not _name.startswith("_") and _name != "renew":  # which runs no algorithm
+        setattr(LocalBench, _name, _failing_as_the_algorithm(_method))

@@ -20,6 +20,13 @@ COPY_BYTES = 2**29  # far larger than any L2
 MATRIX_SIDE = 8192
 
 
+def convolve(
+    p: Problem, x: torch.Tensor, w: torch.Tensor, bias: torch.Tensor | None = None
+) -> torch.Tensor:
+    geometry = p.stride, p.padding, p.dilation, p.transposed, p.output_padding, p.groups
+    return torch.convolution(x, w, bias, *geometry)
+
+
 def peak_memory(run: Callable[[], object], problem: Problem) -> int:
     run()  # cuBLAS and cuFFT keep what they allocate on first use
     torch.cuda.reset_peak_memory_stats()

@@ -68,9 +68,7 @@ class Watch:
         return self._was_busy
 
 
-@functools.cache
-def watch_on(device_uuid: str) -> Watch:
-    return Watch(device_uuid)
+watch_on = functools.cache(Watch)  # by the device's UUID
 
 
 @contextlib.contextmanager

@@ -42,11 +42,7 @@ class ShortOfMemory(Failed):
         super().__init__(Status.REFUSED, detail)
 
 
-class Frozen(msgspec.Struct, frozen=True):
-    pass
-
-
-class Offer(Frozen, frozen=True):
+class Offer(msgspec.Struct, frozen=True):
     """A listed algorithm, with the conclusions of csrc/cudnn/policy.h."""
 
     id: AlgorithmId
@@ -59,13 +55,13 @@ class Offer(Frozen, frozen=True):
     turn: int | None = None  # benchmark=False tries the lowest first
 
 
-class Listing(Frozen, frozen=True):
+class Listing(msgspec.Struct, frozen=True):
     backend: str  # PyTorch's, for this problem
     candidates: tuple[Offer, ...]
     absence: str | None = None  # why cuDNN's are missing
 
 
-class EngineOffer(Frozen, frozen=True):
+class EngineOffer(msgspec.Struct, frozen=True):
     id: AlgorithmId
     notes: tuple[str, ...] = ()
     knobs: tuple[Knob, ...] = ()
@@ -73,19 +69,19 @@ class EngineOffer(Frozen, frozen=True):
     exclusion: str | None = None  # why PyTorch would not pick it
 
 
-class Built(Frozen, frozen=True):
+class Built(msgspec.Struct, frozen=True):
     id: AlgorithmId
     notes: tuple[str, ...] = ()
     workspace: int | None = None  # None for routes and native kernels: see Bench.memory
 
 
-class CheckReply(Frozen, frozen=True):
+class CheckReply(msgspec.Struct, frozen=True):
     error: float
     fault: str | None = None
     notes: tuple[str, ...] = ()  # what the check found out about the algorithm
 
 
-class Sampling(Frozen, frozen=True):
+class Sampling(msgspec.Struct, frozen=True):
     """See TimerOptions in csrc/gpu/timer.h."""
 
     samples: int
@@ -96,17 +92,17 @@ class Sampling(Frozen, frozen=True):
     estimate_us: float = 0  # an earlier median, which spares the warm-up
 
 
-class Timing(Frozen, frozen=True):
+class Timing(msgspec.Struct, frozen=True):
     samples_us: tuple[float, ...]
     host_us: float  # zero if the one sample is only the wait for a slow first run
 
 
-class LegacyFind(Frozen, frozen=True):
+class LegacyFind(msgspec.Struct, frozen=True):
     id: AlgorithmId
     cudnn_us: float
 
 
-class Observation(Frozen, frozen=True):
+class Observation(msgspec.Struct, frozen=True):
     backend: str
     algorithm: AlgorithmId | None = None
     chosen: Chosen | None = None
@@ -115,13 +111,13 @@ class Observation(Frozen, frozen=True):
     call_us: float | None = None
 
 
-class KernelTime(Frozen, frozen=True):
+class KernelTime(msgspec.Struct, frozen=True):
     name: str
     launches: int
     time_us: float
 
 
-class Peaks(Frozen, frozen=True):
+class Peaks(msgspec.Struct, frozen=True):
     tflops: float
     gbps: float
 

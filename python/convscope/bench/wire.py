@@ -7,7 +7,7 @@ import typing
 
 import msgspec
 
-from convscope.bench.protocol import Bench, Frozen
+from convscope.bench.protocol import Bench
 from convscope.native.flags import Flags
 from convscope.values.environment import Environment
 from convscope.values.words import Status
@@ -16,28 +16,28 @@ from convscope.values.words import Status
 IDLE_SECONDS = 30.0
 
 
-class Hello(Frozen, frozen=True, tag=True):
+class Hello(msgspec.Struct, frozen=True, tag=True):
     pass
 
 
-class Greeting(Frozen, frozen=True):
+class Greeting(msgspec.Struct, frozen=True):
     environment: Environment
     uuid: str
     policy_doubts: tuple[str, ...]
     exclusive: bool  # the device admits one process at a time
 
 
-class Release(Frozen, frozen=True, tag=True):
+class Release(msgspec.Struct, frozen=True, tag=True):
     """Frees the tensors."""
 
 
-class Prepare(Frozen, frozen=True, tag=True):
+class Prepare(msgspec.Struct, frozen=True, tag=True):
     """Starts compiling these problems' kernels, in this order, on cores that are to spare."""
 
     problems: list[tuple[dict[str, str], tuple[str, ...]]]  # text fields, and routes to leave out
 
 
-class Ask(Frozen, frozen=True, tag=True):
+class Ask(msgspec.Struct, frozen=True, tag=True):
     """A call of one of Bench's methods."""
 
     problem: dict[str, str]  # its text fields
@@ -46,11 +46,11 @@ class Ask(Frozen, frozen=True, tag=True):
     arguments: dict[str, msgspec.Raw]
 
 
-class Answer(Frozen, frozen=True, tag=True):
+class Answer(msgspec.Struct, frozen=True, tag=True):
     result: msgspec.Raw
 
 
-class Failure(Frozen, frozen=True, tag=True):
+class Failure(msgspec.Struct, frozen=True, tag=True):
     """The algorithm's doing."""
 
     status: Status
@@ -58,7 +58,7 @@ class Failure(Frozen, frozen=True, tag=True):
     short_of_memory: bool
 
 
-class Breakdown(Frozen, frozen=True, tag=True):
+class Breakdown(msgspec.Struct, frozen=True, tag=True):
     """Not the algorithm's doing, so the next would fare no better."""
 
     message: str

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any
 
@@ -16,15 +16,12 @@ from convscope.blocks.checks import Checks
 from convscope.blocks.model_names import ModelNames
 from convscope.errors import InputError
 from convscope.native import driver, extension
-from convscope.results.explanation import Explanation
 from convscope.results.recording import Recording
 from convscope.rows.replaced import replaced_note
 from convscope.rows.row import Convolution
 from convscope.steps.times import Times
 from convscope.values import defaults, files, schema
 from convscope.values.environment import Environment
-from convscope.values.page import Page
-from convscope.values.table import Table
 from convscope.values.units import counted, positive
 from convscope.values.words import Basis
 
@@ -212,10 +209,11 @@ class Recorder:
         rows, gpus, rejections = [], [], []
         for place, data in enumerate(map(parse_row, snapshot.convolutions)):
             try:
-                rows.append(times.added_to(read_row(data), place))
+                row = read_row(data)
             except InputError as error:
                 rejections.append(str(error))
                 continue
+            rows.append(row.with_time(times.rows[place]) if place in times.rows else row)
             if gpu := gpu_of(data):
                 gpus.append(gpu)
         heading = self.without_rows(snapshot, times, gpus=gpus, rejections=rejections)
@@ -231,25 +229,6 @@ class LiveRecording(Recording):
     def __init__(self, recorder: Recorder) -> None:
         self._recorder = recorder
 
-    # These read several fields, which must all be of one moment.
-    def to_dict(self) -> dict[str, Any]:
-        return self._recorder.recording().to_dict()
-
-    def summary(self) -> list[str]:
-        return self._recorder.recording().summary()
-
-    def _flat_rows(self) -> list[dict[str, Any]]:
-        return self._recorder.recording()._flat_rows()
-
-    def _tables(self) -> list[Table]:
-        return self._recorder.recording()._tables()
-
-    def _explanation(self) -> Explanation:
-        return self._recorder.recording()._explanation()
-
-    def _page(self) -> Page:
-        return self._recorder.recording()._page()
-
     def settle(self) -> None:
         vars(self).update(vars(self._recorder.recording()))
         self.__class__ = Recording  # type: ignore[assignment]
@@ -260,8 +239,15 @@ def _live_field(name: str) -> property:
     return property(lambda self: getattr(self._recorder.recording(), name))
 
 
+def _live_method(name: str) -> Callable[[LiveRecording], object]:
+    return lambda self: getattr(self._recorder.recording(), name)()
+
+
 for _field in dataclasses.fields(Recording):
     setattr(LiveRecording, _field.name, _live_field(_field.name))
+# These read several fields, which must all be of one moment.
+for _name in ("to_dict", "summary", "_flat_rows", "_tables", "_explanation", "_page"):
+    setattr(LiveRecording, _name, _live_method(_name))
 
 
 def _block_schedule(steps: int | None) -> Schedule:

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 
 from convscope.blocks.applied import Applied
 from convscope.blocks.block import attach, block, is_starting, warn
-from convscope.blocks.scope import Names, Scope, Where, as_list
+from convscope.blocks.scope import Names, Scope, as_list
 from convscope.errors import Error, InputError
 from convscope.native import extension, kernel_file
 from convscope.native.picks import pick_table
@@ -72,7 +72,7 @@ def force(
     `check` tries the algorithm once for each problem on made-up data, and warns if it is wrong.
     """
     selector = _selector(algorithm)
-    scope = Scope(Where(model, layers, passes, problems), _default_passes(selector))
+    scope = Scope(model, layers, passes, problems, _default_passes(selector))
     rule = extension.module.Rule.force(
         scope.native(), selector, exact=False, check=bool(check), fallback=bool(fallback)
     )
@@ -106,7 +106,7 @@ def ban(
         groups.setdefault(_default_passes(selector), []).append(selector)
     rules = []
     for default_passes, group in groups.items():
-        scope = Scope(Where(model, layers, passes, problems), default_passes)
+        scope = Scope(model, layers, passes, problems, default_passes)
         rule = extension.module.Rule.ban(
             scope.native(),
             group,
@@ -151,7 +151,7 @@ def apply(
         picks = Picks.load(picks)
     if not isinstance(picks, Picks):
         raise InputError(f"apply takes Picks or a picks file, not {type(picks).__name__}.")
-    scope = Scope(Where(model))
+    scope = Scope(model)
     table = pick_table(picks.environments)
     if complaint := table.why_unusable:
         if strict:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import difflib
 from collections.abc import Iterable
-from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from convscope.blocks.block import warn
@@ -38,21 +37,17 @@ def parse_passes(passes: Names) -> tuple[str, ...]:
     return tuple(name for word in chosen for name in PASS_GROUPS.get(word, (word,)))
 
 
-@dataclass(frozen=True)
-class Where:
-    """The arguments that limit a block, as the user gave them."""
-
-    model: nn.Module | None = None
-    layers: Names | None = None
-    passes: Names | None = None
-    problems: Source | None = None
-
-
 class Scope:
-    def __init__(self, where: Where, default_passes: tuple[str, ...] = PASSES) -> None:
-        passes, problems = where.passes, where.problems
-        self.names = ModelNames(where.model)
-        given = [] if where.layers is None else as_list("layers", where.layers)
+    def __init__(
+        self,
+        model: nn.Module | None = None,
+        layers: Names | None = None,
+        passes: Names | None = None,
+        problems: Source | None = None,
+        default_passes: tuple[str, ...] = PASSES,
+    ) -> None:
+        self.names = ModelNames(model)
+        given = [] if layers is None else as_list("layers", layers)
         self.patterns = [text_for_cpp(plain_pattern(p)) for p in given if isinstance(p, str)]
         if len(self.patterns) < len(given):
             raise InputError("layers must be a glob, such as 'layer1.*', or a list of them.")
@@ -66,7 +61,7 @@ class Scope:
                 self.problems = [
                     p.replace(pass_=name) for p in self.problems for name in self.passes
                 ]
-        self._matched_convolutions = self._match_patterns() if where.model is not None else []
+        self._matched_convolutions = self._match_patterns() if model is not None else []
 
     def _match_patterns(self) -> list[nn.Module]:
         matched: list[nn.Module] = []

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import sys
 from pathlib import Path
 from typing import Annotated
 
@@ -10,6 +9,7 @@ from typer import Argument, Exit, Option
 
 from convscope.cli.printing import Printing
 from convscope.errors import InputError
+from convscope.progress import say
 
 
 def diff_command(
@@ -54,8 +54,5 @@ def diff_command(
         c for c in result.changes if fail_on_change and set(c.changes) - {"slower", "faster"}
     ]
     if slower or changed:
-        print(
-            f"convscope: {len(slower)} regressions and {len(changed)} changes fail the check",
-            file=sys.stderr,
-        )
+        say(f"{len(slower)} regressions and {len(changed)} changes fail the check")
         raise Exit(1)

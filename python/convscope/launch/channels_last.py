@@ -3,16 +3,10 @@
 from __future__ import annotations
 
 import gc
-from collections.abc import Sequence
 
 import torch
 
 LAYOUTS = {4: torch.channels_last, 5: torch.channels_last_3d}
-
-
-def _restride(tensor: torch.Tensor, strides: Sequence[int]) -> None:
-    with torch.inference_mode(tensor.is_inference()), torch.no_grad():
-        tensor.data = tensor.new_empty_strided(tensor.shape, strides).copy_(tensor)
 
 
 def _can_convert(weight: torch.Tensor) -> bool:
@@ -48,4 +42,5 @@ class ChannelsLast:
                 if not isinstance(tensor, torch.Tensor) or tensor.shape != weight.shape:
                     continue
                 if tensor.stride() != strides:
-                    _restride(tensor, strides)
+                    with torch.inference_mode(tensor.is_inference()), torch.no_grad():
+                        tensor.data = tensor.new_empty_strided(tensor.shape, strides).copy_(tensor)

@@ -128,7 +128,8 @@ class Saver:
                     self.path = rank_files.unused_path(self._output, self._rank, self._launched_at)
                 self._recorder.take_in_checks(wait=last)
                 data, rows = self._text.render()
-                self._write(data)
+                files.write(self.path, data, "recording", guard=self._guard, put=_put_privately)
+                self._checked = _identity(self.path)
                 self.saved_rows, self._has_written = rows, True
         except OSError as error:
             self._complain(f"Cannot write {self.path}: {error.strerror}.")
@@ -148,10 +149,6 @@ class Saver:
         if _identity(self.path) not in (None, self._checked):
             with self._own_imports:
                 files.check_replaceable(self.path, "recording")
-
-    def _write(self, data: bytes) -> None:
-        files.write(self.path, data, "recording", guard=self._guard, put=_put_privately)
-        self._checked = _identity(self.path)
 
     def _watch(self, on_fault: Callable[[], None]) -> None:
         # Signals are for the script's threads, one of which may be in sigwait.

@@ -20,9 +20,7 @@ class Unanswered(Exception):
     """The library is missing, or does not know. The message says which."""
 
 
-@functools.cache
-def _library(name: str) -> ctypes.CDLL:
-    return ctypes.CDLL(name)
+_library = functools.cache(ctypes.CDLL)
 
 
 def _call(function: str, *arguments: object) -> None:
@@ -80,12 +78,10 @@ def _top_mhz(device: ctypes.c_int) -> int:
     """CUDA gives a nominal clock, which a laptop's GPU can pass by half."""
     identity, top = ctypes.create_string_buffer(16), ctypes.c_uint()
     nominal = _attribute(device, CLOCK_KHZ) // 1000
-    try:
+    with contextlib.suppress(Unanswered):
         _call("cuDeviceGetUuid", identity, device)
         handle = _nvml_device(str(uuid.UUID(bytes=identity.raw)))
         _call("nvmlDeviceGetMaxClockInfo", handle, NVML_CLOCK_SM, ctypes.pointer(top))
-    except Unanswered:
-        return nominal
     return max(nominal, top.value)
 
 
@@ -103,7 +99,7 @@ def hardware_of(name: str) -> Hardware | None:
     that this process has used.
     """
     count, device, its_name = ctypes.c_int(), ctypes.c_int(), ctypes.create_string_buffer(256)
-    try:
+    with contextlib.suppress(Unanswered):
         _call("cuDeviceGetCount", ctypes.pointer(count))
         for index in range(count.value):
             _call("cuDeviceGet", ctypes.pointer(device), index)
@@ -117,6 +113,4 @@ def hardware_of(name: str) -> Hardware | None:
                     mhz=_top_mhz(device),
                     gbps=round(transfers * _attribute(device, BUS_BITS) / 8e9),
                 )
-    except Unanswered:
-        return None
     return None

@@ -6,7 +6,7 @@ import json
 from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
-from convscope.errors import InputError
+from convscope.errors import as_input_error
 from convscope.native import extension
 from convscope.native.text import text_for_cpp
 from convscope.native.toolchain import toolchain
@@ -33,13 +33,10 @@ def _row(pick: Pick) -> dict[str, object]:
 
 def pick_table(sections: Iterable[Section]) -> _C.PickTable:
     """Of those for this cuDNN. The GPU is matched at a call, since asking now would start CUDA."""
-    extension.load()
     saved = [vars(section) | {"picks": list(map(_row, section.picks))} for section in sections]
     text = json.dumps({"format": schema.FORMAT, "kind": "picks", "environments": saved})
-    try:
+    with as_input_error("These picks cannot be applied", ValueError):
         return extension.module.PickTable(text, toolchain().cudnn_version)
-    except ValueError as error:
-        raise InputError(f"These picks cannot be applied: {error}.") from None
 
 
 class Lookup:

@@ -13,7 +13,7 @@ import secrets
 from collections.abc import Iterable
 from pathlib import Path
 
-from convscope.errors import InputError
+from convscope.errors import as_input_error
 from convscope.picks.file import Pick, Picks, Section, is_finished, picks_from_document
 from convscope.picks.provenance import KERNELS_VERSION
 from convscope.values import files
@@ -103,10 +103,8 @@ class PickCache:
         _enter(self._known, section)
         _enter(self._own, section)
         self.version += any(pick.source != BASELINE_ONLY for pick in section.picks)
-        try:
+        with as_input_error(f"Cannot make {self.folder}", OSError):
             self.folder.mkdir(parents=True, exist_ok=True)
-        except OSError as error:
-            raise InputError(f"Cannot make {self.folder}: {error.strerror}.") from None
         text = files.dump_json(Picks(_sections(self._own)).to_dict(), depth=4)
         files.write_text(self.folder / self._name, text + "\n", "picks")
 
@@ -118,9 +116,7 @@ class PickCache:
             for path in folder.glob("*"):
                 draft = files.DRAFT.fullmatch(path.name)
                 if OWN_FILE.fullmatch(draft["target"] if draft else path.name):
-                    try:
+                    with as_input_error(f"Cannot delete {path}", OSError):
                         path.unlink(missing_ok=True)
-                    except OSError as error:
-                        raise InputError(f"Cannot delete {path}: {error.strerror}.") from None
             with contextlib.suppress(OSError):  # it holds something else
                 folder.rmdir()

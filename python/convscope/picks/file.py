@@ -11,7 +11,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from convscope.errors import InputError
+from convscope.errors import InputError, as_input_error
 from convscope.picks.page import PickRow, picks_page
 from convscope.picks.provenance import FROZEN, Provenance, kernels_version
 from convscope.results.recording import Recording
@@ -151,13 +151,11 @@ class Picks(SavedResult):
             return
         files.check_writable(path)
         target = Path(os.path.realpath(path))
-        try:
-            with filelock.FileLock(target.with_name(f".{target.name[:100]}.lock")):
-                merged = load_if_present(path)
-                merge(merged, *self.environments)
-                files.write_text(path, files.dump_json(merged.to_dict(), depth=4) + "\n", "picks")
-        except OSError as error:
-            raise InputError(f"Cannot lock {path} to write it: {error.strerror}.") from None
+        lock = target.with_name(f".{target.name[:100]}.lock")
+        with as_input_error(f"Cannot lock {path} to write it", OSError), filelock.FileLock(lock):
+            merged = load_if_present(path)
+            merge(merged, *self.environments)
+            files.write_text(path, files.dump_json(merged.to_dict(), depth=4) + "\n", "picks")
 
     def to_dict(self) -> dict[str, Any]:
         data = schema.to_document("picks", self)
@@ -245,13 +243,13 @@ def _mean(times: list[float | None]) -> float | None:
     return None if None in times else sum(filter(None, times)) / len(times)
 
 
-def _is_for_compiled(pick: Pick) -> bool:
-    provenance = Provenance.parse(pick.source)
-    return provenance is not None and provenance.for_compiled
+def _provenance(pick: Pick) -> Provenance:
+    """One that was written by hand counts as untimed."""
+    return Provenance.parse(pick.source) or Provenance(None)
 
 
 def _table(section: Section) -> Table:
-    shown = [pick for pick in section.picks if not _is_for_compiled(pick)] or section.picks
+    shown = [pick for pick in section.picks if not _provenance(pick).for_compiled] or section.picks
     rows = _folded(shown)
     picks = [row[0] for row in rows]
     times = [_mean([pick.time_us for pick in row]) for row in rows]
@@ -297,16 +295,11 @@ def section_for(picks: Picks, gpu: str | None, cudnn: int | None) -> Section | N
     return next((s for s in picks.environments if (s.gpu, s.cudnn) == (gpu, cudnn)), None)
 
 
-def _was_tuned(pick: Pick) -> bool:
-    provenance = Provenance.parse(pick.source)
-    return provenance is not None and provenance.tuned
-
-
 def is_finished(pick: Pick) -> bool:
     """Tuned to the end, and with kernels no older than today's."""
-    provenance = Provenance.parse(pick.source)
+    provenance = _provenance(pick)
     is_current = (pick.kernels or 1) >= kernels_version(pick.algorithm, pick.stand_in)
-    return is_current and provenance is not None and provenance.tuned and provenance.finished
+    return is_current and provenance.tuned and provenance.finished
 
 
 def _outdated_by(covered: set[Problem], pick: Pick) -> Pick | None:
@@ -328,7 +321,7 @@ def merge(into: Picks, *sections: Section) -> None:
             into.environments.append(section)
         new = {pick.key(): pick for pick in given.picks}
         # A frozen pick for one layer would hide the tuned pick for its problem.
-        tuned = {key[0] for key, pick in new.items() if _was_tuned(pick)}
+        tuned = {key[0] for key, pick in new.items() if _provenance(pick).tuned}
         old = {p.key(): p for p in section.picks if p.source != FROZEN or p.key()[0] not in tuned}
         covered = {other for p in new.values() if is_finished(p) for other in p.other_problems()}
         kept = {key: left for key, p in old.items() if (left := _outdated_by(covered, p))}
@@ -352,10 +345,8 @@ def _checked(pick: Pick) -> Pick:
 def picks_from_document(data: object, path: files.PathLike) -> Picks:
     read = schema.from_document(Picks, "picks", data, path)
     for section in read.environments:
-        try:
+        with as_input_error(str(path), InputError):
             section.picks = list(map(_checked, section.picks))
-        except InputError as error:
-            raise InputError(f"{path}: {error}") from None
     picks = Picks()
     merge(picks, *read.environments)
     return picks

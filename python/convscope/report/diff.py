@@ -198,7 +198,7 @@ def _sides(result: Recording | Comparison, chooser: str) -> dict[Site, Side]:
     for compared in result:
         choice = compared.choices.get(chooser, Choice())
         algorithms = [AlgorithmId(choice.algorithm)] if choice.algorithm else []
-        backends = list(map(_backend_of, algorithms))
+        backends = ["cudnn" if a.is_cudnn else "route" if a.route else str(a) for a in algorithms]
         setting, batch = describe_setting(compared.problem), compared.problem.input[0]
         side = Side(setting, backends, algorithms, choice.time_us, choice.spread_us, batch=batch)
         layers: list[str | None] = [*compared.layers] or [None]
@@ -207,24 +207,20 @@ def _sides(result: Recording | Comparison, chooser: str) -> dict[Site, Side]:
     return sides
 
 
-def _geometry(site: Site) -> Site:
-    return site[0], compiling.geometry(site[1])
-
-
-def _in_any_batch(site: Site) -> Site:
-    return site[0], in_any_batch(site[1])
-
-
 def _pairs(before: dict[Site, Side], after: dict[Site, Side]) -> list[Pair]:
     """A site whose dtype, layout, flags or batch changed is still the same site."""
     partners = {site: site for site in after if site in before}
-    for likeness in (_geometry, _in_any_batch, lambda site: _in_any_batch(_geometry(site))):
+    for likeness in (
+        compiling.geometry,
+        in_any_batch,
+        lambda p: in_any_batch(compiling.geometry(p)),
+    ):
         taken, unmatched = set(partners.values()), defaultdict(list)
         for site in before:
             if site not in taken:
-                unmatched[likeness(site)].append(site)
+                unmatched[site[0], likeness(site[1])].append(site)
         for site in after:
-            if site not in partners and (relatives := unmatched[likeness(site)]):
+            if site not in partners and (relatives := unmatched[site[0], likeness(site[1])]):
                 partners[site] = relatives.pop(0)
     taken = set(partners.values())
     return [
@@ -273,10 +269,6 @@ def _time_gained(change: Change) -> float:
 def _has_engine_number(algorithm: AlgorithmId) -> bool:
     """Such an id means nothing under another cuDNN version or GPU."""
     return algorithm.innermost.engine is not None
-
-
-def _backend_of(algorithm: AlgorithmId) -> str:
-    return "cudnn" if algorithm.is_cudnn else "route" if algorithm.route else algorithm
 
 
 def _change(site: Site, old: Side | None, new: Side | None, same_numbers: bool) -> Change:

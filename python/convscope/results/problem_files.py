@@ -12,7 +12,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from convscope.errors import InputError
+from convscope.errors import InputError, as_input_error
 from convscope.results.recording import Recording
 from convscope.rows.row import Convolution
 from convscope.traces.stream import is_trace
@@ -168,7 +168,7 @@ def _csv_problems(text: str, path: files.PathLike) -> list[Problem]:
         row = dict(zip(columns, cells, strict=False))
         if _is_summary(cells, row):
             continue
-        try:
+        with as_input_error(f"{path}, line {line}", InputError):
             headed = itertools.zip_longest(columns[named[0] :], cells[named[0] :])
             if any(cell and not column for column, cell in headed):
                 raise InputError("it has a cell under no heading. Quote shapes that hold commas.")
@@ -176,8 +176,6 @@ def _csv_problems(text: str, path: files.PathLike) -> list[Problem]:
                 raise InputError("it has fewer cells than the header; the file may be cut short.")
             given = {k: v for k, v in row.items() if v and k in known}
             problems.append(Problem.from_dict(_from_deepbench(given) if deepbench else given))
-        except InputError as error:
-            raise InputError(f"{path}, line {line}: {error}") from None
     return problems
 
 
@@ -192,10 +190,8 @@ def read_problem_file(path: files.PathLike) -> list[Problem] | Recording:
     text = files.read_text(path)
     if not text.lstrip().startswith(("[", "{")):
         _check_count(text.count("\n") - LINES_BEFORE_HEADER, path)
-        try:
+        with as_input_error(f"{path} is not valid CSV", csv.Error):
             return _csv_problems(text, path)
-        except csv.Error as error:
-            raise InputError(f"{path} is not valid CSV: {error}.") from None
     data = files.parse_json(text, path)
     if schema.kind_of(data):
         return schema.from_document(Recording, "recording", data, path)
@@ -203,10 +199,8 @@ def read_problem_file(path: files.PathLike) -> list[Problem] | Recording:
     _check_count(len(items), path)
     problems = []
     for number, item in enumerate(items, 1):
-        try:
+        with as_input_error(f"{path}, problem {number}", InputError):
             problems.append(Problem.from_dict(item))
-        except InputError as error:
-            raise InputError(f"{path}, problem {number}: {error}") from None
     return problems
 
 

@@ -15,7 +15,8 @@ from convscope.results.recording_page import recording_page
 from convscope.results.recording_table import main_table
 from convscope.results.step_costs import step_shares
 from convscope.rows.check_text import check_summary
-from convscope.rows.kernels import short_name, time_by_kind
+from convscope.rows.kernel_names import short_name
+from convscope.rows.kernels import time_by_kind
 from convscope.rows.replaced import Replaced
 from convscope.rows.row import Convolution, Step, Unshaped, by_layer, layer_label
 from convscope.traces.reader import read_trace

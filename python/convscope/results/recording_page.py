@@ -9,7 +9,8 @@ from convscope.results.recording_table import SHAPE_KEY, TIME_KEY, of_several_mo
 from convscope.results.roofline import FLOOR_KEY, roofline_of
 from convscope.results.step_costs import Recorded, step_shares
 from convscope.rows.commands import reproducing_command
-from convscope.rows.kernels import short_name, time_by_kind
+from convscope.rows.kernel_names import short_name
+from convscope.rows.kernels import time_by_kind
 from convscope.rows.row import (
     Convolution,
     Unshaped,

@@ -29,10 +29,18 @@ _OTHER = re.compile(
     re.I,
 )
 _BIAS = re.compile(r"convscope_\w*bias|calc_bias_diff")
-_BIAS_OPERATORS = frozenset(("aten::add_", "aten::sum"))
-_UNFUSED_OPERATORS = frozenset(("aten::add", "aten::relu_"))  # what is left of a fused call
-_PADDING_OPERATORS = frozenset(("aten::pad", "aten::constant_pad_nd"))
-_COPYING_OPERATORS = frozenset(("aten::contiguous", "aten::clone", "aten::to", "aten::_to_copy"))
+_KINDS = {
+    _PADDING: KernelKind.PADDING,
+    _LAYOUT: KernelKind.LAYOUT,
+    _BIAS: KernelKind.BIAS,
+    _OTHER: KernelKind.OTHER,
+}
+_OPERATORS = {
+    KernelKind.BIAS: ("aten::add_", "aten::sum"),
+    KernelKind.OTHER: ("aten::add", "aten::relu_"),  # what is left of a fused call
+    KernelKind.PADDING: ("aten::pad", "aten::constant_pad_nd"),
+    KernelKind.LAYOUT: ("aten::contiguous", "aten::clone", "aten::to", "aten::_to_copy"),
+}
 
 
 def _mangled_words(name: str) -> Iterator[str]:
@@ -76,20 +84,6 @@ def kind_of(name: str, operator: str = "") -> KernelKind:
 
     PyTorch adds a bias, and pads, with kernels that it uses for much else.
     """
-    if operator in _BIAS_OPERATORS:
-        return KernelKind.BIAS
-    if operator in _PADDING_OPERATORS:
-        return KernelKind.PADDING
-    if operator in _COPYING_OPERATORS:
-        return KernelKind.LAYOUT
-    if operator in _UNFUSED_OPERATORS:
-        return KernelKind.OTHER
-    for pattern, kind in (
-        (_PADDING, KernelKind.PADDING),
-        (_LAYOUT, KernelKind.LAYOUT),
-        (_BIAS, KernelKind.BIAS),
-        (_OTHER, KernelKind.OTHER),
-    ):
-        if pattern.search(stem(name)):
-            return kind
-    return KernelKind.CONVOLUTION
+    kinds = [kind for kind, operators in _OPERATORS.items() if operator in operators]
+    kinds += [kind for pattern, kind in _KINDS.items() if pattern.search(stem(name))]
+    return kinds[0] if kinds else KernelKind.CONVOLUTION

@@ -14,8 +14,6 @@ from convscope.values.table import Result, Table
 from convscope.values.units import show_us
 from convscope.values.words import KernelKind
 
-__all__ = ["Kernel", "KernelProfile", "KernelProfiles", "kernel_kind", "short_name", "time_by_kind"]
-
 
 def kernel_kind(name: str) -> KernelKind:
     """The three kinds that `profile --kernels` has: convolution, layout and helper."""

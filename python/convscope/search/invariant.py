@@ -75,18 +75,17 @@ class InvariantTuner(Tuner):
         )
 
     def run(self) -> Pick:
-        pick = super().run()
+        pick = dataclasses.replace(super().run(), batches=(1, max(self._batches)))
         winner = self.search.candidates[AlgorithmId(pick.algorithm)]
         fastest = next(filter(super()._is_sound, self.search.ranked()), winner)
         rivals = [winner, fastest, *filter(None, [self.baseline])]
         if fastest is not winner:
             self.search.retime(rivals, rounds=FINAL_ROUNDS, samples=FINAL_SAMPLES)
         if any(rival.time_us is None for rival in (winner, fastest)):  # time ran out just now
-            return dataclasses.replace(pick, batches=(1, max(self._batches)))
+            return pick
         return dataclasses.replace(
             pick,
             time_us=winner.time_us,
             heuristic_us=self.baseline.time_us if self.baseline else None,
             fastest_us=min(time_of(winner), time_of(fastest)),
-            batches=(1, max(self._batches)),
         )

@@ -202,7 +202,8 @@ class Search:
         return sorted((c for c in sound if cudnn is None or c.id.is_cudnn == cudnn), key=time_of)
 
     def finalists(self, cudnn: bool | None = None) -> list[Candidate]:
-        return nearest_the_lead(self.ranked(cudnn))
+        ranked = self.ranked(cudnn)[:MOST_FINALISTS]
+        return [c for c in ranked if time_of(c) <= (1 + FINALIST_FRACTION) * time_of(ranked[0])]
 
     def results(self) -> list[Candidate]:
         """Everything, fastest first, with ties marked."""
@@ -219,8 +220,3 @@ class Search:
             BUSY_NOTE if trouble == BUSY else f"Some results may be missing, since {trouble}."
             for trouble in self.bench.troubles
         ]
-
-
-def nearest_the_lead(ranked: list[Candidate]) -> list[Candidate]:
-    near = (1 + FINALIST_FRACTION) * time_of(ranked[0]) if ranked else 0
-    return [c for c in ranked[:MOST_FINALISTS] if time_of(c) <= near]

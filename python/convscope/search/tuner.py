@@ -19,7 +19,7 @@ from convscope.search.candidate_order import LAYOUT_ROUTE_ENGINES, CandidateOrde
 from convscope.search.efforts import Options
 from convscope.search.lessons import Lessons
 from convscope.search.listing import CUDNN, list_on
-from convscope.search.search import Search, beats, nearest_the_lead, time_of
+from convscope.search.search import Search, beats, time_of
 from convscope.values.ids import HEURISTIC, NATIVE, AlgorithmId, Selector
 from convscope.values.routes import Trait, routes_with
 from convscope.values.words import Chosen, Note, Status
@@ -229,7 +229,7 @@ class Tuner:
 
     def _final(self) -> Candidate | None:
         search, baseline = self.search, self.baseline
-        engines = nearest_the_lead(search.ranked(cudnn=True))
+        engines = search.finalists(cudnn=True)
         rivals = engines[:1]
         if baseline and baseline.status == Status.OK:
             rivals.append(baseline)

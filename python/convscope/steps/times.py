@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 from convscope.rows.device_time import DIGITS, row_times, typical_step
 from convscope.rows.kernels import RowTime
-from convscope.rows.row import Convolution, Step
+from convscope.rows.row import Step
 from convscope.values.units import show_duration
 from convscope.values.words import Work
 
@@ -35,9 +35,6 @@ class Times:
     @staticmethod
     def none(why: str) -> Times:
         return Times(notes=(f"Nothing was timed: {why}.",))
-
-    def added_to(self, row: Convolution, place: int) -> Convolution:
-        return row.with_time(self.rows[place]) if place in self.rows else row
 
 
 def wall_only(wall: WallTime) -> str:

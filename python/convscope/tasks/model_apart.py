@@ -10,7 +10,6 @@ import os
 import subprocess
 import sys
 import tempfile
-from dataclasses import dataclass
 from pathlib import Path
 
 import msgspec
@@ -25,14 +24,6 @@ BAD_INPUT = 2
 STDERR = 2
 
 
-@dataclass(frozen=True)
-class _Order:
-    spec: str
-    setup: Setup
-    device: int
-    follow: bool | str
-
-
 def observe_before_timing(
     spec: str, setup: Setup, device: int, follow: bool | str = False
 ) -> Recording:
@@ -40,7 +31,7 @@ def observe_before_timing(
     if not driver.is_exclusive(device):
         return observe_model(spec, setup, device, follow)
     impose_flags(setup)  # which the timing is to have too
-    order = msgspec.json.encode(_Order(spec, setup, device, follow)).decode()
+    order = msgspec.json.encode((spec, setup, device, follow)).decode()
     path = {"PYTHONPATH": os.pathsep.join(filter(None, sys.path))}  # the model is the user's
     with tempfile.TemporaryDirectory(prefix="convscope-") as folder:
         answer = Path(folder, "answer")
@@ -54,9 +45,9 @@ def observe_before_timing(
 
 def _serve(text: str, answer: Path) -> None:
     """The answer is a recording, or an error's message."""
-    order = msgspec.json.decode(text, type=_Order)
+    order = msgspec.json.decode(text, type=tuple[str, Setup, int, bool | str])
     try:
-        observe_model(order.spec, order.setup, order.device, order.follow).save(answer)
+        observe_model(*order).save(answer)
     except Error as error:
         answer.write_text(str(error), errors="backslashreplace")
         sys.exit(BAD_INPUT if isinstance(error, InputError) else 1)

@@ -12,7 +12,7 @@ import subprocess
 
 from convscope.bench import client, own_python
 from convscope.bench.turns import turn_on
-from convscope.errors import Error, InputError
+from convscope.errors import Error, InputError, as_input_error
 from convscope.native import build, extension, recipe
 from convscope.progress import say
 from convscope.results.problem_files import Job, Workload
@@ -36,11 +36,6 @@ def _tool(name: str) -> str:
     return path
 
 
-def _needs_torch(algorithm: str | None) -> bool:
-    pattern = AlgorithmId(algorithm or "")
-    return pattern == NATIVE or bool(pattern.route)
-
-
 def command_for(
     problem: Problem,
     algorithm: str | None = None,
@@ -56,7 +51,7 @@ def command_for(
     index = client.device_index(device)
     if algorithm is not None:
         algorithm = "all" if algorithm.lower() == "all" else Selector.parse(algorithm)
-    with_torch = _needs_torch(algorithm)
+    with_torch = algorithm == NATIVE or bool(AlgorithmId(algorithm or "").route)
     if index == client.CPU and (tool or not with_torch):
         raise InputError(f"{tool or 'The standalone program'} runs on a GPU only.")
     arguments = ["--iterations", str(iterations), "--device", str(index)]
@@ -70,10 +65,8 @@ def command_for(
     switches = {"--cold": cold, "--json": as_json, "--no-timing": tool}
     switches["--no-memory-caching"] = with_torch and tool == "compute-sanitizer"
     arguments += [switch for switch, on in switches.items() if on]
-    try:
+    with as_input_error("Cannot read the tool's arguments", ValueError):
         extra = shlex.split(tool_arguments)
-    except ValueError as error:
-        raise InputError(f"Cannot read the tool's arguments: {error}.") from None
     wrapper = [_tool(tool), *TOOL_OPTIONS[tool], *extra] if tool else []
     binary = build.built(recipe.EXTENSION if with_torch else recipe.PROGRAM)  # not under the tool
     program = own_python.command("convscope.bench.profiled") if with_torch else [str(binary)]

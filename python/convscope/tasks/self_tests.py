@@ -62,20 +62,14 @@ class Layer:
             for shape in (problem.input, problem.weight, problem.output)
         ]
 
-    def _convolve(self, x: torch.Tensor, w: torch.Tensor) -> torch.Tensor:
-        p = self.problem
-        return torch.convolution(
-            x, w, None, p.stride, p.padding, p.dilation, p.transposed, p.output_padding, p.groups
-        )
-
     def forward(self) -> list[torch.Tensor]:
-        return [self._convolve(*self.tensors[:2])]
+        return [measures.convolve(self.problem, *self.tensors[:2])]
 
     def step(self, tensors: Sequence[torch.Tensor] = ()) -> list[torch.Tensor]:
         """The result of each pass."""
         x, w, grad = tensors or self.tensors
         leaves = [x.detach().requires_grad_(), w.detach().requires_grad_()]
-        output = self._convolve(*leaves)
+        output = measures.convolve(self.problem, *leaves)
         return [output.detach(), *torch.autograd.grad(output, leaves, grad)]
 
     def error_of(self, algorithm: str, results: list[torch.Tensor], tolerance: float) -> float:

@@ -9,7 +9,6 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from convscope.bench import client
-from convscope.bench.neighbours import BUSY, BUSY_NOTE
 from convscope.bench.remote import timing_bench
 from convscope.errors import InputError
 from convscope.progress import progress
@@ -102,14 +101,6 @@ def mark_changes(points: Sequence[Point]) -> None:
         after.jump = not in_step and abs(after.time_us - before.time_us) > SMALLEST_JUMP_US
 
 
-def _measure(point: Point, search: Search, benchmark: bool) -> None:
-    choice = observe(search, benchmark=benchmark)
-    fill_in_times(search, [choice], rounds=2)
-    point.algorithm = choice.algorithm
-    point.detail = " ".join(filter(None, [choice.detail, *search.remarks()])) or None
-    point.time_us, point.spread_us = choice.time_us, choice.spread_us
-
-
 def sweep(
     problem: Problem,
     variations: Mapping[str, object],
@@ -148,9 +139,13 @@ def sweep(
             for point in progress(points, "Sweeping"):
                 if point.problem:
                     with timing_bench(worker, Job(point.problem)) as bench:
-                        _measure(point, Search(bench), result.benchmark)
-                    if BUSY in bench.troubles and BUSY_NOTE not in (point.detail or ""):
-                        point.detail = " ".join(filter(None, [point.detail, BUSY_NOTE]))
+                        search = Search(bench)
+                        choice = observe(search, benchmark=result.benchmark)
+                        fill_in_times(search, [choice], rounds=2)
+                    point.algorithm = choice.algorithm
+                    point.time_us, point.spread_us = choice.time_us, choice.spread_us
+                    remarks = filter(None, [choice.detail, *search.remarks()])
+                    point.detail = " ".join(remarks) or None
                 result.points.append(point)
         except KeyboardInterrupt:
             raise Interrupted(result) from None

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import msgspec
 import numpy as np
 
-from convscope.errors import InputError
+from convscope.errors import InputError, as_input_error
 from convscope.rows.descriptions import describe
 from convscope.rows.device_time import TimedCall, row_times, typical_step
 from convscope.rows.kernel_names import sums_parts
@@ -250,10 +250,10 @@ def _notes(timeline: Timeline, gpus: list[int]) -> Iterator[str]:
 
 
 def read_trace(path: PathLike) -> TraceRows:
-    try:
+    with as_input_error(
+        f"{path} has an event that cannot be read", msgspec.DecodeError, OverflowError
+    ):
         timeline = timeline_of(batches(path))
-    except (msgspec.DecodeError, OverflowError) as error:
-        raise InputError(f"{path} has an event that cannot be read: {error}.") from None
     if not timeline.names and timeline.trailer.schema_version is None:
         raise InputError(
             f"{path} is not a trace by torch.profiler: it has no operators or kernels."

@@ -5,11 +5,12 @@ The profiler writes all operators and then all kernels, so nothing can be matche
 
 from __future__ import annotations
 
+import itertools
 import re
 from array import array
-from collections.abc import Hashable, Iterable
+from collections import defaultdict
+from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Generic, TypeVar
 
 import msgspec
 import numpy as np
@@ -18,7 +19,6 @@ from numpy.typing import ArrayLike, NDArray
 from convscope.traces.arguments import CALLS, SavedInputs
 from convscope.traces.stream import Batch, TraceEvent
 
-T = TypeVar("T", bound=Hashable)
 Floats = NDArray[np.float64]
 Ints = NDArray[np.int64]
 NONE = -1
@@ -47,14 +47,6 @@ class Links(msgspec.Struct, gc=False):
 _LINKS = msgspec.json.Decoder(list[Links | None], strict=False)
 _ARGUMENTS = msgspec.json.Decoder(SavedInputs | None, strict=False)
 _NO_LINKS = Links()
-
-
-class Numbering(dict[T, int], Generic[T]):
-    """Gives each new key the next number."""
-
-    def __missing__(self, key: T) -> int:
-        self[key] = len(self)
-        return self[key]
 
 
 @dataclass
@@ -109,8 +101,10 @@ class Timeline:
 
 class _Columns:
     def __init__(self) -> None:
-        self.names, self.arguments = Numbering[str](), Numbering[SavedInputs]()
-        self.threads = Numbering[tuple[object, object]]()
+        # Each new key gets the next number.
+        self.names = defaultdict[str, int](itertools.count().__next__)
+        self.arguments = defaultdict[SavedInputs, int](itertools.count().__next__)
+        self.threads = defaultdict[object, int](itertools.count().__next__)
         # Each holds its rows end to end. Doubles are exact for every id that the profiler gives.
         #   spans: name, thread, start, end, detail, external id
         #   launches: correlation, thread, start, whether of a kernel

@@ -16,7 +16,7 @@ from typing import Any
 
 import charset_normalizer
 
-from convscope.errors import InputError
+from convscope.errors import InputError, as_input_error
 from convscope.values import schema
 from convscope.values.problem import FIELDS, field_name
 
@@ -33,12 +33,9 @@ ENCODINGS = ["utf_8", "utf_16", "cp1252"]
 
 
 def read_text(path: PathLike) -> str:
-    try:
-        with open(path, "rb") as file:
-            too_large = os.fstat(file.fileno()).st_size > LARGEST_FILE
-            data = b"" if too_large else file.read(LARGEST_FILE + 1)
-    except OSError as error:
-        raise InputError(f"Cannot read {path}: {error.strerror}.") from None
+    with as_input_error(f"Cannot read {path}", OSError), open(path, "rb") as file:
+        too_large = os.fstat(file.fileno()).st_size > LARGEST_FILE
+        data = b"" if too_large else file.read(LARGEST_FILE + 1)
     if too_large or len(data) > LARGEST_FILE:
         raise InputError(f"{path} is larger than the limit of 256 MiB.")
     # Shapes and ids look nothing like prose, so the library's own ranking would prefer mojibake.
@@ -131,12 +128,10 @@ def check_replaceable(path: PathLike, kind: str, text: str = "") -> None:
             f"{path} is no name for a {kind} file. End it in {ending}. `convscope report FILE` "
             "turns a saved file into a page with -o, and prints it with --csv or --json."
         )
-    try:
+    with as_input_error(f"Cannot read {path}, which is in the way", OSError):
         if not os.path.isfile(path) or not os.path.getsize(path):
             return
         found = CSV if kind == CSV and _is_same_table(path, text) else _kind_held_by(path)
-    except OSError as error:
-        raise InputError(f"Cannot read {path}, which is in the way: {error.strerror}.") from None
     if found != kind:
         what = f"a {found} file" if found else "another kind of file"
         by = "a table with other columns" if kind == CSV else f"a {kind} file"
@@ -173,7 +168,7 @@ def write(
         )
     target = Path(os.path.realpath(path))
     draft = target.with_name(f".{target.name[:100]}.{secrets.token_hex(4)}.tmp")
-    try:
+    with as_input_error(f"Cannot write {path}", OSError):
         # /dev/null or a pipe must never be replaced.
         if Path(path).exists() and not Path(path).is_file() and not target.is_dir():
             put(Path(path), data)
@@ -186,8 +181,6 @@ def write(
             os.replace(draft, target)
         finally:
             draft.unlink(missing_ok=True)
-    except OSError as error:
-        raise InputError(f"Cannot write {path}: {error.strerror}.") from None
 
 
 def write_text(path: PathLike, text: str, kind: str) -> None:

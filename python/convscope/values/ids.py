@@ -101,9 +101,10 @@ class AlgorithmId(str):
         return self.inner.innermost if self.inner else self
 
     @property
+    @functools.lru_cache(4096)  # noqa: B019 (the tuner asks these of every pair of candidates)
     def is_cudnn(self) -> bool:
         """An engine or a legacy algorithm. These ids mean something for one pass only."""
-        return _is_cudnn(self)
+        return self.engine is not None or self.legacy_name is not None
 
     @property
     def without_inner(self) -> AlgorithmId:
@@ -111,21 +112,11 @@ class AlgorithmId(str):
         return AlgorithmId(f"route:{self.route}") if self.route else self
 
     @property
+    @functools.lru_cache(4096)  # noqa: B019
     def without_knobs(self) -> AlgorithmId:
-        return _without_knobs(self)
-
-
-@functools.lru_cache(4096)  # the tuner asks these of every pair of candidates
-def _is_cudnn(algorithm: AlgorithmId) -> bool:
-    return algorithm.engine is not None or algorithm.legacy_name is not None
-
-
-@functools.lru_cache(4096)
-def _without_knobs(algorithm: AlgorithmId) -> AlgorithmId:
-    if inner := algorithm.inner:
-        return AlgorithmId(f"{algorithm.without_inner}/{inner.without_knobs}")
-    engine = algorithm.engine
-    return algorithm.without_inner if engine is None else AlgorithmId.of_engine(engine, {})
+        if inner := self.inner:
+            return AlgorithmId(f"{self.without_inner}/{inner.without_knobs}")
+        return self.without_inner if self.engine is None else AlgorithmId.of_engine(self.engine, {})
 
 
 NATIVE = AlgorithmId("native")

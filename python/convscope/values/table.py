@@ -81,9 +81,6 @@ class Table:
             for above, row in zip([[], *self.rows], self.rows, strict=False)
         ]
 
-    def sort_keys(self) -> list[str]:
-        return [key for key in (self.weighed_by, *self.columns) if key]
-
     def order(self, key: str) -> list[int]:
         """The rows' places: numbers from the largest, text from A, and blanks last."""
         places = range(len(self.rows))
@@ -185,10 +182,9 @@ class View:
 
     def _of_listing(self, table: Table) -> Table:
         key = self.sort and self.sort.strip().lower()
-        if key and key not in map(str.lower, table.sort_keys()):
-            raise InputError(
-                f"--sort takes one of: {', '.join(table.sort_keys())}; not {self.sort!r}."
-            )
+        keys = list(filter(None, (table.weighed_by, *table.columns)))
+        if key and key not in map(str.lower, keys):
+            raise InputError(f"--sort takes one of: {', '.join(keys)}; not {self.sort!r}.")
         wanted = (self.filter or "").lower()
         matching = [i for i, row in enumerate(table.rows) if wanted in " ".join(row).lower()]
         top = self.top or (TOP_ROWS if self.fit and len(matching) > LONG_ROWS else len(matching))

@@ -85,7 +85,7 @@ class Watcher:
         self._launchers_values, self._sign = children.launchers_values, receipts.sign
         self._receipts = receipts.Receipts(self._launch[OUTPUT_FOLDER])
         # What a member of a process group starts are its helpers, even if they form a group too.
-        self._children = children.Children(
+        self.children = children.Children(
             self._for_child,
             lambda: not self._in_group,
             lambda: None if self._has_torch else self._given_rank,
@@ -123,7 +123,7 @@ class Watcher:
         finally:
             self._finding.discard(name)
         if spec and spec.loader:
-            calls = {"torch": self.torch_is_loaded, "subprocess": self.follow_children}
+            calls = {"torch": self.torch_is_loaded, "subprocess": self.children.follow}
             self._call_after_loading(spec.loader, calls.get(name, lambda: __import__("torch")))
         return spec
 
@@ -138,9 +138,6 @@ class Watcher:
             then()
 
         loader.exec_module = exec_module
-
-    def follow_children(self) -> None:
-        self._children.follow()
 
     def _for_child(
         self, environment: "dict[str, str]", rank: "int | None", receipt: str
@@ -254,9 +251,9 @@ class Watcher:
             return f"rank {', '.join(map(str, missed))}"
         job = self._jobs.get(os.getpid())
         must_attach = self._launch[ON_FAILURE] == "stop" and self._script == os.getpid()
-        if not (must_attach and self._children.started_wrapper) or (job and job.has_rows()):
+        if not (must_attach and self.children.started_wrapper) or (job and job.has_rows()):
             return ""
-        self._children.started_wrapper = False
+        self.children.started_wrapper = False
         request = __import__("json").loads(self._launch[REQUEST])
         rank_files = load_beside("rank_files")
         if rank_files.may_have_been_written(request["output"], request["launched_at"]):
@@ -297,7 +294,7 @@ class Watcher:
             if not is_followed:
                 return None
             rank = self._given_rank if self._owner == os.getpid() else None
-            ours = self._children.for_exec(path, words, given, rank)
+            ours = self.children.for_exec(path, words, given, rank)
             if is_script and ours and ours.get(CHILD) == "":
                 del ours[CHILD]
             return ours
@@ -311,7 +308,7 @@ class Watcher:
             execve(path, argv, environment_for(path, argv, env) or env)
 
         def our_system(command: "Any") -> int:
-            return system(self._children.for_shell(command))
+            return system(self.children.for_shell(command))
 
         replace_in_os("execv", our_execv)
         replace_in_os("execve", our_execve)
@@ -372,7 +369,7 @@ def install() -> None:
     watcher.follow_exec_and_system()
     sys.meta_path.insert(0, watcher)
     if "subprocess" in sys.modules:  # by a .pth file
-        watcher.follow_children()
+        watcher.children.follow()
     if "torch" in sys.modules:  # likewise
         watcher.torch_is_loaded()
 

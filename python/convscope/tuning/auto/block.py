@@ -14,7 +14,7 @@ from contextlib import AbstractContextManager
 
 from convscope import progress
 from convscope.blocks.block import attach
-from convscope.blocks.scope import Scope, Where
+from convscope.blocks.scope import Scope
 from convscope.native import extension, ranks
 from convscope.native.build import cache_folder
 from convscope.native.picks import predicted_saving
@@ -41,7 +41,7 @@ class _Auto:
         self._process, self._is_closed = os.getpid(), False
         attach()
         self._rule = extension.module.Rule.apply(
-            Scope(Where(None)).native(), fallback=True, nearby=True, automatic=True
+            Scope().native(), fallback=True, nearby=True, automatic=True
         )
         self._pauses = Pauses(share)
         cache = PickCache(cache_folder(), toolchain().cudnn_version)
