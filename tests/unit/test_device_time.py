@@ -213,7 +213,8 @@ def test_a_row_is_described_by_its_usual_call_and_saved_whole(tmp_path):
     recording.save(tmp_path / "run.json")
     assert Recording.load(tmp_path / "run.json") == recording
     saved = json.loads((tmp_path / "run.json").read_text())
-    assert saved["step"] == {"wall_us": 300, "busy_us": 200, "convolution_us": 55, "startup": None}
+    times = {"wall_us": 300, "busy_us": 200, "convolution_us": 55}
+    assert saved["step"] == times | {"startup": None, "others": {}}
     assert saved["convolutions"][0]["kernels"][1] == {
         "name": FPROP,
         "kind": "convolution",

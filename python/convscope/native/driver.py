@@ -92,6 +92,7 @@ def start() -> None:
         _call("cuInit", 0)
 
 
+@functools.cache
 def hardware_of(name: str) -> Hardware | None:
     """Of the visible GPU, or MIG slice, with this name.
 
