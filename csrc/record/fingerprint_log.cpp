@@ -1,5 +1,6 @@
 #include "record/fingerprint_log.h"
 
+#include <cinttypes>
 #include <cstdio>
 
 namespace convscope {
@@ -42,7 +43,7 @@ std::string FingerprintLog::text_of(size_t place) const {
   std::string text = start;
   for (const auto& fingerprint : all) {
     char digits[18];
-    std::snprintf(digits, sizeof digits, " %016llx", fingerprint.value_or(0));
+    std::snprintf(digits, sizeof digits, " %016" PRIx64, fingerprint.value_or(0));
     if (fingerprint) text += digits;
   }
   return text;
