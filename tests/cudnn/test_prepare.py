@@ -15,13 +15,18 @@ from helpers import convolve, picks_for, tensors_for
 SHOWS_ITS_PREPARATION = "route:fold_batch/native"
 
 
+def is_convolution(name):
+    """A thread's first call also asks PyTorch for its backend, and makes its cuBLAS handle."""
+    return name.startswith("aten::") and "conv" in name
+
+
 def operators_of_two_calls(problem, device):
     x, w, bias, _ = tensors_for(problem, device)
     seen = []
     for _ in range(2):
         with torch.autograd.profiler.profile() as profile:
             convolve(problem, x, w, bias if problem.bias else None)
-        seen.append([event.name for event in profile.function_events])
+        seen.append([event.name for event in profile.function_events if is_convolution(event.name)])
     return seen
 
 
