@@ -2,7 +2,8 @@
 
 prepare  exports the model and compiles deployed.cpp. Nothing is timed.
 gain     records the program, tunes, and times both with and without picks. Give it the GPU alone.
-soak     has sixteen threads of each serve small requests under picks. Nothing is timed.
+tune     records and tunes the small request. Give it the GPU alone.
+soak     has sixteen threads of each serve that request under those picks. Nothing is timed.
 """
 
 from __future__ import annotations
@@ -150,8 +151,12 @@ class Deployment:
         assert applied.share == 1
         return [*memory, *map(sum, zip(*(worker.result() for worker in workers), strict=True))]
 
+    def tune(self) -> Path:
+        return self.picks_for(self.small)
+
     def soak(self, seconds: float) -> None:
-        picks = self.picks_for(self.small)
+        tuned = self.folder / f"picks-{self.small[1]}.json"
+        picks = tuned if tuned.exists() else self.tune()
         variables = {"LD_PRELOAD": str(build.built(recipe.LIBRARY)), "CONVSCOPE_PICKS": str(picks)}
         with self.program(self.small, **variables) as ask, ThreadPoolExecutor(1) as beside:
             ask(f"time {WARMUP_STEPS}")
@@ -169,13 +174,13 @@ class Deployment:
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser()
-    parser.add_argument("part", choices=("prepare", "gain", "soak"))
+    parser.add_argument("part", choices=("prepare", "gain", "tune", "soak"))
     parser.add_argument("folder", type=Path)
     parser.add_argument("--aoti", action="store_true", help="AOTInductor, and not TorchScript")
     parser.add_argument("--device", default="cuda")
     parser.add_argument("--seconds", type=float, default=60, help="of the soak")
     options = parser.parse_args()
-    if options.aoti and options.part == "soak":
+    if options.aoti and options.part in ("tune", "soak"):
         parser.error("the AOTInductor package is for one size, and one request at a time")
     deployment = Deployment(options.folder, options.device, aoti=options.aoti)
     if options.part == "soak":
