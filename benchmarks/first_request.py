@@ -48,7 +48,7 @@ def first_requests(picks: str | None, kernels: str | None, prepare: bool) -> dic
     with contextlib.ExitStack() as stack:
         os.environ["CONVSCOPE_CACHE"] = stack.enter_context(tempfile.TemporaryDirectory())
         if picks:
-            applied = stack.enter_context(convscope.apply(picks, strict=True, kernels=kernels))
+            applied = stack.enter_context(convscope.apply(picks, kernels=kernels))
             if prepare:
                 figures["prepare()"] = seconds(applied.prepare)
         figures["first request"] = seconds(request)
