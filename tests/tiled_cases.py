@@ -34,7 +34,7 @@ class Case(NamedTuple):
     tensors: list  # input, weight, bias and the output's gradient
 
     def __repr__(self):
-        return f"{self.problem} {self.problem.pass_} by {self.algorithm}"
+        return f"{self.problem} by {self.algorithm}"
 
     def run(self, tensors=None):
         with convscope.force(self.algorithm, passes=self.problem.pass_, check=False):

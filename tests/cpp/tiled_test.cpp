@@ -59,15 +59,15 @@ TEST(the_tiled_kernels_compile_from_sm_80_to_sm_120_with_their_arguments_as_the_
   const std::string of_filter = same_size<Gradient>("Gradient") + same_size<Total>("Total");
   for (const auto& [p, gpu, window] :
        {std::tuple{layer("forward", "bfloat16", "contiguous"), kA100, 1},
-        {layer("backward_filter", "bfloat16", "channels_last"), kA100, 1},
+        {layer("backward_filter", "bfloat16", "channels_last", "3"), kA100, 1},
         {layer("backward_data", "float32", "channels_last", "32", "2,2"), kRtx3090, 1},
         {layer("forward", "float32", "contiguous", "3"), kRtx4090, 1},
         {layer("forward", "float16", "contiguous"), kH100, 3},
         {layer("forward", "float32", "channels_last"), kH100, 3},
         {layer("backward_data", "bfloat16", "contiguous", "32", "2,2"), kH100, 1},
         {layer("backward_filter", "float16", "contiguous"), kH100, 1},
-        {layer("backward_data", "float16", "channels_last"), kB200, 1},
-        {layer("backward_filter", "float16", "contiguous"), kRtx5090, 1}}) {
+        {layer("backward_data", "float16", "channels_last", "3"), kB200, 1},
+        {layer("backward_filter", "float32", "contiguous"), kRtx5090, 1}}) {
     const std::vector<Config> listed = configs(p, gpu);
     const Variant variant(
         p, listed.at(std::ranges::find(listed, window, &Config::window) - listed.begin()));

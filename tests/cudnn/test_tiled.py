@@ -146,7 +146,6 @@ def test_compute_sanitizer_finds_no_bad_access_and_no_race(tmp_path):
     [
         {"dtype": "float64"},
         {"dtype": "float32", "allow_tf32": False},
-        {"dtype": "float32", "pass_": "backward_filter"},
         {"stride": 3},
         {"layout": "channels_last", "weight": (30, 16, 3, 3), "pass_": "backward_data"},
         {"input": (1, 16, 2**15, 2**15)},

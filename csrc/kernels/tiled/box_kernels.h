@@ -32,6 +32,15 @@ CONVSCOPE_INLINE int first_channel_of(int bundle, int lanes, int spread) {
   return (bundle & -spread) * lanes + (bundle & (spread - 1));
 }
 
+// A source with too few channels to fill a bundle is gathered: the taps along a row count as
+// further channels, and the box has a column for each of the target's. Offsets in a sample have 32
+// bits.
+struct Gathering {
+  Divisor channels;  // the source's own, which are the lower digit; zero if it is not gathered
+  unsigned stride, padding, dilation;  // along a row
+  unsigned channel_stride, pixel_stride;
+};
+
 struct Box {
   const void* tensor;
   Offset sample_stride, group_stride;
@@ -41,15 +50,21 @@ struct Box {
   Divisor bundles, runs, rows, layers;  // the digits of a parcel's number
   int parcels, width;
   int period_bits, pile_pitch, row_pitch, bundle_pitch;  // in vectors
+  Gathering gathering;
 
   // A GPU's kernel knows these, and holds no code for the other cases.
 #ifdef CONVSCOPE_CHANNELS_LAST
   CONVSCOPE_INLINE bool channels_last() const { return CONVSCOPE_CHANNELS_LAST; }
   CONVSCOPE_INLINE bool has_two_piles() const { return CONVSCOPE_TWO_PILES && period_bits == 1; }
+  CONVSCOPE_INLINE bool gathered() const { return CONVSCOPE_GATHERS && gathering.channels.value; }
 #else
   CONVSCOPE_INLINE bool channels_last() const { return layout; }
   CONVSCOPE_INLINE bool has_two_piles() const { return period_bits == 1; }
+  CONVSCOPE_INLINE bool gathered() const { return gathering.channels.value; }
 #endif
+
+  // Whether a thread reads whole vectors, or else runs of each channel that it must turn over.
+  CONVSCOPE_INLINE bool by_pixel() const { return channels_last() || gathered(); }
 
   CONVSCOPE_INLINE int place_of(int column) const {
     return (column & ((1 << period_bits) - 1)) * pile_pitch + (column >> period_bits);
@@ -143,7 +158,7 @@ struct Parcel {
 
   CONVSCOPE_INLINE void fetch(const Box& box, const Corner& corner, int number) {
     unsigned rest = number;  // neighbouring lanes take what lies side by side in the tensor
-    int bundle = box.channels_last() ? take(rest, box.bundles) : 0;
+    int bundle = box.by_pixel() ? take(rest, box.bundles) : 0;
     const int run = take(rest, box.runs), y = take(rest, box.rows), z = take(rest, box.layers);
     bundle += rest;
     const int channel = first_channel_of(corner.bundle + bundle, kLanes<T>, box.spread);
@@ -154,6 +169,9 @@ struct Parcel {
     const T* from = static_cast<const T*>(box.tensor) + corner.start;
     row = bundle * box.bundle_pitch + (z * box.rows.value + y) * box.row_pitch;
     column = number < box.parcels ? run * kRun : box.width + kRun;
+    if (box.gathered()) {
+      return gather(box, from, pixel - corner.at[2], corner.at[2] + column, channel, inside);
+    }
     if (box.channels_last()) {
       from += Offset(pixel + column) * box.stride + channel;
       CONVSCOPE_UNROLLED for (int i = 0; i < kRun; ++i, from += box.stride) {
@@ -178,16 +196,15 @@ struct Parcel {
   // With two piles, eight lanes would write to only half of the banks. So four start in the middle.
   CONVSCOPE_INLINE void put(const Box& box, const Corner& corner, int lane,
                             Vector<T>* stage) const {
-    const int twist = box.has_two_piles() && !box.channels_last() ? lane / 2 & 2 : 0;
+    const int twist = box.has_two_piles() && !box.by_pixel() ? lane / 2 & 2 : 0;
     CONVSCOPE_UNROLLED for (int i = 0; i < kRun; ++i) {
       const int at = column + (i ^ twist);
-      const bool inside =
-          box.channels_last() || unsigned(corner.at[2] + at) < unsigned(box.size[2]);
+      const bool inside = box.by_pixel() || unsigned(corner.at[2] + at) < unsigned(box.size[2]);
       Vector<unsigned> pixel;
       CONVSCOPE_UNROLLED for (int k = 0; k < 4; ++k) {
-        const unsigned word = box.channels_last() ? words[4 * i + k]
-                              : twist             ? turned(i ^ 2, k)
-                                                  : turned(i, k);
+        const unsigned word = box.by_pixel() ? words[4 * i + k]
+                              : twist        ? turned(i ^ 2, k)
+                                             : turned(i, k);
         pixel.items[k] = inside ? as_multiplied(word) : 0;
       }
       write(stage, row + box.place_of(at), pixel, unsigned(at) < unsigned(box.width));
@@ -195,6 +212,45 @@ struct Parcel {
   }
 
  private:
+  // From the row that starts at this pixel, for the target's columns from x on.
+  CONVSCOPE_INLINE void gather(const Box& box, const T* sample, unsigned row_start, unsigned x,
+                               int channel, bool inside) {
+    const Gathering& g = box.gathering;
+    const int channels = inside && column < box.width ? box.channels - channel : 0;
+    CONVSCOPE_UNROLLED for (unsigned& word : words) word = 0;
+    CONVSCOPE_UNROLLED for (int lane = 0; lane < kLanes<T>; ++lane) {
+      unsigned tap = channel + lane;
+      const unsigned own = take(tap, g.channels);
+      unsigned at = x * g.stride + tap * g.dilation - g.padding;
+      unsigned offset = own * g.channel_stride + (row_start + at) * g.pixel_stride;
+      CONVSCOPE_UNROLLED for (int i = 0; i < kRun; ++i) {
+        const unsigned bits =
+            read_one(sample + offset, lane < channels && at < unsigned(box.size[2]));
+        words[4 * i + lane * sizeof(T) / 4] += bits << lane * sizeof(T) % 4 * 8;
+        at += g.stride;
+        offset += g.stride * g.pixel_stride;
+      }
+    }
+  }
+
+  CONVSCOPE_INLINE static unsigned read_one(const T* from, bool wanted) {
+    unsigned bits = 0;
+#ifdef __CUDACC_RTC__
+#ifdef CONVSCOPE_FLOAT32
+#define CONVSCOPE_BITS "u32"
+#else
+#define CONVSCOPE_BITS "u16"
+#endif
+    asm volatile("{.reg .pred p; setp.ne.b32 p, %2, 0; @p ld.global.nc." CONVSCOPE_BITS
+                 " %0, [%1];}"
+                 : "+r"(bits)
+                 : "l"(from), "r"(int(wanted)));
+#else
+    if (wanted) __builtin_memcpy(&bits, from, sizeof(T));
+#endif
+    return bits;
+  }
+
   template <int kWords>
   CONVSCOPE_INLINE static void read(unsigned* to, const T* from, bool wanted) {
     CONVSCOPE_UNROLLED for (int i = 0; i < kWords; ++i) to[i] = 0;

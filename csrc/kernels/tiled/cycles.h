@@ -23,7 +23,7 @@ struct Stage {
   double port = 0, vectors = 0;
 
   void bring(const Box& box) {
-    port += box.parcels * (1.9 + 4.5 / box.runs.value);
+    port += box.parcels * (box.gathered() ? 6 : 1.9 + 4.5 / box.runs.value);
     vectors += box.parcels * kRun;
   }
   void copy(int count) {

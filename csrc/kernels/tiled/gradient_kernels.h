@@ -1,9 +1,10 @@
-// The gradients of the filter and the bias, for halves.
+// The gradients of the filter and the bias.
 //
 // A block keeps the sums of one slice of the filter, in kChannels of the target's channels, while
-// it goes through its share of the tiles. Each warp holds kProducts terms, of 16 rows each, and the
-// pixels are what is summed over. The bias is one more term, whose source is all ones. A second
-// kernel adds up the shares in a fixed order, so that every run gives the same bits.
+// it goes through its share of the tiles. Each warp holds kProducts times 16 rows, which is one
+// term of halves or two of floats, and the pixels are what is summed over. The bias is one more
+// term, whose source is all ones. A second kernel adds up the shares in a fixed order, so that
+// every run gives the same bits.
 //
 // A team spends longer waiting for a strip than multiplying it. So where fewer teams can hold the
 // slice, they form crews, each with its own part of every tile and its own sums.
@@ -30,8 +31,8 @@ struct Gradient {
   float* partial;  // [crew][block][row][channel]
   int rows, tile_bundles;
   int tiles, shares;
-  int crew_warps, crew_axis,
-      crew_extent[3];  // the crews' parts follow each other along that axis, 1 or 2
+  int crew_warps, crew_extent[3];
+  int crew_axis;  // along which the crews' parts follow each other: 1 or 2
   Divisor channel_tiles, groups;
   int loads, source_loads, stages, stage_vectors, source_vectors;
   int offsets[kMostOffsets];  // in the source's box, by term and half of a strip
@@ -102,6 +103,8 @@ struct Total {
   int sums, shares, terms;
   int sources, targets, source_spread, target_spread;  // the channels of one group
   Divisor channels, rows, slices, channel_tiles, taps;
+  Divisor own_sources;  // which are fewer if the source is gathered,
+  int gathered_taps;    // by this factor
 
   template <class T>
   CONVSCOPE_INLINE void step(int, unsigned block, int thread, void*) const {
@@ -111,12 +114,13 @@ struct Total {
     int column = take(group, channels);
     const int row = take(group, rows), slice = take(group, slices);
     column += take(group, channel_tiles) * channels.value;
-    unsigned pair = slice * terms + row / 16;
+    constexpr int kTermRows = 2 * kLanes<T>;
+    unsigned pair = slice * terms + row / kTermRows;
     const int tap = take(pair, taps);
-    const int source = channel_at(pair * 16 + row % 16, source_spread);
-    const int target = channel_at(column, target_spread);
-    const bool of_bias = row == terms * 16 && !slice && bias;
-    if (target >= targets || !(of_bias || (row < terms * 16 && source < sources))) return;
+    const int source = channel_at(pair * kTermRows + row % kTermRows, kLanes<T>, source_spread);
+    const int target = channel_at(column, kLanes<T>, target_spread);
+    const bool of_bias = row == terms * kTermRows && !slice && bias;
+    if (target >= targets || !(of_bias || (row < terms * kTermRows && source < sources))) return;
 
     Number sum = 0;
     for (int first = 0; first < shares; first += kAtOnce) {
@@ -128,15 +132,16 @@ struct Total {
     }
     const Offset channel = group * targets + target;
     if (of_bias) return void(static_cast<T*>(bias)[channel] = T(sum));
-    static_cast<T*>(filter)[channel * target_stride + source * source_stride + tap * tap_stride] =
-        T(sum);
+    unsigned gathered_tap = source;
+    const Offset at = channel * target_stride + take(gathered_tap, own_sources) * source_stride;
+    static_cast<T*>(filter)[at + (tap * gathered_taps + gathered_tap) * tap_stride] = T(sum);
   }
 
  private:
   static constexpr int kAtOnce = 32;  // reads in flight, since there may be few threads
 
-  CONVSCOPE_INLINE static int channel_at(int place, int spread) {
-    return first_channel_of(place / 8, 8, spread) + place % 8 * spread;
+  CONVSCOPE_INLINE static int channel_at(int place, int lanes, int spread) {
+    return first_channel_of(place / lanes, lanes, spread) + place % lanes * spread;
   }
 };
 
@@ -147,24 +152,76 @@ CONVSCOPE_PHASED_KERNEL(convscope_tiled_reduce, Total, 1)
 #ifdef convscope_tiled_gradient
 
 constexpr int kChannels = CONVSCOPE_CHANNELS, kProducts = CONVSCOPE_PRODUCTS;
+constexpr int kTermRows = 2 * kLanes<Element>, kTermsInProduct = 16 / kTermRows;
 
 #ifdef CONVSCOPE_FLOAT16
 constexpr unsigned kOnes = 0x3c003c00;
-#else
+#elif defined(CONVSCOPE_BFLOAT16)
 constexpr unsigned kOnes = 0x3f803f80;
+#else
+constexpr unsigned kOnes = 0x3f800000;
 #endif
 
 // A thread's part in a slice.
 struct Terms {
   float sums[kProducts][kChannels / 2] = {};
   unsigned rows[kProducts][4];
-  unsigned sources[kProducts];  // the address that this lane names, in the first strip of a stage
-  int first;                    // its warp's first term
-  bool has_bias;                // as its last product, which a crew's last warp has to spare
+  int first;      // its warp's first term
+  bool has_bias;  // as its last term, which a crew's last warp has to spare
 
   CONVSCOPE_INLINE Terms(const Gradient& a, int warp)
-      : first(warp * kProducts), has_bias(warp == a.crew_warps - 1 && a.rows > 16 * a.cuts.terms) {
+      : first(warp * kProducts * kTermsInProduct),
+        has_bias(warp == a.crew_warps - 1 && a.rows > kTermRows * a.cuts.terms) {
+    find_sources(a, threadIdx.x % kWarp);
+  }
+
+#ifdef CONVSCOPE_FLOAT32
+  // No instruction transposes floats, so each lane reads its own: one channel of a pair of bundles,
+  // at two neighbouring vectors. Each half of a strip is then one product deep.
+  unsigned sources[kProducts][4];  // in the first strip of a stage, by term and half
+
+  CONVSCOPE_INLINE static unsigned own_address(int vector, int lane) {
+    return address_of(vector + lane % 4 * 2) + lane / 4 % 4 * sizeof(float);
+  }
+
+  CONVSCOPE_INLINE static unsigned word_at(unsigned address) {
+    unsigned word;
+    asm volatile("ld.shared.b32 %0, [%1];" : "=r"(word) : "r"(address) : "memory");
+    return word;
+  }
+
+  CONVSCOPE_INLINE void find_sources(const Gradient& a, int lane) {
+    CONVSCOPE_UNROLLED for (int k = 0; k < 4 * kProducts; ++k) {
+      const int term = least(first + k / 2, a.cuts.terms - 1);
+      sources[k / 4][k % 4] = own_address(a.source_offset(term, lane / 16, k % 2), lane);
+      settle(sources[k / 4][k % 4]);
+    }
+  }
+
+  CONVSCOPE_INLINE void add_strip(const Gradient& a, int source, int target, int pixels) {
     const int lane = threadIdx.x % kWarp;
+    CONVSCOPE_UNROLLED for (int half = 0; half < 2; ++half) {
+      CONVSCOPE_UNROLLED for (int k = 0; k < 4 * kProducts; ++k) {
+        const int p = k / 4, term = k % 2, next = k / 2 % 2;
+        const unsigned word =
+            word_at(sources[p][2 * term + half] + (source + next) * kWidestAccess);
+        // Past a row's end the target's gradient is zero, but the source there may be a NaN.
+        const bool inside = lane % 4 * 4 + 2 * next + half < pixels;
+        rows[p][k % 4] = p == kProducts - 1 && term && has_bias ? kOnes : inside ? word : 0;
+      }
+      CONVSCOPE_UNROLLED for (int j = 0; j < kChannels / 8; ++j) {
+        const unsigned at = own_address(target + a.target_offset(2 * j + lane / 16, half), lane);
+        const unsigned columns[] = {word_at(at), word_at(at + kWidestAccess)};
+        CONVSCOPE_UNROLLED for (int p = 0; p < kProducts; ++p) {
+          multiply_add(sums[p] + 4 * j, rows[p], columns[0], columns[1]);
+        }
+      }
+    }
+  }
+#else
+  unsigned sources[kProducts];  // the address that this lane names, in the first strip of a stage
+
+  CONVSCOPE_INLINE void find_sources(const Gradient& a, int lane) {
     CONVSCOPE_UNROLLED for (int p = 0; p < kProducts; ++p) {
       const int term = least(first + p, a.cuts.terms - 1);
       sources[p] = address_of(a.source_offset(term, lane / 8 % 2, lane / 16) + lane % 8);
@@ -222,16 +279,20 @@ struct Terms {
     }
     CONVSCOPE_UNROLLED for (int k = 4 * begin; k < 4 * end; ++k) { settle(rows[k / 4][k % 4]); }
   }
+#endif
 
   CONVSCOPE_INLINE void store(const Gradient& a, int crew) const {
     float* const partial = a.partial + Offset(crew * gridDim.x + blockIdx.x) * a.rows * kChannels;
-    CONVSCOPE_UNROLLED for (int p = 0; p < kProducts; ++p) {
-      const bool of_bias = has_bias && p == kProducts - 1;
-      if (first + p >= a.cuts.terms && !of_bias) continue;
-      CONVSCOPE_UNROLLED for (int i = 0; i < kChannels / 2; i += 2) {
-        const int row = least(first + p, a.cuts.terms) * 16 + row_of(threadIdx.x % kWarp, i);
-        const Run<float, 2> two = {sums[p][i], sums[p][i + 1]};
-        store_run(partial + row * kChannels + column_of(threadIdx.x, i), two);
+    CONVSCOPE_UNROLLED for (int term = 0; term < kProducts * kTermsInProduct; ++term) {
+      const bool of_bias = has_bias && term == kProducts * kTermsInProduct - 1;
+      if (first + term >= a.cuts.terms && !of_bias) continue;
+      const float* const own = sums[term / kTermsInProduct];
+      CONVSCOPE_UNROLLED for (int k = 0; k < kChannels / 2; k += 2 * kTermsInProduct) {
+        const int i = k + term % kTermsInProduct * 2;
+        const int row =
+            least(first + term, a.cuts.terms) * kTermRows + row_of(threadIdx.x % kWarp, k);
+        store_run(partial + row * kChannels + column_of(threadIdx.x, i),
+                  Run<float, 2>{own[i], own[i + 1]});
       }
     }
   }

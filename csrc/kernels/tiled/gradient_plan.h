@@ -31,10 +31,9 @@ struct GradientPlan {
 };
 
 // Tensor cores round their sums towards zero, so that the error grows with a share's length.
-constexpr double kMostPixelsInShare = 1 << 17;
+constexpr double kMostProductsInShare = 1 << 13;
 
-// Of a crew's part of a tile: 64 to 1,024 pixels, and in no direction twice as long as they need
-// be.
+// Of a crew's part of a tile: 64 to 1,024 pixels, and nowhere twice as long as they need be.
 inline std::vector<Sizes> extents_of(const Sizes& size) {
   std::vector<Sizes> all;
   for (int64_t deep = 1; deep < 2 * size[0] && deep <= 4; deep *= 2) {
@@ -59,7 +58,7 @@ inline std::vector<Division> divisions_of(const Layer& layer, const Config& c, b
   std::vector<Division> all;
   const std::vector<Sizes> parts = extents_of(layer.places);
   for (int crews = 1; crews <= c.teams; ++crews) {
-    const int held = c.teams / crews * kTeamWarps * c.products;
+    const int held = c.teams / crews * kTeamWarps * c.products * 8 / layer.lanes;
     if (c.teams % crews) continue;
     for (const Slice& slice : slices_of(layer, std::min(held - bias, kMostOffsets / 2))) {
       for (const Sizes& part : parts) all.push_back({crews, part, slice});
@@ -86,10 +85,12 @@ inline bool lay_out(Gradient& a, const Layer& layer, const Config& c, const Divi
   a.tile_bundles = c.channels / layer.lanes;
   a.boxes[0] = *box;
   a.boxes[1] = box_of(layer.target, layer.groups, extent, a.tile_bundles, 2);
+  // Floats are read from every second vector of two bundles at once, which must use other banks.
+  for (Box& each : a.boxes) each.bundle_pitch |= layer.lanes == 4 && !each.by_pixel();
   a.cuts = cuts_of(layer, extent, slice);
   a.groups = std::exchange(a.cuts.groups, divisor_of(1));
   a.channel_tiles = divisor_of(pieces_of(layer.target.bundles(layer.lanes), a.tile_bundles));
-  a.rows = 16 * (a.cuts.terms + bias);
+  a.rows = 2 * layer.lanes * (a.cuts.terms + bias);
   a.source_vectors = a.cuts.bundles * a.boxes[0].bundle_pitch;
   a.stage_vectors = a.source_vectors + a.tile_bundles * a.boxes[1].bundle_pitch;
   a.stages = gpu.stages(0, a.stage_vectors);
@@ -100,7 +101,8 @@ inline bool lay_out(Gradient& a, const Layer& layer, const Config& c, const Divi
   a.loads = std::max(a.source_loads + c.loads_of(a.boxes[1]), c.least_loads(a.stages));
 
   // As many as fill the waves that the fewest would begin.
-  const double fewest = std::ceil(tiles * volume_of(division.part) / kMostPixelsInShare);
+  const double fewest =
+      std::ceil(tiles * volume_of(division.part) / (2 * layer.lanes) / kMostProductsInShare);
   const double waves = std::ceil(fewest * jobs / gpu.processors);
   a.shares = std::min(tiles, waves * gpu.processors / jobs);
   return jobs * a.shares * division.crews * a.rows * c.channels < kMostCounted;
@@ -120,7 +122,7 @@ inline double cost_of(const Gradient& a, const Layer& layer, const Config& c, co
         a.cuts.tiles_along[i].value;
   }
   cycles::Stage stage;
-  stage.products = strips * c.products * c.teams;
+  stage.products = strips * c.products * c.teams * 8 / layer.lanes;
   stage.waiting = strips * 275;
   for (const Box& box : a.boxes) stage.bring(box);
   const double tile = stage.time(c, a.loads, a.stage_place(a.stages), gpu) + 200;
@@ -138,6 +140,8 @@ inline Total total_for(const Gradient& a, const Layer& layer, const Config& c, c
   total.shares = a.shares * crews_of(a, c);
   total.terms = a.cuts.terms;
   total.sources = layer.source.channels;
+  total.own_sources = divisor_of(layer.source.own_channels());
+  total.gathered_taps = total.sources / total.own_sources.value;
   total.targets = layer.target.channels;
   total.source_spread = layer.source.spread();
   total.target_spread = layer.target.spread();
@@ -152,7 +156,9 @@ inline Total total_for(const Gradient& a, const Layer& layer, const Config& c, c
 // The cheapest plan, or nothing if this kernel cannot run this problem on that GPU.
 inline std::optional<GradientPlan> plan_gradient(const Problem& p, const Config& c,
                                                  const Gpu& gpu) {
-  if (c.window != 1 || !c.fits(gpu, 24 + 5 * c.products + (c.wgmma ? 8 : 0))) return {};
+  const int for_product = p.dtype == DType::Float32 ? 8 : 5;
+  if (c.window != 1 || !c.fits(gpu, 24 + for_product * c.products + (c.wgmma ? 8 : 0))) return {};
+  if (c.wgmma && !takes_wgmma(p, gpu)) return {};
   if (p.pass != Pass::BackwardFilter || !has_boxes(p)) return {};
   const Layer layer(p);
   GradientPlan plan{};

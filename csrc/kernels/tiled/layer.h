@@ -5,6 +5,7 @@
 #include <bit>
 #include <numeric>
 #include <optional>
+#include <utility>
 #include <vector>
 
 #include "core/problem.h"
@@ -17,6 +18,7 @@ using Sizes = std::array<int64_t, 3>;
 
 // Positions, tiles and steps are counted in 32 bits, with room to add a few. Offsets have 64.
 constexpr int64_t kMostCounted = 1 << 30;
+constexpr int64_t kLongestStride = 16;
 
 inline int64_t volume_of(const Sizes& sizes) { return sizes[0] * sizes[1] * sizes[2]; }
 
@@ -25,8 +27,12 @@ struct Side {
   int64_t channels;  // of one group
   bool channels_last;
   Sizes size = {1, 1, 1};
+  Gathering gathering = {};
 
-  int spread() const { return channels_last ? 1 : kRun / std::gcd<int64_t>(kRun, volume_of(size)); }
+  bool gathered() const { return gathering.channels.value; }
+  int64_t own_channels() const { return gathered() ? gathering.channels.value : channels; }
+  bool by_pixel() const { return channels_last || gathered(); }
+  int spread() const { return by_pixel() ? 1 : kRun / std::gcd<int64_t>(kRun, volume_of(size)); }
 
   // The last are filled up with zeros.
   int64_t bundles(int lanes) const { return pieces_of(channels, spread() * lanes) * spread(); }
@@ -58,6 +64,20 @@ struct Layer {
       dilation[axis] = p.dilation[i];
     }
     places = target.size;
+    const bool thin = source.channels < lanes && (taps[2] > 1 || p.channels_last);
+    const bool countable =
+        p.input[1] * volume_of(source.size) < kMostCounted && stride[2] <= kLongestStride;
+    if (thin && countable && p.pass != Pass::BackwardData) gather_rows();
+  }
+
+  void gather_rows() {
+    source.gathering = {divisor_of(source.channels),
+                        unsigned(std::exchange(stride[2], 1)),
+                        unsigned(std::exchange(padding[2], 0)),
+                        unsigned(std::exchange(dilation[2], 1)),
+                        unsigned(source.channels_last ? 1 : volume_of(source.size)),
+                        unsigned(source.channels_last ? groups * source.channels : 1)};
+    source.channels *= std::exchange(taps[2], 1);
   }
 
   // Its backward_data, for the rows in one phase of the stride. Those all meet the same taps, and
@@ -95,20 +115,30 @@ struct Layer {
 // Neither kernel can run a problem for which this is false.
 inline bool has_boxes(const Problem& p) {
   if (p.transposed || p.dtype == DType::Float64 || p.forbids_tf32()) return false;
-  if (p.pass == Pass::BackwardFilter && size_of(p.dtype) != 2) return false;
   const Layer layer(p);
   const int64_t inputs = layer.source.channels, outputs = layer.target.channels;
-  if (p.channels_last && (inputs % layer.lanes || outputs % layer.lanes)) return false;
+  for (const Role role : p.operands()) {
+    const Side& side = role == kInput ? layer.source : layer.target;
+    const bool whole_vectors = role == kWeight || side.channels % layer.lanes == 0;
+    if (p.channels_last && !side.gathered() && !whole_vectors) return false;
+  }
   double places = 1, terms = std::max(inputs, outputs) + 64;
+  for (int i = 0; i < p.rank; ++i) places *= p.input[i + 2] + 2. * p.padding[i];
   for (int i = 0; i < 3; ++i) {
     const int64_t stride = layer.stride[i];
     const bool idle_phase = layer.taps[i] < stride || std::gcd(stride, layer.dilation[i]) > 1;
-    if (stride > 16 || (p.pass == Pass::BackwardData && i < 2 && idle_phase)) return false;
-    places *= layer.source.size[i] + 2. * layer.padding[i];
+    if (stride > kLongestStride || (p.pass == Pass::BackwardData && i < 2 && idle_phase)) {
+      return false;
+    }
     terms *= layer.taps[i];
   }
   return std::has_single_bit<uint64_t>(layer.stride[2]) && places < kMostCounted &&
          terms < kMostCounted && double(p.groups) * std::max(inputs, outputs) < kMostCounted;
+}
+
+// The filter's gradient needs its operands transposed, which wgmma does only for halves.
+inline bool takes_wgmma(const Problem& p, const Gpu& gpu) {
+  return gpu.has_wgmma() && (p.pass != Pass::BackwardFilter || p.dtype != DType::Float32);
 }
 
 struct Slice {
@@ -169,14 +199,15 @@ inline Box box_of(const Side& side, int64_t groups, const Sizes& extent, int bun
   const int64_t pixels = volume_of(side.size);
   box.layout = side.channels_last;
   box.stride = side.channels_last ? groups * side.channels : pixels;
-  box.group_stride = side.channels_last ? side.channels : side.channels * pixels;
-  box.sample_stride = groups * side.channels * pixels;
+  box.group_stride = side.own_channels() * (side.channels_last ? 1 : pixels);
+  box.sample_stride = groups * side.own_channels() * pixels;
+  box.gathering = side.gathering;
   std::ranges::copy(side.size, box.size);
   box.channels = side.channels;
   box.spread = side.spread();
   box.width = extent[2];
   box.bundles = divisor_of(bundles);
-  box.runs = divisor_of(pieces_of(box.width + (side.channels_last ? 0 : kRun - 1), kRun));
+  box.runs = divisor_of(pieces_of(box.width + (side.by_pixel() ? 0 : kRun - 1), kRun));
   box.rows = divisor_of(extent[1]);
   box.layers = divisor_of(extent[0]);
   box.parcels = bundles * extent[0] * extent[1] * box.runs.value;
@@ -185,7 +216,7 @@ inline Box box_of(const Side& side, int64_t groups, const Sizes& extent, int bun
   box.row_pitch = pieces_of(box.runs.value * kRun, period);
   box.pile_pitch = (extent[0] * extent[1] * box.row_pitch) | (period > kRun);
   box.bundle_pitch = period * box.pile_pitch;
-  if (side.channels_last) box.bundle_pitch += (std::max(8 / bundles, 1) - box.bundle_pitch) & 7;
+  if (side.by_pixel()) box.bundle_pitch += (std::max(8 / bundles, 1) - box.bundle_pitch) & 7;
   return box;
 }
 

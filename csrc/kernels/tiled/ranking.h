@@ -36,7 +36,7 @@ inline std::vector<int> widths_for(const Problem& p) {
 // The most taps that a window is worth, among those that divide a row's.
 inline int window_for(const Problem& p) {
   int window = 11;
-  while (p.weight[p.rank + 1] % window) --window;
+  for (const int64_t taps = Layer(p).taps[2]; taps % window;) --window;
   return window;
 }
 
@@ -54,7 +54,7 @@ inline std::vector<Config> configs(const Problem& p, const Gpu& gpu) {
     }
     if (best) found.push_back(*best);
   };
-  const int wgmma = gpu.has_wgmma(), window = window_for(p);
+  const int wgmma = takes_wgmma(p, gpu), window = window_for(p);
   for (const int channels : widths_for(p)) {
     for (int products = 1; products <= 8; ++products) {
       for (int teams = 2; teams <= kMostTeams; ++teams) {

@@ -14,16 +14,17 @@ namespace convscope::tiled {
 // All that the main kernel's source depends on. Its bytes are its identity.
 struct Variant {
   Config config;
-  int dtype, of_filter, channels_last, gaps, two_piles;
+  int dtype, of_filter, channels_last, gathers, gaps, two_piles;
 
   Variant(const Problem& p, const Config& c)
       : config(c),
         dtype(int(p.dtype)),
         of_filter(p.pass == Pass::BackwardFilter),
-        channels_last(p.channels_last) {
+        channels_last(p.channels_last),
+        gathers(Layer(p).source.gathered()) {
     const int stride = p.stride[p.rank - 1];
     gaps = p.pass == Pass::BackwardData && stride > 1;
-    two_piles = of_filter || c.products == (gaps ? 2 * stride : 2 / stride);
+    two_piles = of_filter || (!gathers && c.products == (gaps ? 2 * stride : 2 / stride));
   }
 
   const char* name() const { return of_filter ? Gradient::kName : Tiling::kName; }
@@ -77,6 +78,7 @@ inline std::string main_source(const Variant& v) {
     head += std::string("#define CONVSCOPE_") + name + ' ' + std::to_string(value) + '\n';
   };
   define("CHANNELS_LAST", v.channels_last);
+  define("GATHERS", v.gathers);
   define("GAPS", v.gaps);
   define("TWO_PILES", v.two_piles);
   define("CHANNELS", c.channels);

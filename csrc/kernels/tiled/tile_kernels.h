@@ -41,6 +41,7 @@ struct Packing {
   int sources, targets, spread;  // the channels of one group
   int vectors, terms;            // in all; of one slice
   Divisor slice, channels, taps[3], slices, channel_tiles;
+  Divisor own_sources;  // which are fewer if the source is gathered
 
   template <class T>
   CONVSCOPE_INLINE void step(int, unsigned block, int thread, void*) const {
@@ -70,7 +71,10 @@ struct Packing {
     Vector<T> weights;
     CONVSCOPE_UNROLLED for (int i = 0; i < kLanes<T>; ++i) {
       const int source = first + i * spread;
-      weights.items[i] = target < targets && source < sources ? from[source * source_stride] : T(0);
+      unsigned gathered_tap = source;
+      const Offset at = take(gathered_tap, own_sources) * source_stride;
+      const bool exists = target < targets && source < sources;
+      weights.items[i] = exists ? from[at + gathered_tap * tap_strides[2]] : T(0);
 #ifdef CONVSCOPE_FLOAT32
       weights.items[i] = __uint_as_float(as_multiplied(__float_as_uint(weights.items[i])));
 #endif
@@ -89,7 +93,8 @@ struct Tiling {
   void* target;
   Offset origin, sample_stride, channel_stride, pitches[3];  // of the target
   int targets;                                               // its channels in one group
-  int aligned;  // whether each thread's pixels there are one whole run
+  int aligned;  // whether each thread's pixels there, or with channels last its channels, are whole
+                // runs
   int jobs;     // a tile in one tile of channels, which is the lowest digit
   Divisor channel_tiles;
 
@@ -152,8 +157,10 @@ struct Sums {
       const int pixels = size[2] - at[2];
       if (at[0] >= size[0] || at[1] >= size[1] || pixels <= 0) continue;
       T* const to = channel + at[0] * a.pitches[0] + at[1] * a.pitches[1] + at[2] * a.pitches[2];
-      if (a.box.channels_last()) {
-        store_pixels(to, a.pitches[2], line, end - first, pixels);
+      if (a.box.channels_last() && kChannels == 16 && !a.aligned) {
+        store_pixels<false>(to, a.pitches[2], line, end - first, pixels);
+      } else if (a.box.channels_last()) {
+        store_pixels<true>(to, a.pitches[2], line, end - first, pixels);
       } else if (a.aligned) {
         store_channels<true>(to, a.channel_stride, line, end - first, pixels);
       } else {
@@ -163,13 +170,17 @@ struct Sums {
   }
 
  private:
+  template <bool kAligned>
   CONVSCOPE_INLINE void store_pixels(T* to, Offset pitch, int line, int channels,
                                      int pixels) const {
     CONVSCOPE_UNROLLED for (int p = 0; p < kPixels; ++p, to += pitch) {
       CONVSCOPE_UNROLLED for (int channel = 0; channel + 16 <= kChannels; channel += 16) {
         const Sum* const sums = of[p] + channel / 2 + line;
         const Run<T, 4> run = rounded<4>({sums[0], sums[1], sums[4], sums[5]});
-        if (channel < channels && p < pixels) store_run(to + channel, run);
+        if (kAligned && channel < channels && p < pixels) store_run(to + channel, run);
+        CONVSCOPE_UNROLLED for (int i = channel; i < channel + 4; ++i) {
+          if (!kAligned && i < channels && p < pixels) to[i] = run.items[i % 4];
+        }
       }
     }
   }

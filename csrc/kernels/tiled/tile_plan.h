@@ -64,7 +64,8 @@ inline bool lay_out(Tiling& a, const Layer& layer, const Config& c, const Format
   a.slice_vectors = a.cuts.terms * 2 * c.channels + c.channels / 4;
   a.targets = layer.target.channels;
   a.channel_tiles = divisor_of(pieces_of(a.targets, c.channels));
-  a.aligned = layer.target.channels_last || layer.places[2] % c.products == 0;
+  a.aligned = !(layer.target.channels_last ? a.targets % kRun : layer.places[2] % c.products);
+  if (layer.target.channels_last && (a.aligned ? c.channels < 16 : c.channels != 16)) return false;
 
   const double filters = layer.groups * a.channel_tiles.value;
   const double filter_vectors = double(a.cuts.slices.value) * a.slice_vectors;
@@ -137,6 +138,7 @@ inline Packing packing_for(const Tiling& a, const Layer& layer, const Config& c,
   const bool upward = p.pass == Pass::BackwardData;
   Packing packing{};
   packing.sources = layer.source.channels;
+  packing.own_sources = divisor_of(layer.source.own_channels());
   packing.targets = a.targets;
   packing.spread = a.box.spread;
   packing.channels_last = p.channels_last;
@@ -190,7 +192,6 @@ inline std::vector<TilePlan> plan_tiles(const Problem& p, const Config& c, const
   const int in_window = c.window > 1 ? 4 * (c.products + c.window - 1) : 0;
   if (!c.fits(gpu, c.wgmma ? 32 + in_window : 24 + c.channels / 4)) return {};
   if (!std::has_single_bit<unsigned>(c.products) || c.products > 8) return {};
-  if (p.channels_last && c.channels < 16) return {};
   const Layer down(p);
   if (c.window > 1 && down.stride[2] * down.dilation[2] > 1) return {};
   std::vector<Layer> layers;

@@ -91,7 +91,8 @@ Route::Run planned(const Problem& problem, const Parameters& parameters, const G
   Gpu gpu{limits};
   if (c.wgmma > gpu.has_wgmma()) throw Refused("only a GPU of sm_90 has wgmma");
   // There mma.sync is never listed. It is run to see what other GPUs would, so it gets their room.
-  if (c.wgmma < gpu.has_wgmma()) gpu.shared_bytes = std::min(gpu.shared_bytes, kSharedBytesOfRtx);
+  if (c.wgmma < takes_wgmma(problem, gpu))
+    gpu.shared_bytes = std::min(gpu.shared_bytes, kSharedBytesOfRtx);
   if (const auto plan = plan_gradient(problem, c, gpu)) {
     return [variant, plan = *plan](const Problem& p, const Tensors& t, const Algorithm*) {
       return run_gradient(p, t, variant, plan);
@@ -115,17 +116,18 @@ Sources sources(const Problem& p, const Parameters& parameters) {
 }
 
 Route route() {
-  return {.needs =
-              "a 16-bit type, or TF32 in a pass other than backward_filter; a last stride of 1, 2, "
-              "4, 8 or 16; and with channels last, groups whose channels fill 16 bytes",
-          .adds_bias = true,
-          .sums_bias = true,
-          .first_architecture = 80,
-          .notes = [](const Problem&) { return kTensorCore; },
-          .applies = has_boxes,
-          .configs = ranked_parameters,
-          .configured = planned,
-          .sources = sources};
+  return {
+      .needs =
+          "a 16-bit type or TF32; a last stride of 1, 2, 4, 8 or 16; and, to read channels-last, "
+          "groups whose channels fill 16 bytes",
+      .adds_bias = true,
+      .sums_bias = true,
+      .first_architecture = 80,
+      .notes = [](const Problem&) { return kTensorCore; },
+      .applies = has_boxes,
+      .configs = ranked_parameters,
+      .configured = planned,
+      .sources = sources};
 }
 
 }  // namespace convscope::tiled
