@@ -25,6 +25,7 @@ BOTH_ENDS = re.compile(
     r"unit/test_(?!page|kept_script)|cudnn/test_(between_steps|bias|force|layouts|listing|"
     r"live_check|pick_lookup|policy|record|step_timer|traces_from_torch|wrapped)\.py"
 )
+STRESS = re.compile(r"memory_stays|ten_thousand|killing_a_save|eight_writers")  # likewise
 
 
 def pytest_configure(config):
@@ -37,7 +38,9 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if item.path.parent.name == "gpu":
             item.add_marker(pytest.mark.gpu)
-        if BOTH_ENDS.match(f"{item.path.parent.name}/{item.path.name}"):
+        if BOTH_ENDS.match(f"{item.path.parent.name}/{item.path.name}") and not STRESS.search(
+            item.name
+        ):
             item.add_marker(pytest.mark.both_ends)
 
 

@@ -70,7 +70,9 @@ def browse(cli, tmp_path):
         command = [
             chromium,
             "--headless",
-            "--no-sandbox",
+            *["--no-sandbox"] * (os.geteuid() == 0),  # as root it starts in no other way
+            "--no-first-run",
+            "--disable-component-update",
             "--disable-gpu",
             "--window-size=1280,800",
             "--disable-background-networking",
