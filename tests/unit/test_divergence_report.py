@@ -126,3 +126,12 @@ def test_a_damaged_fingerprint_is_refused(tmp_path, text):
     (tmp_path / "run.json").write_text(json.dumps(data))
     with pytest.raises(InputError, match="fingerprints"):
         convscope.load(tmp_path / "run.json")
+
+
+def test_a_check_says_how_many_calls_were_replays_that_it_could_not_see():
+    warm_up = row("a", call(1, 1, 2, 3))
+    replayed = replace(warm_up, calls=1000, replayed_calls=997)
+    assert "cannot be checked, and they made 997 of the 1,000 calls" in words(run(replayed))
+    assert "cannot be checked" not in words(run(warm_up)) + words(
+        run(replace(replayed, check=None))
+    )

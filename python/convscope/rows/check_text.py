@@ -154,4 +154,9 @@ def check_summary(rows: Sequence[Convolution]) -> list[str]:
         f"A call went unchecked, since {why}, in {plural(n, 'other row')}."
         for why, n in partly.items()
     ]
+    if verdicts and (replayed := sum(row.replayed_calls for row in rows)):
+        lines.append(
+            f"Replays of CUDA graphs cannot be checked, and they made {replayed:,} of the "
+            f"{sum(row.calls for row in rows):,} calls. To check those steps, run without graphs."
+        )
     return lines + findings(rows) + _precision(rows)
