@@ -14,7 +14,7 @@ from convscope.bench import client
 from convscope.picks.file import Pick
 from convscope.results.problem_files import Job
 from convscope.search.efforts import Options
-from convscope.search.lessons import Trials
+from convscope.search.shortlist import SearchTimes
 from convscope.search.tuner import Tuner
 from convscope.tuning.forms import CompiledForms
 from convscope.values.problem import PASSES, canonical
@@ -78,11 +78,11 @@ def test_a_backward_goes_channels_last_just_where_some_graph_of_inductors_would(
     assert verdicts == {True, False}
 
 
-def search(problem, times, lessons=None):
+def search(problem, times, shortlist=None):
     bench = FakeBench(copy.deepcopy(times), problem=problem)
-    tuner = Tuner.on(bench, Job(problem), Options(), lessons)
+    tuner = Tuner.on(bench, Job(problem), Options(), shortlist)
     pick = tuner.run()
-    return pick, Trials.of(problem, pick.algorithm, tuner.search.candidates.values()), bench
+    return pick, SearchTimes.of(problem, pick.algorithm, tuner.search.candidates.values()), bench
 
 
 def test_a_form_gets_the_pick_of_a_whole_search_from_far_fewer_plans():
@@ -93,18 +93,18 @@ def test_a_form_gets_the_pick_of_a_whole_search_from_far_fewer_plans():
         moved = {f"route:relayout/{name}": us + moves for name, us in there.items()}
         eager = {name: us + 2 * bias for name, us in here.items()} | moved
         eager |= {f"route:bias/{name}": us + bias for name, us in here.items()}
-        _, trials, _ = search(DENSE, eager | {"route:matmul": own + bias})
+        _, eager_times, _ = search(DENSE, eager | {"route:matmul": own + bias})
         plain = DENSE.replace(bias=False)
         for form, times in ((plain, here | moved), (plain.replace(layout="nhwc"), there)):
             times = times | {"route:matmul": own}
             whole, _, thorough = search(form, times)
-            pick, _, brief = search(form, times, trials.lessons_for(form))
+            pick, _, brief = search(form, times, eager_times.shortlist_for(form))
             assert pick.time_us == pytest.approx(times[pick.algorithm], abs=1e-3)
             assert ("check", pick.algorithm) in brief.log and pick.time_us <= pick.heuristic_us
-            for name, one, bench in (("whole", whole, thorough), ("taught", pick, brief)):
+            for name, one, bench in (("whole", whole, thorough), ("brief", pick, brief)):
                 built[name] += len(bench.built())
                 gain[name] += one.heuristic_us - one.time_us
-    assert gain["taught"] > 0.98 * gain["whole"] and built["taught"] < 0.6 * built["whole"]
+    assert gain["brief"] > 0.98 * gain["whole"] and built["brief"] < 0.6 * built["whole"]
 
 
 def test_forms_are_saved_resumed_and_never_replace_a_chosen_pick(tmp_path, monkeypatch):

@@ -164,7 +164,7 @@ x = x[: 2 + rank]  # the ranks have different problems
 with convscope.record() as recording:
     model(x).sum().backward()
 mine, real = [], Attempt.go_on
-Attempt.go_on = lambda *arguments: mine.append(arguments[0].job.origin) or real(*arguments)
+Attempt.go_on = lambda *arguments: mine.append(arguments[0].job.eager) or real(*arguments)
 picks = convscope.tune(recording, device=device)
 # A rank with nothing to tune takes its share of the others' work, and one that fails tells them.
 shared = convscope.tune([] if rank else list(recording.problems())[:2], device=device)

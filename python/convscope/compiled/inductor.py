@@ -31,7 +31,7 @@ def _graph_of(compiled: object) -> CompiledGraph:
     return graph
 
 
-def _stand_between(module: ModuleType) -> None:
+def _wrap_graph_calls(module: ModuleType) -> None:
     sys.meta_path = [finder for finder in sys.meta_path if not isinstance(finder, _AfterImport)]
     if (kind := getattr(module, "CompiledFxGraph", None)) is None:
         return
@@ -78,7 +78,7 @@ class _AfterImport:
 
         def execute_and_watch(module: ModuleType) -> None:
             execute(module)
-            _stand_between(module)
+            _wrap_graph_calls(module)
 
         loader.exec_module = execute_and_watch
         return spec
@@ -89,6 +89,6 @@ def watch_inductor() -> None:
     """For good, like the hook."""
     if OUTPUT_CODE in sys.modules:
         __import__(OUTPUT_CODE)  # waits, if another thread is in the middle of that
-        _stand_between(sys.modules[OUTPUT_CODE])
+        _wrap_graph_calls(sys.modules[OUTPUT_CODE])
     else:
         sys.meta_path = [_AfterImport(), *sys.meta_path]

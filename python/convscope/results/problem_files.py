@@ -51,7 +51,7 @@ class Job:
     calls: int = 1
     rows: list[Convolution] = field(default_factory=list)
     # For a form that compiled code will ask for: the eager problem, whose rows these are.
-    origin: Job | None = None
+    eager: Job | None = None
 
     def weight_us(self) -> float:
         """All its calls' time where the source has it, and otherwise a guess that can rank jobs."""
@@ -65,7 +65,7 @@ class Job:
     def algorithms(self) -> Counter[AlgorithmId]:
         """The calls of each algorithm that is known to have run it."""
         calls: Counter[AlgorithmId] = Counter()
-        for row in () if self.origin else self.rows:
+        for row in () if self.eager else self.rows:
             if row.algorithm and row.backend != FUSED:
                 calls[row.algorithm] += row.calls
         return calls

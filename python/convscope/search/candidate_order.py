@@ -12,10 +12,10 @@ from itertools import filterfalse, islice
 
 from convscope.results.candidates import Candidate, Candidates
 from convscope.search.efforts import Options
-from convscope.search.lessons import Lessons
 from convscope.search.listing import CUDNN, ROUTE_ENGINES
 from convscope.search.order import is_promising
 from convscope.search.search import Search, time_of
+from convscope.search.shortlist import Shortlist
 from convscope.values.environment import Environment
 from convscope.values.floor import ceilings_of, floor
 from convscope.values.ids import NATIVE, AlgorithmId
@@ -89,7 +89,7 @@ class CandidateOrder:
     cost: Callable[[Candidate], float]
     is_sound: Callable[[Candidate], bool]
     tries_every_engine: bool = False
-    lessons: Lessons = field(default_factory=Lessons)
+    shortlist: Shortlist = field(default_factory=Shortlist)
 
     def _least_us(self, candidate: Candidate) -> float:
         """What it must take, by its kind alone."""
@@ -207,10 +207,10 @@ class CandidateOrder:
 
     def _earlier_leaders(self) -> Iterator[AlgorithmId]:
         barred = {c.id for c in self.listed if not self.permitted(c)}
-        return (algorithm for algorithm in self.lessons.leaders if algorithm not in barred)
+        return (algorithm for algorithm in self.shortlist.leaders if algorithm not in barred)
 
     def after(self, baseline: Candidate | None) -> Iterator[AlgorithmId]:
-        return filterfalse(self.lessons.rule_out, self._all_after(baseline))
+        return filterfalse(self.shortlist.rules_out, self._all_after(baseline))
 
     def _all_after(self, baseline: Candidate | None) -> Iterator[AlgorithmId]:
         if baseline is None or baseline.status != Status.OK:

@@ -17,9 +17,9 @@ from convscope.results.problem_files import Job
 from convscope.search.accuracy import most_error, rounding_error
 from convscope.search.candidate_order import LAYOUT_ROUTE_ENGINES, CandidateOrder, needless_routes
 from convscope.search.efforts import Options
-from convscope.search.lessons import Lessons
 from convscope.search.listing import CUDNN, list_on
 from convscope.search.search import Search, beats, time_of
+from convscope.search.shortlist import Shortlist
 from convscope.values.ids import HEURISTIC, NATIVE, AlgorithmId, Selector
 from convscope.values.routes import Trait, routes_with
 from convscope.values.words import Chosen, Note, Status
@@ -46,12 +46,14 @@ class Tuner:
     tries_every_engine = False
 
     @classmethod
-    def on(cls, bench: Bench, job: Job, options: Options, lessons: Lessons | None = None) -> Tuner:
+    def on(
+        cls, bench: Bench, job: Job, options: Options, shortlist: Shortlist | None = None
+    ) -> Tuner:
         """Raises Failed."""
-        lessons = lessons if lessons and not cls.tries_every_engine else Lessons()
+        shortlist = shortlist if shortlist and not cls.tries_every_engine else Shortlist()
         engines = LAYOUT_ROUTE_ENGINES if options.routes else 0
         any_size = {r.name for r in routes_with(Trait.ANY_SIZE) if options.seeks_any_size}
-        settled = sorted(lessons.settled_routes - any_size)
+        settled = sorted(shortlist.settled_routes - any_size)
         without = (*needless_routes(bench.problem, options), *settled)
         listed = list_on(
             bench, legacy=options.effort.thorough, route_engines=engines, without=without
@@ -61,7 +63,7 @@ class Tuner:
         ran = Job(job.problem, rows=own).algorithms()
         running = next((name for name, _ in ran.most_common(1)), None)
         search = Search(bench, options.max_workspace)
-        return cls(search, listed, options, running=running, lessons=lessons)
+        return cls(search, listed, options, running=running, shortlist=shortlist)
 
     def __init__(
         self,
@@ -70,7 +72,7 @@ class Tuner:
         options: Options,
         *,
         running: AlgorithmId | None = None,
-        lessons: Lessons | None = None,
+        shortlist: Shortlist | None = None,
     ) -> None:
         """`running` is what the job is known to run now. Otherwise that is the heuristic's pick."""
         self.search = search
@@ -79,7 +81,7 @@ class Tuner:
         self.effort = options.effort
         self.stop_at = math.inf  # on time.monotonic; no candidate is started after it
         self.running = running
-        self._lessons = lessons or Lessons()
+        self._shortlist = shortlist or Shortlist()
         self.baseline: Candidate | None = None  # PyTorch's pick with benchmark=False
         self.winner: Candidate | None = None
         self.any_size: AlgorithmId | None = None
@@ -294,7 +296,12 @@ class Tuner:
             self._secure(baseline)
         judges = self._permitted, self.cost, self._is_sound
         order = CandidateOrder(
-            self.search, self.listed, self.options, *judges, self.tries_every_engine, self._lessons
+            self.search,
+            self.listed,
+            self.options,
+            *judges,
+            self.tries_every_engine,
+            self._shortlist,
         )
         for algorithm in order.after(baseline):
             self._try(algorithm)

@@ -16,7 +16,7 @@ from convscope.picks.file import Pick
 from convscope.results.problem_files import Job
 from convscope.search.efforts import Options
 from convscope.search.invariant import InvariantTuner
-from convscope.search.lessons import Lessons, Trials
+from convscope.search.shortlist import SearchTimes, Shortlist
 from convscope.search.tuner import NoPick, Tuner
 from convscope.values import defaults
 from convscope.values.words import Status
@@ -75,7 +75,7 @@ class Attempt:
         self.tuner: Tuner | None = None
         self.pick: Pick | None = None
         self.failure: Exception | None = None
-        self.lessons: Lessons | None = None  # from the search of the job's origin
+        self.shortlist: Shortlist | None = None  # from the search of the job's eager form
 
     def start_over(self) -> None:
         self.bench = self.tuner = None
@@ -91,7 +91,9 @@ class Attempt:
                     bench = self.bench = self.bench or device.bench(self.job)
                     bench.patience, bench.deadline = min(patience, device.patience), device.deadline
                     stop_at = time.monotonic() + SEARCH_FRACTION * seconds
-                    self.tuner = self.tuner or kind.on(bench, self.job, self.options, self.lessons)
+                    self.tuner = self.tuner or kind.on(
+                        bench, self.job, self.options, self.shortlist
+                    )
                     self.tuner.stop_at = stop_at
                     return work(self.tuner)
             except Disturbed:
@@ -119,12 +121,12 @@ class Attempt:
         cut = self.tuner is not None and (self.tuner.cut_short or bool(self.tuner.search.late))
         return cut or isinstance(self.failure, OutOfTime)
 
-    def trials(self) -> Trials | None:
+    def search_times(self) -> SearchTimes | None:
         """None unless the search was whole."""
         tuner = self.tuner
         if not tuner or not tuner.winner or self.ran_out_of_time() or tuner.search.bench.troubles:
             return None
-        return Trials.of(self.job.problem, tuner.winner.id, tuner.search.candidates.values())
+        return SearchTimes.of(self.job.problem, tuner.winner.id, tuner.search.candidates.values())
 
     def notes(self) -> list[str]:
         layers = ", ".join(self.job.layers())

@@ -72,9 +72,9 @@ class CompiledForms:
         given, forms = {canonical(job.problem) for job in self._given}, dict[Problem, Job]()
         for job in self._eager:
             for problem in dict.fromkeys(p for p in self._of(job.problem) if p not in given):
-                form = forms.setdefault(problem, Job(problem, 0, origin=Job(job.problem)))
+                form = forms.setdefault(problem, Job(problem, 0, eager=Job(job.problem)))
                 form.calls += job.calls
                 form.rows += job.rows
                 if problem.layout == job.problem.layout:  # whose search says the most about it
-                    form.origin = Job(job.problem)
+                    form.eager = Job(job.problem)
         return list(forms.values())

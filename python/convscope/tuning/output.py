@@ -16,7 +16,7 @@ from convscope.results.problem_files import Job
 from convscope.search.candidate_order import untried_routes
 from convscope.search.efforts import NORMAL, Options
 from convscope.search.invariant import largest_batch
-from convscope.search.lessons import Trials
+from convscope.search.shortlist import SearchTimes
 from convscope.tuning.account import Fate
 from convscope.tuning.attempt import SharedDevice
 from convscope.tuning.plan import Task
@@ -57,7 +57,7 @@ class Output:
                 if other not in self._earlier or not is_finished(self._earlier[other]):
                     self._earlier[other] = pick
         self._picks: list[Pick] = []
-        self._trials: dict[Problem, Trials | None] = {}  # of the origins of forms, by `key`
+        self._eager_times: dict[Problem, SearchTimes | None] = {}  # for the forms, by `key`
         self._saved, self._saved_at = 0, time.monotonic()
         # Picks count once the GPU has been seen quiet, both before and after their search.
         self._watch, self._was_busy = watch_on(device.worker.uuid), False
@@ -72,7 +72,7 @@ class Output:
             self._options,
             cudnn_off=not flags_for(job).cudnn_enabled,
             batch_invariant=self._is_invariant(job.problem),
-            for_compiled=job.origin is not None,
+            for_compiled=job.eager is not None,
         )
 
     def key(self, problem: Problem) -> Problem:
@@ -88,7 +88,7 @@ class Output:
 
     def is_finished(self, job: Job) -> bool:
         options = self.options_for(job)
-        if job.origin and (pick := self._earlier.get(self.key(job.problem))):
+        if job.eager and (pick := self._earlier.get(self.key(job.problem))):
             provenance = Provenance.parse(pick.source)
             if not provenance or not provenance.tuned:
                 return True  # somebody chose it, and nobody has asked for another
@@ -167,8 +167,8 @@ class Output:
         for job in task.jobs:  # until a pick is kept for it
             self.fates[self.key(job.problem)] = Fate.UNTUNED if late else Fate.FAILED
         for attempt in task.attempts:
-            if (key := self.key(attempt.job.problem)) in self._trials:
-                self._trials[key] = attempt.trials()
+            if (key := self.key(attempt.job.problem)) in self._eager_times:
+                self._eager_times[key] = attempt.search_times()
         if time.monotonic() - self._saved_at > SAVE_EVERY_SECONDS:
             if self._watch.is_due():
                 self._settle_pending()
@@ -177,12 +177,12 @@ class Output:
     def _schedule(self, given: list[Task], forms: list[Task]) -> None:
         """The forms come last, to learn from the others, and get what those leave of a budget."""
         attempts = (attempt for task in forms for attempt in task.attempts)
-        learners = [(a, self.key(a.job.origin.problem)) for a in attempts if a.job.origin]
-        self._trials = dict.fromkeys(origin for _, origin in learners)
+        sources = [(a, self.key(a.job.eager.problem)) for a in attempts if a.job.eager]
+        self._eager_times = dict.fromkeys(eager for _, eager in sources)
         Scheduler(self._device, self, progress, self.notes).tune(given)
-        for attempt, origin in learners:
-            if trials := self._trials[origin]:
-                attempt.lessons = trials.lessons_for(attempt.job.problem)
+        for attempt, eager in sources:
+            if eager_times := self._eager_times[eager]:
+                attempt.shortlist = eager_times.shortlist_for(attempt.job.problem)
         if forms and time.monotonic() < self._device.deadline:
             Scheduler(self._device, self, _progress_of_forms, self.notes).tune(forms)
 

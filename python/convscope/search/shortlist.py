@@ -29,14 +29,14 @@ Times = dict[AlgorithmId, float]  # infinite for one that failed
 
 
 @dataclass(frozen=True)
-class Lessons:
+class Shortlist:
     leaders: tuple[AlgorithmId, ...] = ()
     # Algorithms, and engines with any knobs, that need no second trial.
     losers: frozenset[AlgorithmId] = frozenset()
     losing_engines: frozenset[int] = frozenset()
     settled_routes: frozenset[str] = frozenset()  # nothing of them but their leaders
 
-    def rule_out(self, algorithm: AlgorithmId) -> bool:
+    def rules_out(self, algorithm: AlgorithmId) -> bool:
         return algorithm not in self.leaders and (
             algorithm in self.losers
             or algorithm.engine in self.losing_engines
@@ -53,17 +53,17 @@ def _bare(algorithm: AlgorithmId) -> AlgorithmId:
     return algorithm.inner if algorithm.inner and has_trait(algorithm, Trait.BIAS) else algorithm
 
 
-def _lessons(leaders: Iterable[AlgorithmId], tried: Times, routes: Iterable[str]) -> Lessons:
+def _shortlist(leaders: Iterable[AlgorithmId], tried: Times, routes: Iterable[str]) -> Shortlist:
     engines = {algorithm: us for algorithm, us in tried.items() if algorithm.is_cudnn}
     bar = FAR_BEHIND * min(engines.values(), default=0)
     ran = {algorithm.engine for algorithm, us in engines.items() if us < math.inf}
     near = {algorithm.engine for algorithm, us in engines.items() if us <= bar}
     losing = frozenset(engine for engine in ran - near if engine is not None)
-    return Lessons(tuple(dict.fromkeys(leaders)), frozenset(tried), losing, frozenset(routes))
+    return Shortlist(tuple(dict.fromkeys(leaders)), frozenset(tried), losing, frozenset(routes))
 
 
 @dataclass
-class Trials:
+class SearchTimes:
     """What is kept of a finished search."""
 
     problem: Problem
@@ -72,33 +72,35 @@ class Trials:
     kinds: dict[str, Times] = field(default_factory=lambda: defaultdict(dict))
 
     @classmethod
-    def of(cls, problem: Problem, winner: AlgorithmId, candidates: Iterable[Candidate]) -> Trials:
-        trials = cls(problem, winner)
+    def of(
+        cls, problem: Problem, winner: AlgorithmId, candidates: Iterable[Candidate]
+    ) -> SearchTimes:
+        found = cls(problem, winner)
         for c in (c for c in candidates if c.id and c.status != Status.LISTED):
             time_us = c.time_us if c.status == Status.OK and c.time_us else math.inf
-            trials.kinds["cudnn" if c.id.is_cudnn else c.id.route or c.id][c.id] = time_us
-        return trials
+            found.kinds["cudnn" if c.id.is_cudnn else c.id.route or c.id][c.id] = time_us
+        return found
 
-    def lessons_for(self, form: Problem) -> Lessons:
+    def shortlist_for(self, form: Problem) -> Shortlist:
         same_layout = form.layout == self.problem.layout
         return self._without_bias() if same_layout else self._in_other_layout()
 
-    def _without_bias(self) -> Lessons:
+    def _without_bias(self) -> Shortlist:
         best_us = min((us for times in self.kinds.values() for us in times.values()), default=0)
         leaders = [self.winner, *_leaders(self.kinds["cudnn"])]
         for times in self.kinds.values():
             leaders += _leaders(times, WITHIN_REACH * best_us)
-        return _lessons(map(_bare, leaders), self.kinds["cudnn"] | self.kinds[NATIVE], ROUTES)
+        return _shortlist(map(_bare, leaders), self.kinds["cudnn"] | self.kinds[NATIVE], ROUTES)
 
-    def _in_other_layout(self) -> Lessons:
+    def _in_other_layout(self) -> Shortlist:
         """Our own kernels differ with the layout, so they are all searched anew."""
         route = routes_with(Trait.OTHER_LAYOUT)[0]
         there = {a.inner: us for a, us in self.kinds[route.name].items() if a.inner}
         if not (leaders := _leaders(there)):
-            return Lessons()
+            return Shortlist()
         # The way back can pay only if cuDNN was faster here than there, transposes and all.
         back = _leaders(self.kinds["cudnn"], there[leaders[0]])[:1]
         leaders += [AlgorithmId(f"{route.id}/{engine}") for engine in back]
         if self.winner.route == route.name and self.winner.inner:
             leaders.append(self.winner.inner)
-        return _lessons(leaders, there, [route.name])
+        return _shortlist(leaders, there, [route.name])
