@@ -233,6 +233,23 @@ def test_a_released_recording_gains_descriptions_and_no_times():
     }
 
 
+@pytest.mark.parametrize(
+    ("transposed", "pass_", "positions"),
+    [
+        (False, "forward", 16),
+        (False, "backward_filter", 16),
+        (False, "backward_data", 49),
+        (True, "forward", 49),
+        (True, "backward_data", 16),
+    ],
+)
+def test_a_floor_does_not_read_what_a_stride_steps_over(transposed, pass_, positions):
+    size = 4 if transposed else 7
+    problem = Problem((1, 1, size, size), (1, 1, 1, 1), 2, transposed=transposed, pass_=pass_)
+    least = floor(problem, ceilings_of(Environment("NVIDIA H200"), problem))
+    assert least.time_us == pytest.approx(4 * (positions + 1 + 16) / 4.2e6)
+
+
 def test_floors():
     h200 = ceilings_of(Environment("NVIDIA H200"), PROBLEM)
     big = Problem((64, 512, 32, 32), (512, 512, 3, 3), padding=1, dtype="float16")

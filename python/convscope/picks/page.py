@@ -54,7 +54,7 @@ def _cells(row: PickRow, *, with_gpu: bool) -> dict[str, Cell]:
         "us": _us(time_us),
         "gain": [show_ratio(row.gain, 1), row.gain],
         "floor us": _us(floor_us),
-        "left us": _us(time_us - floor_us if time_us and floor_us else None),
+        "left us": _us(max(time_us - floor_us, 0) if time_us and floor_us else None),
         "vs floor": [show_ratio(ratio, 1), ratio],
         "bound": least.bound if least else "-",
         "setting": describe_setting(row.problem),

@@ -379,6 +379,12 @@ def flops(problem: Problem) -> int:
 
 
 def bytes_touched(problem: Problem) -> int:
-    """With each of the three tensors read or written once."""
-    elements = sum(map(math.prod, (problem.input, problem.weight, problem.output)))
+    """With each of the three tensors read or written once, but for what a stride steps over."""
+    wide, narrow = problem.input, problem.output
+    if problem.transposed:
+        wide, narrow = narrow, wide
+    if problem.pass_ != ("forward" if problem.transposed else "backward_data"):  # which write it
+        axes = zip(wide[2:], narrow[2:], problem.weight[2:], strict=True)
+        wide = (*wide[:2], *(min(size, positions * taps) for size, positions, taps in axes))
+    elements = sum(map(math.prod, (wide, problem.weight, narrow)))
     return elements * ELEMENT_BYTES[problem.dtype]
