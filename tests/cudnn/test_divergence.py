@@ -184,7 +184,8 @@ def test_a_later_step_and_another_ranks_data_are_told_apart(device):
     first = trained(device, steps=3)
     nudged = trained(device, steps=4, before_step=nudge)
     assert parting(first, nudged) == ("up", "forward", 3, "inputs")
-    assert "Its weight differs already" in words(convscope.diff(first, nudged))
+    text = words(convscope.diff(first, nudged))
+    assert "Its weight differs already" in text and "between the two" not in text
     other_rank = trained(device, before_step=lambda _, __, x: x.mul_(2))
     assert parting(first, other_rank) == ("stem", "forward", 1, "inputs")
     assert "the same rank of another run" in words(convscope.diff(first, other_rank))
@@ -205,6 +206,64 @@ def test_a_checkpoints_extra_calls_shift_nothing(device):
     assert result.agreement.uncompared[1] > 0
 
 
+@pytest.mark.parametrize("extra", ["reentrant", "validation", "another model"])
+def test_extra_steps_in_one_run_shift_nothing_and_hide_nothing(extra):
+    def run(extra=None, changes_at=None):
+        torch.manual_seed(0)
+        shared, other = nn.Conv1d(2, 2, 1), nn.ConvTranspose1d(2, 2, 1)
+        net, batches = nn.Sequential(shared, shared), torch.randn(3, 2, 2, 4, requires_grad=True)
+        with convscope.record(check=True) as recording:
+            for number, x in enumerate(batches):
+                with torch.no_grad():
+                    shared.bias += number == changes_at
+                    if extra != "reentrant" and extra:
+                        (net if extra == "validation" else other)(torch.ones(1, 2, 4))
+                y = checkpoint(net, x, use_reentrant=True) if extra == "reentrant" else net(x)
+                y.sum().backward()
+        return recording
+
+    for runs in ((run(), run(extra)), (run(extra), run())):
+        result = convscope.diff(*runs)
+        assert result.divergence is None and result.agreement.compared == 18
+    found = convscope.diff(run(), run(extra, changes_at=2)).divergence
+    assert (found.step, found.tensors, found.uncompared_before > 0) == (3, ["bias"], True)
+
+
+def test_a_last_validation_is_named_beside_a_longer_runs_training():
+    def run(steps, last=1.0):
+        torch.manual_seed(0)
+        layer = nn.Conv1d(1, 1, 1)
+        with convscope.record(check=True) as recording:
+            for x in torch.randn(9, 1, 1, 4)[:steps]:
+                layer(x).sum().backward()
+            layer(torch.full((1, 1, 4), last))
+        return recording
+
+    result = convscope.diff(run(2), run(4))
+    assert result.divergence.step == 3 and "ends with a validation" in words(result)
+    result = convscope.diff(run(2), run(2, last=2.0))
+    assert result.divergence.step == 3 and "validation" not in words(result)
+
+
+def test_calls_in_another_order_are_called_that():
+    layer, xs = nn.Conv1d(1, 1, 1).requires_grad_(False), torch.randn(3, 1, 1, 4)
+
+    def text(*orders):
+        runs = [checked(lambda o=order: [layer(xs[i]) for i in o]) for order in orders]
+        assert parting(*runs) == ("", "forward", 2, "inputs")
+        return words(convscope.diff(*runs))
+
+    assert "in another order" in text([0, 1, 2], [0, 2, 1])
+    assert "in another order" not in text([0, 0, 0], [0, 1, 0, 0])
+
+
+def test_a_result_of_another_size_is_not_called_nondeterministic():
+    x, w = torch.randn(1, 2, 5), torch.randn(2, 2, 3)
+    runs = [checked(lambda n=n: torch.conv_transpose1d(x, w, None, 2, 0, n)) for n in (0, 1)]
+    result = convscope.diff(*runs)
+    assert result.divergence is None and result.agreement.uncompared == (1, 1)
+
+
 def test_compiled_code_that_runs_the_same_kernels_agrees_with_eager_code():
     compiled = trained("cpu", wrap=lambda model: torch.compile(model, backend="aot_eager"))
     result = convscope.diff(trained("cpu"), compiled)
@@ -220,6 +279,7 @@ def test_another_algorithm_is_named_and_the_printed_option_pins_it(device):
     assert parting(second, first) == ("block.2", "forward", 1, "algorithm")
     option, rule = result.divergence.options
     assert f"{option} {rule}" in words(result)
+    assert ("convscope tune" in words(result)) == (device != "cpu")
     algorithm, layer, passes = rule.split("@")
     with convscope.force(algorithm, layers=layer, passes=passes):
         assert parting(second, trained(device)) is None

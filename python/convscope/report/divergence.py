@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from convscope.report.call_pairs import LoggedCall, Pair, paired_calls
+from convscope.report.call_pairs import LoggedCall, Pair, is_reordered, paired_calls
 from convscope.report.divergence_text import DivergenceText, scope_notes
 from convscope.results.divergence import Agreement, ComparedCall, Divergence
 from convscope.results.recording import Recording
@@ -149,6 +149,8 @@ def _divergence(runs: _Runs, place: int) -> tuple[Divergence, list[str]]:
     text = DivergenceText(found, runs.first, runs.second, pair)
     if found.cause == Cause.INPUTS:
         found.differences = _differing(_form(a.row), _form(b.row))
+        if is_reordered(pair, runs.pairs, runs.first, runs.second):
+            return found, text.of_order()
         return found, text.of_inputs()
     if found.cause == Cause.ALGORITHM:
         found.differences = runs.differences(pair)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import shlex
 from dataclasses import dataclass
 
-from convscope.report.call_pairs import Pair, compiled_alike
+from convscope.report.call_pairs import Pair, compiled_alike, trains_on
 from convscope.results.divergence import Agreement, ComparedCall, Divergence
 from convscope.results.recording import Recording
 from convscope.rows.row import Convolution, algorithm_label
@@ -42,7 +42,8 @@ class DivergenceText:
 
     def _tensors(self) -> str:
         names = self.found.tensors
-        return f"its {' and '.join(names)} {'differ' if names[1:] else 'differs'}"
+        listed = " and ".join(filter(None, (", ".join(names[:-1]), names[-1])))
+        return f"its {listed} {'differ' if names[1:] else 'differs'}"
 
     def _differences(self) -> str:
         return "; ".join(
@@ -77,10 +78,10 @@ class DivergenceText:
         how = f": {self._differences()}" if found.differences else ""
         lines = [self._opening(f"{self._tensors().capitalize()} already{how}.")]
         if found.last_agreed:
-            since = (
-                f"The last convolution that agreed is at {_place(found.last_agreed)}, so the "
-                "difference comes in between the two."
-            )
+            since = f"The last convolution that agreed is at {_place(found.last_agreed)}"
+            # A weight was set long before the convolution that ran last.
+            is_passed_on = {"input", "grad_output"} >= set(found.tensors)
+            since += ", so the difference comes in between the two." if is_passed_on else "."
         else:
             since = "No convolution before it was compared."
         lines.append(f"{since} {self._where_to_look()}")
@@ -88,6 +89,11 @@ class DivergenceText:
             lines.append(
                 "The runs are not compiled alike. A compiler fuses what lies between convolutions, "
                 "which rounds otherwise, and draws other random numbers."
+            )
+        if trains_on(self.first, self.pair[0]) != trains_on(self.second, self.pair[1]):
+            lines.append(
+                "Only one run trains on from here. If the other ends with a validation, that is "
+                "all the difference."
             )
         if found.uncompared_before:
             lines.append(
@@ -97,6 +103,14 @@ class DivergenceText:
         if any(_is_in_graph(r) and r.first_step <= found.step for r in (*self.first, *self.second)):
             lines.append("It may also come from a CUDA graph, whose replays have no fingerprints.")
         return lines
+
+    def of_order(self) -> list[str]:
+        return [
+            self._opening(f"{self._tensors().capitalize()} already."),
+            "Each run gives this layer the other's operands too, at another time, so the calls "
+            "come in another order. Look for shuffled data, or for threads that take turns; "
+            "record with one thread to compare the rest.",
+        ]
 
     def of_unknown_pick(self) -> list[str]:
         why = next(filter(None, (call.row.reason for call in self.pair)), "it was not observed")
@@ -125,7 +139,10 @@ class DivergenceText:
             lines += [f"{aim}, give `convscope run` this in both runs:", self._options()]
             if not self.found.layer:
                 lines.append("The layer has no name, so that covers every layer.")
-            if differences.keys() <= {"algorithm", "alignment"}:
+            if (
+                differences.keys() <= {"algorithm", "alignment"}
+                and self.pair[0].row.device != "cpu"
+            ):
                 lines.append(
                     "To pin every layer, `convscope tune` either recording with `-o picks.json`, "
                     "and give both runs `--picks picks.json`."
@@ -208,11 +225,11 @@ def scope_notes(agreement: Agreement, first: Recording, second: Recording) -> li
     if bare := [name for name, side in sides.items() if not any(r.fingerprints for r in side)]:
         who = "neither recording has" if bare[1:] else f"the {bare[0]} recording has no"
         return [f"The numbers were not compared, since {who} fingerprints. `--check` takes them."]
-    compared, equal = agreement.compared, agreement.equal
+    compared, differing = agreement.compared, agreement.compared - agreement.equal
     if not compared:
         lines = ["No call could be compared bit by bit, so nothing is known of the numbers."]
     else:
-        outcome = f"{compared - equal:,} differ" if equal < compared else "all agree"
+        outcome = f"{differing:,} differ{'s' * (differing == 1)}" if differing else "all agree"
         lines = [f"Calls compared bit by bit: {compared:,}, and {outcome}."]
     lines += [
         f"Not compared: {plural(count, 'call')} of the {name} recording. They "
