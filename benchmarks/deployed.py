@@ -1,8 +1,8 @@
 """An export of hifigan, in a C++ program and in Python: python benchmarks/deployed.py PART FOLDER
 
 prepare  exports the model and compiles deployed.cpp. Nothing is timed.
-gain     records the program, tunes, and times both with and without picks. Give it the GPU alone.
-tune     records and tunes the small request. Give it the GPU alone.
+tune     records the program, and tunes that.
+gain     times both with and without the picks. Give it the GPU alone.
 soak     has sixteen threads of each serve that request under those picks. Nothing is timed.
 """
 
@@ -38,10 +38,11 @@ class Deployment:
         self.export = self.folder / ("hifigan.pt2" if aoti else "hifigan.pt")
         self.dtype = torch.float32 if device == "cpu" else torch.float16
         # Batch and frames. The CPU is only for trying the script.
-        self.large, self.small = ((1, 3), (1, 2)) if device == "cpu" else ((16, 800), (1, 200))
+        self.size = (1, 3) if device == "cpu" else (16, 800)
+        self.picks = self.folder / "picks.json"
 
-    def input(self, size: tuple[int, int]) -> torch.Tensor:
-        return torch.randn(*size, 80).to(self.device, self.dtype)
+    def input(self) -> torch.Tensor:
+        return torch.randn(*self.size, 80).to(self.device, self.dtype)
 
     def prepare(self) -> None:
         self.folder.mkdir(parents=True, exist_ok=True)
@@ -53,22 +54,22 @@ class Deployment:
             with torch.device(self.device):
                 model = workloads.hifigan(workloads.class_of("hifigan")).model.to(self.dtype)
             if self.aoti:
-                program = torch.export.export(model, (self.input(self.large),))
+                program = torch.export.export(model, (self.input(),))
                 torch._inductor.aoti_compile_and_package(program, package_path=str(self.export))
             else:
-                traced = torch.jit.trace(model, self.input(self.small), check_trace=False)  # type: ignore[no-untyped-call]
+                traced = torch.jit.trace(model, self.input(), check_trace=False)  # type: ignore[no-untyped-call]
                 traced.save(str(self.export))
         assert compiling.returncode == 0
 
-    def step_in_python(self, size: tuple[int, int]) -> Callable[[], torch.Tensor]:
+    def step_in_python(self) -> Callable[[], torch.Tensor]:
         load = torch._inductor.aoti_load_package if self.aoti else torch.jit.load
-        model, x = load(str(self.export)), self.input(size)
+        model, x = load(str(self.export)), self.input()
         return torch.no_grad()(lambda: model(x))
 
     @contextlib.contextmanager
-    def program(self, size: tuple[int, int], *run: object, **variables: str) -> Iterator[Ask]:
+    def program(self, *run: object, **variables: str) -> Iterator[Ask]:
         """Under `convscope run`, if that is given options."""
-        words = [self.folder / "program", self.export, self.device, *size]
+        words = [self.folder / "program", self.export, self.device, *self.size]
         if run:
             words = [sys.executable, "-m", "convscope", "run", "-q", *run, *words]
         with subprocess.Popen(
@@ -87,20 +88,19 @@ class Deployment:
             yield ask
         assert process.returncode == 0, process.returncode
 
-    def picks_for(self, size: tuple[int, int]) -> Path:
-        recording, picks = (self.folder / f"{name}-{size[1]}.json" for name in ("run", "picks"))
-        with self.program(size, "-o", recording) as ask:
+    def tune(self) -> None:
+        recording = self.folder / "run.json"
+        with self.program("-o", recording) as ask:
             ask(f"time {WARMUP_STEPS}")
-        convscope.tune(recording, device=self.device).save(picks)
-        return picks
+        convscope.tune(recording, device=self.device, eager_only=True).save(self.picks)
 
     def gain(self) -> None:
-        picks, after = self.picks_for(self.large), self.folder / "after.json"
+        picks, after = self.picks, self.folder / "after.json"
         with (
-            self.program(self.large) as stock,
-            self.program(self.large, "--picks", picks, "--strict", "-o", after) as picked,
+            self.program() as stock,
+            self.program("--picks", picks, "--strict", "-o", after) as picked,
         ):
-            step = self.step_in_python(self.large)
+            step = self.step_in_python()
 
             def in_python(block: contextlib.AbstractContextManager[object]) -> float:
                 with block:
@@ -130,7 +130,7 @@ class Deployment:
 
     def _serve_in_python(self, picks: Path, seconds: float) -> list[float]:
         applied = convscope.apply(picks).start()
-        step, over = self.step_in_python(self.small), threading.Event()
+        step, over = self.step_in_python(), threading.Event()
         alone = [step().cpu() for _ in range(WARMUP_STEPS)][-1]
         assert alone.isfinite().all() and alone.any()
 
@@ -155,10 +155,9 @@ class Deployment:
         return self.picks_for(self.small)
 
     def soak(self, seconds: float) -> None:
-        tuned = self.folder / f"picks-{self.small[1]}.json"
-        picks = tuned if tuned.exists() else self.tune()
+        picks = self.picks
         variables = {"LD_PRELOAD": str(build.built(recipe.LIBRARY)), "CONVSCOPE_PICKS": str(picks)}
-        with self.program(self.small, **variables) as ask, ThreadPoolExecutor(1) as beside:
+        with self.program(**variables) as ask, ThreadPoolExecutor(1) as beside:
             ask(f"time {WARMUP_STEPS}")
             in_cpp = beside.submit(ask, f"serve {THREADS} {seconds}")
             figures = {"Python": self._serve_in_python(picks, seconds), "C++": in_cpp.result()}
@@ -174,14 +173,14 @@ class Deployment:
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser()
-    parser.add_argument("part", choices=("prepare", "gain", "tune", "soak"))
+    parser.add_argument("part", choices=("prepare", "tune", "gain", "soak"))
     parser.add_argument("folder", type=Path)
     parser.add_argument("--aoti", action="store_true", help="AOTInductor, and not TorchScript")
     parser.add_argument("--device", default="cuda")
     parser.add_argument("--seconds", type=float, default=60, help="of the soak")
     options = parser.parse_args()
-    if options.aoti and options.part in ("tune", "soak"):
-        parser.error("the AOTInductor package is for one size, and one request at a time")
+    if options.aoti and options.part == "soak":
+        parser.error("the AOTInductor package is for one request at a time")
     deployment = Deployment(options.folder, options.device, aoti=options.aoti)
     if options.part == "soak":
         deployment.soak(options.seconds)
