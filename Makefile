@@ -13,8 +13,8 @@ $(READY): pyproject.toml
 
 install: $(READY)
 
-# A binary wheel in dist/, for the torch that VENV has.
-wheel:
+# A binary wheel in dist/, for the torch that VENV has. One that exists gets only setuptools.
+wheel: $(if $(wildcard $(BIN)/python),,$(READY))
 	$(BIN)/python -m pip install --quiet 'setuptools>=70.1'
 	CONVSCOPE_BUILD_AHEAD=1 $(BIN)/python -m pip wheel --no-build-isolation --no-deps --wheel-dir dist .
 

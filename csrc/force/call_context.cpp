@@ -93,7 +93,12 @@ RuleHistory& rule_history() {
   return *instance;
 }
 
-thread_local RuleStack rules_last_noted;
+// A program may close a block from an exit handler, which runs after this has been destroyed.
+thread_local bool thread_is_ending = false;
+thread_local struct LastNoted : RuleStack {
+  using RuleStack::operator=;
+  ~LastNoted() { thread_is_ending = true; }
+} rules_last_noted;
 thread_local Epoch epoch_last_noted = 0;
 thread_local uint64_t sequence_at_last_forward = 0;
 
@@ -102,6 +107,7 @@ bool is_reentrant_checkpoint(const Node& node) {
 }
 
 void note_rules(const RuleStack& rules, uint64_t sequence, Epoch epoch) {
+  if (thread_is_ending) return;
   rules_last_noted = rules;
   uint64_t first_checkpoint = sequence;
   if (std::exchange(epoch_last_noted, epoch) != epoch) {

@@ -27,6 +27,7 @@ class LaunchedProgram {
     const JsonValue request = JsonValue::parse(read_small_file(folder_ + "/request"));
     for (const JsonValue& rule : request.at("rules").items) {
       rules_.push_back(rule_from_json(rule, folder_ + "/picks"));
+      rules_.back()->passes_to_forks = true;  // a server may fork its workers, or detach
     }
     if (const auto& kernels = request.at("kernels").text) load_kernel_file(*kernels);
     RecorderOptions options;
@@ -48,9 +49,10 @@ class LaunchedProgram {
 
   // From an exit handler. It may be called again, and in a forked child.
   void end() noexcept try {
-    if (getpid() != owner_) return;
+    if (getpid() != owner_ || has_ended_.exchange(true)) return;
+    // A signal handler that calls exit() may have interrupted this very thread under either lock.
+    if (!comes_free(state_mutex()) || !comes_free(reporting_)) return;
     const std::lock_guard lock(reporting_);
-    if (std::exchange(has_ended_, true)) return;
     close_block(recorder_);
     const auto& checker = recorder_->options.checker;
     if (checker) wait_until(kTimeForVerdicts, [&] { return !checker->collect(); });
@@ -79,12 +81,22 @@ class LaunchedProgram {
   static constexpr Milliseconds kTimeForPromptReports{250};
   static constexpr Milliseconds kLeastRest{100};
   static constexpr int kRestsPerReport = 50;  // so that a large recording takes 2% of a core
-  static constexpr Milliseconds kTimeForVerdicts{10'000}, kTimeToAnswer{60'000};
+  static constexpr Milliseconds kTimeForLock{3'000}, kTimeForVerdicts{10'000},
+      kTimeToAnswer{60'000};
 
   template <class Condition>
-  static void wait_until(Milliseconds longest, Condition holds) {
+  static bool wait_until(Milliseconds longest, Condition holds) {
     const auto deadline = Clock::now() + longest;
-    while (!holds() && Clock::now() < deadline) std::this_thread::sleep_for(Milliseconds(2));
+    while (!holds()) {
+      if (Clock::now() > deadline) return false;
+      std::this_thread::sleep_for(Milliseconds(2));
+    }
+    return true;
+  }
+
+  static bool comes_free(std::mutex& mutex) {
+    return wait_until(kTimeForLock,
+                      [&] { return std::unique_lock(mutex, std::try_to_lock).owns_lock(); });
   }
 
   void after_new_row(int device) noexcept try {
@@ -175,9 +187,10 @@ class LaunchedProgram {
   const pid_t owner_ = getpid();
   std::vector<std::shared_ptr<Rule>> rules_;
   std::shared_ptr<Recorder> recorder_;
+  std::atomic<bool> has_ended_ = false;
 
   std::mutex reporting_;  // guards the rest
-  bool has_ended_ = false, is_watched_ = false;
+  bool is_watched_ = false;
   std::array<bool, 2> has_used_ = {};  // the CPU, and a GPU
   Clock::duration prompt_time_{};
   size_t reported_ = 0;

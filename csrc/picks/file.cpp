@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <charconv>
 #include <cmath>
+#include <locale>
 #include <sstream>
 
 #include "core/json_reader.h"
@@ -36,25 +37,6 @@ int64_t whole_number(const JsonValue& value, const std::string& key) {
   return static_cast<int64_t>(number);
 }
 
-Problem saved_problem(const JsonValue& data) {
-  std::map<std::string, std::string> fields;
-  for (size_t i = 0; i < data.keys.size(); ++i) {
-    const std::string& key = data.keys[i];
-    const JsonValue& value = data.items[i];
-    if (value.type == Null || key == "name" || key == "note") continue;
-    std::string& text = fields[key] = value.text.value_or("");
-    if (value.type == Boolean) text = value.is_true ? "true" : "false";
-    if (value.type == Numeric) text = std::to_string(whole_number(value, key));
-    for (const JsonValue& item : value.items) {
-      text += (text.empty() ? "" : ",") + std::to_string(whole_number(item, key));
-    }
-  }
-  if (const auto pair = fields.extract("alignments")) fields["alignment"] = pair.mapped();
-  const Problem problem = Problem::parse(fields);
-  insist(std::ranges::min(problem.weight) > 0, "`weight` is empty");
-  return problem;
-}
-
 // As a state_dict has it. Older files have the wrappers that named_modules shows.
 std::string without_wrappers(const std::string& layer) {
   std::istringstream parts(layer + '.');
@@ -65,9 +47,22 @@ std::string without_wrappers(const std::string& layer) {
   return name.substr(0, name.size() - 1);
 }
 
+// A file may have been edited, and Python takes an id in any case and with spaces around it.
+Selector edited_selector(std::string text, bool exact) {
+  text.erase(text.find_last_not_of(" \t\r\n") + 1).erase(0, text.find_first_not_of(" \t\r\n"));
+  constexpr std::string_view kLegacy = "legacy:";
+  bool is_legacy = false;
+  for (size_t i = 0; i < text.size(); ++i) {
+    is_legacy |= std::string_view(text).substr(0, i).ends_with(kLegacy);
+    const std::locale& plain = std::locale::classic();
+    text[i] = is_legacy ? std::toupper(text[i], plain) : std::tolower(text[i], plain);
+  }
+  return Selector::parse(text, exact);
+}
+
 Pick saved_pick(const JsonValue& data) {
   Pick pick;
-  pick.problem = saved_problem(json_field(data, "problem", Object, true));
+  pick.problem = read_problem(json_field(data, "problem", Object, true));
   // python/convscope/picks/provenance.py writes it: "frozen", or "tune effort=high cudnn-only".
   const std::string source = json_field(data, "source", Text).text.value_or("") + ' ';
   const bool was_tuned = source.starts_with("tune ") && source.find(" effort=") != source.npos;
@@ -80,10 +75,10 @@ Pick saved_pick(const JsonValue& data) {
   // Files from before `exact` hold an id wherever convscope made the pick.
   const JsonValue& said = json_field(data, "exact", Boolean);
   const bool exact = said.type == Boolean ? said.is_true : was_tuned || source == "frozen ";
-  pick.selector = Selector::parse(*json_field(data, "algorithm", Text, true).text, exact);
+  pick.selector = edited_selector(*json_field(data, "algorithm", Text, true).text, exact);
   insist(!pick.selector.is_heuristic(), "`algorithm` is empty");
   if (const auto text = json_field(data, "stand_in", Text).text.value_or(""); !text.empty()) {
-    pick.any_size = Selector::parse(text, exact);
+    pick.any_size = edited_selector(text, exact);
   }
   if (const auto& layer = json_field(data, "layer", Text).text)
     pick.layer = without_wrappers(*layer);
@@ -106,7 +101,24 @@ std::string cudnn_text(int64_t version) {
 
 }  // namespace
 
-Problem read_problem(const JsonValue& data) { return saved_problem(data); }
+Problem read_problem(const JsonValue& data) {
+  std::map<std::string, std::string> fields;
+  for (size_t i = 0; i < data.keys.size(); ++i) {
+    const std::string& key = data.keys[i];
+    const JsonValue& value = data.items[i];
+    if (value.type == Null || key == "name" || key == "note") continue;
+    std::string& text = fields[key] = value.text.value_or("");
+    if (value.type == Boolean) text = value.is_true ? "true" : "false";
+    if (value.type == Numeric) text = std::to_string(whole_number(value, key));
+    for (const JsonValue& item : value.items) {
+      text += (text.empty() ? "" : ",") + std::to_string(whole_number(item, key));
+    }
+  }
+  if (const auto pair = fields.extract("alignments")) fields["alignment"] = pair.mapped();
+  const Problem problem = Problem::parse(fields);
+  insist(std::ranges::min(problem.weight) > 0, "`weight` is empty");
+  return problem;
+}
 
 TableOrError read_picks(std::string_view text, int64_t cudnn) {
   std::map<std::string, std::vector<Pick>> by_device;

@@ -91,6 +91,25 @@ def test_rows_outlive_a_program_that_is_killed(job):
     assert "may not be counted" in Recording.load("convscope.json").notes[-1]
 
 
+def test_a_signal_handler_may_exit_in_the_middle_of_a_report(job):
+    words = [job, "convolve", "16", "exit_at_next_write", "convolve", "21"]
+    command = [sys.executable, "-m", "convscope", "run", *words]
+    done = subprocess.run(command, capture_output=True, timeout=120)
+    assert (done.returncode, list(rows())) == (9, [16]), done.stderr
+
+
+def test_a_closed_stderr_leaves_the_exit_status_alone(job):
+    command = [sys.executable, "-m", "convscope", "run", job, "convolve", "16"]
+    done = directly("sh", "-c", 'exec "$@" 2>&-', "sh", *command)
+    assert (done.returncode, done.stdout.split(), list(rows())) == (0, [RESULT], [16])
+
+
+def test_rules_hold_in_a_forked_worker(job):
+    done = run("--force", "eng9999", "--fallback", job, "fork", "convolve", 16)
+    assert (done.returncode, done.stdout.split()) == (0, [RESULT])
+    assert "eng9999 cannot run" in done.stderr
+
+
 def test_picks_serve_their_size_and_a_nearby_one_and_are_checked(job):
     timed = Pick(PROBLEM, "route:direct", time_us=10, heuristic="native", heuristic_us=100)
     picks_for("cpu", timed).save("picks.json")
@@ -131,7 +150,7 @@ def test_a_program_with_no_convolution_keeps_the_last_recording(job):
     recording.save("convscope.json")
     before = Path("convscope.json").stat()
     done = run(job, "fork", "convolve", 16)
-    assert done.returncode == 0 and "child processes are left alone" in done.stderr
+    assert done.returncode == 0 and "children are not recorded" in done.stderr
     assert Path("convscope.json").stat().st_mtime_ns == before.st_mtime_ns
 
 
@@ -154,12 +173,14 @@ def test_another_libtorch_is_refused_in_one_line(cli, tmp_path):
         ("run --picks picks.json --kernels picks.json JOB", "not a kernels file"),
         ("run --library . JOB", "has no libconvscope.so"),
         ("run /bin/true", "does not link libtorch"),
+        ("run wrapper", "is a shell script"),
         ("explain JOB", "convscope run"),
         ("build --library out --libtorch .", "no libtorch folder"),
         ("build --libtorch .", "needs --library"),
     ],
 )
 def test_what_cannot_be_done_is_refused_before_the_start(cli, job, words, cause):
+    Path("wrapper").write_text('#!/usr/bin/env bash\nexec ./server "$@"\n')
     status, _, error = cli(*[job if word == "JOB" else word for word in words.split()])
     assert status == 2 and cause in error and not list(Path("tmp").glob("convscope-*"))
 
@@ -182,6 +203,28 @@ def test_bad_picks_come_back_as_text_and_leave_the_good_ones(job):
     assert all(cause in line for cause, line in zip(bad.values(), lines, strict=False)), lines
     shares = [line.split()[1] for line in lines if line.startswith("share")]
     assert (done.returncode, done.stderr, shares) == (0, "", ["0.50", "0.67", "-1.00"])
+
+
+def test_edited_ids_are_read_as_python_reads_them(job):
+    text, words = Path("picks.json").read_text(), []
+    for name, typed in [("route.json", " Route:DIRECT "), ("legacy.json", "LEGACY:fft+fma")]:
+        edited = text.replace("route:direct", typed)
+        Path(name).write_text(edited, encoding="utf-8-sig", newline="\r\n")
+        words += ["apply", name, "convolve", "16", "share"]
+    done = directly(job, *words, LD_PRELOAD=str(build.built(recipe.LIBRARY)))
+    assert done.stdout.split() == f"applied {RESULT} share 1.00 applied {RESULT} share 0.00".split()
+    [pick] = convscope.Picks.load("legacy.json")
+    assert f"{pick.algorithm} cannot run" in done.stderr
+
+
+def test_the_picks_of_every_release_are_applied_and_may_be_stopped_at_exit(job):
+    words, cudnn = ["stop_at_exit"], str(toolchain.toolchain().cudnn_version)
+    samples = sorted((HERE.parent / "samples").glob("picks-*.json"))
+    for sample in samples:
+        Path(sample.name).write_text(sample.read_text().replace("91900", cudnn))
+        words += ["apply", sample.name]
+    done = directly(job, *words, LD_PRELOAD=str(build.built(recipe.LIBRARY)), MALLOC_PERTURB_="1")
+    assert (done.returncode, done.stderr, set(done.stdout.split())) == (0, "", {"applied"})
 
 
 def test_a_program_prepares_its_picks_and_loads_kernels(job):

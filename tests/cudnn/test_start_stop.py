@@ -59,6 +59,21 @@ def test_starting_twice_and_stopping_twice_are_refused():
             block.stop()
 
 
+def test_a_block_is_taken_while_it_starts_and_free_if_that_fails(monkeypatch):
+    block = convscope.ban("fft")
+
+    def start_on_another_thread():
+        patch.undo()
+        with ThreadPoolExecutor() as other:
+            other.submit(block.start).result()
+
+    with monkeypatch.context() as patch, pytest.raises(InputError, match="already been started"):
+        patch.setattr("convscope.blocks.rules.attach", start_on_another_thread)
+        block.start()
+    block.start()
+    block.stop()
+
+
 def test_a_block_that_nobody_keeps_lasts_for_the_process_and_its_forks(tmp_path):
     picks_for("cpu", Pick(PROBLEM, "route:direct")).save(tmp_path / "picks.json")
     (tmp_path / "server.py").write_text(SERVER)

@@ -7,6 +7,7 @@ import contextlib
 import functools
 import os
 import sys
+import threading
 import warnings
 import weakref
 from collections.abc import Callable
@@ -57,6 +58,7 @@ class Block(Generic[T]):
     def __init__(self, name: str, prepare: Callable[[], AbstractContextManager[T]]) -> None:
         self._name, self._prepare = name, prepare
         self._started: tuple[AbstractContextManager[T], T] | None = None
+        self._in_use = threading.Lock()  # from start() to stop(), and never waited for
         self._prepared = [prepare()]
         self._entered: list[AbstractContextManager[T]] = []
         text = (
@@ -93,11 +95,15 @@ class Block(Generic[T]):
 
         Nobody need keep the block. A force, ban or apply also holds in a child forked meanwhile.
         """
-        if self._started:
+        if not self._in_use.acquire(blocking=False):
             raise InputError(f"This {self._name} block has already been started.")
-        work, starting = self._take(), is_starting.set(True)
+        starting = is_starting.set(True)
         try:
+            work = self._take()
             value = work.__enter__()
+        except BaseException:
+            self._in_use.release()
+            raise
         finally:
             is_starting.reset(starting)
         self._started, self._process = (work, value), os.getpid()
@@ -110,6 +116,7 @@ class Block(Generic[T]):
         if not started:
             raise InputError(f"This {self._name} block is not started, so it cannot be stopped.")
         atexit.unregister(self._stop_at_exit)
+        self._in_use.release()
         work, value = started
         work.__exit__(None, None, None)
         return value

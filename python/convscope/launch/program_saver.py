@@ -12,6 +12,7 @@ import fcntl
 import os
 import shutil
 import signal
+import sys
 import time
 import warnings
 from pathlib import Path
@@ -91,6 +92,8 @@ def _birth_of(pid: int) -> str | None:
 
 
 def _say(text: str) -> None:
+    if sys.__stderr__ is None:  # it was closed, and its number may be a file of ours by now
+        return
     with contextlib.suppress(OSError), open(STDERR, "wb", closefd=False) as stderr:
         stderr.write(f"{text}\n".encode(errors="backslashreplace"))
 
@@ -182,7 +185,7 @@ class ProgramSaver:
         else:
             _say(text_of(recording, table_view(self._label)))
         if not len(recording):
-            remarks.insert(0, "no convolution ran in this process; child processes are left alone.")
+            remarks.insert(0, "this process ran no convolution, and its children are not recorded.")
         elif is_saved:
             remarks.insert(0, f"saved {len(recording)} rows to {self._label}")
         for remark in remarks:

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -20,11 +21,21 @@ from typing import NoReturn
 
 from convscope.blocks.recorder import checked_limits
 from convscope.errors import InputError
-from convscope.launch.children import is_command_of_this_python
+from convscope.launch.children import SHEBANG_BYTES, is_command_of_this_python
 from convscope.launch.request import Request, open_rules
 from convscope.launch.startup import sitecustomize as startup
 from convscope.native import elf
 from convscope.values.units import counted
+
+# Installers begin a Python script so too, with a second line that has the shell start Python.
+SHELL_SHEBANG = re.compile(rb"#!.*[/ ](?:ba|da|k|z)?sh(?:[ \t\r].*)?\n(?!['\"]{2})")
+
+
+def _is_shell_script(path: Path) -> bool:
+    if not path.is_file() or path.suffix == ".py":
+        return False
+    with open(path, "rb") as file:
+        return bool(SHELL_SHEBANG.match(file.read(SHEBANG_BYTES)))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -53,6 +64,11 @@ class Target:
                 raise InputError(
                     f"{self.name} is no Python script. Record it with `convscope run`, and give "
                     "the recording instead."
+                )
+            if _is_shell_script(Path(self.name)):
+                raise InputError(
+                    f"{self.name} is a shell script. Put `convscope run` inside it, on the line "
+                    "that starts the Python script or the program."
                 )
             return self if Path(self.name).exists() else self._as_command()
         # Only the top level is looked for: finding a submodule would import its package.

@@ -7,6 +7,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/resource.h>
 #include <sys/wait.h>
 #include <torch/csrc/inductor/aoti_torch/generated/c_shim_cpu.h>
 #include <unistd.h>
@@ -100,6 +101,12 @@ int main(int, char** word) {
       exit(atoi(*++word));
     } else if (is("kill")) {
       kill(getpid(), atoi(*++word));
+    } else if (is("exit_at_next_write")) {  // to a file, and from a signal handler
+      signal(SIGXFSZ, [](int) { exit(9); });
+      const rlimit nothing = {0, 0};
+      setrlimit(RLIMIT_FSIZE, &nothing);
+    } else if (is("stop_at_exit")) {
+      atexit(linked<void()>("convscope_stop"));
     } else if (is("fork")) {  // the child goes on
       if (int status; fork()) return wait(&status), status != 0;
     } else if (is("apply")) {
