@@ -151,9 +151,6 @@ class Deployment:
         assert applied.share == 1
         return [*memory, *map(sum, zip(*(worker.result() for worker in workers), strict=True))]
 
-    def tune(self) -> Path:
-        return self.picks_for(self.small)
-
     def soak(self, seconds: float) -> None:
         picks = self.picks
         variables = {"LD_PRELOAD": str(build.built(recipe.LIBRARY)), "CONVSCOPE_PICKS": str(picks)}
