@@ -75,7 +75,7 @@ int Kernel::blocks_at_once(int threads) const {
 }
 
 const Module& Module::cached(std::string_view kind, std::string variant,
-                             std::function<std::string()> source) {
+                             const std::function<std::string()>& source) {
   static auto& kinds = *new std::map<std::string_view, std::unordered_map<std::string, Module>>;
   const int device = current_device();
   variant += static_cast<char>(device);

@@ -55,7 +55,7 @@ class Module {
   // The one cache of modules. `kind` is a constant, and `variant` tells that kind's sources apart,
   // so that `source` is called only the first time. Throws Refused if it does not compile.
   static const Module& cached(std::string_view kind, std::string variant,
-                              std::function<std::string()> source);
+                              const std::function<std::string()>& source);
 
   Kernel operator[](const char* name) const;  // `name` is a constant
 

@@ -20,7 +20,7 @@ void insist(bool holds, const std::string& complaint) {
 }
 
 // Of type Null if it is left out.
-const JsonValue& json_field(const JsonValue& object, std::string key, JsonValue::Type type,
+const JsonValue& json_field(const JsonValue& object, const std::string& key, JsonValue::Type type,
                             bool is_required = false) {
   static const JsonValue& absent = *new JsonValue;
   const JsonValue* value = object.find(key);

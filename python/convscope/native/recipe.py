@@ -45,8 +45,9 @@ EXPORTS = """{
 """
 VISIBLE = ("-fvisibility-inlines-hidden", "-fno-semantic-interposition")
 
-# The legacy API, which we call on purpose, is marked deprecated.
-WARNINGS = ("-Wall", "-Wextra", "-Wno-deprecated-declarations")
+# The legacy API, which we call on purpose, is marked deprecated. GCC 13 takes a reference into a
+# cache for dangling if the key was a temporary.
+WARNINGS = ("-Wall", "-Wextra", "-Wno-deprecated-declarations", "-Wno-dangling-reference")
 
 
 def source_folder() -> Path:
