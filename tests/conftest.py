@@ -30,6 +30,7 @@ STRESS = re.compile(r"memory_stays|ten_thousand|killing_a_save|eight_writers")  
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "gpu: needs a GPU")
+    config.addinivalue_line("markers", "alone: compares times, so nothing may share its GPU")
     config.addinivalue_line("markers", "both_ends: CI also runs it on the oldest torch and Python")
 
 

@@ -46,6 +46,7 @@ def is_untimed(recording, reason):
     return said and recording.step is None and {row.device_us for row in recording} == {None}
 
 
+@pytest.mark.alone
 @pytest.mark.parametrize(
     ("count", "options", "kind"),
     [
@@ -84,6 +85,7 @@ def test_kernels_go_to_their_pass_and_kind():
         assert pass_ == "backward_filter" or not ("wgrad" in names or "grad_weight" in names)
 
 
+@pytest.mark.alone
 def test_the_autotuners_trials_are_not_a_calls_time():
     _, step = job(size=100)
 
@@ -96,6 +98,7 @@ def test_the_autotuners_trials_are_not_a_calls_time():
     assert cold.step.convolution_us == pytest.approx(warm.step.convolution_us, rel=0.2)
 
 
+@pytest.mark.alone
 def test_a_first_layer_that_runs_three_times_a_step():
     first, last = nn.Conv2d(32, 32, 3).cuda(), nn.Conv2d(32, 256, 3).cuda()
     x = torch.randn(16, 32, 128, 128, device="cuda")
@@ -171,6 +174,7 @@ def test_a_job_that_stops_convolving_gives_up_the_profiler():
     assert all(row.device_us for row in recording) and "mid-step" in recording.notes[0]
 
 
+@pytest.mark.alone
 def test_a_trace_whose_thread_is_blocked_leaves_the_next_profiler_whole(monkeypatch):
     monkeypatch.setattr("convscope.steps.trace_window.MOST_QUIET_SECONDS", 0.2)
     _, step = job(training=False)
