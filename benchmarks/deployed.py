@@ -19,6 +19,7 @@ import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -27,6 +28,7 @@ import workloads
 from common import interleaved, paired_ratio, report
 from convscope.native import build, recipe, toolchain
 
+JIT: Any = torch.jit  # the newest torch has no TorchScript, and needs --aoti
 THREADS = 16
 WARMUP_STEPS = 4  # TorchScript profiles a graph, and then fuses it
 Ask = Callable[[str], list[float]]
@@ -57,12 +59,12 @@ class Deployment:
                 program = torch.export.export(model, (self.input(),))
                 torch._inductor.aoti_compile_and_package(program, package_path=str(self.export))
             else:
-                traced = torch.jit.trace(model, self.input(), check_trace=False)  # type: ignore[no-untyped-call]
+                traced = JIT.trace(model, self.input(), check_trace=False)
                 traced.save(str(self.export))
         assert compiling.returncode == 0
 
     def step_in_python(self) -> Callable[[], torch.Tensor]:
-        load = torch._inductor.aoti_load_package if self.aoti else torch.jit.load
+        load = torch._inductor.aoti_load_package if self.aoti else JIT.load
         model, x = load(str(self.export)), self.input()
         return torch.no_grad()(lambda: model(x))
 

@@ -33,7 +33,7 @@ def served_model() -> Work:
         width *= 2
         layers.append(nn.Conv2d(width, width, taps, 2, taps // 2, groups=width))
     model = nn.Sequential(*layers).cuda().half().requires_grad_(False)
-    model.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+    model.to(memory_format=torch.channels_last)  # type: ignore[call-overload, unused-ignore]
     x = torch.randn(4, 256, 256, 64, device="cuda", dtype=torch.float16).movedim(-1, 1)
     return lambda: model(x)
 
