@@ -257,7 +257,7 @@ def test_ranks_whose_sizes_differ_are_timed_for_equally_many_steps(launch, tmp_p
     """
     launch(body, "explain", "-o", "run.json", "train.py")
     steady, varied = (Recording.load(tmp_path / f"run.rank{rank}.json") for rank in (0, 1))
-    assert steady.steps == varied.steps >= 16 and "met a new size" in varied.notes[0]
+    assert steady.steps == varied.steps > 16 and "met a new size" in varied.notes[0]
 
 
 @pytest.mark.parametrize(

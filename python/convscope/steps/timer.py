@@ -219,7 +219,7 @@ class StepTimer:
             self._in_store = _batches_in_store()
             lacks_time = not warmup and clock.gpu is not None
             least = WALL_STEPS_AFTER_TRACE * (lacks_time or WallTime(self._sizes()).drift != 1)
-            if least or self._in_store or self._sizes().vary:
+            if not self._all_agree(not (least or self._in_store or self._sizes().vary)):
                 self._conclude()  # since the job may end at any time
                 yield from self._run_on(Role.LATE, least=least)
         if self._may_be_about_to_capture():
