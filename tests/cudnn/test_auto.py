@@ -1,5 +1,6 @@
 """auto() inside real jobs, with a real worker."""
 
+import contextlib
 import os
 import random
 import re
@@ -163,9 +164,12 @@ def start(*arguments):
     return subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True)
 
 
-def workers_of(process):
-    tasks = Path(f"/proc/{int(process.stdout.readline())}/task").glob("*/children")
-    return [int(child) for task in tasks for child in task.read_text().split()]
+def kill_workers_of(pid):
+    """The job may have finished meanwhile."""
+    with contextlib.suppress(FileNotFoundError, ProcessLookupError):
+        for task in Path(f"/proc/{pid}/task").glob("*/children"):
+            for child in task.read_text().split():
+                os.kill(int(child), signal.SIGKILL)
 
 
 def wait_until(condition):
@@ -187,9 +191,8 @@ def test_killing_a_job_and_a_worker_loses_no_pick_and_stops_no_other_job(cache):
         finished = of_width(8)
         victim.kill()
         wait_until(lambda: of_width(16))
-        for worker in workers_of(survivor):
-            os.kill(worker, signal.SIGKILL)
-        output, errors = survivor.communicate()
+        kill_workers_of(int(survivor.stdout.readline()))
+        output, errors = survivor.stdout.read(), survivor.stderr.read()  # past readline's buffer
     assert (survivor.returncode, output) == (0, ALL_PICKED), errors
     assert finished.items() <= saved(cache).items() and len(of_width(16)) == 5
 
