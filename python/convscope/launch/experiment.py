@@ -18,7 +18,7 @@ from convscope.steps.clock import Role, StepClock, TimedStep
 from convscope.steps.sizes import Sizes
 from convscope.steps.vote import Vote
 from convscope.steps.wall_time import WallTime
-from convscope.values.words import Chosen
+from convscope.values.words import BY_A_RULE
 
 TIMED_STEPS = 2  # of each turn, after one in which the change takes hold
 MOST_TIMED_STEPS = 6  # where sizes vary
@@ -27,7 +27,6 @@ MOST_ROUNDS = 100
 LOCKSTEP_PAIRS = 10  # ranks must agree on when a job ends, so they cannot go by their own times
 STEPS_OF_A_SIDE = 8  # in a run that has only one
 MOST_STEPS_TO_CAPTURE = 1000
-BY_A_RULE = (Chosen.FORCED, Chosen.BAN, Chosen.PICK, Chosen.NEARBY)
 
 Turn = Generator[None, None, list[TimedStep]]
 

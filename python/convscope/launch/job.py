@@ -150,7 +150,7 @@ class LaunchedJob:
                 if quiet:
                     self._say_findings(only_alarms=False)
                 else:
-                    view = table_view(self._label(self._saver.path))
+                    view = table_view(self._request.label_of(self._saver.path))
                     self._say(text_of(self._recorder.recording(), view))
                 self._announce()
             if theirs and ranks.launched_rank() is None:
@@ -160,10 +160,6 @@ class LaunchedJob:
             self._close_blocks(theirs)
             self._auto.close()
 
-    def _label(self, path: Path) -> str:
-        """As the user would type it."""
-        return os.path.join(os.path.dirname(self._request.output_label), path.name)
-
     def _announce(self) -> None:
         if not self._recorder.native.row_count():
             self._say(
@@ -171,14 +167,15 @@ class LaunchedJob:
                 "child processes are left alone, unless they are ranks."
             )
         elif (rows := self._saver.saved_rows) is not None:
-            self._say(f"convscope: saved {rows} rows to {self._label(self._saver.path)}")
+            self._say(f"convscope: saved {rows} rows to {self._request.label_of(self._saver.path)}")
 
     def _announce_ranks(self, theirs: list[Path]) -> None:
         if len(theirs) > 1:
             stem, suffix = os.path.splitext(self._request.output_label)
             files = f"{shlex.quote(f'{stem}.rank')}*{suffix and shlex.quote(suffix)}"
             if len(rank_files.written(Path(self._request.output))) > len(theirs):
-                files = shlex.join(map(self._label, theirs))  # without an earlier launch's
+                # Without an earlier launch's.
+                files = shlex.join(map(self._request.label_of, theirs))
             self._say(printable(f"convscope: `convscope report {files}` compares the ranks."))
 
     def _patterns_matched_in(self, recordings: list[Path]) -> bool:

@@ -104,7 +104,7 @@ class ProgramSaver:
         self._program, self._birth = os.getpid(), _birth_of(os.getpid())
         self._rank = ranks.launched_rank()
         self._path = rank_files.path_for(Path(request.output), self._rank)
-        self._label = os.path.join(os.path.dirname(request.output_label), self._path.name)
+        self._label = request.label_of(self._path)
         self._said: set[str] = set()
 
     def _say_once(self, lines: list[str], heading: str = "") -> None:

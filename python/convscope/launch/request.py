@@ -5,7 +5,9 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import json
+import os
 from dataclasses import dataclass
+from pathlib import Path
 
 import msgspec
 
@@ -68,6 +70,10 @@ class Request:
     def has_rules(self) -> bool:
         """Such a job runs with them or not at all. One that only records is never stopped."""
         return bool(self.picks or self.bans or self.forces)
+
+    def label_of(self, path: Path) -> str:
+        """A file beside the output, as the user would type it."""
+        return os.path.join(os.path.dirname(self.output_label), path.name)
 
     @property
     def layer_patterns(self) -> set[str]:

@@ -68,13 +68,14 @@ def saving_in_a_step(jobs: Iterable[Job], steps: int, lookup: Lookup) -> str:
     saved_us = 0.0
     for job in jobs:
         rows = [row for row in job.rows if row.calls]
+        all_calls = sum(row.calls for row in rows) or 1
         # Neither time is that of a fused call.
         parts = [(row.layer, row.calls) for row in rows if row.backend != FUSED]
         for layer, calls in parts if rows else [(None, 1)]:
             pick = lookup.settled(job.problem, layer)
             if pick and pick.time_us and pick.heuristic_us:
                 gain = scaled_us(pick.heuristic_us - pick.time_us, pick.problem, job.problem)
-                saved_us += gain * job.calls * calls / (sum(row.calls for row in rows) or 1)
+                saved_us += gain * job.calls * calls / all_calls
     return show_duration(max(saved_us, 0) / steps)
 
 

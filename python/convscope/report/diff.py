@@ -17,7 +17,7 @@ from convscope.results.divergence import Agreement, Divergence
 from convscope.results.recording import Recording
 from convscope.results.recording_table import mean_call_us
 from convscope.rows.kernel_names import short_name
-from convscope.rows.row import Convolution
+from convscope.rows.row import Convolution, pick_is_unknown
 from convscope.values import schema
 from convscope.values.environment import Environment
 from convscope.values.files import PathLike
@@ -180,7 +180,7 @@ def _recorded_side(rows: list[Convolution]) -> Side:
         backends=sorted({row.backend for row in rows}),
         algorithms=sorted({row.algorithm for row in rows if row.algorithm}),
         time_us=mean_call_us(rows),
-        unknown=any(row.backend.startswith("cudnn") and not row.algorithm for row in rows),
+        unknown=any(map(pick_is_unknown, rows)),
         descriptions=sorted({row.description for row in rows}),
         kernels=sorted({short_name(kernel.name) for kernel in kernels}),
         batch=rows[0].problem.input[0],

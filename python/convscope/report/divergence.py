@@ -8,7 +8,7 @@ from convscope.report.call_pairs import LoggedCall, Pair, is_reordered, paired_c
 from convscope.report.divergence_text import DivergenceText, scope_notes
 from convscope.results.divergence import Agreement, ComparedCall, Divergence
 from convscope.results.recording import Recording
-from convscope.rows.row import Convolution, algorithm_label
+from convscope.rows.row import Convolution, algorithm_label, pick_is_unknown
 from convscope.rows.workarounds import ban_of_varying, rule_for
 from convscope.values.environment import Environment, cudnn_version_text
 from convscope.values.problem import as_text_fields
@@ -51,10 +51,6 @@ def _ran_in_cudnn(row: Convolution) -> bool:
     return row.backend.startswith("cudnn") or bool(inner and inner.is_cudnn)
 
 
-def _pick_is_unknown(row: Convolution) -> bool:
-    return row.backend.startswith("cudnn") and not row.algorithm
-
-
 def _means(call: LoggedCall, environment: Environment, of_bias: bool) -> dict[str, str]:
     """All that is known to decide the bits of a result, given its operands."""
     row = call.row
@@ -67,7 +63,7 @@ def _means(call: LoggedCall, environment: Environment, of_bias: bool) -> dict[st
         means["convscope"] = str(environment.convscope)
     if row.check and row.check.tf32 is not None and not of_bias:
         means["precision"] = "TF32" if row.check.tf32 else "float32"
-    if not _pick_is_unknown(row):
+    if not pick_is_unknown(row):
         means["algorithm"] = row.algorithm or algorithm_label(row)
     fields = as_text_fields(row.problem)
     return means | {name: fields[name] for name in ("layout", "alignment")}
@@ -103,7 +99,7 @@ class _Runs:
             return Cause.INPUTS
         if self.differences(pair):
             return Cause.ALGORITHM
-        return None if any(_pick_is_unknown(call.row) for call in pair) else Cause.NONDETERMINISTIC
+        return None if any(pick_is_unknown(call.row) for call in pair) else Cause.NONDETERMINISTIC
 
     def varying(self) -> tuple[list[LoggedCall], list[LoggedCall]]:
         """A call of each row that was seen to vary, and of each that cuDNN says may.

@@ -14,7 +14,7 @@ from convscope.report.diff import NOISE_PERCENT, Site
 from convscope.report.saved import load
 from convscope.results.recording import Recording
 from convscope.results.recording_table import mean_call_us
-from convscope.rows.row import Convolution, Step, algorithm_label
+from convscope.rows.row import Convolution, Step, algorithm_label, pick_is_unknown
 from convscope.values import schema
 from convscope.values.environment import Environment
 from convscope.values.layer_names import plain_name
@@ -167,7 +167,7 @@ def compare_ranks(paths: Sequence[Path]) -> RankReport:
             # Each rank's shard of the weights may lie at another alignment.
             problem = site_problem(row.problem).replace(alignment=32)
             site = row.layer and plain_name(row.layer), problem
-            if row.backend.startswith("cudnn") and not row.algorithm:
+            if pick_is_unknown(row):
                 unknown.add(site)
             else:
                 sites.setdefault(site, {}).setdefault(name, []).append(row)

@@ -15,7 +15,7 @@ from convscope.values.problem import (
     describe_shape,
 )
 from convscope.values.units import show_duration
-from convscope.values.words import FUSED, Chosen, Work
+from convscope.values.words import BY_A_RULE, FUSED, Chosen, Work
 
 
 @dataclass(frozen=True)
@@ -205,7 +205,11 @@ def shape_label(row: Convolution | Unshaped) -> str:
 def chosen_by_convscope(row: Convolution) -> bool:
     if row.chosen == Chosen.UNSEEN:  # what skips cuDNN is left to PyTorch
         return row.backend.startswith("cudnn") and row.backend != FUSED
-    return row.chosen in (Chosen.FORCED, Chosen.BAN, Chosen.PICK, Chosen.NEARBY)
+    return row.chosen in BY_A_RULE
+
+
+def pick_is_unknown(row: Convolution) -> bool:
+    return row.backend.startswith("cudnn") and not row.algorithm
 
 
 def may_use_mkldnn(row: Convolution) -> bool:

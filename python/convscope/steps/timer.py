@@ -241,7 +241,7 @@ class StepTimer:
         schedule, sizes = self._schedule, self._sizes()
         if self._clock.gpu is None or schedule.experiment or ranks.launched_rank() is not None:
             return False
-        is_known_to_go_on = self._steps_to_spare() >= FEWEST_SAMPLES
+        is_known_to_go_on = self._steps_to_spare(sizes) >= FEWEST_SAMPLES
         if sizes.vary or self._in_store:  # it would be left to run for that long anyway
             return schedule.may_wait or is_known_to_go_on
         if not is_known_to_go_on:  # or it might get as far as saving a checkpoint
@@ -249,9 +249,9 @@ class StepTimer:
         times = [step.wall_us for step in sizes.steps[-TRACED_STEPS * sizes.period :: sizes.period]]
         return max(times) > AGREEMENT * min(times) and self._clock.host_seconds(1) < WALL_SECONDS
 
-    def _steps_to_spare(self) -> int:
+    def _steps_to_spare(self, sizes: Sizes) -> int:
         """Before the recording is known to end, apart from those to trace."""
-        traced = MOST_TRACED_STEPS if self._sizes().vary else TRACED_STEPS * self._sizes().period
+        traced = MOST_TRACED_STEPS if sizes.vary else TRACED_STEPS * sizes.period
         return (self._schedule.last_step or 0) - len(self._clock.steps) - traced
 
     def _all_agree(self, mine: bool) -> bool:
@@ -313,7 +313,7 @@ class StepTimer:
         def is_enough(sizes: Sizes) -> bool:
             done = len(sizes.steps) - first
             clock.role = role if done or (role == Role.EARLY and sizes.vary) else Role.SETTLING
-            if role == Role.EARLY and self._schedule.last_step and self._steps_to_spare() <= 0:
+            if role == Role.EARLY and self._schedule.last_step and self._steps_to_spare(sizes) <= 0:
                 return True
             if done < least and (clock.host_seconds(first) < longest or done <= sizes.period):
                 return False

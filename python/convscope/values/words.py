@@ -139,3 +139,6 @@ class Chosen(Word):
     FALLBACK = "fallback"  # by PyTorch, since a rule could not be kept
     PREDICTED = "predicted"
     UNRELIABLE = "unreliable"  # predicted, for a kind of problem where that is often wrong
+
+
+BY_A_RULE = (Chosen.FORCED, Chosen.BAN, Chosen.PICK, Chosen.NEARBY)

@@ -128,6 +128,8 @@ class Tuning:
         """Returns whether there was anything to tune."""
         tasks = untuned_tasks(jobs, passing, self._known())
         tasks = [t for t in tasks if self._failures[family_of(t.jobs[0].problem)] < MOST_FAILURES]
+        if not tasks:
+            return False
         times = KnownTimes(self._known())
         for task in tasks:
             if times.call_us(task.typical.job.problem) is None:
