@@ -1,25 +1,23 @@
-"""Builds the C++ tests beside this file, and runs them. They need cuDNN's headers and no torch."""
+"""Builds the C++ tests beside this file against libconvscope.so, and runs them."""
 
 import os
 import re
+import shutil
 import subprocess
 from pathlib import Path
 
-from convscope.native import no_driver, recipe, toolchain
+from convscope.native import build, no_driver, recipe, toolchain
 
 HERE = Path(__file__).parent
 
 
 def test_cpp(device, tmp_path):
-    recipe.write_build(recipe.PROGRAM, tmp_path)  # for the kernels' source
-    sources = [
-        file
-        for folder in (*recipe.WITHOUT_TORCH, "picks")
-        for file in sorted((recipe.source_folder() / folder).glob("*.cpp"))
-    ]
-    sources += ["record/call_listener.cpp", *sorted(HERE.glob("*.cpp"))]
+    recipe.write_build(recipe.EXTENSION, tmp_path)  # for the kernels' source
+    shutil.copy(build.built(recipe.LIBRARY), tmp_path)
+    sources = sorted(HERE.glob("*.cpp"))
     (tmp_path / "all.cpp").write_text("".join(f'#include "{source}"\n' for source in sources))
-    flags = [*recipe.compile_flags(recipe.PROGRAM), "-Werror", *recipe.link_flags(recipe.PROGRAM)]
+    flags = [*recipe.compile_flags(recipe.LIBRARY), "-Werror", *recipe.link_flags(recipe.PROGRAM)]
+    flags += [f"./{recipe.LIBRARY}"]
     command = [*toolchain.compiler(), "all.cpp", *map(str, flags), "-o", "tests"]
     subprocess.run(command, cwd=tmp_path, check=True)
 

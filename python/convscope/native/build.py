@@ -122,7 +122,11 @@ def _make(folder: Path, target: str, original: Path | None, search_path: list[st
                 shutil.copy(original / name, scratch)
             os.replace(scratch / f"{target}.log", folder / f"{target}.log")
         else:
+            if target == recipe.PROGRAM and (folder / recipe.CORE).exists():
+                shutil.copy(folder / recipe.CORE, scratch)
             compile_in(scratch, target)
+            if target == recipe.EXTENSION:
+                _publish(scratch / recipe.CORE, folder / recipe.CORE)
         for name in recipe.outputs(target):
             if search_path:
                 relocation.set_search_path(scratch / name, search_path)
@@ -155,6 +159,8 @@ def build_into_package(prebuilt: Path, *, for_wheel: bool = False) -> None:
             if not (folder / target).exists():
                 folder.mkdir(parents=True, exist_ok=True)
                 _make(folder, target, cached if (cached / target).exists() else None, search_path)
+        if (folder / recipe.CORE).exists():
+            (folder / recipe.CORE).unlink()
     except OSError as error:
         raise Error(
             f"Cannot build in {folder}: {error}. Run this as the user who installed convscope."

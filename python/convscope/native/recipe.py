@@ -20,6 +20,7 @@ TARGETS = (EXTENSION, PROGRAM, NO_DRIVER)
 DRIVER = "libcuda.so.1"
 
 WITHOUT_TORCH = ("core", "gpu", "cudnn", "check")
+CORE = "core.o"  # of those. The extension's serves the program too, which then builds in seconds.
 
 # Each unit's optimisation level and source folders. There are few, since torch's headers take far
 # longer than our code. The slowest come first, so that two cores finish together.
@@ -28,7 +29,8 @@ UNITS: dict[str, dict[str, tuple[str, tuple[str, ...]]]] = {
         "dispatch": ("-O2", ("picks", "aten", "record", "force", "dispatch")),
         "algorithms": ("-O1", ("kernels", "rewrites", "algorithms")),
         "bindings": ("-O1", ("bindings",)),
-        "core": ("-O1", (*WITHOUT_TORCH, "library")),  # last: see csrc/library/startup.cpp
+        "core": ("-O1", WITHOUT_TORCH),
+        "library": ("-O1", ("library",)),  # last: see csrc/library/startup.cpp
     },
     PROGRAM: {"core": ("-O1", WITHOUT_TORCH), "program": ("-O1", ("program",))},
     NO_DRIVER: {"no_driver": ("-O1", ("no_driver",))},
@@ -151,6 +153,7 @@ def write_build(target: str, folder: Path, chain: tools.Toolchain | None = None)
         files = [file for name in folders for file in sorted((sources / name).rglob("*.cpp"))]
         includes = "".join(f'#include "{file.relative_to(sources)}"\n' for file in files)
         (folder / f"{unit}.cpp").write_text(includes)
-        lines += [f"build {unit}.o: compile {unit}.cpp", f"  level = {level}"]
+        if not (folder / f"{unit}.o").exists():
+            lines += [f"build {unit}.o: compile {unit}.cpp", f"  level = {level}"]
     lines.append(f"build {' '.join(outputs(target))}: link {' '.join(f'{u}.o' for u in units)}")
     (folder / "build.ninja").write_text("\n".join(lines) + "\n")
