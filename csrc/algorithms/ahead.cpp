@@ -34,10 +34,6 @@ void compile_each(const Sources& sources, int architecture, const std::stop_toke
   }
 }
 
-bool can_run(const Route& route, const Problem& seen, int architecture) {
-  return route.first_architecture <= architecture && route.applies(seen);
-}
-
 }  // namespace
 
 void compile_ahead(const Problem& problem, size_t configs, const std::vector<std::string>& without,
@@ -48,7 +44,7 @@ void compile_ahead(const Problem& problem, size_t configs, const std::vector<std
   if (!seen) return;
   compile_each(bias_sources(problem), gpu.architecture);
   for (const auto& [name, route] : registry().routes) {
-    if (std::ranges::count(without, name) || !can_run(route, *seen, gpu.architecture)) continue;
+    if (std::ranges::count(without, name) || route.unmet_need(*seen, gpu.architecture)) continue;
     const std::vector<Parameters> all = route.configs(*seen, gpu);
     for (size_t i = 0; i < std::min(configs, all.size()); ++i) {
       compile_each(route.sources(*seen, all[i]), gpu.architecture);
@@ -65,7 +61,7 @@ void compile_ahead_for(const Problem& problem, const AlgorithmId& id, int archit
     const auto found = registry().routes.find(name);
     if (found == registry().routes.end()) return;
     const Route& route = found->second;
-    if (!can_run(route, *seen, architecture)) return;
+    if (route.unmet_need(*seen, architecture)) return;
     try {
       compile_each(route.sources(*seen, parameters), architecture, stop);
     } catch (const Refused&) {  // a bare name, or parameters that are not the route's

@@ -9,13 +9,6 @@
 #include "aten/process.h"
 
 namespace convscope {
-namespace {
-
-bool compiles_for(const Route& route, int device) {
-  return device < 0 || route.first_architecture <= device_architecture(device);
-}
-
-}  // namespace
 
 Factory::Factory(const Problem& problem, int device, std::string veto)
     : problem_(problem),
@@ -69,10 +62,8 @@ void Factory::offer_route(const Selector& selector, const Taker& take, const Scr
   const Route& route = found->second;
   const auto seen = as_route_sees(problem_);
   if (!seen) throw Refused("routes need output padding smaller than the stride");
-  if (!route.applies(*seen)) throw Refused("this route needs " + route.needs);
-  if (!compiles_for(route, device_)) {
-    throw Refused(c10::str("this route needs a GPU of sm_", route.first_architecture,
-                           " or later, and this one is sm_", device_architecture(device_)));
+  if (const auto need = route.unmet_need(*seen, gpu_limits(device_).architecture)) {
+    throw Refused("this route needs " + *need);
   }
   const Selector inner = selector.inner();
   if (!route.inner && !inner.is_heuristic()) throw Refused("this route has no inner algorithm");
@@ -136,8 +127,8 @@ std::vector<Candidate> Factory::route_candidates(size_t engines,
   const auto seen = as_route_sees(problem_);
   for (const auto& entry : registry().routes) {
     const Route& route = entry.second;
-    if (!seen || std::ranges::count(without, entry.first) || !route.applies(*seen)) continue;
-    if (!compiles_for(route, device_)) continue;
+    if (!seen || std::ranges::count(without, entry.first)) continue;
+    if (route.unmet_need(*seen, gpu_limits(device_).architecture)) continue;
     const size_t full = found.size() + engines;
     for (const Parameters& parameters : route.configs(*seen, gpu_limits(device_))) {
       if (found.size() >= full) break;

@@ -5,6 +5,8 @@
 #include <cstdint>
 #include <vector>
 
+#include "core/rounding.h"
+
 namespace convscope {
 namespace {
 
@@ -64,7 +66,7 @@ std::optional<kernels::Walk> walk_over(const kernels::Tensor& t, int dtype) {
     lap.key += static_cast<unsigned>(axis.places - before.size * before.places) * kernels::kKeyStep;
     if (before.size > 1) {
       lap.shift = std::bit_width(static_cast<uint64_t>(before.size - 1)) - 1;
-      lap.reciprocal = ((int64_t{1} << (32 + lap.shift)) + before.size - 1) / before.size;
+      lap.reciprocal = pieces_of(int64_t{1} << (32 + lap.shift), before.size);
     }
     before = axis;
   }
@@ -84,7 +86,7 @@ std::optional<kernels::Fingerprinting> plan_fingerprints(
       const auto walk = walk_over(tensors[i], dtype);
       if (!walk) return std::nullopt;
       plan.walks[i] = *walk;
-      blocks += (walk->reads - 1) / kernels::kReadsInBlock + 1;
+      blocks += pieces_of(walk->reads, kernels::kReadsInBlock);
     }
     plan.end[i] = blocks;
   }

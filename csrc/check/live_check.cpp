@@ -7,6 +7,7 @@
 
 #include "core/errors.h"
 #include "core/operation.h"
+#include "core/rounding.h"
 #include "gpu/launcher.h"
 
 namespace convscope {
@@ -86,8 +87,7 @@ Inquiry inquiry_for(const Subject& subject, LiveCheck::Depth depth, bool gpu) {
   const int64_t affordable = (gpu ? budget.gpu_products : budget.cpu_products) / q.c.terms;
   q.samples = std::min<int64_t>(kernels::result_of(q.c).array.count,
                                 std::clamp(affordable, budget.fewest_samples, budget.most_blocks));
-  q.parts =
-      std::min<int64_t>(budget.most_blocks / q.samples, (q.c.terms - 1) / kLiveCheckThreads + 1);
+  q.parts = std::min(budget.most_blocks / q.samples, pieces_of(q.c.terms, kLiveCheckThreads));
   return q;
 }
 
@@ -106,7 +106,7 @@ kernels::Scan scan_for(Inquiry& q) {
     if (!q.dense[i] || alignment_of(a.data) < static_cast<int64_t>(sizeof(kernels::Chunk))) {
       q.must_survey |= needed;
     } else if (needed || bytes(a) <= small) {
-      blocks += (bytes(a) + kBlockBytes - 1) / kBlockBytes;
+      blocks += pieces_of(bytes(a), kBlockBytes);
     }
     scan.end[i] = blocks;
   }

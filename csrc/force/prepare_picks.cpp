@@ -4,6 +4,8 @@
 #include <c10/cuda/CUDAFunctions.h>
 #include <c10/util/Exception.h>
 
+#include <set>
+
 #include "algorithms/ahead.h"
 #include "algorithms/factory.h"
 #include "aten/device.h"
@@ -141,8 +143,9 @@ void compile_variants(const Rule& rule, int device) {
   const DevicePicks* picks = table->on(device_name(device));
   if (!picks || device < 0) return;
   const int architecture = device_architecture(device);
+  std::set<DType> dtypes;
   for (const Pick& pick : picks->all) {
-    compile_support(pick.problem.dtype, architecture);
+    if (dtypes.insert(pick.problem.dtype).second) compile_support(pick.problem.dtype, architecture);
     compile_ahead_for(pick.problem, pick.selector.pattern, architecture, {});
     if (pick.any_size) compile_ahead_for(pick.problem, pick.any_size->pattern, architecture, {});
   }

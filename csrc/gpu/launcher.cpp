@@ -1,12 +1,11 @@
 #include "gpu/launcher.h"
 
-#include <dlfcn.h>
-
 #include <mutex>
 #include <unordered_map>
 
 #include "core/errors.h"
 #include "gpu/compiler.h"
+#include "gpu/driver.h"
 
 namespace convscope {
 namespace {
@@ -16,26 +15,13 @@ constexpr int kMostDynamicSharedAttribute = 8;  // CU_FUNC_ATTRIBUTE_MAX_DYNAMIC
 
 std::mutex modules_mutex;  // never held while compiling, which would hold up every other launch
 
-// The driver is loaded on first use, so that everything else works on a machine without one.
-class DriverCall {
- public:
-  explicit DriverCall(const char* name) : name_(name) {
-    void* const driver = dlopen("libcuda.so.1", RTLD_NOW);
-    function_ = driver ? dlsym(driver, name) : nullptr;
-    if (!function_) throw DeviceFault(std::string("cannot load ") + name + " from libcuda.so.1");
-  }
+struct DriverCall : DriverFunction<DeviceFault> {
+  using DriverFunction::DriverFunction;
 
-  template <class... Arguments>
-  void operator()(int device, Arguments... arguments) const {
+  void operator()(int device, auto... arguments) const {
     check(cudaSetDevice(device), "selecting the device");  // gives a new thread its context
-    if (const int status = reinterpret_cast<int (*)(Arguments...)>(function_)(arguments...)) {
-      throw DeviceFault(std::string(name_) + " failed with CUDA error " + std::to_string(status));
-    }
+    DriverFunction::operator()(arguments...);
   }
-
- private:
-  const char* name_;
-  void* function_;
 };
 
 int current_device() {
@@ -49,7 +35,7 @@ int current_device() {
 void Kernel::launch(Grid blocks, unsigned threads, cudaStream_t stream, void** arguments) const {
   static const DriverCall launch_kernel("cuLaunchKernel");
   launch_kernel(function_->device, function_->handle, blocks.x, blocks.y, blocks.z, threads, 1u, 1u,
-                shared_bytes_, stream, arguments, static_cast<void**>(nullptr));
+                shared_bytes_, stream, arguments, kNoPointer);
 }
 
 Kernel Kernel::with_shared(unsigned bytes) const {

@@ -2,39 +2,21 @@
 
 #include <c10/util/Type.h>
 #include <cuda.h>
-#include <dlfcn.h>
 
 #include "core/errors.h"
+#include "gpu/driver.h"
 
 namespace convscope {
 namespace {
 
 // Not through the runtime, which cannot name a kernel that another library launched, and which
 // would keep an error of ours for the job's next check. All of these came with CUDA 12.3 or before.
-template <class... Parameters>
-class GraphQuery {
- public:
-  explicit GraphQuery(const char* name) : name_(name) {
-    void* const driver = dlopen("libcuda.so.1", RTLD_NOW);
-    function_ = driver ? dlsym(driver, name) : nullptr;
-  }
-
-  void operator()(Parameters... arguments) const {
-    if (!function_) throw Refused(std::string("the driver is too old to have ") + name_);
-    if (const int status = reinterpret_cast<int (*)(Parameters...)>(function_)(arguments...)) {
-      throw Refused(std::string(name_) + " failed with CUDA error " + std::to_string(status));
-    }
-  }
-
- private:
-  const char* name_;
-  void* function_;
-};
+using GraphQuery = DriverFunction<Refused>;
 
 NodeList nodes_in(CUgraph graph) {
-  static const GraphQuery<CUgraph, CUgraphNode*, size_t*> get("cuGraphGetNodes");
+  static const GraphQuery get("cuGraphGetNodes");
   size_t count = 0;
-  get(graph, nullptr, &count);
+  get(graph, kNoPointer, &count);
   NodeList nodes(count);
   if (count) get(graph, nodes.data(), &count);
   return nodes;
@@ -42,10 +24,9 @@ NodeList nodes_in(CUgraph graph) {
 
 // The edges must be asked for too, or the driver refuses where one lets kernels overlap.
 NodeList nodes_before(CUgraphNode node) {
-  static const GraphQuery<CUgraphNode, CUgraphNode*, CUgraphEdgeData*, size_t*> get(
-      "cuGraphNodeGetDependencies_v2");
+  static const GraphQuery get("cuGraphNodeGetDependencies_v2");
   size_t count = 0;
-  get(node, nullptr, nullptr, &count);
+  get(node, kNoPointer, kNoPointer, &count);
   NodeList nodes(count);
   std::vector<CUgraphEdgeData> edges(count);
   if (count) get(node, nodes.data(), edges.data(), &count);
@@ -53,11 +34,10 @@ NodeList nodes_before(CUgraphNode node) {
 }
 
 std::pair<std::string, std::vector<unsigned>> name_and_grid(CUgraphNode node) {
-  static const GraphQuery<CUgraphNode, CUgraphNodeType*> get_type("cuGraphNodeGetType");
-  static const GraphQuery<CUgraphNode, CUDA_KERNEL_NODE_PARAMS_v2*> get_launch(
-      "cuGraphKernelNodeGetParams_v2");
-  static const GraphQuery<const char**, CUfunction> get_function_name("cuFuncGetName");
-  static const GraphQuery<const char**, CUkernel> get_kernel_name("cuKernelGetName");
+  static const GraphQuery get_type("cuGraphNodeGetType");
+  static const GraphQuery get_launch("cuGraphKernelNodeGetParams_v2");
+  static const GraphQuery get_function_name("cuFuncGetName");
+  static const GraphQuery get_kernel_name("cuKernelGetName");
   CUgraphNodeType type;
   get_type(node, &type);
   if (type == CU_GRAPH_NODE_TYPE_MEMSET) return {"memset", {}};
@@ -80,14 +60,12 @@ std::optional<uint64_t> capture_id(cudaStream_t stream) {
 }
 
 NodeList last_nodes(cudaStream_t stream) {
-  static const GraphQuery<CUstream, CUstreamCaptureStatus*, cuuint64_t*, CUgraph*,
-                          const CUgraphNode**, const CUgraphEdgeData**, size_t*>
-      get("cuStreamGetCaptureInfo_v3");
+  static const GraphQuery get("cuStreamGetCaptureInfo_v3");
   CUstreamCaptureStatus status;
   const CUgraphNode* nodes = nullptr;
   const CUgraphEdgeData* edges = nullptr;
   size_t count = 0;
-  get(stream, &status, nullptr, nullptr, &nodes, &edges, &count);
+  get(stream, &status, kNoPointer, kNoPointer, &nodes, &edges, &count);
   if (status != CU_STREAM_CAPTURE_STATUS_ACTIVE) throw Refused("its capture was broken off");
   return {nodes, nodes + count};
 }

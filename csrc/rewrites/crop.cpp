@@ -8,7 +8,7 @@ namespace convscope::crop {
 Extent live_taps(const Problem& p, int i) {
   const int64_t last_start = (p.shape(kOutput)[i + 2] - 1) * p.stride[i];
   const int64_t dilation = p.dilation[i];
-  const int64_t first = (std::max<int64_t>(p.padding[i] - last_start, 0) + dilation - 1) / dilation;
+  const int64_t first = pieces_of(std::max<int64_t>(p.padding[i] - last_start, 0), dilation);
   const int64_t last =
       std::min(p.weight[i + 2] - 1, (p.padding[i] + p.input[i + 2] - 1) / dilation);
   return {i + 2, first, last - first + 1};

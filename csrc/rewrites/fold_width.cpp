@@ -32,7 +32,7 @@ Problem inner(const Problem& p) {
   q.input[axis] /= fold;
   q.stride[last] = q.dilation[last] = 1;
   // Enough for both ends. The filter then has the length that gives the right output.
-  q.padding[last] = std::max((p.padding[last] + fold - 1) / fold,
+  q.padding[last] = std::max(pieces_of(p.padding[last], fold),
                              std::max<int64_t>(reach, 0) / fold + outputs - q.input[axis]);
   q.weight[axis] = q.input[axis] + 2 * q.padding[last] - outputs + 1;
   return q;

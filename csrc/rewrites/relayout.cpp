@@ -17,7 +17,7 @@ Problem padded(const Problem& p) {
   const int64_t multiple = kPixelMultiple / size_of(p.dtype);
   Problem q = flipped(p);
   for (int64_t* channels : {&q.input[1], &q.weight[0], &q.weight[1]}) {
-    *channels = (*channels + multiple - 1) / multiple * multiple;
+    *channels = rounded_up(*channels, multiple);
   }
   return q;
 }

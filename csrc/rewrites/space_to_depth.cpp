@@ -29,11 +29,11 @@ Notes notes(const Problem& p) {
 Problem inner(const Problem& p) {
   Problem q = p;
   const int64_t multiple = p.groups == 1 ? kChannelMultiple : 1;
-  q.weight[1] = (p.weight[1] * phases(p) + multiple - 1) / multiple * multiple;
+  q.weight[1] = rounded_up(p.weight[1] * phases(p), multiple);
   q.input[1] = q.weight[1] * p.groups;
   for (int i = 0; i < p.rank; ++i) {
     if (p.stride[i] == 1) continue;
-    q.weight[i + 2] = (p.weight[i + 2] + p.stride[i] - 1) / p.stride[i];
+    q.weight[i + 2] = pieces_of(p.weight[i + 2], p.stride[i]);
     q.input[i + 2] = p.shape(kOutput)[i + 2] + q.weight[i + 2] - 1;
     q.stride[i] = 1;
     q.padding[i] = 0;

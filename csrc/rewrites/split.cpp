@@ -18,7 +18,7 @@ Cut plan_cut(const Problem& p, bool along_batch, int64_t pieces) {
   const Shape output = p.shape(kOutput);
   const int64_t dim =
       along_batch ? 0 : std::max_element(output.begin() + 2, output.end()) - output.begin();
-  const int64_t length = (output[dim] + pieces - 1) / pieces;
+  const int64_t length = pieces_of(output[dim], pieces);
   if (along_batch) return {0, length, length, 1, 0};
   const int64_t i = dim - 2, span = p.dilation[i] * (p.weight[dim] - 1) + 1;
   return {dim, length, (length - 1) * p.stride[i] + span, p.stride[i], p.padding[i]};

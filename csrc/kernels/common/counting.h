@@ -4,12 +4,10 @@
 #include <bit>
 #include <cstdint>
 
+#include "core/rounding.h"
 #include "kernels/common/element_kernels.h"
 
 namespace convscope {
-
-inline int64_t pieces_of(int64_t length, int64_t piece) { return (length + piece - 1) / piece; }
-inline int64_t rounded_up(int64_t length, int64_t step) { return pieces_of(length, step) * step; }
 
 inline elements::Divisor divisor_of(int64_t value) {
   const int shift = 31 + std::bit_width<uint64_t>(value - 1);

@@ -6,10 +6,12 @@
 #pragma once
 
 #include <functional>
+#include <optional>
 
 #include "aten/algorithm.h"
 #include "aten/device.h"
 #include "core/errors.h"
+#include "core/rounding.h"
 
 namespace convscope {
 
@@ -44,6 +46,14 @@ struct Route {
   std::function<Sources(const Problem&, const Parameters&)> sources =
       [](const Problem&, const Parameters&) { return Sources(); };
   bool uses_cublas = false;  // the registry sets it
+
+  // Completes "this route needs ...", unless it can run the problem on such a GPU.
+  std::optional<std::string> unmet_need(const Problem& seen, int architecture) const {
+    if (!applies(seen)) return needs;
+    if (first_architecture <= architecture) return std::nullopt;
+    return c10::str("a GPU of sm_", first_architecture, " or later, and this one is sm_",
+                    architecture);
+  }
 };
 
 // Their values in this order. Throws Refused unless they have just these names.
