@@ -7,6 +7,7 @@
 #include <unistd.h>
 
 #include <cstdio>
+#include <cstring>
 #include <system_error>
 #include <thread>
 #include <utility>
@@ -99,18 +100,19 @@ class LaunchedProgram {
                       [&] { return std::unique_lock(mutex, std::try_to_lock).owns_lock(); });
   }
 
+  // Once the time for prompt reports is used up, this never waits for a report of the watcher's.
   void after_new_row(int device) noexcept try {
-    const std::lock_guard lock(reporting_);
     if (has_ended_) return;
     // Exit handlers run newest first, so this one comes while CUDA and the GPU's verdicts are
     // there.
-    if (!std::exchange(has_used_[device >= 0], true)) std::atexit([] { running->end(); });
-    if (prompt_time_ < kTimeForPromptReports) {
+    if (!has_used_[device >= 0].exchange(true)) std::atexit([] { running->end(); });
+    if (prompt_time_.load() < kTimeForPromptReports) {
       const auto start = Clock::now();
-      report(false);
-      prompt_time_ += Clock::now() - start;
+      const std::lock_guard lock(reporting_);
+      if (!has_ended_) report(false);
+      prompt_time_ = prompt_time_.load() + (Clock::now() - start);
     }
-    if (!std::exchange(is_watched_, true)) start_watching();
+    if (!is_watched_.exchange(true)) start_watching();
   } catch (const std::exception& error) {
     say_on_stderr(error.what());
   }
@@ -126,18 +128,38 @@ class LaunchedProgram {
       ~BlockedSignals() { pthread_sigmask(SIG_SETMASK, &before, nullptr); }
       sigset_t before;
     } blocked;
-    std::thread([this] { watch(); }).detach();
+    std::thread([this, programs_mask = blocked.before] {
+      watch();
+      // The last thread to end runs the program's exit handlers.
+      if (is_last_thread()) pthread_sigmask(SIG_SETMASK, &programs_mask, nullptr);
+    }).detach();
+  }
+
+  // A program whose main() called pthread_exit ends with its last thread, so ours must not stay.
+  // The main one is counted until then, as a zombie.
+  static bool is_last_thread() {
+    char text[1024] = {};
+    const int file = open("/proc/self/stat", O_RDONLY | O_CLOEXEC);
+    if (file < 0) return false;
+    const char* field = read(file, text, sizeof text - 1) > 0 ? std::strrchr(text, ')') : nullptr;
+    close(file);
+    if (!field || !std::string_view(field).starts_with(") Z")) return false;
+    constexpr int kFieldsToThreads = 18;
+    for (int i = 0; field && i < kFieldsToThreads; ++i) field = std::strchr(field + 1, ' ');
+    return field && std::atoi(field) == 2;
   }
 
   void watch() noexcept try {
-    for (Clock::duration took{};;) {
-      std::this_thread::sleep_for(std::max<Clock::duration>(kLeastRest, kRestsPerReport * took));
+    for (auto due = Clock::now();;) {
+      std::this_thread::sleep_for(kLeastRest);
+      if (has_ended_ || is_last_thread()) return;
+      if (Clock::now() < due) continue;
       const std::lock_guard lock(reporting_);
       if (has_ended_) return;
       const auto start = Clock::now();
       if (recorder_->finished()) close_block(recorder_);
       report(false);
-      took = Clock::now() - start;
+      due = start + kRestsPerReport * (Clock::now() - start);
     }
   } catch (const std::exception& error) {
     say_on_stderr(error.what());
@@ -187,12 +209,11 @@ class LaunchedProgram {
   const pid_t owner_ = getpid();
   std::vector<std::shared_ptr<Rule>> rules_;
   std::shared_ptr<Recorder> recorder_;
-  std::atomic<bool> has_ended_ = false;
+  std::atomic<bool> has_ended_ = false, is_watched_ = false;
+  std::array<std::atomic<bool>, 2> has_used_ = {};  // the CPU, and a GPU
 
-  std::mutex reporting_;  // guards the rest
-  bool is_watched_ = false;
-  std::array<bool, 2> has_used_ = {};  // the CPU, and a GPU
-  Clock::duration prompt_time_{};
+  std::mutex reporting_;  // guards changes to the rest
+  std::atomic<Clock::duration> prompt_time_{};
   size_t reported_ = 0;
 };
 

@@ -3,6 +3,7 @@
 #include <fcntl.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <bit>
 #include <cstdio>
 
@@ -153,7 +154,7 @@ bool Recorder::is_running(const CallFacts& facts) {
 }
 
 void Recorder::tally(Row& row, const Outcome& outcome, const CallFacts& facts) {
-  const bool is_new = row.calls == 0;
+  const bool is_new = row.counts.calls == 0;
   if (!is_new && !outcome.trials.empty()) {
     // Each thread has its own plan cache, and so tunes again.
     row.outcome.tuning_seconds += outcome.tuning_seconds;
@@ -162,13 +163,14 @@ void Recorder::tally(Row& row, const Outcome& outcome, const CallFacts& facts) {
   if (!is_new && outcome.planning_seconds > 0) {
     row.outcome.planning_seconds += outcome.planning_seconds;
   }
-  row.captured_calls += facts.captured;
-  row.replayed_calls += facts.replayed;
+  row.counts.captured_calls += facts.captured;
+  row.counts.replayed_calls += facts.replayed;
   // A capture runs nothing. It stands for the replays to come, until one is seen.
   if (facts.captured && row.has_run) return;
-  if (!facts.captured && !std::exchange(row.has_run, true)) row.calls = row.benchmark_calls = 0;
-  ++row.calls;
-  row.benchmark_calls += facts.benchmark;
+  if (!facts.captured && !std::exchange(row.has_run, true))
+    row.counts.calls = row.counts.benchmark_calls = 0;
+  ++row.counts.calls;
+  row.counts.benchmark_calls += facts.benchmark;
 }
 
 Tallied Recorder::leave_out(Row row, std::string key) {
@@ -185,7 +187,7 @@ Tallied Recorder::leave_out(Row row, std::string key) {
     const size_t place = is_new ? self->add_row(key, row) : found->second;
     if (!std::exchange(*is_counted, true)) {
       --self->unlisted_calls_;
-      self->rows_[place].calls += !is_new;
+      self->rows_[place].counts.calls += !is_new;
     }
     return place;
   };
@@ -212,7 +214,7 @@ std::optional<Tallied> Recorder::add(const Call& call, const Outcome& outcome,
   std::string line;
   if (const auto listed = row_for(call, outcome, facts)) {
     Row& row = rows_[place.row = *listed];
-    line = line_to_follow(row, outcome, row.calls == 0);
+    line = line_to_follow(row, outcome, row.counts.calls == 0);
     tally(row, outcome, facts);
   } else {
     Row row = new_row(call, outcome, facts);
@@ -245,15 +247,24 @@ size_t Recorder::row_count() const {
   return rows_.size();
 }
 
+// Every convolution waits for the lock, so only the counts are taken at one moment, and the rest of
+// each row is copied in a turn of its own.
 Json Recorder::to_json() const {
   std::unique_lock lock(state_mutex());
-  const Recorder copy = *this;
+  std::vector<Counts> counts(rows_.size());
+  std::ranges::transform(rows_, counts.begin(), &Row::counts);
+  const auto skipped_calls = skipped_;
+  const std::vector<std::string> why_unnamed(why_unnamed_.begin(), why_unnamed_.end());
+  const int64_t steps = steps_, unlisted_calls = unlisted_calls_;
   lock.unlock();
 
-  std::vector<Checker::RowJson> checks(copy.rows_.size());
-  if (options.checker) checks = options.checker->to_json(copy.rows_.size());
+  std::vector<Checker::RowJson> checks(counts.size());
+  if (options.checker) checks = options.checker->to_json(counts.size());
   std::vector<Json> rows, skipped;
-  for (const Row& row : copy.rows_) {
+  for (const Counts& counted : counts) {
+    lock.lock();
+    const Row row = rows_[rows.size()];
+    lock.unlock();
     const Outcome& outcome = row.outcome;
     rows.push_back(
         Json::object({{"layer", row.layer},
@@ -274,10 +285,10 @@ Json Recorder::to_json() const {
                       {"planning_seconds", outcome.planning_seconds},
                       {"cudnn_json", Json::or_null(outcome.cudnn_json)},
                       {"copied", role_names(row.copied)},
-                      {"calls", row.calls},
-                      {"benchmark_calls", row.benchmark_calls},
-                      {"captured_calls", row.captured_calls},
-                      {"replayed_calls", row.replayed_calls},
+                      {"calls", counted.calls},
+                      {"benchmark_calls", counted.benchmark_calls},
+                      {"captured_calls", counted.captured_calls},
+                      {"replayed_calls", counted.replayed_calls},
                       {"first_step", row.first_step},
                       {"cudnn_enabled", row.switches.cudnn_enabled},
                       {"depthwise_kernel", name_of(row.switches.depthwise_kernel)},
@@ -285,14 +296,13 @@ Json Recorder::to_json() const {
                       {"unchecked", checks[rows.size()].unchecked},
                       {"fingerprints", checks[rows.size()].fingerprints}}));
   }
-  for (const auto& [reason, count] : copy.skipped_)
+  for (const auto& [reason, count] : skipped_calls)
     skipped.push_back(std::vector<Json>{reason, count});
   return Json::object({{"convolutions", rows},
                        {"skipped", skipped},
-                       {"why_unnamed", std::vector<std::string>(copy.why_unnamed_.begin(),
-                                                                copy.why_unnamed_.end())},
-                       {"steps", copy.steps_},
-                       {"unlisted_calls", copy.unlisted_calls_}});
+                       {"why_unnamed", why_unnamed},
+                       {"steps", steps},
+                       {"unlisted_calls", unlisted_calls}});
 }
 
 }  // namespace convscope

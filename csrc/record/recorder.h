@@ -54,9 +54,12 @@ class Recorder : public std::enable_shared_from_this<Recorder> {
   const RecorderOptions options;
 
  private:
+  struct Counts {
+    int64_t calls = 0, benchmark_calls = 0, captured_calls = 0, replayed_calls = 0;
+  };
   struct Row {
     // What every call updates comes first, to share one cache line.
-    int64_t calls = 0, benchmark_calls = 0, captured_calls = 0, replayed_calls = 0;
+    Counts counts = {};
     bool has_run = false;  // and has not only been captured
     std::optional<std::string> layer;
     std::string model;

@@ -81,6 +81,22 @@ def test_a_program_is_recorded_and_notices_nothing(job, cli, monkeypatch):
     assert cli("diff", "convscope.json", "convscope.json")[0] == 0
 
 
+def test_signals_that_the_caller_ignores_stay_ignored(job):
+    def signals(*words):
+        done = directly("sh", "-c", 'trap "" PIPE HUP INT; "$@" describe; exit', "sh", *words)
+        return [line for line in done.stdout.splitlines() if line.startswith("signal")]
+
+    alone = signals(job)
+    assert f"signal {signal.SIGPIPE.value}: 0 0" in alone
+    assert signals(sys.executable, "-m", "convscope", "run", job) == alone
+
+
+def test_a_program_ends_with_its_own_last_thread(job):
+    command = [sys.executable, "-m", "convscope", "run", job, *["convolve", "16"] * 2, "end_thread"]
+    done = subprocess.run(command, capture_output=True, timeout=60)
+    assert (done.returncode, rows()[16].calls) == (0, 2), done.stderr
+
+
 def test_rows_outlive_a_program_that_is_killed(job):
     done = run("-q", job, "convolve", 16, "convolve", 21, "kill", signal.SIGKILL.value)
     assert (done.returncode, done.stdout.split()[0]) == (-signal.SIGKILL, RESULT)

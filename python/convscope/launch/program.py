@@ -106,6 +106,21 @@ def _given_environment() -> dict[str, str]:
     return environment
 
 
+def _restore_signals() -> None:
+    """Python ignores these two as it starts, and keeps no note of what it was given.
+
+    So they are taken to be as the parent has them, unless that is a Python or Node too, which
+    ignores them for itself and not for what it starts.
+    """
+    ignored, parent = 0, Path(f"/proc/{os.getppid()}")
+    with contextlib.suppress(OSError):
+        ignored = int((parent / "status").read_bytes().partition(b"\nSigIgn:")[2][:17] or b"0", 16)
+        if (parent / "exe").readlink().name.startswith(("python", "node")):
+            ignored = 0
+    for number in (signal.SIGPIPE, signal.SIGXFSZ):
+        signal.signal(number, signal.SIG_IGN if ignored >> (number - 1) & 1 else signal.SIG_DFL)
+
+
 def _preloading(
     program: Program, library: Path, environment: Mapping[str, str], folder: Path
 ) -> dict[str, str]:
@@ -169,8 +184,7 @@ def launch_program(
             ours["CONVSCOPE_RUN_PRELOAD"] = environment["LD_PRELOAD"]
         os.sched_setaffinity(0, cores)
         leave_saver_behind(request, folder, stamp, picks)
-        for number in (signal.SIGPIPE, signal.SIGXFSZ):  # which Python ignores
-            signal.signal(number, signal.SIG_DFL)
+        _restore_signals()
         os.execve(program.path, list(words), ours)
     finally:
         shutil.rmtree(folder, ignore_errors=True)

@@ -3,6 +3,7 @@
 // do.
 #include <dirent.h>
 #include <dlfcn.h>
+#include <pthread.h>
 #include <signal.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -99,6 +100,8 @@ int main(int, char** word) {
       describe();
     } else if (is("exit")) {
       exit(atoi(*++word));
+    } else if (is("end_thread")) {
+      pthread_exit(nullptr);
     } else if (is("kill")) {
       kill(getpid(), atoi(*++word));
     } else if (is("exit_at_next_write")) {  // to a file, and from a signal handler
