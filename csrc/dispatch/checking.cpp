@@ -1,5 +1,6 @@
 #include "dispatch/checking.h"
 
+#include <ATen/Parallel.h>
 #include <ATen/SequenceNumber.h>
 #include <c10/core/DeviceGuard.h>
 #include <c10/core/GradMode.h>
@@ -55,8 +56,9 @@ std::map<std::string, std::string> copies_of(const std::map<std::string, at::Ten
 }
 
 // The same number in a forward and in the backward of its own autograd node, if that is given the
-// very tensor that was saved, unchanged. Zero where no node saves it, as in compiled code, whose
-// kernels write to tensors without counting a version.
+// very tensor that was saved, at the same version. Zero where no node saves it, as in compiled
+// code, whose kernels count no version. Nor does a write through `.data`, so the log marks such
+// calls.
 uint64_t saved_input_number(const CallTensors& tensors, Pass pass) {
   const at::Tensor& input = tensors.operands[kInput];
   uint64_t number = at::sequence_number::peek() - 1;
@@ -135,7 +137,8 @@ CheckedCall DueCheck::describe(const CallTensors& tensors) const {
 
 void DueCheck::carry_out(const CallTensors& tensors) const {
   try {
-    const std::optional<size_t> logged = checker_->log_call(where_);
+    const std::optional<size_t> logged =
+        checker_->log_call(where_, device_ < 0 ? at::get_num_threads() : 0);
     const c10::DeviceGuard guard(tensors.operands[kWeight].device());
     if (is_capturing(device_)) throw Refused("it was captured into a CUDA graph");
     if (fused_) throw Refused("cuDNN fused it with a ReLU, and so never stored its own result");

@@ -26,9 +26,9 @@ LiveCheck::Depth Checker::next_depth(size_t place) {
   return its_turn || was_wrong ? LiveCheck::Depth::Light : LiveCheck::Depth::Scan;
 }
 
-std::optional<size_t> Checker::log_call(const Tallied& where) {
+std::optional<size_t> Checker::log_call(const Tallied& where, int threads) {
   const std::lock_guard lock(state_mutex());
-  return log_.add(where.list ? std::nullopt : std::optional(where.row), where.step);
+  return log_.add(where.list ? std::nullopt : std::optional(where.row), where.step, threads);
 }
 
 void Checker::check(const Tallied& where, const CheckedCall& call, std::optional<size_t> logged) {
@@ -141,16 +141,17 @@ Json Checker::check_json(const RowChecks& row, size_t kind, std::vector<Json> mi
 
 std::vector<Checker::RowJson> Checker::to_json(size_t count) const {
   std::unique_lock lock(state_mutex());
-  std::vector<RowChecks> rows = rows_;
-  const FingerprintLog log = log_;
+  const std::vector<FingerprintLog::Entry> entries = log_.entries();
   lock.unlock();
-  rows.resize(count);
-  const auto fingerprints = log.texts(count);
+  const auto fingerprints = FingerprintLog::texts(entries, count);
 
   std::vector<RowJson> results;
-  for (const RowChecks& row : rows) {
+  for (size_t place = 0; place < count; ++place) {
+    lock.lock();  // for one row at a time, since every convolution waits for it
+    const RowChecks row = place < rows_.size() ? rows_[place] : RowChecks();
+    lock.unlock();
     RowJson& result =
-        results.emplace_back(RowJson{{}, Json::or_null(row.excuse), fingerprints[results.size()]});
+        results.emplace_back(RowJson{{}, Json::or_null(row.excuse), fingerprints[place]});
     if (!row.sampled) {  // a scan alone is no ground for "ok"
       if (row.excuse.empty()) result.unchecked = "its verdict had not come yet";
       continue;

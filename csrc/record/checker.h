@@ -40,8 +40,8 @@ class Checker {
   explicit Checker(std::optional<int64_t> evidence_bytes) : evidence_bytes_(evidence_bytes) {}
 
   // First of all, so that a call which cannot be checked is known to lack fingerprints. Gives its
-  // place among them, or nothing once they have all been taken.
-  std::optional<size_t> log_call(const Tallied& where);
+  // place among them, or nothing once they have all been taken. `threads` is zero on a GPU.
+  std::optional<size_t> log_call(const Tallied& where, int threads);
   void check(const Tallied& where, const CheckedCall& call, std::optional<size_t> logged);
   void excuse(const Tallied& where, const std::string& reason);
 

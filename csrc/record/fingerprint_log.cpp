@@ -5,9 +5,9 @@
 
 namespace convscope {
 
-std::optional<size_t> FingerprintLog::add(std::optional<size_t> row, int64_t step) {
+std::optional<size_t> FingerprintLog::add(std::optional<size_t> row, int64_t step, int threads) {
   if (step > kMostSteps || entries_.size() >= kMostCalls) return std::nullopt;
-  entries_.push_back({row, step});
+  entries_.push_back({row, step, threads});
   return entries_.size() - 1;
 }
 
@@ -32,12 +32,12 @@ void FingerprintLog::fill(size_t place, const Fingerprints& taken) {
   entries_[place].taken = taken;
 }
 
-std::string FingerprintLog::text_of(size_t place) const {
-  const Entry& entry = entries_[place];
+std::string FingerprintLog::text_of(const std::vector<Entry>& entries, size_t place) {
+  const Entry& entry = entries[place];
   const std::string start = std::to_string(place + 1) + ' ' + std::to_string(entry.step);
   Fingerprints all = entry.taken;
   for (Role role : kRoles) {
-    if (!all[role] && entry.read_by[role]) all[role] = entries_[*entry.read_by[role]].taken[role];
+    if (!all[role] && entry.read_by[role]) all[role] = entries[*entry.read_by[role]].taken[role];
     if (!all[role]) return start;
   }
   std::string text = start;
@@ -46,14 +46,16 @@ std::string FingerprintLog::text_of(size_t place) const {
     std::snprintf(digits, sizeof digits, " %016" PRIx64, fingerprint.value_or(0));
     if (fingerprint) text += digits;
   }
-  return text;
+  if (entry.threads) text += " t" + std::to_string(entry.threads);
+  return entry.taken[kInput] ? text : text + " ?";
 }
 
-std::vector<std::vector<std::string>> FingerprintLog::texts(size_t rows) const {
+std::vector<std::vector<std::string>> FingerprintLog::texts(const std::vector<Entry>& entries,
+                                                            size_t rows) {
   std::vector<std::vector<std::string>> found(rows);
-  for (size_t place = 0; place < entries_.size(); ++place) {
-    const std::optional<size_t>& row = entries_[place].row;
-    if (row && *row < rows) found[*row].push_back(text_of(place));
+  for (size_t place = 0; place < entries.size(); ++place) {
+    const std::optional<size_t>& row = entries[place].row;
+    if (row && *row < rows) found[*row].push_back(text_of(entries, place));
   }
   return found;
 }

@@ -17,24 +17,27 @@ class FingerprintLog {
   static constexpr int64_t kMostSteps = 32;
   static constexpr size_t kMostCalls = 16'384;
 
-  // A place for this call, which has no fingerprints so far. Nothing once the log is complete.
-  std::optional<size_t> add(std::optional<size_t> row, int64_t step);
-  // By Role, the operands that an earlier call has read for this one. Notes the others.
-  std::array<bool, 3> share(size_t place, const SharedOperands& operands);
-  void fill(size_t place, const Fingerprints& taken);
-
-  // For each row, its calls as python/convscope/rows/fingerprints.py reads them.
-  std::vector<std::vector<std::string>> texts(size_t rows) const;
-
- private:
   struct Entry {
     std::optional<size_t> row;  // none if a full recording left it out
     int64_t step;
+    int threads;  // the CPU's, among which a sum may be split
     Fingerprints taken = {};
     std::array<std::optional<size_t>, 3> read_by = {};
   };
 
-  std::string text_of(size_t place) const;
+  // A place for this call, which has no fingerprints so far. Nothing once the log is complete.
+  std::optional<size_t> add(std::optional<size_t> row, int64_t step, int threads);
+  // By Role, the operands that an earlier call has read for this one. Notes the others.
+  std::array<bool, 3> share(size_t place, const SharedOperands& operands);
+  void fill(size_t place, const Fingerprints& taken);
+
+  const std::vector<Entry>& entries() const { return entries_; }
+  // For each row, its calls as python/convscope/rows/fingerprints.py reads them.
+  static std::vector<std::vector<std::string>> texts(const std::vector<Entry>& entries,
+                                                     size_t rows);
+
+ private:
+  static std::string text_of(const std::vector<Entry>& entries, size_t place);
 
   std::vector<Entry> entries_;
   std::unordered_map<uint64_t, size_t> readers_;

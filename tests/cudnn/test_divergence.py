@@ -119,6 +119,50 @@ def test_a_tensor_that_is_read_once_for_two_passes_is_not_taken_for_another(devi
     ]
 
 
+@pytest.mark.parametrize(
+    ("width", "at", "cause"), [(8, 2, "inputs"), (512, 1, "inputs"), (512, 2, None)]
+)
+def test_an_input_that_is_overwritten_unseen_is_not_called_nondeterministic(
+    device, width, at, cause
+):
+    def run(written_at):
+        torch.manual_seed(0)
+        layer = nn.Conv2d(4, 4, 1, device=device)
+        with flags(deterministic=True), convscope.record(check=True) as recording:
+            for number in (1, 2):
+                y = layer(x := torch.randn(1, 4, 520, width, device=device))
+                x.data[0, 0, 0] += number == written_at
+                y.sum().backward()
+        return recording
+
+    runs = run(None), run(at)
+    assert parting(*runs) == ("", "backward_filter", at, cause)
+    assert (".data" in words(convscope.diff(*runs))) == (cause is None)
+
+
+def test_other_threads_and_another_cpu_are_causes(monkeypatch):
+    """Whether they change a sum depends on the machine, so here one bit is flipped."""
+    tensors, own = tensors_for(PROBLEM, "cpu")[:3], torch.get_num_threads()
+
+    def run(threads, **spoilers):
+        with flags(enabled=False), convscope.record(check=True) as recording:
+            with spoilt("cpu"):
+                convolve(PROBLEM, *tensors)
+            torch.set_num_threads(threads)
+            with spoilt("cpu", **spoilers):
+                convolve(PROBLEM, *tensors)
+        torch.set_num_threads(own)
+        return recording
+
+    first, spoil = run(own), lambda result: flip(result.view(-1), 0, 0)
+    result = convscope.diff(first, run(own + 1, forward=spoil))
+    assert (result.divergence.step, result.divergence.cause) == (2, "algorithm")
+    assert result.divergence.differences == {"threads": (str(own), str(own + 1))}
+    assert "OMP_NUM_THREADS" in words(result)
+    monkeypatch.setenv("MKL_CBWR", "AUTO")
+    assert list(convscope.diff(first, run(own, forward=spoil)).divergence.differences) == ["cpu"]
+
+
 def test_no_two_patterns_of_ones_and_zeros_share_a_fingerprint():
     """Changes that cancel in a plain sum, or in one weighted by position, must not cancel here."""
     patterns = (torch.arange(2**12)[:, None] >> torch.arange(12) & 1).half()

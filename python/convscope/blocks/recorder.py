@@ -16,6 +16,7 @@ from convscope.blocks.checks import Checks
 from convscope.blocks.model_names import ModelNames
 from convscope.errors import InputError
 from convscope.native import driver, extension
+from convscope.native.processor import describe_cpu
 from convscope.results.recording import Recording
 from convscope.rows.replaced import replaced_note
 from convscope.rows.row import Convolution
@@ -89,6 +90,7 @@ class Recorder:
         steps, seconds = checked_limits(steps=steps, seconds=seconds)
         attach()
         self._environment = extension.environment(None)
+        self._cpu = describe_cpu() if check else None
         self._outside_before = 0
         self.checks = Checks(save_fault) if check else None
         self.native = extension.module.Recorder(
@@ -195,7 +197,9 @@ class Recorder:
         gpu = " + ".join(gpus) or None
         hardware = driver.hardware_of(gpu) if gpu else None
         return Recording(
-            environment=dataclasses.replace(self._environment, gpu=gpu, hardware=hardware),
+            environment=dataclasses.replace(
+                self._environment, gpu=gpu, hardware=hardware, cpu=self._cpu
+            ),
             basis=Basis.OBSERVED,
             steps=snapshot.steps,
             notes=notes,

@@ -55,6 +55,8 @@ def _means(call: LoggedCall, environment: Environment, of_bias: bool) -> dict[st
     """All that is known to decide the bits of a result, given its operands."""
     row = call.row
     means = {"device": "the CPU" if row.device == "cpu" else environment.gpu or "a GPU"}
+    if call.prints.threads:
+        means |= {"cpu": str(environment.cpu), "threads": call.prints.threads}
     if _ran_in_cudnn(row) and environment.cudnn and not of_bias:
         means["cudnn"] = cudnn_version_text(environment.cudnn)
     if of_bias or not row.backend.startswith("cudnn"):
@@ -67,6 +69,13 @@ def _means(call: LoggedCall, environment: Environment, of_bias: bool) -> dict[st
         means["algorithm"] = row.algorithm or algorithm_label(row)
     fields = as_text_fields(row.problem)
     return means | {name: fields[name] for name in ("layout", "alignment")}
+
+
+def _may_have_been_overwritten(pair: Pair) -> bool:
+    """The input, which a large one is not read again to show."""
+    return "grad_weight" in _unequal_results(pair) and not all(
+        c.prints.input_was_read for c in pair
+    )
 
 
 class _Runs:
@@ -99,7 +108,11 @@ class _Runs:
             return Cause.INPUTS
         if self.differences(pair):
             return Cause.ALGORITHM
-        return None if any(pick_is_unknown(call.row) for call in pair) else Cause.NONDETERMINISTIC
+        if any(pick_is_unknown(call.row) for call in pair):
+            return None
+        if _may_have_been_overwritten(pair) and Note.NONDETERMINISTIC not in pair[0].row.notes:
+            return None
+        return Cause.NONDETERMINISTIC
 
     def varying(self) -> tuple[list[LoggedCall], list[LoggedCall]]:
         """A call of each row that was seen to vary, and of each that cuDNN says may.
@@ -153,7 +166,8 @@ def _divergence(runs: _Runs, place: int) -> tuple[Divergence, list[str]]:
         found.options = _pin(pair, found.differences)
         return found, text.of_algorithm()
     if found.cause is None:
-        return found, text.of_unknown_pick()
+        is_unknown = any(pick_is_unknown(call.row) for call in pair)
+        return found, text.of_unknown_pick() if is_unknown else text.of_unread_input()
     seen, suspected = runs.varying()
     found.varying = [ComparedCall(**_facts(call)) for call in seen + suspected]
     bans = dict.fromkeys(filter(None, (ban_of_varying(call.row) for call in seen + suspected)))

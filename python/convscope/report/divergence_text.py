@@ -15,6 +15,7 @@ from convscope.values.units import plural, show_duration
 from convscope.values.words import Chosen, Note
 
 WORDS = {"cudnn": "cuDNN", "torch": "torch", "convscope": "convscope", "shape": "the input's shape"}
+WORDS |= {"cpu": "the CPU", "threads": "the number of threads"}
 
 
 def _place(call: ComparedCall) -> str:
@@ -120,6 +121,15 @@ class DivergenceText:
             f"unknown: {why}.",
         ]
 
+    def of_unread_input(self) -> list[str]:
+        return [
+            self._opening(f"Its input agreed at the forward, and {self._tensors()}."),
+            "So large an input is not read again here. Either it was overwritten in between, in a "
+            "way that autograd cannot see, as through `.data` or by a custom kernel; or "
+            f"{algorithm_label(self.pair[0].row)} is nondeterministic. With a batch that keeps the "
+            "input within 4 MiB, it is read.",
+        ]
+
     def of_algorithm(self) -> list[str]:
         differences = self.found.differences
         lines = [
@@ -151,6 +161,8 @@ class DivergenceText:
             lines.append("Give the tensors one layout and alignment in both runs.")
             if not compiled_alike(self.first, self.second):
                 lines[-1] += " Inductor picks its own, unless TORCHINDUCTOR_LAYOUT_OPTIMIZATION=0."
+        elif differences.keys() == {"threads"}:
+            lines.append("Give both runs one OMP_NUM_THREADS, or one torch.set_num_threads.")
         else:
             lines.append("No option pins that. Run both on the same device, versions and flags.")
         if any(Note.NONDETERMINISTIC in call.row.notes for call in self.pair):
@@ -177,11 +189,6 @@ class DivergenceText:
         row = self.pair[0].row
         same = f"Its operands agree, both ran {algorithm_label(row)}, and yet {self._tensors()}."
         lines = [self._opening(same)]
-        if row.device == "cpu":
-            lines.append(
-                "The CPU's model and the number of threads are not recorded, and either can change "
-                "the order of a sum. Hold them the same before you blame the kernel."
-            )
         if not self.found.options:
             return [*lines, "PyTorch has nothing else to run in its place, so no ban helps."]
         more = (

@@ -31,10 +31,10 @@ class Divergence(ComparedCall):
     """The first call whose operands or result differ in any bit.
 
     layer, pass_, step, problem, algorithm: as in a ComparedCall.
-    cause: inputs, algorithm or nondeterministic; None if the operands agree and a pick is unknown.
+    cause: inputs, algorithm or nondeterministic; None if it cannot be told.
     tensors: the operands that differ, or else the results.
-    differences: the two sides of each of shape, type, device, cudnn, torch, convscope, precision,
-        algorithm, layout and alignment that bears on the cause, and differs.
+    differences: the two sides of each of shape, type, device, cpu, threads, cudnn, torch,
+        convscope, precision, algorithm, layout and alignment that bears on the cause, and differs.
     last_agreed: the ComparedCall before it, or None.
     uncompared_before: how many calls before it could not be compared.
     varying: for nondeterministic, a ComparedCall for each row that was found to vary, or may.

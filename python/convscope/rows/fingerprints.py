@@ -10,8 +10,12 @@ from convscope.values.problem import Problem
 
 # One call, as text, since a recording has thousands and is saved as the job runs: its place among
 # all calls, its step, and then the input's, weight's, output's and any bias's fingerprint. A
-# gradient stands in its tensor's place. A call that has none ends after its step.
-FingerprintText = Annotated[str, Meta(pattern=r"^[0-9]{1,9} [0-9]{1,9}(( [0-9a-f]{16}){3,4})?$")]
+# gradient stands in its tensor's place. A call that has none ends after its step. On the CPU,
+# `t8` follows for eight threads. A last `?` says that the input's is its forward's, and was not
+# taken again.
+FingerprintText = Annotated[
+    str, Meta(pattern=r"^[0-9]{1,9} [0-9]{1,9}(( [0-9a-f]{16}){3,4}( t[0-9]{1,9})?( \?)?)?$")
+]
 
 # By pass, what stands in those four places. Each pass makes the tensors of RESULTS.
 TENSORS = {
@@ -29,10 +33,13 @@ class Fingerprints(NamedTuple):
     step: int
     operands: dict[str, str]
     results: dict[str, str]
+    threads: str  # empty if unknown, or on a GPU
+    input_was_read: bool
 
     @classmethod
     def parse(cls, text: str, problem: Problem) -> Fingerprints:
-        order, step, *words = text.split()
+        prints, _, threads = text.removesuffix(" ?").partition(" t")
+        order, step, *words = prints.split()
         named = dict(zip(TENSORS[problem.pass_], words, strict=False))
         results = {name: named.pop(name) for name in RESULTS if name in named}
-        return cls(int(order), int(step), named, results)
+        return cls(int(order), int(step), named, results, threads, not text.endswith("?"))

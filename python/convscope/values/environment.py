@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 
 @dataclass(frozen=True)
@@ -28,6 +28,7 @@ class Environment:
     cudnn: its version as cuDNN numbers it, 91900 for 9.19.0.
     torch, cuda, convscope: versions, as text.
     hardware: the GPU's, where it was at hand.
+    cpu: in a checked recording, its model, and any variable that limits its instructions.
     """
 
     gpu: str | None = None
@@ -36,6 +37,7 @@ class Environment:
     cuda: str | None = None
     convscope: str | None = None
     hardware: Hardware | None = None
+    cpu: str | None = field(default=None, compare=False)
 
     def __str__(self) -> str:
         parts = ["the CPU" if self.gpu in (None, "cpu") else str(self.gpu)]
