@@ -105,9 +105,6 @@ class Applied:
     def _coverage(self, *, explained: bool = True) -> Coverage:
         return coverage_of(self._rule.coverage(), self._picks, self._cudnn, explained=explained)
 
-    def _is_low(self) -> bool:
-        return self._coverage(explained=False).is_low
-
     def __str__(self) -> str:
         return str(self._coverage())
 

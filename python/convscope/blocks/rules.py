@@ -123,7 +123,7 @@ def _applying(
 ) -> Iterator[Applied]:
     with _opened((rule, scope)):
         yield applied
-    if not has_warned and applied._is_low():
+    if not has_warned and applied._coverage(explained=False).is_low:
         warn(f"only {applied} Tune a recording of the job as it runs now.")
 
 

@@ -194,10 +194,10 @@ class LaunchedJob:
 
     def _close_blocks(self, theirs: list[Path]) -> None:
         """`theirs` are the recordings of the ranks that this process may have started."""
-        applied = self._applied
+        coverage = None if ranks.launched_rank() else self._applied and self._applied._coverage()
         # A low share is a warning, which every rank gives as its block closes.
-        if applied and applied.share and not applied._is_low() and not ranks.launched_rank():
-            self._say(printable(f"convscope: {applied}"))
+        if coverage and coverage.share and not coverage.is_low:
+            self._say(printable(f"convscope: {coverage}"))
         try:
             with self._warnings_said(unless=bool(theirs) and not self._recorder.native.row_count()):
                 self._blocks.close()

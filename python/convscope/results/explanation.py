@@ -11,7 +11,7 @@ from convscope.results.explanation_text import opening_of, screen, source_of
 from convscope.values import schema
 from convscope.values.flat import Columns, FlatRow, columns_of
 from convscope.values.page import Page
-from convscope.values.table import Result, Table
+from convscope.values.table import Result, Table, filled_columns
 from convscope.values.units import counted, show_duration, show_ratio, show_share
 
 
@@ -20,7 +20,8 @@ class Explanation(Explained, Result):
     """Why a step takes as long as it does. It prints as `convscope explain` does.
 
     environment, basis, steps, notes, replaced: as in the Recording.
-    step, limit: the typical Step, and whether it waits for the gpu or the host. None if not timed.
+    step, limit: the typical Step, and whether it waits for the gpu or the host, which on a shared
+        GPU may be unknown. None if not timed.
     test: the StepTest of a change, or None.
     coverage: under picks, the Coverage of the job's calls, or None.
     layers: every LayerGroup, the heaviest first. They are the rows of its frame and CSV.
@@ -62,7 +63,7 @@ class Explanation(Explained, Result):
                 f"{g.algorithm} ({g.description})" if g.algorithm else g.description for g in groups
             ],
         }
-        columns = {name: cells for name, cells in columns.items() if set(cells) != {"-"}}
+        columns = filled_columns(columns)
         key = (
             f"Share is of the convolutions' {'time' if self.kinds else 'FLOPs'}. The shape, pass "
             "and algorithm are those of the layers' heaviest problem."

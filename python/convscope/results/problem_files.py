@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from convscope.errors import InputError, as_input_error
-from convscope.results.recording import Recording
+from convscope.results.recording import Recording, recording_from_document
 from convscope.rows.row import Convolution
 from convscope.traces.stream import is_trace
 from convscope.values import files, schema
@@ -194,7 +194,7 @@ def read_problem_file(path: files.PathLike) -> list[Problem] | Recording:
             return _csv_problems(text, path)
     data = files.parse_json(text, path)
     if schema.kind_of(data):
-        return schema.from_document(Recording, "recording", data, path)
+        return recording_from_document(data, path)
     items = data if isinstance(data, list) else [data]
     _check_count(len(items), path)
     problems = []

@@ -17,7 +17,7 @@ from convscope.rows.row import (
 )
 from convscope.values.families import FEW_SIZES, describe_range, family_of
 from convscope.values.problem import SHORT, describe_setting, flops
-from convscope.values.table import Table
+from convscope.values.table import Table, filled_columns
 from convscope.values.units import commonest, show_bytes, show_duration, show_share, show_us
 from convscope.values.words import Verdict
 
@@ -129,7 +129,7 @@ def main_table(
     if len(rows) < len(every_row):
         notes.append(FOLD_KEY)
     # A trace knows neither who chose nor the scratch memory, and often no layers.
-    columns = {name: cells for name, cells in columns.items() if set(cells) != {"-"}}
+    columns = filled_columns(columns)
     return Table(
         heading + (f" Convolutions are {usual} unless marked." if usual else ""),
         list(columns),

@@ -61,6 +61,10 @@ def paragraph(text: str, indent: str = "") -> str:
     return printable(text) if text.startswith(GAP) else wrapped(text, indent)
 
 
+def filled_columns(columns: dict[str, list[str]]) -> dict[str, list[str]]:
+    return {name: cells for name, cells in columns.items() if set(cells) != {"-"}}
+
+
 @dataclass
 class Table:
     title: str
