@@ -2,6 +2,7 @@
 
 import contextlib
 import time
+from types import SimpleNamespace
 
 import torch
 
@@ -26,6 +27,7 @@ def install(put, now=time.perf_counter, busy_us=(1.0,) * 99):
     put(trace_window, "traced_steps", with_kernels)
     put(trace_window, "why_not_traceable", lambda: None)
     put(torch.cuda, "synchronize", lambda *_: None)
+    put(torch.cuda, "get_device_properties", lambda _: SimpleNamespace(uuid="pretended"))
     put(torch.cuda, "device", lambda _: contextlib.nullcontext())
 
 

@@ -8,9 +8,8 @@ from types import SimpleNamespace
 import pytest
 
 from convscope import Environment, Picks, Problem, Status
-from convscope.bench import neighbours
 from convscope.bench.protocol import Failed, OutOfTime
-from convscope.native import driver
+from convscope.native import driver, neighbours
 from convscope.picks.file import is_finished, merge
 from convscope.results.problem_files import Job
 from convscope.search import tuner

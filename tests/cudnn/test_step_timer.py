@@ -17,7 +17,7 @@ import convscope
 import pretended_gpu
 from convscope.blocks.recorder import Recorder
 from convscope.launch.experiment import Experiment
-from convscope.native import extension
+from convscope.native import driver, extension, neighbours
 from convscope.results.step_test import judge
 from convscope.steps import trace_window
 from convscope.steps.timer import Schedule
@@ -96,6 +96,22 @@ def test_start_up_is_told_from_the_steady_step(job, order, training):
     assert step.busy_us == pytest.approx(step.wall_us / 2)
     assert (step.startup.steps, step.startup.new_share) == (8, 0)
     assert step.startup.total_us == pytest.approx(8 * 270_000)
+
+
+@pytest.mark.parametrize(("percent", "limit"), [(0, "host"), (97, "unknown")])
+def test_the_host_is_not_blamed_for_other_work_on_the_gpu(
+    job, monkeypatch, tmp_path, percent, limit
+):
+    monkeypatch.delenv(neighbours.IGNORING_VARIABLE)
+    monkeypatch.setattr(neighbours, "LONGEST_LOOK_SECONDS", 0)
+    monkeypatch.setattr(driver, "busy_percent", lambda device: percent)
+    job.run(itertools.repeat(8), cost).save(tmp_path / "run.json")
+    explanation = convscope.explain(tmp_path / "run.json")
+    assert explanation.limit == limit
+    assert ("host" in str(explanation), neighbours.BUSY in str(explanation)) == (
+        not percent,
+        percent > 0,
+    )
 
 
 @pytest.mark.parametrize("may_wait", [False, True])

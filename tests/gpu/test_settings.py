@@ -10,8 +10,8 @@ import torch
 
 import convscope
 from convscope import Pick, Problem
-from convscope.bench import client, neighbours
-from convscope.native import toolchain
+from convscope.bench import client
+from convscope.native import neighbours, toolchain
 from convscope.rows.commands import problem_flags
 from helpers import (
     convolve,

@@ -7,8 +7,8 @@ from types import SimpleNamespace
 import pytest
 
 from convscope import Convolution, Environment, Problem, Recording
-from convscope.bench import neighbours
-from convscope.native import driver
+from convscope.bench import turns
+from convscope.native import driver, neighbours
 from convscope.results.step_costs import step_costs
 from convscope.values.environment import Hardware
 from convscope.values.floor import ceilings_of
@@ -109,8 +109,8 @@ def test_a_turn_notices_other_work_and_says_so_once(gpu, monkeypatch, capsys, st
     monkeypatch.delenv(neighbours.IGNORING_VARIABLE)
     monkeypatch.setattr(neighbours, "LONGEST_LOOK_SECONDS", 0)
     watch, troubles = neighbours.Watch(str(IDENTITY)), []
-    monkeypatch.setattr(neighbours, "watch_on", lambda device: watch)
-    with neighbours.watched_turn(f"test-{uuid.uuid4()}", troubles):
+    monkeypatch.setattr(turns, "watch_on", lambda device: watch)
+    with turns.watched_turn(f"test-{uuid.uuid4()}", troubles):
         pass
     lines = capsys.readouterr().err.splitlines()
     assert troubles == [neighbours.BUSY] * is_busy

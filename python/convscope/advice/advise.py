@@ -8,8 +8,9 @@ import time
 
 from convscope.advice.measuring import measure
 from convscope.bench import client
-from convscope.bench.neighbours import BUSY_NOTE, watched_turn
+from convscope.bench.turns import watched_turn
 from convscope.errors import Error, InputError
+from convscope.native.neighbours import BUSY_NOTE
 from convscope.progress import progress
 from convscope.results.advice import Advice
 from convscope.results.analysis.commands import Commands

@@ -5,9 +5,10 @@ from __future__ import annotations
 from dataclasses import replace
 
 from convscope.bench import client
-from convscope.bench.neighbours import BUSY_NOTE, watched_turn
 from convscope.bench.remote import RemoteBench
+from convscope.bench.turns import watched_turn
 from convscope.errors import Error
+from convscope.native.neighbours import BUSY_NOTE
 from convscope.progress import progress
 from convscope.results.divergence import ComparedCall
 from convscope.results.problem_files import Job, workload

@@ -27,7 +27,6 @@ from convscope.results.analysis.explainer import explanation_of
 from convscope.results.explanation import Explanation
 from convscope.results.recording import Recording
 from convscope.results.step_test import StepVerdict, Turns, judge
-from convscope.steps.times import ENDED_WAITING
 from convscope.values import defaults
 from convscope.values.files import check_replaceable
 from convscope.values.units import positive
@@ -197,7 +196,7 @@ def explain_script(run: ScriptRun) -> tuple[Explanation, int]:
     notes = []
     for may_wait in (not (run.keep_going or run.seconds), False):
         first = recording, turns, output, status = _run_apart(run, may_wait=may_wait)
-        if status or not may_wait or not any(ENDED_WAITING in note for note in recording.notes):
+        if status or not may_wait or not turns.ended_waiting:
             break
         notes.append("The script was run again, since it ended while its steps were being counted.")
     if turns.replays and status == 0:

@@ -13,8 +13,8 @@ import msgspec
 
 from convscope.bench import wire
 from convscope.bench.client import Worker
-from convscope.bench.neighbours import watched_turn
 from convscope.bench.protocol import Bench, Failed, OutOfTime, ShortOfMemory, decode, encode
+from convscope.bench.turns import watched_turn
 from convscope.native.flags import Flags
 from convscope.results.problem_files import Job
 from convscope.rows.row import may_use_mkldnn

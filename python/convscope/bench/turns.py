@@ -16,6 +16,7 @@ import weakref
 from collections.abc import Iterator
 
 from convscope.bench.protocol import OutOfTime
+from convscope.native.neighbours import BUSY, watch_on
 from convscope.progress import say
 
 POLL_SECONDS = 0.02
@@ -65,3 +66,17 @@ def turn_on(device_uuid: str, deadline: float = math.inf) -> Iterator[None]:
         device = _hold(device_uuid, deadline)
     with device:
         yield
+
+
+@contextlib.contextmanager
+def watched_turn(device_uuid: str, troubles: list[str]) -> Iterator[None]:
+    """A turn on the device. BUSY joins `troubles` if it is so at the start, or at the end."""
+
+    def look() -> None:
+        if watch_on(device_uuid).is_busy() and BUSY not in troubles:
+            troubles.append(BUSY)
+
+    with turn_on(device_uuid):
+        look()
+        yield
+        look()

@@ -35,6 +35,9 @@ class ExplainedJob(LaunchedJob):
         super().join_group(rank)
 
     def end(self) -> None:
+        self._recorder.stop_timing()
+        if self._recorder.times().ended_waiting:
+            self._report(Turns(ended_waiting=True))
         super().end()
         self._mark.remove()
 

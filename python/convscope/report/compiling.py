@@ -42,6 +42,8 @@ def named_like(recording: Recording, other: Recording) -> Recording:
         return geometry(site_problem(row.problem))
 
     unnamed = {shape(row) for row in other if row.compiled and row.layer is None}
+    if not unnamed:
+        return recording
     named = {(row.layer, shape(row)) for row in other}
     rows = [
         replace(row, layer=None)
@@ -66,4 +68,6 @@ def step_change(before: Step, after: Step) -> str:
     return (
         f"A step went from {whole}: its convolutions from {own}, other kernels from {others}, "
         f"and the GPU's idle time from {idle}."
+    ) + " Other work on the GPU made these unsound." * (
+        before.gpu_was_shared or after.gpu_was_shared
     )

@@ -21,6 +21,7 @@ class Limit(Word):
 
     GPU = "gpu"
     HOST = "host"
+    UNKNOWN = "unknown"  # the host, or other work on the GPU
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -94,11 +94,11 @@ def _headline(explanation: Explained) -> str:
         return f"The step was not timed. This is what ran{within}."
     share, busy = step.convolution_us / step.wall_us, step.busy_us / step.wall_us
     lead = "Convolutions hardly matter here: they" if share < MINOR_SHARE else "Convolutions"
-    limit = (
-        f"The GPU is the limit: it is busy for {busy:.0%} of the step."
-        if explanation.limit == Limit.GPU
-        else f"The host is the limit: the GPU is busy for only {busy:.0%} of the step."
-    )
+    limit = f"The host is the limit: the GPU is busy for only {busy:.0%} of the step."
+    if explanation.limit == Limit.GPU:
+        limit = f"The GPU is the limit: it is busy for {busy:.0%} of the step."
+    elif explanation.limit == Limit.UNKNOWN:
+        limit = f"The limit is unknown: the GPU is shared. This job has {busy:.0%} of its time."
     return (
         f"{lead} take {show_duration(step.convolution_us)} of a {show_duration(step.wall_us)} "
         f"step, or {share:.0%}.\n{limit}"
@@ -184,7 +184,8 @@ def _rest_of_step(step: Step | None) -> str:
     named = sorted(known, key=lambda work: -known[work])[:MOST_KINDS]
     parts = {WORK.get(work, work): known[work] for work in named}
     parts["other kernels"] = step.busy_us - step.convolution_us - sum(parts.values())
-    parts["GPU idle"] = step.wall_us - step.busy_us
+    idle = "waiting, perhaps for other work on the GPU" if step.gpu_was_shared else "GPU idle"
+    parts[idle] = step.wall_us - step.busy_us
     shares = [f"{name} {us / step.wall_us:.0%}" for name, us in parts.items() if us > least]
     rest = 1 - step.convolution_us / step.wall_us
     return f"The other {rest:.0%} of the step: {', '.join(shares)}." if shares else ""

@@ -39,6 +39,7 @@ class Turns:
 
     `took_effect` is None before the change's first turn, and then says whether any call felt it.
     A job that `replays` CUDA graphs cannot take turns. A run of it gives one side's `step_us`.
+    One that `ended_waiting` has no trace, which a run that does not wait for wall time would get.
     """
 
     pairs: tuple[Pair, ...] = ()
@@ -49,6 +50,7 @@ class Turns:
     coverage: Coverage | None = None
     replays: bool = False
     step_us: float | None = None
+    ended_waiting: bool = False
 
 
 @dataclass(frozen=True)

@@ -43,6 +43,7 @@ class Step:
     convolution_us: how long it ran the convolutions' kernels, counted likewise.
     startup: if sizes vary, the Startup steps that met a new one. The times above are then means.
     others: the rest of `busy_us` by kind of Work, the largest first. Empty in older files.
+    gpu_was_shared: other work was seen on the GPU, so these times are unsound.
     """
 
     wall_us: float
@@ -50,6 +51,7 @@ class Step:
     convolution_us: float
     startup: Startup | None = None
     others: dict[Work, float] = field(default_factory=dict, compare=False)  # so that it hashes
+    gpu_was_shared: bool = False
 
     def __str__(self) -> str:
         def part(time_us: float) -> str:

@@ -6,7 +6,6 @@ import contextlib
 import statistics
 from collections.abc import Iterable, Iterator
 
-from convscope.bench.neighbours import BUSY, BUSY_NOTE
 from convscope.bench.protocol import (
     LONGEST_RUN_US,
     Bench,
@@ -16,6 +15,7 @@ from convscope.bench.protocol import (
     Sampling,
     Timing,
 )
+from convscope.native.neighbours import BUSY, BUSY_NOTE
 from convscope.results.candidates import Candidate
 from convscope.values.ids import AlgorithmId, Selector
 from convscope.values.units import show_bytes

@@ -8,8 +8,8 @@ import math
 import time
 from collections.abc import Iterable
 
-from convscope.bench.neighbours import BUSY
 from convscope.bench.protocol import LONGEST_RUN_US, Bench, Failed, OutOfTime
+from convscope.native.neighbours import BUSY
 from convscope.picks.file import Pick
 from convscope.picks.provenance import kernels_version
 from convscope.results.candidates import Candidate, Candidates

@@ -19,11 +19,12 @@ from typing import TYPE_CHECKING
 import torch
 from torch.utils.data.dataloader import _MultiProcessingDataLoaderIter
 
-from convscope.native import extension, ranks
+from convscope.native import extension, neighbours, ranks
+from convscope.results.explanation_parts import BUSY_SHARE
 from convscope.steps import trace_window
 from convscope.steps.clock import LONGEST_CYCLE, Role, StepClock
 from convscope.steps.sizes import Sizes
-from convscope.steps.times import ENDED_WAITING, Times, times_of, wall_only
+from convscope.steps.times import Times, times_of, wall_only
 from convscope.steps.trace_window import TraceWindow
 from convscope.steps.vote import Vote
 from convscope.steps.wall_time import WallTime, error_of_mean
@@ -407,7 +408,9 @@ class StepTimer:
             return f"no convolution ran on a GPU{wall_only(wall)}"
         steps = plural(len(self._clock.steps), "step")
         steps += " since it captured a CUDA graph" * bool(self._fresh_starts)
-        when = ENDED_WAITING if self._waited_from else "before the trace began"
+        when = "before the trace began"
+        if self._waited_from:
+            when = "while the trace waited for its wall time"
         return f"the job ended after {steps}, {when}{wall_only(wall)}. --warmup 0 traces at once"
 
     def _conclude(self) -> None:
@@ -415,10 +418,32 @@ class StepTimer:
             sizes, gpu = self._sizes(), self._clock.gpu
             wall = WallTime(sizes, waited_from=self._waited_from, prefetches=bool(self._in_store))
             if gpu is None or not (self._traced or self._cut):
-                self._times = self._earlier_times or Times.none(self._why_untraced(wall))
+                untimed = Times.none(self._why_untraced(wall))
+                untimed = replace(
+                    untimed, ended_waiting=bool(self._waited_from) and gpu is not None
+                )
+                self._times = self._earlier_times or untimed
             else:
                 self._times = times_of(sizes, wall, self._traced, self._cut)
-        self._unread_trace = False
+        self._unread_trace &= self._over  # `_finish` has more to add
+
+    def _look_for_neighbours(self) -> None:
+        """Another process's kernels are in no trace of ours, and their time would pass for idle.
+
+        The job must stand still for up to two seconds. So unless it is run only to be timed, that
+        is spent only on a step that seems to wait for the host.
+        """
+        step, gpu = self.times.step, self._clock.gpu
+        if not step or gpu is None or threading.get_native_id() not in self._threads:
+            return
+        if not self._schedule.then and step.busy_us >= BUSY_SHARE * step.wall_us:
+            return
+        watch = neighbours.watch_on(str(torch.cuda.get_device_properties(gpu).uuid))
+        if watch.is_on() and not extension.module.capture_is_running():
+            torch.cuda.synchronize(gpu)
+            if watch.is_busy(afresh=True):
+                step, notes = replace(step, gpu_was_shared=True), self._times.notes
+                self._times = replace(self._times, step=step, notes=(neighbours.BUSY_NOTE, *notes))
 
     def _finish(self) -> None:
         if self._over:
@@ -428,4 +453,5 @@ class StepTimer:
         self._plan = iter(())  # which ends a stage that is under way
         self._guarded(self._close_window)
         self._guarded(self._conclude)
+        self._guarded(self._look_for_neighbours)
         self._traced, self._cut, self._unread_trace = {}, [], False

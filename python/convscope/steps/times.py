@@ -21,7 +21,6 @@ if TYPE_CHECKING:
 
 # Wall and busy time come from different steps, which differ by this much with no cause to name.
 STEP_NOISE = 0.05
-ENDED_WAITING = "while the trace waited for its wall time"  # `explain` then runs the job again
 
 
 @dataclass(frozen=True)
@@ -31,6 +30,7 @@ class Times:
     notes: tuple[str, ...] = ()
     unmatched: int = 0  # replayed rows that have no time, for a reason that a note gives
     compiled_runs: Sequence[TracedRun] = ()
+    ended_waiting: bool = False  # the job ended while the trace waited for its wall time
 
     @staticmethod
     def none(why: str) -> Times:

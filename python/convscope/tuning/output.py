@@ -7,8 +7,8 @@ import math
 import time
 from collections.abc import Iterable
 
-from convscope.bench.neighbours import watch_on
 from convscope.bench.remote import flags_for
+from convscope.native.neighbours import watch_on
 from convscope.picks.file import Pick, Picks, Section, in_any_batch, is_finished, section_for
 from convscope.picks.provenance import Provenance
 from convscope.progress import progress

@@ -176,7 +176,8 @@ def explanation_of(
 ) -> Explanation:
     costs, step, limit = step_costs(recording), recording.step, None
     if step:
-        limit = Limit.GPU if step.busy_us >= BUSY_SHARE * step.wall_us else Limit.HOST
+        waits_for = Limit.UNKNOWN if step.gpu_was_shared else Limit.HOST
+        limit = Limit.GPU if step.busy_us >= BUSY_SHARE * step.wall_us else waits_for
     if step and test:  # whose turns are among the step's samples, but had their own mix of sizes
         test = replace(test, without_us=step.wall_us, with_us=step.wall_us / test.speedup)
     explanation = Explanation(

@@ -14,11 +14,11 @@ import torch
 
 from convscope.bench import wire
 from convscope.bench.client import CPU, Worker
-from convscope.bench.neighbours import BUSY, watch_on
 from convscope.bench.protocol import Failed, OutOfTime
 from convscope.bench.remote import RemoteBench
 from convscope.bench.turns import turn_on
 from convscope.native import extension
+from convscope.native.neighbours import BUSY, watch_on
 from convscope.results.problem_files import Job
 from convscope.tuning.attempt import Disturbed
 from convscope.tuning.auto.pauses import Pauses

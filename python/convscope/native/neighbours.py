@@ -1,20 +1,18 @@
 """Notices other work on the GPU, which can double a time and change a winner.
 
 Process ids cannot tell whose work it is: in a container NVML gives the host's, or hides the
-processes, and most that it lists are idle. So we look while our own worker stands still. Whatever
-keeps the GPU busy then is someone else's, be it another thread of this very job.
+processes, and most that it lists are idle. So we look while our own worker, or the job that is
+timed, stands still. Whatever keeps the GPU busy then is someone else's, be it another thread of
+this very job.
 """
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import math
 import os
 import time
-from collections.abc import Iterator
 
-from convscope.bench.turns import turn_on
 from convscope.native import driver
 from convscope.progress import say
 
@@ -55,7 +53,7 @@ class Watch:
         return False
 
     def is_busy(self, *, afresh: bool = False) -> bool:
-        """For the holder of the turn. Until a look is due, this is the last one's answer."""
+        """For one that is idle meanwhile. Until a look is due, this is the last one's answer."""
         if not self.is_on():
             return False
         if afresh or self.is_due():
@@ -69,17 +67,3 @@ class Watch:
 
 
 watch_on = functools.cache(Watch)  # by the device's UUID
-
-
-@contextlib.contextmanager
-def watched_turn(device_uuid: str, troubles: list[str]) -> Iterator[None]:
-    """A turn on the device. BUSY joins `troubles` if it is so at the start, or at the end."""
-
-    def look() -> None:
-        if watch_on(device_uuid).is_busy() and BUSY not in troubles:
-            troubles.append(BUSY)
-
-    with turn_on(device_uuid):
-        look()
-        yield
-        look()
