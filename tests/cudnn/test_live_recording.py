@@ -41,6 +41,14 @@ def test_each_reading_takes_one_snapshot(monkeypatch, tmp_path):
             assert len(taken) == 1, read
 
 
+def test_an_open_recording_may_be_either_side_of_a_diff():
+    with convscope.record() as closed:
+        convolve()
+    with convscope.record() as live:
+        convolve()
+        assert convscope.diff(live, closed).to_dict() == convscope.diff(closed, live).to_dict()
+
+
 def test_a_row_that_problem_rejects_becomes_a_note(recorder):
     convolve()
     convolve(stride=2**41, batch=0)

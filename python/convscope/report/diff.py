@@ -303,9 +303,10 @@ def _change(site: Site, old: Side | None, new: Side | None, same_numbers: bool) 
 def diff(before: Saved | PathLike, after: Saved | PathLike) -> Diff:
     """Compares two recordings or traces, or two comparisons, given as results or as files."""
     before, after = (load(s) if isinstance(s, str | os.PathLike) else s for s in (before, after))
-    if not isinstance(before, Recording | Comparison) or not isinstance(after, type(before)):
+    kind = Recording if isinstance(before, Recording) else Comparison
+    if not isinstance(before, kind) or not isinstance(after, kind):
         raise InputError("diff takes two recordings, or two comparisons. A trace is a recording.")
-    assert isinstance(after, Recording | Comparison)
+    assert isinstance(before, Recording | Comparison) and isinstance(after, Recording | Comparison)
     notes, chooser = [], "heuristic"
     if isinstance(before, Comparison) and isinstance(after, Comparison):
         if all(any("recorded" in r.choices for r in side) for side in (before, after)):
