@@ -194,7 +194,8 @@ class LaunchedJob:
 
     def _close_blocks(self, theirs: list[Path]) -> None:
         """`theirs` are the recordings of the ranks that this process may have started."""
-        coverage = None if ranks.launched_rank() else self._applied and self._applied._coverage()
+        is_quiet = ranks.launched_rank() or self._request.explain  # which gives its test's own
+        coverage = None if is_quiet else self._applied and self._applied._coverage()
         # A low share is a warning, which every rank gives as its block closes.
         if coverage and coverage.share and not coverage.is_low:
             self._say(printable(f"convscope: {coverage}"))
