@@ -38,7 +38,10 @@ void Checker::check(const Tallied& where, const CheckedCall& call, std::optional
   const int64_t order = ++order_;
   const bool waits = evidence_bytes_ && !evidence_;
   std::optional<FingerprintRequest> request;
-  if (logged) request = {log_.share(*logged, call.shared)};
+  if (logged) {
+    request = {log_.share(*logged, call.shared)};
+    log_.note_strides(*logged, call.subject.layout);
+  }
   lock.unlock();
   if (request && call.bias_gradient) {
     request->bias_gradient = call.bias_gradient->data[kWeight];

@@ -28,6 +28,14 @@ std::array<bool, 3> FingerprintLog::share(size_t place, const SharedOperands& op
   return known;
 }
 
+void FingerprintLog::note_strides(size_t place, const Layout& layout) {
+  uint64_t digest = 0;
+  for (Role role : kRoles) {
+    for (int64_t stride : layout.strides[role]) digest = kernels::scramble(digest + stride);
+  }
+  entries_[place].strides = static_cast<uint16_t>(digest);
+}
+
 void FingerprintLog::fill(size_t place, const Fingerprints& taken) {
   entries_[place].taken = taken;
 }
@@ -46,6 +54,7 @@ std::string FingerprintLog::text_of(const std::vector<Entry>& entries, size_t pl
     std::snprintf(digits, sizeof digits, " %016" PRIx64, fingerprint.value_or(0));
     if (fingerprint) text += digits;
   }
+  text += " s" + std::to_string(entry.strides);
   if (entry.threads) text += " t" + std::to_string(entry.threads);
   return entry.taken[kInput] ? text : text + " ?";
 }

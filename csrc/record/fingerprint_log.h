@@ -20,7 +20,8 @@ class FingerprintLog {
   struct Entry {
     std::optional<size_t> row;  // none if a full recording left it out
     int64_t step;
-    int threads;  // the CPU's, among which a sum may be split
+    int threads;           // the CPU's, among which a sum may be split
+    uint16_t strides = 0;  // a digest of its tensors', which PyTorch's own kernels may sum by
     Fingerprints taken = {};
     std::array<std::optional<size_t>, 3> read_by = {};
   };
@@ -29,6 +30,7 @@ class FingerprintLog {
   std::optional<size_t> add(std::optional<size_t> row, int64_t step, int threads);
   // By Role, the operands that an earlier call has read for this one. Notes the others.
   std::array<bool, 3> share(size_t place, const SharedOperands& operands);
+  void note_strides(size_t place, const Layout& layout);
   void fill(size_t place, const Fingerprints& taken);
 
   const std::vector<Entry>& entries() const { return entries_; }

@@ -3,6 +3,7 @@
 import json
 import random
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import pytest
@@ -161,6 +162,17 @@ def test_other_threads_and_another_cpu_are_causes(monkeypatch):
     assert "OMP_NUM_THREADS" in words(result)
     monkeypatch.setenv("MKL_CBWR", "AUTO")
     assert list(convscope.diff(first, run(own, forward=spoil)).divergence.differences) == ["cpu"]
+
+
+def test_a_sum_that_follows_the_strides_is_not_called_nondeterministic():
+    problem = Problem((3, 2, 41, 37), (2, 32, 3, 3), transposed=True)
+    *tensors, grad = tensors_for(problem, "cpu")
+    with torch.backends.mkldnn.flags(enabled=False, allow_tf32=None):
+        runs = [
+            checked(partial(step, problem, *tensors, g)) for g in (grad, grad.mT.contiguous().mT)
+        ]
+    found = convscope.diff(*runs).divergence
+    assert (found.cause, list(found.differences)) == ("algorithm", ["strides"])
 
 
 def test_no_two_patterns_of_ones_and_zeros_share_a_fingerprint():

@@ -101,7 +101,12 @@ class _Runs:
         ):
             for means, flag in zip((one, other), flags, strict=True):
                 means["precision"] = "TF32 allowed" if flag else "TF32 off"
-        return _differing(one, other)
+        if differences := _differing(one, other):
+            return differences
+        # cuDNN is given copies in its own layout, but PyTorch may sum in the order of memory.
+        if a.prints.strides != b.prints.strides and (of_bias or not _ran_in_cudnn(a.row)):
+            return {"strides": ("one set", "another")}
+        return {}
 
     def cause(self, pair: Pair) -> Cause | None:
         if _unequal_operands(pair):

@@ -15,7 +15,7 @@ from convscope.values.units import plural, show_duration
 from convscope.values.words import Chosen, Note
 
 WORDS = {"cudnn": "cuDNN", "torch": "torch", "convscope": "convscope", "shape": "the input's shape"}
-WORDS |= {"cpu": "the CPU", "threads": "the number of threads"}
+WORDS |= {"cpu": "the CPU", "threads": "the number of threads", "strides": "the tensors' strides"}
 
 
 def _place(call: ComparedCall) -> str:
@@ -157,11 +157,11 @@ class DivergenceText:
                     "To pin every layer, `convscope tune` either recording with `-o picks.json`, "
                     "and give both runs `--picks picks.json`."
                 )
-        elif differences.keys() & {"layout", "alignment"}:
+        elif differences.keys() & {"layout", "alignment", "strides"}:
             lines.append("Give the tensors one layout and alignment in both runs.")
             if not compiled_alike(self.first, self.second):
                 lines[-1] += " Inductor picks its own, unless TORCHINDUCTOR_LAYOUT_OPTIMIZATION=0."
-        elif differences.keys() == {"threads"}:
+        elif differences.keys() - {"algorithm"} == {"threads"}:
             lines.append("Give both runs one OMP_NUM_THREADS, or one torch.set_num_threads.")
         else:
             lines.append("No option pins that. Run both on the same device, versions and flags.")

@@ -34,7 +34,8 @@ class Divergence(ComparedCall):
     cause: inputs, algorithm or nondeterministic; None if it cannot be told.
     tensors: the operands that differ, or else the results.
     differences: the two sides of each of shape, type, device, cpu, threads, cudnn, torch,
-        convscope, precision, algorithm, layout and alignment that bears on the cause, and differs.
+        convscope, precision, algorithm, layout, alignment and strides that bears on the cause, and
+        differs.
     last_agreed: the ComparedCall before it, or None.
     uncompared_before: how many calls before it could not be compared.
     varying: for nondeterministic, a ComparedCall for each row that was found to vary, or may.
