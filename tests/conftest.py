@@ -1,9 +1,13 @@
+import gc
 import os
 import re
 import signal
+import sys
 from pathlib import Path
 
 import pytest
+
+import forked_python
 
 ROOT = Path(__file__).resolve().parents[1]
 OWN_PATH = [str(ROOT / name) for name in ("python", "tests", "benchmarks")]
@@ -45,6 +49,10 @@ def pytest_collection_modifyitems(items):
             item.add_marker(pytest.mark.both_ends)
 
 
+def pytest_collection_finish():
+    gc.freeze()  # or each full collection would go through all of torch's objects
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu"):
         import torch
@@ -52,6 +60,15 @@ def pytest_runtest_setup(item):
         if not torch.cuda.is_available():
             strict = os.environ.get("CONVSCOPE_REQUIRE_GPU") == "1"
             (pytest.fail if strict else pytest.skip)("no GPU")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def forked_workers():
+    """With no GPU, a real worker starts only for a command line in a process of its own."""
+    if (torch := sys.modules.get("torch")) and not torch.cuda.is_available():
+        from convscope.bench import client
+
+        client.COMMAND = forked_python.worker()
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])

@@ -2,6 +2,9 @@
 
 One server imports torch, and forks for each command. `command()` starts a small process that hands
 the fork its files, folder and environment, and shares its fate: each dies as the other does.
+
+A bare fork has imported nothing of convscope's. It starts `sitecustomize` as `site` would, and ends
+as any interpreter does.
 """
 
 import atexit
@@ -14,12 +17,12 @@ import socket
 import sys
 import threading
 
-ADDRESS = "FORKED_PYTHON_SERVER"
+SERVER = "import forked_python as f; f.run(*f.serve({0}, bare={1}), bare={1})"
 
 
-def command():
+def command(bare=False):
     """In place of [sys.executable]. A script, -c or -m may follow."""
-    if ADDRESS not in os.environ:
+    if (variable := "FORKED_PYTHON_" + ("BARE" if bare else "SERVER")) not in os.environ:
         import shutil
         import subprocess
         import tempfile
@@ -27,16 +30,17 @@ def command():
         folder = tempfile.mkdtemp()
         with socket.create_server(address := f"{folder}/server", family=socket.AF_UNIX) as listener:
             server = subprocess.Popen(
-                [sys.executable, "-c", f"import forked_python as f; f.serve({listener.fileno()})"],
+                [sys.executable, "-c", SERVER.format(listener.fileno(), bare)],
                 pass_fds=[listener.fileno()],
                 stdin=subprocess.PIPE,
+                cwd=folder,
                 # CUDA's own answer to whether there is a GPU would spoil the forks.
                 env=os.environ | {"PYTORCH_NVML_BASED_CUDA_CHECK": "1"},
             )
-        os.environ[ADDRESS] = address
+        os.environ[variable] = address
         atexit.register(shutil.rmtree, folder)
         atexit.register(lambda: (server.kill(), server.communicate()))
-    return [sys.executable, "-I", "-S", __file__]
+    return [sys.executable, "-I", "-S", __file__, os.environ[variable]]
 
 
 def worker():
@@ -44,24 +48,33 @@ def worker():
     return [*command(), "-m", "convscope.bench.server"]
 
 
-def _run(request, files):
+def _execute(first, *rest):
+    sys.argv = [*rest] if first in ("-c", "-m") else [first, *rest]
+    if first == "-c":
+        exec(rest[0], {"__name__": "__main__"})
+    elif first == "-m":
+        runpy.run_module(rest[0], run_name="__main__", alter_sys=True)
+    else:
+        runpy.run_path(os.path.abspath(first), run_name="__main__")
+
+
+def run(request, files, bare):
     for number, file in zip(request["files"], files, strict=True):
         os.dup2(file, number)
         os.close(file)
     os.chdir(request["folder"])
     os.environ.clear()
     os.environ.update(request["environment"])
+    if bare:
+        sys.path[:1] = [request["folder"], *os.environ["PYTHONPATH"].split(os.pathsep)]
+        sys.modules.pop("sitecustomize", None)
+        with contextlib.suppress(ImportError):
+            import sitecustomize  # noqa: F401
+        return _execute(*request["arguments"])
     os.getppid = lambda: request["parent"]  # a worker leaves when that changes
-    first, *rest = request["arguments"]
-    sys.argv = rest if first in ("-c", "-m") else [first, *rest]
     status = 0
     try:
-        if first == "-c":
-            exec(rest[0], {"__name__": "__main__"})
-        elif first == "-m":
-            runpy.run_module(rest[0], run_name="__main__", alter_sys=True)
-        else:
-            runpy.run_path(first, run_name="__main__")
+        _execute(*request["arguments"])
     except SystemExit as leaving:
         status = leaving.code or 0
         if isinstance(status, str):
@@ -76,6 +89,7 @@ def _run(request, files):
 
 
 def _look_after(connection):
+    """Returns only in the fork."""
     import fcntl
 
     _, received, _, _ = socket.recv_fds(connection, 1, 16)
@@ -86,7 +100,7 @@ def _look_after(connection):
         files = [fcntl.fcntl(file, fcntl.F_DUPFD, above) for file in received]
         for file in received:
             os.close(file)
-        _run(request, files)
+        return request, files
     for file in received:
         os.close(file)
 
@@ -95,28 +109,29 @@ def _look_after(connection):
         os.kill(child, signal.SIGKILL)
 
     threading.Thread(target=kill_when_closed, daemon=True).start()
-    connection.sendall(b"%d" % os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]))
+    with contextlib.suppress(OSError):
+        connection.sendall(b"%d" % os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]))
+    os._exit(0)
 
 
-def serve(descriptor):
+def serve(descriptor, bare):
+    """Returns in each fork, with what it is to run."""
+    import gc
     import select
     import warnings
 
-    import convscope.bench.server
-    import convscope.tuning.auto.block  # noqa: F401
-
+    for name in ["torch"] if bare else ["convscope.bench.server", "convscope.tuning.auto.block"]:
+        __import__(name)
+    gc.freeze()  # or a fork's first full collection would copy all of torch's objects
     warnings.filterwarnings("ignore", ".*use of fork", DeprecationWarning)
     listener = socket.socket(fileno=descriptor)
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
     while sys.stdin not in select.select([listener, sys.stdin], [], [])[0]:
         with listener.accept()[0] as connection:
             if not os.fork():
-                try:
-                    listener.close()
-                    signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-                    _look_after(connection)
-                finally:
-                    os._exit(0)
+                listener.close()
+                signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+                return _look_after(connection)
     os._exit(0)
 
 
@@ -128,10 +143,10 @@ def _stand_for_the_fork():
         "folder": os.getcwd(),
         "environment": dict(os.environ),
         "parent": os.getppid(),
-        "arguments": sys.argv[1:],
+        "arguments": sys.argv[2:],
     }
     connection = socket.socket(socket.AF_UNIX)
-    connection.connect(os.environ[ADDRESS])
+    connection.connect(sys.argv[1])
     socket.send_fds(connection, [b"."], files)
     connection.sendall(json.dumps(request).encode() + b"\n")
     status = int(connection.recv(8))

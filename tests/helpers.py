@@ -11,6 +11,7 @@ from pathlib import Path
 import torch
 from torch import nn
 
+import forked_python
 from common import on_fresh_thread as on_fresh_thread
 from convscope import Picks, Problem, Section
 from convscope.native import extension, versions
@@ -21,9 +22,9 @@ SAMPLES = Path(__file__).parent / "samples"
 TOLERANCE = {"float64": 1e-11, "float32": 2e-5, "tf32": 3e-3, "float16": 5e-3, "bfloat16": 3e-2}
 
 
-def python(*arguments, cwd=None, env=None, timeout=280):
+def python(*arguments, cwd=None, env=None, timeout=280, forked=False):
     return subprocess.run(
-        [sys.executable, *map(str, arguments)],
+        [*(forked_python.command() if forked else [sys.executable]), *map(str, arguments)],
         capture_output=True,
         text=True,
         cwd=cwd,

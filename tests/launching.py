@@ -1,21 +1,19 @@
 """Launches scripts as `convscope run` does, with as few imports of torch as can be.
 
 The command line runs in the test's own process, up to its exec. The script then gets a new
-interpreter, or a fork of one that has imported torch and nothing of convscope's. That is this file,
-run as a program. The fork starts `sitecustomize` as `site` would, and ends as any interpreter does.
+interpreter, or a bare fork.
 """
 
-import atexit
-import contextlib
-import functools
-import json
+import itertools
 import os
-import runpy
-import signal
 import subprocess
-import sys
 import tempfile
 from pathlib import Path
+
+import pytest
+
+import forked_python
+from convscope.cli.main import main
 
 TIMEOUT = 280
 
@@ -25,10 +23,6 @@ class _Exec(BaseException):
 
 
 def launch(*words, cwd, env=None, fresh=False):
-    import pytest
-
-    from convscope.cli.main import main
-
     def execve(_, command, environment):
         raise _Exec(command, environment)
 
@@ -45,57 +39,12 @@ def launch(*words, cwd, env=None, fresh=False):
     return subprocess.run(command, env=environment, cwd=cwd, **options)
 
 
-@functools.cache
-def _server():
-    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
-    server = subprocess.Popen([sys.executable, __file__], text=True, **pipes)
-    atexit.register(server.communicate)
-    return server
-
-
 def in_fork(command, environment, cwd):
-    with tempfile.TemporaryDirectory() as folder:
-        logs = [f"{folder}/stdout", f"{folder}/stderr"]
-        print(json.dumps([command, environment, str(cwd), logs]), file=_server().stdin, flush=True)
-        status = int(_server().stdout.readline())
-        return subprocess.CompletedProcess(command, status, *(Path(x).read_text() for x in logs))
-
-
-def _serve():
-    """Returns in each fork, with what it is to run."""
-    for line in sys.stdin:
-        if not (child := os.fork()):
-            return json.loads(line)
-        signal.signal(signal.SIGALRM, lambda *_, child=child: os.kill(child, signal.SIGKILL))
-        signal.alarm(TIMEOUT)
-        status = os.waitpid(child, 0)[1]
-        signal.alarm(0)
-        print(os.waitstatus_to_exitcode(status), flush=True)
-    os._exit(0)
-
-
-def _become(command, environment, cwd, logs):
-    os.chdir(cwd)
-    os.environ.clear()
-    os.environ.update(environment)
-    for number, path in enumerate([os.devnull, *logs]):
-        os.dup2(os.open(path, os.O_RDWR | os.O_CREAT), number)
-    sys.path[:1] = [cwd, *environment["PYTHONPATH"].split(os.pathsep)]
-    sys.modules.pop("sitecustomize", None)
-    with contextlib.suppress(ImportError):
-        import sitecustomize  # noqa: F401
-    first = next(place for place, word in enumerate(command) if place and word[0] != "-")
-    sys.argv = command[first:]
-    if command[first - 1] == "-m":
-        runpy.run_module(sys.argv[0], run_name="__main__", alter_sys=True)
-    else:
-        runpy.run_path(os.path.abspath(sys.argv[0]), run_name="__main__")
-
-
-if __name__ == "__main__":
-    import gc
-
-    import torch  # noqa: F401
-
-    gc.freeze()  # or each fork would go through torch's objects as it ends
-    _become(*_serve())
+    """Output goes to files, since what the script leaves running would hold a pipe open."""
+    target = itertools.dropwhile(lambda word: word[0] == "-" and word != "-m", command[1:])
+    words = [*forked_python.command(bare=True), *target]
+    options = {"env": environment, "cwd": cwd, "timeout": TIMEOUT, "stdin": subprocess.DEVNULL}
+    with tempfile.NamedTemporaryFile() as out, tempfile.NamedTemporaryFile() as errors:
+        status = subprocess.call(words, stdout=out, stderr=errors, **options)
+        texts = [Path(file.name).read_text() for file in (out, errors)]
+    return subprocess.CompletedProcess(command, status, *texts)

@@ -239,12 +239,10 @@ def test_missing_headers_name_their_packages(monkeypatch, tmp_path):
 
 def test_a_cpu_only_torch_gets_one_message():
     code = "import torch; torch.version.cuda = None; from convscope.cli.main import main; main()"
-    done = python("-c", code, "list", "--input", "1,1,4,4", "--weight", "1,1,3,3", "--gpu", "h200")
-    assert (
-        done.returncode == 1
-        and "without CUDA" in done.stderr
-        and len(done.stderr.splitlines()) == 1
-    )
+    words = ["list", "--input", "1,1,4,4", "--weight", "1,1,3,3", "--gpu", "h200"]
+    done = python("-c", code, *words, forked=True)
+    assert (done.returncode, len(done.stderr.splitlines())) == (1, 1)
+    assert "without CUDA" in done.stderr
 
 
 def test_a_torch_that_is_too_old_is_named(monkeypatch):

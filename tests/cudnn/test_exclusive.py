@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import convscope
+import forked_python
 from convscope import Picks, Problem
 from convscope.bench import client
 from convscope.native import driver
@@ -31,7 +32,8 @@ def make():
 @pytest.fixture
 def mode(monkeypatch):
     def set_mode(value):
-        monkeypatch.setattr(client, "COMMAND", [sys.executable, "-c", WORKER.format(mode=value)])
+        command = [*forked_python.command(), "-c", WORKER.format(mode=value)]
+        monkeypatch.setattr(client, "COMMAND", command)
         client.stop_all()
 
     yield set_mode

@@ -282,7 +282,7 @@ def test_afterwards_results_are_bit_identical(device):
 
 def test_memory_stays_bounded(device):
     algorithm = "eng0" if device == "cuda" else "route:matmul"
-    growth = run_code(f"""
+    code = f"""
         import torch, convscope
         torch.set_num_threads(1)
         def used():
@@ -303,8 +303,9 @@ def test_memory_stays_bounded(device):
                 for _ in range(100_000):
                     torch.conv2d(x, w)  # a graph whose backward never runs
             print(after_shapes - start, used() - after_shapes)
-    """)
-    assert all(int(size) < 8 * 2**20 for size in growth.split()), growth
+    """
+    output = run_code(code, forked=device == "cpu")
+    assert all(int(size) < 8 * 2**20 for size in output.split()), output
 
 
 def test_a_block_inside_a_checkpoint_covers_only_its_own_layers_when_recomputed():

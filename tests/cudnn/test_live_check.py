@@ -343,7 +343,7 @@ def test_the_script_passes_where_pytorch_is_right_and_needs_no_tensors(tmp_path,
     ):
         convolve(problem, *tensors_for(problem, "cpu")[:3])
     assert "tensors are not saved" in recording.notes[0]
-    done = python(tmp_path / "fault-1" / "reproduce.py")
+    done = python(tmp_path / "fault-1" / "reproduce.py", forked=True)
     assert done.returncode == 0 and "these are random" in done.stdout, done.stderr
 
 

@@ -16,12 +16,12 @@ from helpers import (
     convolve,
     flags,
     picks_for,
-    python,
     reference,
     run_code,
     step,
     tensors_for,
 )
+from launching import launch
 
 BATCH, SPACE = "route:split_batch_2/native", "route:split_space_2/native"
 
@@ -244,7 +244,7 @@ def test_run_takes_nearby(tmp_path, cli):
     picks_for("cpu", tuned(at(10))).save(tmp_path / "picks.json")
     job = "import torch; torch.conv2d(torch.ones(4, 4, 11, 12), torch.ones(4, 4, 3, 3), padding=1)"
     (tmp_path / "job.py").write_text(job)
-    python("-m", "convscope", "run", "--picks", "picks.json", "--nearby", "job.py", cwd=tmp_path)
+    launch("--picks", "picks.json", "--nearby", "job.py", cwd=tmp_path)
     [row] = convscope.load(tmp_path / "convscope.json")
     assert (row.chosen, row.borrowed_from) == ("nearby", at(10).input)
     assert "--nearby needs --picks" in cli("run", "--nearby", "job.py")[2]
@@ -267,5 +267,5 @@ def test_ever_new_shapes_leave_memory_bounded():
                     print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss)
         print(len(applied.unseen))
     """
-    halfway_kib, end_kib, unseen = map(int, run_code(code).split())
+    halfway_kib, end_kib, unseen = map(int, run_code(code, forked=True).split())
     assert unseen == 10_000 and end_kib - halfway_kib < 3000

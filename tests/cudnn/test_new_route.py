@@ -60,7 +60,7 @@ def test_a_new_route_is_one_folder_and_one_line(tmp_path, monkeypatch):
     flags = [*recipe.compile_flags(recipe.EXTENSION), *recipe.link_flags(recipe.EXTENSION)]
     command = [*toolchain.compiler(), "new.cpp", "-Werror", *map(str, flags), "-o", "new.so"]
     subprocess.run(command, cwd=tmp_path, check=True)
-    done = python(__file__, cwd=tmp_path)
+    done = python(__file__, cwd=tmp_path, forked=True)
     assert (done.returncode, done.stdout) == (0, "all held\n"), done.stderr
 
 

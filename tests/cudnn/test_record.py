@@ -211,7 +211,7 @@ def test_nvtx_labels_reach_the_profiler(device):
 
 
 def test_ten_thousand_blocks_while_other_threads_convolve(device):
-    output = run_code(f"""
+    code = f"""
         import threading, torch, convscope
         torch.set_num_threads(1)
         with convscope.record(): pass
@@ -233,7 +233,8 @@ def test_ten_thousand_blocks_while_other_threads_convolve(device):
         stop.set()
         for thread in threads: thread.join()
         print(rows)
-    """)
+    """
+    output = run_code(code, forked=device == "cpu")
     assert int(output) > 0
 
 
@@ -384,7 +385,7 @@ def test_recording_copies_nothing(device):
 
 
 def test_another_librarys_kernels_still_run(device):
-    output = run_code(f"""
+    code = f"""
         import json, warnings, torch, convscope
         key, seen = {device.upper()!r}, []
         conv, x = torch.nn.Conv2d(2, 2, 1).to({device!r}), torch.ones(1, 2, 4, 4, device={device!r})
@@ -417,7 +418,8 @@ def test_another_librarys_kernels_still_run(device):
         step(convscope.record())
         later = override("convolution_backward", key, "later")
         step(convscope.record())
-    """)
+    """
+    output = run_code(code, forked=device == "cpu")
     recorded, forced, unloaded, later = map(json.loads, output.splitlines())
     assert recorded == [["autograd", "backward"], 2, []]
     assert forced[0] == ["autograd"] and "convolution_backward" in forced[2][0]

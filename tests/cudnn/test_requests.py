@@ -7,7 +7,8 @@ import torch
 
 import convscope
 from convscope import Pick, Problem
-from helpers import convolve, flags, picks_for, python, run_code, tensors_for
+from helpers import convolve, flags, picks_for, run_code, tensors_for
+from launching import launch
 
 ROUTE = "route:split_batch_2/native"
 HOME = Problem((4, 4, 6, 6), (4, 4, 3, 3), padding=1, bias=True)
@@ -86,7 +87,7 @@ def test_run_gives_the_share(tmp_path):
     (tmp_path / "job.py").write_text(
         "import torch\nfor n in (4, 4, 2): torch.nn.Conv2d(4, 4, 3, 1, 1)(torch.ones(n, 4, 6, 6))"
     )
-    done = python("-m", "convscope", "run", "--picks", "picks.json", "job.py", cwd=tmp_path)
+    done = launch("--picks", "picks.json", "job.py", cwd=tmp_path)
     assert "2 of 3 calls had a pick (66%). What differed: batch (2 here" in done.stderr
 
 
