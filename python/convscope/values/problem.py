@@ -287,7 +287,7 @@ _identity = operator.attrgetter(*(name for name in FIELDS if name not in ("name"
 
 
 def field_name(key: object) -> str:
-    name = re.sub(r"[\s-]+", "_", str(key).strip().lower())
+    name = str(key) if key in FIELDS else re.sub(r"[\s-]+", "_", str(key).strip().lower())
     return "pass_" if name == "pass" else name
 
 
