@@ -107,6 +107,21 @@ TEST(our_own_kernels_compile_with_this_nvrtc) {
   }
 }
 
+TEST(the_direct_routes_sliding_kernels_compile) {
+  use_new_cache("sliding");
+  for (const auto& [pass, dtype, gpu] :
+       {std::tuple{"forward", "float32", 120}, {"backward_filter", "bfloat16", 75}}) {
+    const Problem p = Problem::parse({{"input", "2,8,10,10"},
+                                      {"weight", "8,1,7,7"},
+                                      {"groups", "8"},
+                                      {"layout", "channels_last"},
+                                      {"pass", pass},
+                                      {"dtype", dtype}});
+    const auto program = *direct::program_for(p, false);
+    EXPECT(program.plan.sliding && refusal_of(direct_source(p, program), gpu).empty(), pass);
+  }
+}
+
 TEST(the_layout_and_bias_kernels_compile_and_lay_their_arguments_out_as_the_host_does) {
   use_new_cache("layouts");
   using namespace elements;

@@ -239,8 +239,10 @@ def test_on_a_new_machine_picks_compile_each_others_kernels(tmp_path, monkeypatc
     assert compiled == [min(len(os.sched_getaffinity(0)), 2), 2]
 
 
-def test_the_direct_route_reaches_past_32_bit_offsets():
-    problem = Problem((5, 8, 8192, 8192), (8, 1, 3, 3), groups=8, stride=2, dtype="bfloat16")
+@pytest.mark.parametrize(("taps", "stride", "layout"), [(3, 2, "nchw"), (7, 1, "channels_last")])
+def test_the_direct_route_reaches_past_32_bit_offsets(taps, stride, layout):
+    problem = Problem((5, 8, 8192, 8192), (8, 1, taps, taps), stride, groups=8, dtype="bfloat16")
+    problem = problem.replace(layout=layout)
     for name in PASSES:
         assert verdict_on("route:direct", problem.replace(pass_=name), "cuda")["fault"] is None
 

@@ -21,9 +21,9 @@ KernelPair kernels_for(const Problem& p, const CompiledCuts& program) {
   variant += {static_cast<char>(p.dtype), filter};
   const Module& module =
       Module::cached("direct", std::move(variant), [&] { return direct_source(p, program); });
-  if (!filter) return {module["convscope_direct_convolve"], module["convscope_direct_pack_filter"]};
-  const Kernel main = module["convscope_direct_correlate"];
-  return {main, module["convscope_direct_reduce"], main.blocks_at_once(kThreads)};
+  const Kernel main = module[filter ? "convscope_direct_correlate" : "convscope_direct_convolve"];
+  return {main, module[filter ? "convscope_direct_reduce" : "convscope_direct_pack_filter"],
+          main.blocks_at_once(kThreads)};
 }
 
 // One call: the tensors in the kernels' terms, and how many blocks each kernel takes.
@@ -36,28 +36,30 @@ struct DirectCall {
   Element *source, *weight, *bias, *target;
 
   int blocks_in_part() const { return plan.all_bands() * (plan.channel_tiles() / plan.lanes); }
-  // backward_filter fills the GPU once. The order of its sums is fixed for a GPU model.
-  int parts() const {
-    const Offset enough = (batch * plan.tiles_in_sample() * plan.lanes - 1) / kThreads + 1;
-    return std::clamp<Offset>(kernels.wave / blocks_in_part(), 1, enough);
+  // For the tiles of one strip. In backward_filter they are turns, which the parts share out.
+  int blocks_in_strip() const {
+    const int across = filter ? plan.lanes : plan.channel_tiles();
+    return (batch * plan.tiles_in_sample() * across - 1) / kThreads + 1;
   }
+  int at_once() const {
+    return filter ? std::max(kernels.wave / blocks_in_part(), 1) : kernels.wave;
+  }
+  // backward_filter fills the GPU once. The order of its sums is fixed for a GPU model.
+  int parts() const { return std::min(at_once(), blocks_in_strip() * plan.strips()); }
   Offset scratch_size() const {
-    return filter ? Offset{parts()} * plan.weights() : plan.in_place() ? 0 : plan.weights();
+    return filter ? Offset{parts()} * plan.sums() : plan.in_place() ? 0 : plan.weights();
   }
   unsigned main_blocks() const {
-    if (filter) return parts() * blocks_in_part();
-    return (batch * plan.tiles_in_sample() * plan.channel_tiles() - 1) / kThreads + 1;
+    return filter ? parts() * blocks_in_part() : blocks_in_strip() * plan.strips();
   }
-  unsigned helper_blocks() const {
-    return ceil_div(plan.weights(), filter ? kFinishLanes : kThreads);
-  }
+  unsigned helper_blocks() const { return ceil_div(plan.sums(), filter ? kFinishLanes : kThreads); }
   const void* weights(const void* scratch) const { return plan.in_place() ? weight : scratch; }
 
   void on_gpu(cudaStream_t stream, void* scratch) const {
     if (filter) {
       kernels.main(main_blocks(), kThreads, stream, lengths, batch, parts(), source, target,
                    scratch);
-      kernels.helper(helper_blocks(), kThreads, stream, parts(), scratch, weight);
+      kernels.helper(helper_blocks(), kThreads, stream, parts(), scratch, weight, bias);
     } else {
       if (!plan.in_place()) kernels.helper(helper_blocks(), kThreads, stream, weight, scratch);
       kernels.main(main_blocks(), kThreads, stream, lengths, batch, source, weights(scratch), bias,
@@ -67,21 +69,25 @@ struct DirectCall {
 
   void on_cpu(Number* scratch) const {
     std::vector<Number> shared(
-        std::max(kLargestBand * kWarp, kThreads / kWarp * plan.warp_stage()));
+        std::max((kLargestBand + kWidestTile) * kWarp, kThreads / kWarp * plan.warp_stage()));
     const unsigned main = main_blocks() * kThreads, helper = helper_blocks() * kThreads;
     if (filter) {
       for (unsigned i = 0; i < main; ++i) {
-        correlate(plan, i / kThreads, i % kThreads, batch, parts(), source, target, scratch,
-                  shared.data());
+        (plan.sliding ? correlate<true> : correlate<false>)(plan, i / kThreads, i % kThreads, batch,
+                                                            parts(), source, target, scratch,
+                                                            shared.data());
       }
       for (unsigned i = 0; i < helper; ++i) {
-        finish(plan, i / kThreads, i % kThreads, parts(), scratch, weight, shared.data());
+        finish(plan, i / kThreads, i % kThreads, parts(), scratch, weight, bias, shared.data());
       }
     } else {
       for (unsigned i = 0; i < helper && !plan.in_place(); ++i)
         pack_filter(plan, i, weight, scratch);
-      for (unsigned i = 0; i < main; ++i)
-        convolve(plan, i, batch, source, weights(scratch), bias, target, shared.data());
+      for (unsigned i = 0; i < main; ++i) {
+        (plan.sliding ? convolve<true> : convolve<false>)(plan, i / kThreads, i % kThreads, batch,
+                                                          source, weights(scratch), bias, target,
+                                                          shared.data());
+      }
     }
   }
 };
@@ -106,19 +112,24 @@ at::Tensor run(const Problem& p, const Tensors& given, bool any_size) {
   const int device = options.device().index();
   const CompiledCuts program = *program_for(p, any_size);
   const Lengths lengths = lengths_of(p);
-  const DirectCall launch{.plan = with_lengths(program.plan, lengths, program.free_axes),
-                          .lengths = lengths,
-                          .kernels = gpu ? kernels_for(p, program) : KernelPair(),
-                          .batch = static_cast<int>(p.input[0]),
-                          .filter = p.result() == kWeight,
-                          .source = data(upward ? kOutput : kInput),
-                          .weight = data(kWeight),
-                          .bias = data(kBias),
-                          .target = data(upward ? kInput : kOutput)};
+  DirectCall launch{.plan = with_lengths(program.plan, lengths, program.free_axes),
+                    .lengths = lengths,
+                    .kernels = gpu ? kernels_for(p, program) : KernelPair(),
+                    .batch = static_cast<int>(p.input[0]),
+                    .filter = p.result() == kWeight,
+                    .source = data(upward ? kOutput : kInput),
+                    .weight = data(kWeight),
+                    .bias = data(kBias),
+                    .target = data(upward ? kInput : kOutput)};
+  if (launch.plan.sliding) {
+    launch.plan.height = launch.lengths.height =
+        strip_height(launch.plan.rows.target, launch.blocks_in_strip(), launch.at_once());
+  }
   const size_t number_bytes = std::max(options.dtype().itemsize(), sizeof(float));
   const at::Tensor scratch = scratch_bytes(launch.scratch_size() * number_bytes, options.device());
   if (!gpu) {
     launch.on_cpu(static_cast<Number*>(scratch.data_ptr()));
+    if (launch.filter && launch.bias) given[kBias].copy_(t[kBias]);
     return t[p.result()].to(asked.dtype());
   }
   launch.on_gpu(c10::cuda::getCurrentCUDAStream(device).stream(), scratch.data_ptr());
@@ -130,6 +141,7 @@ Route route_for(bool any_size) {
               "few channels in a group (in times out at most 128, or 1,024 with 4 or fewer on one "
               "side), and strides of 8 or less with no wide dilation",
           .adds_bias = true,
+          .sums_bias = true,
           .notes = [=](const Problem&) { return any_size ? 0 : kRuntimeCompiled; },
           .applies = [=](const Problem& p) { return program_for(p, any_size).has_value(); },
           .run = [=](const Problem& p, const Tensors& t,

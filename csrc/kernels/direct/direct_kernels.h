@@ -13,222 +13,10 @@
 #pragma once
 
 #ifndef __CUDACC_RTC__
-#include "kernels/common/element_kernels.h"
+#include "kernels/direct/sliding_kernels.h"
 #endif
 
 namespace convscope::direct {
-
-using elements::Element, elements::Number, elements::Offset, elements::Run, elements::half_of,
-    elements::take;
-
-constexpr int kThreads = 128, kWarp = 32;
-// What one thread holds: values for a tile, for a band of taps, and for a stretch of one row.
-constexpr int kLargestTile = 128, kLargestBand = 128, kLargestStretch = 160;
-constexpr int kNowhere = -(1 << 30);
-constexpr int kFinishLanes = 8;  // 32 bytes of each part
-
-CONVSCOPE_INLINE constexpr int floor_div(int a, int b) { return (a < 0 ? a - b + 1 : a) / b; }
-CONVSCOPE_INLINE constexpr int ceil_div(int a, int b) { return -floor_div(-a, b); }
-
-// The target is the tensor that is cut into tiles, and the source is the one that the filter moves
-// over. They are the output and the input, except in backward_data, which runs `upward`.
-struct BandedAxis {
-  int source, target, taps;  // lengths
-  int stride, padding, dilation, upward;
-  // Upward, a tile and the reach of a band are whole strides, so every tile has the same phases.
-  int tile, band;
-
-  CONVSCOPE_INLINE constexpr int tiles() const { return ceil_div(target, tile); }
-  CONVSCOPE_INLINE constexpr int bands() const { return ceil_div(taps, band); }
-  CONVSCOPE_INLINE constexpr bool has_tap(int in_band, int tap) const {
-    return tap < taps - (bands() - 1) * band || in_band < bands() - 1;
-  }
-  CONVSCOPE_INLINE constexpr bool has_target(int in_tile, int at) const {
-    return at < target - (tiles() - 1) * tile || in_tile < tiles() - 1;
-  }
-
-  CONVSCOPE_INLINE constexpr int to_input(int at, int tap) const {
-    return at * stride + tap * dilation - padding;
-  }
-  CONVSCOPE_INLINE constexpr int to_output(int at, int tap) const {
-    const int reach = at + padding - tap * dilation;
-    return reach % stride ? kNowhere : reach / stride;
-  }
-  CONVSCOPE_INLINE constexpr int source_of(int at, int tap) const {
-    return upward ? to_output(at, tap) : to_input(at, tap);
-  }
-  CONVSCOPE_INLINE constexpr int target_of(int at, int tap) const {
-    return upward ? to_input(at, tap) : to_output(at, tap);
-  }
-
-  // A tile and a band read the source from origin + first to origin + last.
-  CONVSCOPE_INLINE constexpr int origin(int in_tile, int in_band) const {
-    return upward ? in_tile * (tile / stride) - in_band * (band * dilation / stride)
-                  : in_tile * tile * stride + in_band * band * dilation;
-  }
-  CONVSCOPE_INLINE constexpr int first() const {
-    return upward ? ceil_div(padding - (band - 1) * dilation, stride) : -padding;
-  }
-  CONVSCOPE_INLINE constexpr int last() const {
-    return upward ? floor_div(tile - 1 + padding, stride) : to_input(tile - 1, band - 1);
-  }
-};
-
-struct Strides {
-  Offset sample, channel, layer, row, column;
-};
-
-struct TileCuts {
-  BandedAxis layers, rows, columns;  // a tile and a band are one layer deep
-  int groups, sources, targets;      // the last two are the channels of one group
-  int channels_last;
-  int width;                   // adjacent target channels in a tile
-  int source_run, target_run;  // adjacent columns in one access
-  int staged;                  // a warp's tiles are stored together, through shared memory
-  int lanes;                   // in backward_filter, the tiles side by side in one block
-
-  CONVSCOPE_INLINE constexpr bool depthwise() const { return sources == 1 && targets == 1; }
-  // Then the filter is already in the order of packed_at.
-  CONVSCOPE_INLINE constexpr bool in_place() const { return depthwise() && !channels_last; }
-  CONVSCOPE_INLINE constexpr int source_width() const { return depthwise() ? width : 1; }
-  CONVSCOPE_INLINE constexpr int channel_run() const { return width & -width; }
-  CONVSCOPE_INLINE constexpr int channels() const { return groups * targets; }
-  CONVSCOPE_INLINE constexpr int channel_tiles() const { return channels() / width; }
-  CONVSCOPE_INLINE constexpr int taps() const { return layers.taps * rows.taps * columns.taps; }
-  CONVSCOPE_INLINE constexpr int weights() const { return channels() * sources * taps(); }
-  CONVSCOPE_INLINE constexpr int band_size() const { return rows.band * columns.band * width; }
-  CONVSCOPE_INLINE constexpr int tile_size() const { return rows.tile * columns.tile * width; }
-  CONVSCOPE_INLINE constexpr int warp_stage() const { return kWarp * columns.tile * width; }
-  CONVSCOPE_INLINE constexpr Offset tiles_in_sample() const {
-    return Offset(layers.target) * rows.tiles() * columns.tiles();
-  }
-  CONVSCOPE_INLINE constexpr int all_bands() const {
-    return sources * layers.taps * rows.bands() * columns.bands();
-  }
-  CONVSCOPE_INLINE constexpr int first_column() const {
-    return floor_div(columns.first(), source_run) * source_run;
-  }
-
-  CONVSCOPE_INLINE constexpr Strides strides(Offset c, Offset d, Offset h, Offset w) const {
-    return channels_last ? Strides{c * d * h * w, 1, h * w * c, w * c, c}
-                         : Strides{c * d * h * w, d * h * w, h * w, w, 1};
-  }
-  CONVSCOPE_INLINE constexpr Strides source_strides() const {
-    return strides(groups * sources, layers.source, rows.source, columns.source);
-  }
-  CONVSCOPE_INLINE constexpr Strides target_strides() const {
-    return strides(channels(), layers.target, rows.target, columns.target);
-  }
-
-  // The packed filter has a tile's channels side by side, and neighbouring threads' too.
-  CONVSCOPE_INLINE constexpr int packed_at(int channel_tile, int source, int tap) const {
-    return width * (channels_last ? (source * taps() + tap) * channel_tiles() + channel_tile
-                                  : (channel_tile * sources + source) * taps() + tap);
-  }
-  // From there to its place in PyTorch's filter.
-  CONVSCOPE_INLINE constexpr int unpacked(int at) const {
-    const int cell = at / width, each = sources * taps();
-    const int channel = (channels_last ? cell % channel_tiles() : cell / each) * width + at % width;
-    const int rest = channels_last ? cell / channel_tiles() : cell % each;
-    const int source = rest / taps(), tap = rest % taps();
-    const int filter = rows.upward ? channel / targets * sources + source : channel;
-    const int input = rows.upward ? channel % targets : source;
-    const int inputs = rows.upward ? targets : sources;
-    return channels_last ? (filter * taps() + tap) * inputs + input
-                         : (filter * inputs + input) * taps() + tap;
-  }
-};
-
-// What a kernel for any size is told at its launch, and the others know.
-struct Lengths {
-  int source[3], target[3];
-};
-
-CONVSCOPE_INLINE TileCuts with_lengths(TileCuts p, const Lengths& lengths, int rank) {
-  const auto set = [&](BandedAxis& axis, int i) {
-    axis.source = lengths.source[i];
-    axis.target = lengths.target[i];
-  };
-  if (rank > 2) set(p.layers, 0);
-  if (rank > 1) set(p.rows, 1);
-  if (rank > 0) set(p.columns, 2);
-  return p;
-}
-
-// These move `count` adjacent values, a power of two up to N, in as few accesses as they can.
-template <int N = 8, class T>
-CONVSCOPE_INLINE void read(const T* from, int count, bool present, Number* to, int step = 1) {
-  if constexpr (N > 1) {
-    if (count < N) return read<N / 2>(from, count, present, to, step);
-  }
-  if constexpr (sizeof(T) == 2 && N > 1) {  // as words, which saves an instruction a value
-    Run<unsigned, N / 2> run = {};
-    if (present) run = *reinterpret_cast<const decltype(run)*>(from);
-    CONVSCOPE_UNROLLED for (int i = 0; i < N; ++i) to[i * step] = half_of(run.items[i / 2], i % 2);
-  } else {
-    Run<T, N> run = {};
-    if (present) run = *reinterpret_cast<const decltype(run)*>(from);
-    CONVSCOPE_UNROLLED for (int i = 0; i < N; ++i) to[i * step] = run.items[i];
-  }
-}
-
-template <int N = 8>
-CONVSCOPE_INLINE void write(Element* to, int count, const Number* from, int step) {
-  if constexpr (N > 1) {
-    if (count < N) return write<N / 2>(to, count, from, step);
-  }
-  Run<Element, N> run;
-  CONVSCOPE_UNROLLED for (int i = 0; i < N; ++i) run.items[i] = from[i * step];
-  *reinterpret_cast<Run<Element, N>*>(to) = run;
-}
-
-struct Tile {
-  int sample, channel, layer, row, column;  // counted in tiles
-};
-
-struct Band {
-  CONVSCOPE_INLINE Band(const TileCuts& p, unsigned index)
-      : column(take(index, p.columns.bands())),
-        row(take(index, p.rows.bands())),
-        layer(take(index, p.layers.taps)),
-        source(take(index, p.sources)) {}
-
-  int column, row, layer, source;
-};
-
-// Calls visit(offset in the target, count, whether it exists, slot in the tile, step in the tile).
-template <class Visit>
-CONVSCOPE_INLINE void each_run(const TileCuts& p, const Tile& tile, Visit visit) {
-  const Strides s = p.target_strides();
-  const Offset corner = tile.sample * s.sample + tile.channel * (p.width * s.channel) +
-                        tile.layer * s.layer + tile.row * (p.rows.tile * s.row) +
-                        tile.column * (p.columns.tile * s.column);
-  const int together = s.channel == 1 ? p.channel_run() : 1;
-  CONVSCOPE_UNROLLED for (int row = 0; row < p.rows.tile; ++row) {
-    CONVSCOPE_UNROLLED for (int column = 0; column < p.columns.tile; column += p.target_run) {
-      CONVSCOPE_UNROLLED for (int c = 0; c < p.width; c += together) {
-        visit(corner + (c * s.channel + row * s.row + column * s.column), together * p.target_run,
-              p.rows.has_target(tile.row, row) && p.columns.has_target(tile.column, column),
-              (row * p.columns.tile + column) * p.width + c, together > 1 ? 1 : p.width);
-      }
-    }
-  }
-}
-
-// Calls visit(offset in the packed filter, whether the tap exists, slot in the band).
-template <class Visit>
-CONVSCOPE_INLINE void each_tap(const TileCuts& p, int channel_tile, const Band& band, Visit visit) {
-  const int first = (band.layer * p.rows.taps + band.row * p.rows.band) * p.columns.taps +
-                    band.column * p.columns.band;
-  const Offset corner = p.packed_at(channel_tile, band.source, first);
-  CONVSCOPE_UNROLLED for (int row = 0; row < p.rows.band; ++row) {
-    CONVSCOPE_UNROLLED for (int column = 0; column < p.columns.band; ++column) {
-      visit(corner + p.packed_at(0, 0, row * p.columns.taps + column),
-            p.rows.has_tap(band.row, row) && p.columns.has_tap(band.column, column),
-            (row * p.columns.band + column) * p.width);
-    }
-  }
-}
 
 // Calls visit(slot in the tile, slot in the band, source value) for every product of the two.
 template <class Visit>
@@ -255,19 +43,7 @@ CONVSCOPE_INLINE void each_product(const TileCuts& p, const Element* source, con
     CONVSCOPE_UNROLLED for (int tap_row = 0; tap_row < p.rows.band; ++tap_row) {
       const int target_row = p.rows.target_of(row, tap_row);
       if (target_row < 0 || target_row >= p.rows.tile) continue;
-      CONVSCOPE_UNROLLED for (int tap = 0; tap < p.columns.band; ++tap) {
-        // Multiplying by zero instead would carry a NaN further than the filter reaches.
-        if (!p.rows.has_tap(band.row, tap_row) || !p.columns.has_tap(band.column, tap)) continue;
-        CONVSCOPE_UNROLLED for (int column = 0; column < p.columns.tile; ++column) {
-          const int at = p.columns.source_of(column, tap);
-          if (at == kNowhere) continue;
-          CONVSCOPE_UNROLLED for (int c = 0; c < p.width; ++c) {
-            visit((target_row * p.columns.tile + column) * p.width + c,
-                  (tap_row * p.columns.band + tap) * p.width + c,
-                  stretch[(at - first) * wide + c % wide]);
-          }
-        }
-      }
+      each_row_product(p, stretch, target_row, tap_row, band, visit);
     }
   }
 }
@@ -340,19 +116,23 @@ CONVSCOPE_INLINE void store_by_warp(const TileCuts& p, const Tile& tile, int lan
 #endif
 }
 
-// Forward and backward_data: a thread for each tile of the result.
-CONVSCOPE_INLINE void convolve(const TileCuts& p, unsigned index, int batch, const Element* source,
-                               const void* filter, const Element* bias, Element* target,
-                               Element* stage) {
-  const int lane = index % kWarp, warp = index % kThreads / kWarp;
+// Forward and backward_data: a thread for each tile of the result, or of a strip's first row.
+template <bool kSliding>
+CONVSCOPE_INLINE void convolve(const TileCuts& p, unsigned block, int thread, int batch,
+                               const Element* source, const void* filter, const Element* bias,
+                               Element* target, Element* stage) {
+  const int lane = unsigned(thread) % kWarp, warp = unsigned(thread) / kWarp;
   Tile tile;
+  tile.strip = take(block, p.strips());
+  unsigned index = block * kThreads + thread;
   if (p.channels_last) tile.channel = take(index, p.channel_tiles());
   tile.column = take(index, p.columns.tiles());
-  tile.row = take(index, p.rows.tiles());
+  tile.row = take(index, p.row_tiles());
   tile.layer = take(index, p.layers.target);
   if (!p.channels_last) tile.channel = take(index, p.channel_tiles());
   tile.sample = index;
   if (tile.sample >= batch) return;
+  if constexpr (kSliding) return convolve_strip(p, tile, source, filter, bias, target);
 
   Number sums[kLargestTile];
   CONVSCOPE_UNROLLED for (int c = 0; c < p.width; ++c) {
@@ -362,42 +142,40 @@ CONVSCOPE_INLINE void convolve(const TileCuts& p, unsigned index, int batch, con
   CONVSCOPE_ROLLED for (int next = 0; next < p.all_bands(); ++next) {
     const Band band(p, next);
     Number weights[kLargestBand];
-    each_tap(p, tile.channel, band, [&](Offset at, bool exists, int slot) {
-      if (p.in_place())
-        return read(static_cast<const Element*>(filter) + at, 1, exists, weights + slot);
-      CONVSCOPE_UNROLLED for (int c = 0; c < p.width; c += p.channel_run()) {
-        read(static_cast<const Number*>(filter) + at + c, p.channel_run(), exists,
-             weights + slot + c);
-      }
-    });
+    read_band(p, filter, tile, band, weights);
     each_product(p, source, tile, band,
                  [&](int sum, int weight, Number value) { sums[sum] += value * weights[weight]; });
   }
   if (p.staged && tile.column >= lane && tile.column - lane + kWarp <= p.columns.tiles()) {
     return store_by_warp(p, tile, lane, sums, stage + warp * p.warp_stage(), target);
   }
-  each_run(p, tile, [&](Offset at, int count, bool exists, int slot, int step) {
-    if (exists) write(target + at, count, sums + slot, step);
-  });
+  write_tile(p, tile, sums, target);
 }
 
 // backward_filter: a block sums one band over one of `parts` shares of the tiles.
+template <bool kSliding>
 CONVSCOPE_INLINE void correlate(const TileCuts& p, unsigned block, int thread, int batch, int parts,
                                 const Element* source, const Element* target, Number* partial,
                                 Number* shared) {
-  const Band band(p, take(block, p.all_bands()));
+  const int which = take(block, p.all_bands());
+  const Band band(p, which);
   Tile tile;
   tile.channel = take(block, p.channel_tiles() / p.lanes) * p.lanes + thread % p.lanes;
   const unsigned workers = kThreads / p.lanes, tiles = batch * p.tiles_in_sample();
 
-  Number sums[kLargestBand] = {};
-  CONVSCOPE_ROLLED
-  for (unsigned next = block * workers + thread / p.lanes; next < tiles; next += parts * workers) {
+  Number sums[kLargestBand + kWidestTile] = {};
+  const unsigned turns = (tiles + workers - 1) / workers * p.strips();
+  CONVSCOPE_ROLLED for (unsigned next = block; next < turns; next += parts) {
     unsigned index = next;
+    tile.strip = take(index, p.strips());
+    index = index * workers + thread / p.lanes;
+    const bool real = index < tiles;
     tile.column = take(index, p.columns.tiles());
-    tile.row = take(index, p.rows.tiles());
+    tile.row = take(index, p.row_tiles());
     tile.layer = take(index, p.layers.target);
     tile.sample = index;
+    if constexpr (kSliding) correlate_strip(p, tile, real, source, target, sums);
+    if (kSliding || !real) continue;
     Number gradients[kLargestTile];
     each_run(p, tile, [&](Offset at, int count, bool exists, int slot, int step) {
       read(target + at, count, exists, gradients + slot, step);
@@ -410,9 +188,13 @@ CONVSCOPE_INLINE void correlate(const TileCuts& p, unsigned block, int thread, i
         sums[sum] += value * gradients[slot];
       }
     });
+    add_for_bias(p, gradients, sums);
   }
-  if (!add_up(sums, p.band_size(), p.lanes, thread, shared)) return;
-  Number* const share = partial + Offset(block) * p.weights();
+  if (!add_up(sums, p.band_size() + p.sums_bias * p.width, p.lanes, thread, shared)) return;
+  Number* const share = partial + Offset(block) * p.sums();
+  CONVSCOPE_UNROLLED for (int c = 0; c < p.sums_bias * p.width; ++c) {
+    if (!which) share[p.weights() + tile.channel * p.width + c] = sums[p.band_size() + c];
+  }
   each_tap(p, tile.channel, band, [&](Offset at, bool exists, int slot) {
     CONVSCOPE_UNROLLED for (int c = 0; c < p.width; ++c) {
       if (exists) share[at + c] = sums[slot + c];
@@ -421,16 +203,17 @@ CONVSCOPE_INLINE void correlate(const TileCuts& p, unsigned block, int thread, i
 }
 
 CONVSCOPE_INLINE void finish(const TileCuts& p, unsigned block, int thread, int parts,
-                             const Number* partial, Element* filter, Number* shared) {
+                             const Number* partial, Element* filter, Element* bias,
+                             Number* shared) {
   const int at = block * kFinishLanes + thread % kFinishLanes;
   Number sum = 0;
-  for (int part = thread / kFinishLanes; at < p.weights() && part < parts;
+  for (int part = thread / kFinishLanes; at < p.sums() && part < parts;
        part += kThreads / kFinishLanes) {
-    sum += partial[Offset(part) * p.weights() + at];
+    sum += partial[Offset(part) * p.sums() + at];
   }
-  if (add_up(&sum, 1, kFinishLanes, thread, shared) && at < p.weights()) {
-    filter[p.unpacked(at)] = sum;
-  }
+  if (!add_up(&sum, 1, kFinishLanes, thread, shared) || at >= p.sums()) return;
+  if (at < p.weights()) filter[p.unpacked(at)] = sum;
+  if (at >= p.weights() && bias) bias[at - p.weights()] = sum;
 }
 
 #ifdef __CUDACC_RTC__
@@ -443,16 +226,16 @@ CONVSCOPE_KERNEL convscope_direct_correlate(Lengths lengths, int batch, int part
                                             const Element* __restrict__ source,
                                             const Element* __restrict__ target, Number* partial) {
   constexpr TileCuts p = CONVSCOPE_PLAN;
-  __shared__ Number shared[p.band_size() * p.lanes];
-  correlate(with_lengths(p, lengths, CONVSCOPE_FREE_AXES), blockIdx.x, threadIdx.x, batch, parts,
-            source, target, partial, shared);
+  __shared__ Number shared[(p.band_size() + p.width) * p.lanes];
+  correlate<p.sliding>(with_lengths(p, lengths, CONVSCOPE_FREE_AXES), blockIdx.x, threadIdx.x,
+                       batch, parts, source, target, partial, shared);
 }
 
 CONVSCOPE_KERNEL convscope_direct_reduce(int parts, const Number* __restrict__ partial,
-                                         Element* filter) {
+                                         Element* filter, Element* bias) {
   constexpr TileCuts p = CONVSCOPE_PLAN;
   __shared__ Number shared[kFinishLanes];
-  finish(p, blockIdx.x, threadIdx.x, parts, partial, filter, shared);
+  finish(p, blockIdx.x, threadIdx.x, parts, partial, filter, bias, shared);
 }
 
 #else
@@ -470,8 +253,8 @@ CONVSCOPE_KERNEL convscope_direct_convolve(Lengths lengths, int batch,
   constexpr TileCuts p = CONVSCOPE_PLAN;
   alignas(elements::kWidestAccess)
       __shared__ Element stage[p.staged ? kThreads / kWarp * p.warp_stage() : 1];
-  convolve(with_lengths(p, lengths, CONVSCOPE_FREE_AXES), blockIdx.x * kThreads + threadIdx.x,
-           batch, source, filter, bias, target, stage);
+  convolve<p.sliding>(with_lengths(p, lengths, CONVSCOPE_FREE_AXES), blockIdx.x, threadIdx.x, batch,
+                      source, filter, bias, target, stage);
 }
 
 #endif

@@ -8,6 +8,7 @@
 #include <optional>
 
 #include "core/problem.h"
+#include "kernels/common/counting.h"
 #include "kernels/common/sources.h"
 #include "kernels/direct/direct_kernels.h"
 
@@ -24,6 +25,7 @@ constexpr int64_t kMostCounted = 1 << 29;
 constexpr int kWidestDilationInBand = 4;
 constexpr int kWeightsHeld = 100, kLongestBand = 16, kTallestTile = 14;
 constexpr int kShortestStagedRow = 1024, kMostStagedBytes = 8 << 10;  // for one warp
+constexpr int kMostHeldToSlide = 205;                                 // of 255 registers
 // A kernel for any size is cut as for these sides. It counts on no runs.
 constexpr int kTypicalLength = 4095, kTypicalSide = 63;
 
@@ -116,6 +118,47 @@ inline void cut(TileCuts& plan, const Problem& p, bool any_size, bool smallest) 
   plan.source_run = power_of_two_dividing(columns.origin(1, 0) | band_step, source_run);
 }
 
+// The values that a sliding thread holds: the filter, its slots, and two rows of the source.
+inline int held_to_slide(const Problem& p, const TileCuts& plan, int tile) {
+  const int slots = plan.rows.taps + (p.pass == Pass::BackwardFilter);
+  return plan.taps() + slots * tile + 2 * (tile + plan.columns.taps - 1);
+}
+
+// Returns false, and leaves the plan alone, where sliding is impossible or slower.
+inline bool cut_to_slide(TileCuts& plan, const Problem& p, bool any_size) {
+  BandedAxis &layers = plan.layers, &rows = plan.rows, &columns = plan.columns;
+  const bool filter = p.pass == Pass::BackwardFilter;
+  if (!plan.depthwise() || !plan.channels_last || p.dtype == DType::Float64 || layers.taps > 1 ||
+      layers.padding || std::ranges::max(p.stride) > 1 || std::ranges::max(p.dilation) > 1 ||
+      rows.padding >= rows.taps || std::min(rows.taps, columns.taps) < 5 ||
+      plan.taps() > kLargestBand || (filter && plan.taps() <= 32)) {
+    return false;
+  }
+  int widest = std::min(any_size ? 7 : 16, kLargestTile / rows.taps);
+  while (held_to_slide(p, plan, widest) > kMostHeldToSlide) --widest;
+  if (widest < 4) return false;
+  plan.sliding = plan.width = plan.source_run = plan.target_run = rows.tile = 1;
+  plan.lanes = power_of_two_dividing(plan.groups, kWarp);
+  columns.tile = piece_length(columns.target, widest, 1);
+  rows.band = rows.taps;
+  columns.band = columns.taps;
+  // With few taps for each byte, a turn is over before memory has answered.
+  plan.lead = !filter && plan.taps() < 20 * size_of(p.dtype) ? 3 : 0;
+  return true;
+}
+
+// Short strips fill the GPU more evenly, but each takes about three rows' time to start.
+inline int strip_height(int rows, int blocks_in_strip, int at_once) {
+  const auto time = [&](int height) {
+    return pieces_of(pieces_of(rows, height) * blocks_in_strip, at_once) * (height + 3);
+  };
+  int best = rows;
+  for (int strips = 2; strips <= rows; strips += 1 + strips / 8) {
+    if (const int height = ceil_div(rows, strips); time(height) < time(best)) best = height;
+  }
+  return best;
+}
+
 inline bool fits_a_thread(const TileCuts& plan) {
   const int stretch = plan.columns.last() - plan.first_column() + plan.source_run;
   return plan.tile_size() <= kLargestTile && plan.band_size() <= kLargestBand &&
@@ -152,13 +195,15 @@ inline std::optional<TileCuts> plan_for(const Problem& p, bool any_size = false)
   plan.sources = upward ? outputs : inputs;
   plan.targets = upward ? inputs : outputs;
   plan.channels_last = p.channels_last;
-  cut(plan, p, any_size, false);
+  plan.sums_bias = p.pass == Pass::BackwardFilter && p.has_bias();
+  if (!cut_to_slide(plan, p, any_size)) cut(plan, p, any_size, false);
   if (!fits_a_thread(plan)) cut(plan, p, any_size, true);
+  plan.whole_rows = !any_size && plan.columns.tiles() == 1 && plan.columns.bands() == 1;
   return fits_a_thread(plan) && tiles_can_be_counted(p, plan) ? std::optional(plan) : std::nullopt;
 }
 
 inline Lengths lengths_of(const Problem& p) {
-  Lengths lengths;
+  Lengths lengths = {};
   for (int i = 0; i < 3; ++i) {
     const BandedAxis axis = axis_of(p, p.rank - 3 + i);
     lengths.source[i] = axis.source;
@@ -196,6 +241,7 @@ inline std::optional<CompiledCuts> program_for(const Problem& p, bool any_size) 
 
 // Left to itself the compiler spends registers on loading early, and too few threads fit.
 inline int resident_blocks(const Problem& p, const TileCuts& plan) {
+  if (plan.sliding) return held_to_slide(p, plan, plan.columns.tile) > 141 ? 2 : 3;
   const int held = plan.band_size() + plan.tile_size();
   if (p.dtype == DType::Float64 || held > 140) return 2;
   if (p.pass == Pass::BackwardFilter && p.channels_last) return held > 72 ? 2 : 3;
@@ -212,6 +258,9 @@ inline std::string direct_source(const Problem& p, const CompiledCuts& program) 
   head += "#define CONVSCOPE_FREE_AXES " + std::to_string(program.free_axes) + '\n';
   if (p.pass == Pass::BackwardFilter) head += "#define CONVSCOPE_BACKWARD_FILTER\n";
   return head + element_source(p.dtype) +
+#include "cut_kernels_source.inc"
+#include "sliding_kernels_source.inc"
+// This uses those two, and must not be sorted among them.
 #include "direct_kernels_source.inc"
       ;
 }

@@ -50,7 +50,7 @@ def registry(*routes: Route) -> dict[str, Route]:
 
 
 ROUTES = registry(
-    Route("direct", "direct::one_size()", "convscope's direct kernel", Trait.FIRST),
+    Route("direct", "direct::one_size()", "convscope's direct kernel", Trait.FIRST, version=2),
     Route(
         "implicit_gemm",
         "implicit_gemm::route()",
@@ -62,6 +62,7 @@ ROUTES = registry(
         "direct::any_size()",
         "convscope's direct kernel for any size",
         Trait.ANY_SIZE | Trait.SLOWER_TWIN,
+        version=2,
     ),
     Route("tiled", "tiled::route()", "convscope's tiled tensor-core kernel", Trait.TILES),
     Route("relayout", "relayout::route()", "in the other layout", Trait.OTHER_LAYOUT),
