@@ -1,3 +1,4 @@
+import atexit
 import gc
 import os
 import re
@@ -43,14 +44,14 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if item.path.parent.name == "gpu":
             item.add_marker(pytest.mark.gpu)
-        if BOTH_ENDS.match(f"{item.path.parent.name}/{item.path.name}") and not STRESS.search(
-            item.name
-        ):
+        file = f"{item.path.parent.name}/{item.path.name}"
+        if BOTH_ENDS.match(file) and not STRESS.search(item.name):
             item.add_marker(pytest.mark.both_ends)
 
 
 def pytest_collection_finish():
     gc.freeze()  # or each full collection would go through all of torch's objects
+    atexit.register(gc.unfreeze)  # or Triton reports them as leaks
 
 
 def pytest_runtest_setup(item):
