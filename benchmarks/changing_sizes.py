@@ -4,7 +4,8 @@ python benchmarks/changing_sizes.py FOLDER [CASE ...]
 
 A case is train or infer, a dash, and cycle, random or endless, where no size comes twice. With
 `+picks` after it, `explain --picks` is run too. All jobs load together, and then stand still until
-it is their turn, so that nothing else runs while one is timed.
+it is their turn, so that nothing else runs while one is timed. The script alone has a turn before
+`explain` and one after, since a shared host's speed drifts.
 """
 
 from __future__ import annotations
@@ -43,7 +44,7 @@ def sizes_in(order: str) -> Iterator[tuple[int, int]]:
 
 
 def job(case: str, side: str) -> None:
-    """Logs each step's size and milliseconds. On its own, it ends once it has enough of them."""
+    """Logs each step's size and milliseconds. On its own, it takes two turns and ends."""
     import torch
     from torchvision.models.detection import retinanet_resnet50_fpn
 
@@ -73,13 +74,16 @@ def job(case: str, side: str) -> None:
     if side == "own":  # start-up is no part of its answer
         for size in SIZES[:1] if order == "endless" else SIZES:
             step_seconds(size)
-    print(READY, flush=True)
-    sys.stdin.readline()
-    log, deadline = os.open(f"{case}.{side}.steps", LOG_FLAGS, 0o644), time.time() + OWN_SECONDS
-    for size in sizes_in(order):
-        os.write(log, b"%dx%d %.2f\n" % (*size, 1e3 * step_seconds(size)))
-        if side == "own" and time.time() > deadline:
-            os._exit(0)
+    log, sizes = os.open(f"{case}.{side}.steps", LOG_FLAGS, 0o644), sizes_in(order)
+    for _ in range(2):
+        print(READY, flush=True)
+        sys.stdin.readline()
+        deadline = time.time() + OWN_SECONDS
+        for size in sizes:
+            os.write(log, b"%dx%d %.2f\n" % (*size, 1e3 * step_seconds(size)))
+            if side == "own" and time.time() > deadline:
+                break
+    os._exit(0)
 
 
 def start(case: str, side: str, *lead: str) -> subprocess.Popen[str]:
@@ -130,8 +134,11 @@ def main(folder: str, *names: str) -> None:
     }
     for process in itertools.chain(*jobs.values()):
         wait_until_ready(process)
-    for case, sides in jobs.items():
-        print(f"== {case}", "".join(side.communicate("\n")[0] for side in sides), sep="\n")
+    for case, (own, explained) in jobs.items():
+        print(file=own.stdin, flush=True)
+        wait_until_ready(own)
+        print(f"== {case}", explained.communicate("\n")[0], sep="\n")
+        own.communicate("\n")
         compare(case)
     for name in names:
         if name.endswith("+picks"):
