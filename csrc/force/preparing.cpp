@@ -174,13 +174,15 @@ CachedPlan prepare(const Decision& decision, const Call& call,
       if (first_time(doubt)) TORCH_WARN("convscope: ", doubt);
     }
   }
-  // Where one pick's kernels were never compiled, nor were the others', as on a new machine.
+  // Where one pick's kernels were never compiled, nor were the others', as on a new machine. Those
+  // in the other layout are mostly for the job's compiled form, or else for its eager one.
   std::optional<BackgroundCompile> others;
   if (decision.pick) {
-    others.emplace([&picks = decision.table->on(device_name(call.device))->all](
+    others.emplace([&picks = decision.table->on(device_name(call.device))->all, &call](
                        int architecture, std::stop_token stop) {
       for (const Pick& pick : picks) {
         if (stop.stop_requested() || pick.selector.pattern.routes.empty()) continue;
+        if (pick.problem.channels_last != call.problem.channels_last) continue;
         compile_ahead_for(pick.problem, pick.selector.pattern, architecture, stop);
       }
     });
