@@ -43,6 +43,7 @@ struct Walk {
 struct Fingerprinting {
   Walk walks[kTensors];
   Index end[kTensors];  // the block after each tensor's last
+  Index first_block;    // which the launch begins with, and comes round to
   int dtype;
   Bits ticket;
   Marks* marks;
@@ -146,8 +147,9 @@ CONVSCOPE_SHARED Bits print_of_share(const Fingerprinting& f, int which, Index b
 extern "C" __global__ void __launch_bounds__(kLiveCheckThreads, 4)
     convscope_check_fingerprint(CONVSCOPE_IN_PLACE Fingerprinting f) {
   __shared__ Bits of_warps[kLiveCheckThreads / 32];
-  const int which = tensor_of_block(f, blockIdx.x);
-  Bits sum = print_of_share(f, which, blockIdx.x, threadIdx.x);
+  const Index block = (unsigned(f.first_block) + blockIdx.x) % gridDim.x;
+  const int which = tensor_of_block(f, block);
+  Bits sum = print_of_share(f, which, block, threadIdx.x);
   for (int gap = 16; gap; gap /= 2) sum += __shfl_down_sync(~0u, sum, gap);
   if (threadIdx.x % 32 == 0) of_warps[threadIdx.x / 32] = sum;
   __syncthreads();

@@ -231,6 +231,8 @@ LiveCheck::Prints LiveCheck::plan_prints(const FingerprintRequest& request,
   }
   Prints prints = plan_fingerprints(tensors, static_cast<int>(problem_.dtype));
   if (!prints) return prints;
+  // The operands' ends are still in the cache. The result comes last, since it is read next.
+  prints->first_block = prints->end[kernels::result_place(inquiry_.c)];
   prints->ticket = inquiry_.ticket;
   prints->marks = inquiry_.marks;
   inquiry_.has_fingerprints = true;
