@@ -8,12 +8,13 @@ namespace convscope {
 namespace {
 
 std::string kernel_file_key(Problem problem, const AlgorithmId& id) {
-  problem.bias = Bias::None;  // these three are no part of the graph
+  const char* fused = problem.bias == Bias::Fused ? " with its bias" : "";
+  problem.bias = Bias::None;  // otherwise these three are no part of the graph
   problem.deterministic = problem.allow_tf32 = false;
   return "cuDNN " + std::to_string(cudnnGetVersion()) + " sm_" +
          std::to_string(current_architecture()) + 'x' +
          std::to_string(device_attribute(cudaDevAttrMultiProcessorCount)) + ' ' + id.text() + ' ' +
-         problem.to_json().text();
+         problem.to_json().text() + fused;
 }
 
 // A plan's JSON holds what cuDNN compiled for it.
