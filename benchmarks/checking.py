@@ -19,14 +19,13 @@ from torch.amp.grad_scaler import GradScaler
 
 import convscope
 import workloads
-from common import Work, interleaved, seconds
+from common import STEPS_PAST_FINGERPRINTS, Work, interleaved, seconds
 from convscope.blocks.recorder import Recorder
 from forked import Figures, Forked, show
 from zoo import Job
 
 # Every row is sampled once in 50 calls, and rows take turns, so any run of steps pays its share.
 ROUNDS, STEPS = 2, 3
-STEPS_PAST_FINGERPRINTS = 40
 # No more networks than this fit in a GPU's memory at once.
 warming_up = multiprocessing.get_context("fork").Semaphore(2)
 

@@ -25,6 +25,7 @@ T = TypeVar("T")
 Work = Callable[[], object]
 Block = Callable[[], AbstractContextManager[object]]
 CYCLES_PER_SECOND = 2e9  # an upper bound is enough
+STEPS_PAST_FINGERPRINTS = 40
 
 
 class FreshProcesses:

@@ -10,6 +10,7 @@ cudnn.benchmark is off.
 from __future__ import annotations
 
 import inspect
+import statistics
 import sys
 import time
 import traceback
@@ -24,7 +25,7 @@ import torch
 
 import convscope
 import workloads
-from common import Block, Work, steps_in_turn
+from common import Block, Work, report, steps_in_turn
 from convscope.bench import client
 from convscope.compiled.inductor import OUTPUT_CODE
 from forked import Figures, Forked, show
@@ -32,15 +33,7 @@ from replays import replays
 
 COMPILING_SECONDS = 300
 LEAST_GAIN = 0.02  # a share of less would be all noise
-
-
-@contextmanager
-def eager(picks: Path | None = None) -> Iterator[None]:
-    with (
-        torch.compiler.set_stance("force_eager"),
-        convscope.apply(picks, strict=True) if picks else nullcontext(),
-    ):
-        yield
+eager = partial(torch.compiler.set_stance, "force_eager")
 
 
 @contextmanager
@@ -67,7 +60,7 @@ def names(step: Work, _: Path) -> Figures:
     found = sites(recording)
     for line in (*recording.notes, *list(found ^ wanted)[:6]):
         print(line, flush=True)
-    steps = steps_in_turn(step, {"plain": unwatched, "recorded": convscope.record}, rounds=2)
+    steps = steps_in_turn(step, {"plain": unwatched, "recorded": convscope.record})
     return {
         "compiled rows": sum(row.compiled for row in recording),
         "rows without their eager name": len(found - wanted),
@@ -78,21 +71,19 @@ def names(step: Work, _: Path) -> Figures:
 
 def picks(step: Work, eager_picks: Path) -> Figures:
     own = convscope.tune(recorded(step))
-    blocks: dict[str, Block] = {
-        "eager": eager,
-        "compiled": nullcontext,
-        "compiled, with picks": partial(convscope.apply, own, strict=True),
-    }
     if not eager_picks.exists():
         with eager():
             recording = recorded(step)
         convscope.tune(recording, output=eager_picks)
-    blocks["picks"] = partial(eager, eager_picks)
-    blocks["compiled, with eager picks"] = partial(convscope.apply, eager_picks)
+    blocks: dict[str, Block] = {
+        "compiled": nullcontext,
+        "compiled, with picks": partial(convscope.apply, own, strict=True),
+        "compiled, with eager picks": partial(convscope.apply, eager_picks),
+    }
     with convscope.apply(eager_picks) as applied:
         step()
     print(applied, flush=True)
-    figures = steps_in_turn(step, blocks, rounds=3)
+    figures = steps_in_turn(step, blocks)
     plain, best, carried = (
         figures[f"compiled{side}, ms"] for side in ("", ", with picks", ", with eager picks")
     )
@@ -143,8 +134,13 @@ def ready(results: Path, networks: list[str], parts: Iterable[str] = PARTS) -> d
 def main(folder: str, *words: str) -> None:
     parts = [word for word in words if word in PARTS] or list(PARTS)
     networks = [word for word in words if word not in PARTS] or workloads.NETWORKS
+    table = []
     for network, process in ready(Path(folder), networks, parts).items():
-        show(network, process.figures())
+        table.append(process.figures())
+        show(network, table[-1])
+    for side in ("with picks", "with eager picks") if "picks" in parts else ():
+        gains = [figures["compiled, ms"] / figures[f"compiled, {side}, ms"] for figures in table]
+        report(f"compiled / {side}", statistics.geometric_mean(gains))
 
 
 if __name__ == "__main__":

@@ -11,10 +11,9 @@ import torch
 from torch import Tensor
 
 import convscope
-from common import Work, report
+from common import STEPS_PAST_FINGERPRINTS, Work, report
 
 CALLS = 8
-STEPS_PAST_FINGERPRINTS = 40
 
 
 def kernel_us(work: Work, kernel: str) -> float:

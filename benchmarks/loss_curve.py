@@ -83,14 +83,14 @@ if __name__ == "__main__":
     )
     with convscope.apply(picks, strict=True):
         ours = list(map(train, SEEDS))
-    with convscope.force("route:relayout"):  # which these small layers may not pick
-        relaid = list(map(train, SEEDS))
+    with convscope.force("route:tiled"):  # which these small layers may not pick
+        tiled = list(map(train, SEEDS))
     report("first loss", statistics.fmean(run[0] for run in ours))
     report("last loss", statistics.fmean(run[-1] for run in ours))
 
     base = stock_runs(benchmark=False, enabled=True)
     gap = mean_gap("picks", ours, base)
-    mean_gap("route:relayout", relaid, base)
+    mean_gap("route:tiled", tiled, base)
     autotuned = mean_gap("benchmark=True", stock_runs(benchmark=True, enabled=True), base)
     native = mean_gap("cuDNN off", stock_runs(benchmark=False, enabled=False), base)
     report("gap of picks / gap of benchmark=True", gap / autotuned)

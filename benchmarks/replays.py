@@ -38,14 +38,16 @@ def layer_times(step: Work) -> Counter[tuple[str | None, tuple[int, ...]]]:
 def replays(step: Work, _: Path) -> Figures:
     plain = layer_times(step)
     graph = workloads.captured(step, warmup=1)
-    steps = steps_in_turn(graph.replay, {"off": nullcontext, "on": convscope.record}, rounds=2)
+    steps = steps_in_turn(graph.replay, {"off": nullcontext, "on": convscope.record}, rounds=4)
     replayed = layer_times(graph.replay)
     ratios = {layer: replayed[layer] / time for layer, time in plain.items()}
+    outside = [layer for layer, ratio in ratios.items() if abs(ratio - 1) > TOLERANCE]
+    for layer in outside:
+        times_us = (f"{side[layer] / 1e3 / (1 + TRACED_STEPS):.1f}" for side in (plain, replayed))
+        print(layer[0], "takes", " us, and in a replay ".join(times_us), flush=True)
     return {
         "layers": len(ratios),
-        "layers within 10% in replays": sum(
-            abs(ratio - 1) <= TOLERANCE for ratio in ratios.values()
-        ),
+        "layers within 10% in replays": len(ratios) - len(outside),
         "lowest ratio": min(ratios.values()),
         "highest ratio": max(ratios.values()),
         "ratio of the totals": replayed.total() / plain.total(),

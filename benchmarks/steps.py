@@ -99,6 +99,7 @@ def main(folder: str, *names: str) -> None:
     report("the most memory, picks / stock", max(ratios("picks, MiB", "benchmark=True, MiB")))
     report("tuning / autotuner", total("tuning, s") / total("autotuner, s"))
     for key in ("first step, picks, s", "first step, picks, empty caches, s"):
+        report(f"{key} / stock, in all", total(key) / total("first step, benchmark=False, s"))
         report(f"{key} / stock, at most", max(ratios(key, "first step, benchmark=False, s")))
 
 
