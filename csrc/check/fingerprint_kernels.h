@@ -19,7 +19,7 @@ namespace convscope::kernels {
 
 // A unit's key is kFirstKey + its place * kKeyStep.
 enum : unsigned { kFirstKey = 0x7F4A7C15u, kKeyStep = 0x9E3779B1u };
-constexpr int kMostWalkAxes = 6, kReadsAtOnce = 4, kRoundsOfReads = 2;
+constexpr int kMostWalkAxes = 6, kReadsAtOnce = 4, kRoundsOfReads = 4;
 constexpr unsigned kReadsInBlock = kLiveCheckThreads * kReadsAtOnce * kRoundsOfReads;
 
 // What one more lap of the axes inside this one adds, beyond what their own steps have added. So a
