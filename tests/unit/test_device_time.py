@@ -214,7 +214,7 @@ def test_a_row_is_described_by_its_usual_call_and_saved_whole(tmp_path):
     assert Recording.load(tmp_path / "run.json") == recording
     saved = json.loads((tmp_path / "run.json").read_text())
     times = {"wall_us": 300, "busy_us": 200, "convolution_us": 55}
-    assert saved["step"] == times | {"startup": None, "others": {}}
+    assert saved["step"] == times | {"startup": None, "others": {}, "gpu_was_shared": False}
     assert saved["convolutions"][0]["kernels"][1] == {
         "name": FPROP,
         "kind": "convolution",
