@@ -12,13 +12,14 @@ import convscope
 import forked_python
 from convscope.bench import client
 from convscope.picks.cache import PickCache
-from convscope.tuning.auto import block, paused_device, pauses, sample, thread
+from convscope.tuning.auto import block, paused_device, pauses, sample, thread, untuned
 
 given = {"device": "cpu", "share": "0.9"} | dict(a.split("=") for a in sys.argv[1:])
 pauses.PAUSE_SECONDS, pauses.EARNED_SECONDS, paused_device.BUSY_RETRY_SECONDS = 0.2, 0.4, 0.05
 thread.SHORTEST_REST_SECONDS = thread.LONGEST_REST_SECONDS = sample.POLL_SECONDS = 0.02
 thread.REST_FOR_EACH_SECOND = thread.SECONDS_BETWEEN_SWAPS = 0
 sample.FIRST_PATIENCE_SECONDS = 0.5
+untuned.SHARE_TO_START = untuned.SHARE_TO_LEAVE = 0  # or one disturbed time makes the others light
 if "turns" not in given:  # auto never queues, so beside other tests its turn would seldom come
     paused_device.turn_on = lambda *_, **__: contextlib.nullcontext()
 client.COMMAND = forked_python.worker()
