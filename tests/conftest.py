@@ -31,6 +31,7 @@ BOTH_ENDS = re.compile(
     r"live_check|pick_lookup|policy|record|step_timer|traces_from_torch|wrapped)\.py"
 )
 STRESS = re.compile(r"memory_stays|ten_thousand|killing_a_save|eight_writers")  # likewise
+SEEDS_AT_BOTH_ENDS = 3  # of a property test
 
 
 def pytest_configure(config):
@@ -45,7 +46,8 @@ def pytest_collection_modifyitems(items):
         if item.path.parent.name == "gpu":
             item.add_marker(pytest.mark.gpu)
         file = f"{item.path.parent.name}/{item.path.name}"
-        if BOTH_ENDS.match(file) and not STRESS.search(item.name):
+        seed = item.callspec.params.get("seed", 0) if hasattr(item, "callspec") else 0
+        if BOTH_ENDS.match(file) and not STRESS.search(item.name) and seed < SEEDS_AT_BOTH_ENDS:
             item.add_marker(pytest.mark.both_ends)
 
 
