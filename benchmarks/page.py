@@ -128,12 +128,12 @@ def main() -> None:
     if not chromium:
         sys.exit("This benchmark needs chromium on PATH.")
     with tempfile.TemporaryDirectory() as folder:
-        saved, page = Path(folder, "saved.json"), Path(folder, "page.html")
+        page = Path(folder, "page.html")
         page.write_text("<!doctype html>")
         show("empty page: whole process, s", open_seconds(chromium, page, has_rows=False)[1])
         recording, comparison = made_up(ROWS)
         for name, save in (("recording", recording.save), ("comparison", comparison.save)):
-            save(saved)
+            save(saved := Path(folder, f"{name}.json"))
             writing, _ = timed(sys.executable, "-m", "convscope", "report", saved, "-o", page)
             show(f"{name}: convscope report -o, s", writing)
             show(f"{name}: page, MB", page.stat().st_size / 1e6)
