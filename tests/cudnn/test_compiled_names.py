@@ -78,6 +78,7 @@ class Odd(nn.Module):
         for layer in self.named.values():
             x = layer(x)
         x = self.direct.forward(self.tied(x))
+        x = checkpoint(self.direct.forward, x, use_reentrant=False)
         x = F.conv2d(x, self.direct.weight, padding=6, dilation=6)
         x = self.blur(self.normed(x))
         return self.again(checkpoint(self.kept, x, use_reentrant=False))
@@ -209,9 +210,12 @@ def test_a_graph_break_and_a_module_that_changes_without_a_recompilation(backend
             self.chosen = [self.left]
 
         def forward(self, x):
+            def later(x):  # which leaves the rewritten code with no hash
+                return self.chosen[0](x)
+
             x = self.first(x)
             torch._dynamo.graph_break()
-            return self.chosen[0](x)
+            return later(x)
 
     model, counter = Switch(), CompileCounterWithBackend(backend)
     compiled = torch.compile(model, backend=counter)
@@ -225,6 +229,28 @@ def test_a_graph_break_and_a_module_that_changes_without_a_recompilation(backend
         ("right", 1): 3,
     }
     assert counter.frame_count == 2
+
+
+def test_torchs_own_modules_compiled_in_place():
+    """Older releases of torch run them eagerly."""
+    whole, parts = chain(1, 2), chain(1, 2)
+    for module in (whole, *parts):
+        module.compile(backend="eager")
+    for model in (whole, parts):
+        with convscope.record() as recording:
+            step(model)
+        assert {(row.layer, row.problem.dilation[0]) for row in recording} == {("0", 1), ("1", 2)}
+
+
+def test_a_nested_region_does_not_take_the_names_of_the_layers_around_it():
+    class Region(nn.Sequential):
+        @torch.compiler.nested_compile_region
+        def forward(self, x):
+            return self[0](x)
+
+    model = nn.Sequential(conv(1), Region(conv(2)), Region(conv(2)))
+    calls = seen(torch.compile(model, backend=BACKEND), compiled=True)
+    assert {(layer, dilation) for _, layer, _, dilation in calls} == {("0", 1), (None, 2)}
 
 
 def test_a_compiled_function_of_two_models_with_autocast_and_dynamic_shapes():
@@ -284,3 +310,21 @@ def test_exported_modules():
     with convscope.record() as recording, convscope.force(ROUTE, model=module, layers="body.1"):
         step(module)
     assert forced(recording) == {("body.1", name): ROUTE for name in PASSES}
+
+
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+def test_an_exported_region_without_gradients():
+    class Frozen(nn.Sequential):
+        def forward(self, x):
+            with torch.no_grad():
+                return self[0](x)
+
+    x = torch.ones(2, 2, 6, 6)
+    program = torch.export.export(nn.Sequential(Frozen(conv(1)), conv(2)), (x,))
+    for module, names in (
+        (torch.export.unflatten(program), ["0.0", "1"]),
+        (program.run_decompositions({}).module(), [None, "1"]),
+    ):
+        with convscope.record() as recording:
+            module(x)
+        assert [row.layer for row in recording] == names

@@ -20,6 +20,8 @@ _AUTOGRAD_ENGINE = "/torch/autograd/graph.py"
 # By name, since Dynamo may have rewritten the code.
 _MODULE_FUNCTIONS = {code.co_name for code in MODULE_CALLS}
 _MODULE_FILES = {code.co_filename for code in MODULE_CALLS}
+# After Module.compile(), this may be a module's only frame.
+_DUNDER_CALL = nn.Module._wrapped_call_impl.__code__
 
 _START = re.compile(r"(?:[\w.]+\()*([LG])\['(\w+)'\]")
 _STEP = re.compile(r"\.([^.\[\](),']+)|\['([^'\\]*)'\]|, '([^'\\]*)'\)|\[(-?\d+)\]")
@@ -40,12 +42,14 @@ def variable(frame: FrameType, name: str) -> Any:
 
 def running_modules(frame: FrameType | None) -> list[nn.Module]:
     """From this frame outwards."""
-    modules = []
+    modules, called = [], ""
     while frame:
         code = frame.f_code
-        if code.co_name in _MODULE_FUNCTIONS and code.co_filename in _MODULE_FILES:
+        if (code.co_name in _MODULE_FUNCTIONS and code.co_filename in _MODULE_FILES) or (
+            code is _DUNDER_CALL and called.endswith(_DYNAMOS_WRAPPERS)
+        ):
             modules.append(variable(frame, "self"))
-        frame = frame.f_back
+        frame, called = frame.f_back, code.co_filename
     return [module for module in modules if module is not None]
 
 

@@ -30,6 +30,7 @@ NO_SUCH_LINE = (
     "it could not be matched to one convolution of the graph, as in a custom operator or a subgraph"
 )
 
+_NESTED_REGIONS = "/torch/_higher_order_ops/invoke_subgraph.py"
 _INTERPRETER = fx.Interpreter.run_node.__code__
 
 _graphs = weakref.WeakKeyDictionary[fx.Graph, CompiledGraph]()
@@ -98,7 +99,7 @@ def _in_inductors_code(frame: FrameType) -> RunningLayer:
 
 def _in_fx_graph(frame: FrameType, module: fx.GraphModule, name: str) -> RunningLayer:
     node = next((node for node in module.graph.nodes if node.name == name), None)
-    if node is None:
+    if node is None or _in_nested_region(frame):
         raise Unnamed(NO_SUCH_LINE)
     if _runs_by_itself(frame, node):
         return _exported(frame, module, node)
@@ -116,6 +117,13 @@ def _in_fx_graph(frame: FrameType, module: fx.GraphModule, name: str) -> Running
     return layer_of(found[0])._replace(lasting=False)
 
 
+def _in_nested_region(frame: FrameType | None) -> bool:
+    """Its graphs serve many blocks, and their nodes have the names of others in the outer graph."""
+    while frame and not frame.f_code.co_filename.endswith(_NESTED_REGIONS):
+        frame = frame.f_back
+    return frame is not None
+
+
 def _runs_by_itself(frame: FrameType, node: fx.Node) -> bool:
     """As a graph of torch.fx or torch.export does, unless it was then compiled."""
     if "val" not in node.meta and "example_value" not in node.meta:
@@ -125,20 +133,24 @@ def _runs_by_itself(frame: FrameType, node: fx.Node) -> bool:
     return is_exported and not is_backward and callers_of(frame).rewritten is None
 
 
+def _is_part_of(graph: nn.Module, caller: nn.Module) -> bool:
+    if isinstance(caller, fx.GraphModule):
+        return any(child is graph for child in caller.children())
+    return type(caller).__module__ == "torch.export.unflatten"
+
+
 def _exported(frame: FrameType, module: nn.Module, node: fx.Node) -> RunningLayer:
     """torch.export and torch.fx note each call's path, and keep a module for those with tensors."""
     running = running_modules(frame)
     running = running if running and running[0] is module else [module, *running]
-    while running[1:] and isinstance(running[1], fx.GraphModule):
-        if not any(child is running[0] for child in running[1].children()):
-            break
-        del running[0]  # a subgraph, whose paths are its parent's
+    while running[1:] and _is_part_of(running[0], running[1]):
+        del running[0]  # its paths start from the whole
     stack, weight = traced.entered_at(node), traced.weight_of(node)
     held = str(weight.target) if isinstance(weight, fx.Node) and weight.op == "get_attr" else None
     path = stack[-1].path if stack else None
     if name := traced.called_directly(node):
         path = traced.owner_of(held, name)
-    if path is None or not traced.is_convolution(node):
+    if path is None or not traced.is_convolution(node) or traced.was_unwrapped(node):
         raise Unnamed(UNTOLD)
     # Older releases of strict export leave some paths as Dynamo's sources.
     keys = [*map(str, keys_of(path)[2:])] if "[" in path else [*filter(None, path.split("."))]

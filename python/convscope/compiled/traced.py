@@ -14,7 +14,7 @@ from convscope.native.layers import CONVOLUTIONS
 _CONVOLUTION = re.compile(r"(conv(_transpose)?[123]d|convolution)(\.\w+)?")
 # Operators whose first subgraph is traced in their place. Those of cond and the like stay apart.
 _INLINED = re.compile(r"tag_activation_checkpoint|autograd_function_apply|wrap(_\w+)?")
-_FORWARD_CALL = re.compile(r"(\w+|\])\.forward\(")
+_FORWARD_CALL = re.compile(r"(\w+|\])\.forward\b")
 _WEIGHT = re.compile(r"(.*)(?:\._parameters\['weight'\]|\.weight)")
 
 
@@ -63,6 +63,11 @@ def called_directly(node: fx.Node) -> str | None:
     return call[1] if call else None
 
 
+def was_unwrapped(node: fx.Node) -> bool:
+    """Decomposing an autocast or no_grad region gives all of its calls the region's modules."""
+    return "wrap_with_" in str(node.meta.get("torch_fn"))
+
+
 def owner_of(weight: str | None, name: str) -> str | None:
     """The path of a weight's module, if it ends in `name`. A tied weight may have another's."""
     owner = _WEIGHT.fullmatch(weight or "")
@@ -108,7 +113,8 @@ def _calls_in(graph: fx.GraphModule, values: dict[object, _Value]) -> Iterator[T
                 takes = body.graph.find_nodes(op="placeholder")
                 # Where it also takes a context, that comes first.
                 handed = [values[n] for n in given if n not in bodies][::-1]
-                yield from _calls_in(body, dict(zip(takes[::-1], handed, strict=False)))
+                inner = _calls_in(body, dict(zip(takes[::-1], handed, strict=False)))
+                yield from (call._replace(node=f"{node.name}.{call.node}") for call in inner)
 
 
 def _attribute(graph: fx.GraphModule, node: fx.Node) -> object:

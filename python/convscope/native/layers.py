@@ -79,7 +79,8 @@ def on_change() -> None:
 
 
 def classify(code: CodeType) -> int:
-    if code in MODULE_CALLS or code in RUN_CALLS:
+    # Code that Dynamo rewrote has no hash if it has a dict among its constants.
+    if code in (*MODULE_CALLS, *RUN_CALLS):
         return MODULE_CALL
     if (file := COMPILER_FUNCTIONS.get(code.co_name)) and code.co_filename.endswith(file):
         return COMPILER
