@@ -4,8 +4,6 @@
 #include <ATen/ops/convolution_backward.h>
 #include <ATen/ops/empty.h>
 
-#include <mutex>
-
 #include "algorithms/factory.h"
 #include "algorithms/test_tensors.h"
 #include "aten/call.h"
@@ -70,25 +68,7 @@ std::string absence_for(const Refused& refusal) {
   return std::string("cuDNN refuses this problem: ") + refusal.what();
 }
 
-// By problem. Never destroyed, since destroying plans at exit has crashed cuDNN.
-auto& planned_ahead = *new std::map<std::string, std::unique_ptr<Algorithm>>;
-std::mutex planned_ahead_mutex;
-
-std::unique_ptr<Algorithm> take_planned(const Problem& problem) {
-  const std::lock_guard lock(planned_ahead_mutex);
-  const auto entry = planned_ahead.extract(std::string(problem.bytes()));
-  return entry ? std::move(entry.mapped()) : nullptr;
-}
-
 }  // namespace
-
-void plan_ahead(const Problem& given, int device) {
-  const Problem problem = given.under_tf32_override();
-  auto algorithm = Factory(problem, device, "").make(Selector());
-  if (!(algorithm->notes & kRuntimeCompiled)) return;
-  const std::lock_guard lock(planned_ahead_mutex);
-  planned_ahead[std::string(problem.bytes())] = std::move(algorithm);
-}
 
 struct Bench::State {
   Problem problem;
@@ -171,9 +151,7 @@ Json Bench::legacy_find(int64_t workspace_bytes) {
 Json Bench::build(const std::string& selector) {
   std::string id = selector;
   if (!state_->built.count(id)) {
-    const bool of_pytorch = selector.empty() && state_->factory.veto().empty();
-    auto made = of_pytorch ? take_planned(state_->problem) : nullptr;
-    if (!made) made = state_->factory.make(Selector::parse(selector));
+    auto made = state_->factory.make(Selector::parse(selector));
     id = made->id.text();
     state_->built[id] = std::move(made);
   }

@@ -41,10 +41,6 @@ class Bench {
   std::unique_ptr<State> state_;
 };
 
-// Builds the plan of PyTorch's heuristic pick. If cuDNN had to compile for it, which can take a
-// second, it is kept for the problem's next Bench. Many threads may call this at once.
-void plan_ahead(const Problem& problem, int device);
-
 // The same lists for a GPU that is only described. Plans are built to learn their workspace.
 // Both throw std::invalid_argument if cuDNN rejects the description.
 Json predicted_candidates(const Problem& problem, const std::string& properties, int architecture);

@@ -321,7 +321,6 @@ void bind_functions(py::module_& module) {
       .def("matches_layer", matches_layer, "pattern"_a, "name"_a)
       .def("compile_ahead", compile_ahead, "problem"_a, "configs"_a, "without"_a, "device"_a,
            WithoutGil())
-      .def("plan_ahead", plan_ahead, "problem"_a, "device"_a, WithoutGil())
       .def("policy_doubts", [] { return Policy(Problem(), 0).doubts(); })
       .def("predicted_candidates", predicted_candidates, "problem"_a, "properties"_a,
            "architecture"_a)

@@ -83,7 +83,7 @@ def tune(monkeypatch):
         monkeypatch.setattr(attempt, "RemoteBench", ClockedBench)
         clock.now = 0.0
         worker = SimpleNamespace(
-            environment=GPU, prepare=lambda *_: None, uuid="fake", is_ready=lambda: False
+            environment=GPU, prepare=lambda _: None, uuid="fake", is_ready=lambda: False
         )
         device = attempt.SharedDevice(worker, budget)
         store = tune_output.Output(device, Options(effort), known or Picks(), output)

@@ -9,7 +9,6 @@ import torch
 import convscope
 from convscope import Pick, Problem
 from convscope.native import extension
-from convscope.values.problem import PASSES
 from helpers import (
     convolve,
     eligible_engines,
@@ -94,19 +93,3 @@ def test_threads_on_their_own_streams_share_each_kind_of_plan():
     for algorithm in [*eligible_engines(DENSE, 4), "legacy:IMPLICIT_PRECOMP_GEMM"]:
         assert_threads_agree(Pick(DENSE, algorithm))
     assert_threads_agree(compiled_pick())
-
-
-def test_plans_built_ahead_on_other_threads_are_pytorchs_picks_and_are_right():
-    problems = [DEPTHWISE.replace(layout="nhwc", pass_=name, bias=False) for name in PASSES]
-    expected = [native_bench(problem, "cuda").build("") for problem in problems]
-
-    def plan(problem):
-        torch.cuda.set_device(0)
-        extension.module.plan_ahead(extension.native_problem(problem), 0)
-
-    with ThreadPoolExecutor() as planners:
-        list(planners.map(plan, problems))
-    for problem, built in zip(problems, expected, strict=True):
-        bench = native_bench(problem, "cuda")
-        assert bench.build("") == built
-        assert not json.loads(bench.check(json.loads(built)["id"]))["fault"]

@@ -196,12 +196,14 @@ class Worker:
             else Failed(reply.status, reply.detail)
         )
 
-    def prepare(self, problems: Iterable[tuple[Problem, tuple[str, ...]]], seconds: float) -> None:
+    def prepare(self, problems: Iterable[tuple[Problem, tuple[str, ...]]]) -> None:
         """Only saves time, so the searches that follow are left to meet any failure."""
         if self.device != CPU and self.is_ready():
-            listed = [(as_text_fields(problem), without) for problem, without in problems]
             with contextlib.suppress(Failed):
-                self.exchange(wire.Prepare(listed, seconds), RELEASE_SECONDS)
+                self.exchange(
+                    wire.Prepare([(as_text_fields(p), without) for p, without in problems]),
+                    RELEASE_SECONDS,
+                )
 
     def release(self) -> None:
         if self._is_exclusive and not self.borrowers:  # kept warm, it would lock the job out

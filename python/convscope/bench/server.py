@@ -87,20 +87,6 @@ class Server:
             arguments = extension.module.Problem(fields), CONFIGS_TRIED, list(without), self._device
             self._compilers.submit(extension.module.compile_ahead, *arguments)
 
-    def _plan_ahead(self, problems: list[dict[str, str]], seconds: float) -> None:
-        """Not beside the timer, since loading what cuDNN has compiled waits for the device."""
-        stop_at = time.monotonic() + seconds
-
-        def plan(fields: dict[str, str]) -> None:
-            if time.monotonic() < stop_at:
-                torch.cuda.set_device(self._device)  # which gives this thread its context
-                extension.module.plan_ahead(extension.module.Problem(fields), self._device)
-
-        if COMPILERS > 1:
-            with ThreadPoolExecutor(COMPILERS) as planners:
-                for fields in problems:
-                    planners.submit(plan, fields)  # its search will meet any failure again
-
     def _compile_listed(self, problem: Problem, listing: Listing) -> None:
         """Side by side, and while cuDNN's engines are timed, where nobody has prepared for it."""
         tiled = [offer.id for offer in listing.candidates if has_trait(offer.id, Trait.TILES)]
@@ -138,7 +124,6 @@ class Server:
             elif isinstance(request, wire.Prepare):
                 for fields, without in request.problems:
                     self._compile_ahead(fields, without)
-                self._plan_ahead([fields for fields, _ in request.problems], request.seconds)
             elif isinstance(request, wire.Hello):
                 result = self._greet()
             else:

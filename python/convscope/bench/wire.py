@@ -35,7 +35,6 @@ class Prepare(msgspec.Struct, frozen=True, tag=True):
     """Starts compiling these problems' kernels, in this order, on cores that are to spare."""
 
     problems: list[tuple[dict[str, str], tuple[str, ...]]]  # text fields, and routes to leave out
-    seconds: float  # that it may spend at once, on what cuDNN compiles for PyTorch's picks
 
 
 class Ask(msgspec.Struct, frozen=True, tag=True):

@@ -25,8 +25,6 @@ from convscope.values import files
 from convscope.values.problem import Problem, canonical
 
 SAVE_EVERY_SECONDS = 1.0
-# Of a budget, and in all, for building PyTorch's plans side by side before anything is timed.
-PLANNING_PART, MOST_PLANNING_SECONDS = 0.1, 20.0
 OVERRULED = (
     "Some problems were not tuned, since the file has batch-invariant picks for them, which would "
     "overrule the new ones. Tune into another file for speed alone."
@@ -197,10 +195,8 @@ class Output:
             self._settle_pending()
             if self._options.routes:
                 attempts = (attempt for task in tasks for attempt in task.attempts)
-                left = self._device.deadline - time.monotonic()
                 self._device.worker.prepare(
-                    ((a.job.problem, untried_routes(a.job.problem, a.options)) for a in attempts),
-                    min(PLANNING_PART * left, MOST_PLANNING_SECONDS),
+                    (a.job.problem, untried_routes(a.job.problem, a.options)) for a in attempts
                 )
             self._schedule(given, tasks[len(given) :])
         finally:
