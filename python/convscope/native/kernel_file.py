@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 
-from convscope.errors import InputError
+from convscope.errors import InputError, as_input_error
 from convscope.native import extension
 from convscope.values import files
 
@@ -25,11 +25,9 @@ def check_replaceable(path: files.PathLike) -> None:
         raise InputError(f"{path} is no name for a kernels file. End it in .kernels.")
     if not os.path.isfile(path):
         return
-    try:
-        with open(path, "rb") as file:
-            start = file.read(len(FIRST_WORDS))
-    except OSError as error:
-        raise InputError(f"Cannot read {path}, which is in the way: {error.strerror}.") from None
+    unreadable = as_input_error(f"Cannot read {path}, which is in the way", OSError)
+    with unreadable, open(path, "rb") as file:
+        start = file.read(len(FIRST_WORDS))
     if start not in (b"", FIRST_WORDS):
         raise InputError(
             f"{path} is another kind of file, and is not replaced by a kernels file. "

@@ -12,7 +12,7 @@ from convscope.bench import client
 from convscope.bench.protocol import Failed
 from convscope.bench.remote import timing_bench
 from convscope.blocks.fault_folder import ERROR_LIMITS
-from convscope.errors import Error, InputError
+from convscope.errors import Error, InputError, as_input_error
 from convscope.native import recipe
 from convscope.progress import say
 from convscope.results.problem_files import Job
@@ -185,7 +185,7 @@ def export(
     if problem.bias:
         say("the reproducer runs cuDNN's part alone, without the bias")
     problem = runnable(problem).replace(bias=None, name="", note="")
-    try:
+    with as_input_error(f"Cannot write {folder}", OSError):
         _check_free(folder)
         exact = selector.pattern
         if seen_on is None:
@@ -198,6 +198,4 @@ def export(
             "README.md": README.format(title=title, seen=seen),
         }
         _write_folder(folder.resolve(), texts)
-    except OSError as error:
-        raise InputError(f"Cannot write {folder}: {error.strerror}.") from None
     return exact
