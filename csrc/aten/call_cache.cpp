@@ -14,7 +14,7 @@ class CallKey {
  public:
   CallKey(const Arguments& a, const Settings& settings) {
     const at::Context& flags = at::globalContext();
-    add({a.transposed, flags.userEnabledCuDNN(), flags.deterministicCuDNN(),
+    add({a.transposed, a.groups.expect_int(), flags.userEnabledCuDNN(), flags.deterministicCuDNN(),
          flags.deterministicAlgorithms(), settings.deterministic, settings.allow_tf32,
          a.input.scalar_type() == at::kFloat && tf32_is_overridden(),
          settings.switches.cudnn_enabled, static_cast<int64_t>(settings.entry),
@@ -49,12 +49,12 @@ struct TextHash : std::hash<std::string_view> {
   using is_transparent = void;
 };
 
-// The backends of grouped and CPU convolutions depend on more switches than the key holds.
+// The CPU's backends depend on more switches than the key holds.
 bool is_cacheable(const Arguments& a, const at::Tensor* third) {
   const auto plain = [](const at::Tensor& t) {
     return t.defined() && t.is_cuda() && t.has_storage();
   };
-  return a.groups == 1 && plain(a.input) && plain(a.weight) && (!third || plain(*third));
+  return plain(a.input) && plain(a.weight) && (!third || plain(*third));
 }
 
 template <class Describe>
