@@ -2,19 +2,21 @@
 
 from __future__ import annotations
 
+import itertools
 import json
+import math
 import os
 import statistics
 import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager
 from functools import partial
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 
@@ -26,6 +28,7 @@ Work = Callable[[], object]
 Block = Callable[[], AbstractContextManager[object]]
 CYCLES_PER_SECOND = 2e9  # an upper bound is enough
 STEPS_PAST_FINGERPRINTS = 40
+LEAST_TURNS = 12
 
 
 class FreshProcesses:
@@ -89,16 +92,51 @@ def paired_ratio(samples: Mapping[str, list[float]], name: str, base: str) -> fl
     return statistics.median(a / b for a, b in zip(samples[name], samples[base], strict=True))
 
 
+def step_ms(step: Work, block: Block) -> float:
+    """The first step after entering the block is not timed."""
+    with block():
+        step()
+        return 1000 * seconds(step, 2)
+
+
 def steps_in_turn(step: Work, blocks: Mapping[str, Block], rounds: int = 6) -> dict[str, float]:
-    """The median step in each block. The first step after entering one is not timed."""
+    """The median step in each block."""
+    sides = {name: partial(step_ms, step, block) for name, block in blocks.items()}
+    samples = interleaved(sides, rounds)
+    return {f"{name}, ms": statistics.median(times) for name, times in samples.items()}
 
-    def inside(block: Block) -> float:
-        with block():
-            step()
-            return seconds(step, 2)
 
-    samples = interleaved({name: partial(inside, block) for name, block in blocks.items()}, rounds)
-    return {f"{name}, ms": 1000 * statistics.median(times) for name, times in samples.items()}
+class Median(NamedTuple):
+    """`margin` is half the width of its 95% interval, by ranks, which assumes no distribution."""
+
+    value: float
+    margin: float
+
+
+def median_gap(ours: Iterable[float], theirs: Iterable[float]) -> Median:
+    """Of the differences within each turn, which the host's slow spells mostly leave alone."""
+    gaps = sorted(a - b for a, b in zip(ours, theirs, strict=True))
+    outside = max(int((len(gaps) - 1.96 * math.sqrt(len(gaps)) - 1) / 2), 0)
+    return Median(statistics.median(gaps), (gaps[-1 - outside] - gaps[outside]) / 2)
+
+
+def steps_until_precise(
+    step: Work, blocks: Mapping[str, Block], precision: float, most_seconds: float
+) -> list[list[float]]:
+    """Each block's steps, in turns of every order, until all gaps are known to that part of a step.
+
+    When it ends depends on the margins and the clock alone, never on which side leads.
+    """
+    samples: dict[str, list[float]] = {name: [] for name in blocks}
+    deadline = time.monotonic() + most_seconds
+    while True:
+        for name in itertools.chain(*itertools.permutations(blocks)):
+            samples[name].append(step_ms(step, blocks[name]))
+        sides = list(samples.values())
+        margin = max(median_gap(*pair).margin for pair in itertools.combinations(sides, 2))
+        is_precise = margin <= precision * statistics.median(sides[0])
+        if len(sides[0]) >= LEAST_TURNS and (is_precise or time.monotonic() > deadline):
+            return sides
 
 
 def peak_mib(work: Work) -> float:

@@ -15,7 +15,7 @@ import sys
 import time
 import traceback
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -25,7 +25,7 @@ import torch
 
 import convscope
 import workloads
-from common import Block, Work, report, steps_in_turn
+from common import Block, Work, median_gap, report, steps_until_precise
 from convscope.bench import client
 from convscope.compiled.inductor import OUTPUT_CODE
 from forked import Figures, Forked, show
@@ -33,6 +33,10 @@ from replays import replays
 
 COMPILING_SECONDS = 300
 LEAST_GAIN = 0.02  # a share of less would be all noise
+# Parts of a step. A tenth of a small gain is finer than what recording may cost.
+PICKS_PRECISION, RECORDING_PRECISION = 0.002, 0.005
+TIMING_SECONDS = 40  # for each part, on a host too noisy for those
+SIDES = ("with picks", "with eager picks")
 eager = partial(torch.compiler.set_stance, "force_eager")
 
 
@@ -60,12 +64,16 @@ def names(step: Work, _: Path) -> Figures:
     found = sites(recording)
     for line in (*recording.notes, *list(found ^ wanted)[:6]):
         print(line, flush=True)
-    steps = steps_in_turn(step, {"plain": unwatched, "recorded": convscope.record})
+    blocks: dict[str, Block] = {"plain": unwatched, "recorded": convscope.record}
+    plain, watched = steps_until_precise(step, blocks, RECORDING_PRECISION, TIMING_SECONDS)
+    added, step_ms = median_gap(watched, plain), statistics.median(plain)
     return {
         "compiled rows": sum(row.compiled for row in recording),
         "rows without their eager name": len(found - wanted),
         "eager rows that are missing": len(wanted - found),
-        "recorded step / step": steps["recorded, ms"] / steps["plain, ms"],
+        "recorded step / step": 1 + added.value / step_ms,
+        "recorded step / step, margin": added.margin / step_ms,
+        "turns of recording": len(plain),
     }
 
 
@@ -76,21 +84,25 @@ def picks(step: Work, eager_picks: Path) -> Figures:
             recording = recorded(step)
         convscope.tune(recording, output=eager_picks)
     blocks: dict[str, Block] = {
-        "compiled": nullcontext,
-        "compiled, with picks": partial(convscope.apply, own, strict=True),
-        "compiled, with eager picks": partial(convscope.apply, eager_picks),
+        "none": unwatched,
+        "own": partial(convscope.apply, own, strict=True),
+        "eager": partial(convscope.apply, eager_picks),
     }
     with convscope.apply(eager_picks) as applied:
         step()
     print(applied, flush=True)
-    figures = steps_in_turn(step, blocks)
-    plain, best, carried = (
-        figures[f"compiled{side}, ms"] for side in ("", ", with picks", ", with eager picks")
-    )
+    plain, best, carried = steps_until_precise(step, blocks, PICKS_PRECISION, TIMING_SECONDS)
+    step_ms = statistics.median(plain)
+    figures = {"compiled, ms": step_ms, "turns of picks": len(plain)}
+    for side, times in zip(SIDES, (best, carried), strict=True):
+        added = median_gap(times, plain)
+        figures[f"{side} / compiled"] = 1 + added.value / step_ms
+        figures[f"{side} / compiled, margin"] = added.margin / step_ms
     figures["compiled calls with an eager pick"] = applied.share or 0
-    figures["with eager picks / compiled"] = carried / plain
-    if plain - best > LEAST_GAIN * plain:
-        figures["eager picks' share of the gain"] = (plain - carried) / (plain - best)
+    gain, lost = median_gap(plain, best), median_gap(carried, best)
+    if gain.value > max(LEAST_GAIN * step_ms, gain.margin):
+        figures["eager picks' share of the gain"] = 1 - lost.value / gain.value
+        figures["eager picks' share of the gain, margin"] = lost.margin / gain.value
     return figures
 
 
@@ -138,9 +150,9 @@ def main(folder: str, *words: str) -> None:
     for network, process in ready(Path(folder), networks, parts).items():
         table.append(process.figures())
         show(network, table[-1])
-    for side in ("with picks", "with eager picks") if "picks" in parts else ():
-        gains = [figures["compiled, ms"] / figures[f"compiled, {side}, ms"] for figures in table]
-        report(f"compiled / {side}", statistics.geometric_mean(gains))
+    for side in SIDES:
+        if gains := [1 / row[key] for row in table if (key := f"{side} / compiled") in row]:
+            report(f"compiled / {side}, over {len(gains)}", statistics.geometric_mean(gains))
 
 
 if __name__ == "__main__":
