@@ -2,7 +2,7 @@
 
 #include <ATen/Context.h>
 
-#include <unordered_map>
+#include "aten/recurring_map.h"
 
 namespace convscope {
 namespace {
@@ -37,16 +37,19 @@ class CallKey {
     add(t.strides());
   }
 
+  bool operator==(const CallKey& other) const { return bytes() == other.bytes(); }
+  struct Hash {
+    size_t operator()(const CallKey& key) const {
+      return std::hash<std::string_view>()(key.bytes());
+    }
+  };
+
+ private:
   std::string_view bytes() const {
     return {reinterpret_cast<const char*>(words_.data()), words_.size() * sizeof(int64_t)};
   }
 
- private:
-  c10::SmallVector<int64_t, 96> words_;
-};
-
-struct TextHash : std::hash<std::string_view> {
-  using is_transparent = void;
+  c10::SmallVector<int64_t, 80> words_;
 };
 
 // The CPU's backends depend on more switches than the key holds.
@@ -59,12 +62,15 @@ bool is_cacheable(const Arguments& a, const at::Tensor* third) {
 
 template <class Describe>
 const std::vector<Call>& remembered(const CallKey& key, Describe describe) {
-  thread_local std::unordered_map<std::string, std::vector<Call>, TextHash, std::equal_to<>> known;
-  if (const auto found = known.find(key.bytes()); found != known.end()) return found->second;
+  thread_local RecurringMap<CallKey, std::vector<Call>, CallKey::Hash> known;
+  if (const auto* found = known.find(key)) {
+    if (const auto* next = known.expected()) prefetch(next->data(), next->size());
+    return *found;
+  }
   if (known.size() >= kMostCachedCalls) known.clear();
   std::vector<Call> calls = describe();
   for (Call& call : calls) call.serial = next_serial();
-  return known.emplace(key.bytes(), std::move(calls)).first->second;
+  return known[key] = std::move(calls);
 }
 
 const std::vector<Call>& held_briefly(std::vector<Call> calls) {

@@ -4,6 +4,7 @@
 #include <pybind11/stl.h>
 
 #include "aten/process.h"
+#include "aten/recurring_map.h"
 #include "bindings/stack.h"
 #include "force/call_context.h"
 
@@ -31,7 +32,8 @@ struct KindCache {
   std::array<Slot, 1 << kBits> slots = {};
 };
 
-// Never destroyed. Its tables are read under the GIL or state_mutex(), and changed under both.
+// Never destroyed. Its tables are changed under both the GIL and state_mutex(). Either will do to
+// read `kinds`, and `layers` needs the second.
 struct FrameWatcher {
   struct KnownLayer {
     py::weakref innermost, outermost;  // an address alone could be a later module's
@@ -56,7 +58,7 @@ struct FrameWatcher {
   py::str self{"self"};
   LayerPtr compiler = std::make_shared<Layer>(Layer{{}, std::nullopt, "", true, false, true});
   std::unordered_map<PyObject*, std::pair<py::object, int>> kinds = {};
-  std::unordered_map<CallSite, KnownLayer, CallSiteHash> layers = {};
+  RecurringMap<CallSite, KnownLayer, CallSiteHash> layers = {};
   // Goes up when a table is emptied, after which a new function may have an old one's address.
   std::atomic<uint64_t> version = 0;
 
@@ -77,8 +79,8 @@ struct FrameWatcher {
   }
 
   // What is dropped is released after the lock, since that can run any Python.
-  template <class Table>
-  void store(Table& table, const typename Table::key_type& key, typename Table::mapped_type value) {
+  template <class Table, class Key, class Value>
+  void store(Table& table, const Key& key, Value value) {
     Table dropped;
     const std::lock_guard lock(state_mutex());
     if (table.size() >= kMostCacheEntries) {
@@ -99,14 +101,36 @@ struct FrameWatcher {
     return slot.kind;
   }
 
+  // Null if there is none.
+  LayerPtr known_layer(const CallSite& site) {
+    const auto target = [](const py::weakref& ref) {
+      return reinterpret_cast<PyWeakReference*>(ref.ptr())->wr_object;
+    };
+    const std::lock_guard lock(state_mutex());
+    const KnownLayer* known = layers.find(site);
+    if (!known || target(known->innermost) != site.innermost ||
+        target(known->outermost) != site.outermost) {
+      return nullptr;
+    }
+    if (const KnownLayer* next = layers.expected()) {
+      prefetch(next->layer.get());
+      prefetch(next->innermost.ptr());
+    }
+    return known->layer;
+  }
+
   // The steady state, with no GIL. Nothing if any frame or layer is new.
   std::optional<LayerPtr> known_running_layer(PyThreadState* thread) {
     thread_local KindCache cache;
     if (cache.version != version) cache = {version};
     CallSite site;
     bool all_known = true, in_compiler = false;
+    const auto is_ordinary = [&](PyObject* code) {
+      const KindCache::Slot& slot = cache.slot(code);
+      return slot.code == code && slot.kind == kOrdinary;
+    };
     const bool readable =
-        visit_raw_frames(thread, [&](PyObject* code, PyObject* first, int offset) {
+        visit_raw_frames(thread, is_ordinary, [&](PyObject* code, PyObject* first, int offset) {
           const auto kind = known_kind(cache, code);
           all_known = kind.has_value();
           if (kind == kGenerated && !site.innermost && !site.generated) {
@@ -123,16 +147,8 @@ struct FrameWatcher {
     if (!readable || !all_known) return std::nullopt;
     if (in_compiler) return compiler;
     if (!site.generated && !site.innermost) return nullptr;
-    const std::lock_guard lock(state_mutex());
-    const auto found = layers.find(site);
-    const auto target = [](const py::weakref& ref) {
-      return reinterpret_cast<PyWeakReference*>(ref.ptr())->wr_object;
-    };
-    if (found == layers.end() || target(found->second.innermost) != site.innermost ||
-        target(found->second.outermost) != site.outermost) {
-      return std::nullopt;
-    }
-    return found->second.layer;
+    if (LayerPtr layer = known_layer(site)) return layer;
+    return std::nullopt;
   }
 
   int kind_of(PyFrameObject* frame) {
@@ -141,7 +157,7 @@ struct FrameWatcher {
     if (const auto found = kinds.find(code.ptr()); found != kinds.end())
       return found->second.second;
     const int kind = ask<int>(classify, code);
-    store(kinds, code.ptr(), {code, kind});
+    store(kinds, code.ptr(), std::pair(code, kind));
     return kind;
   }
 
@@ -187,10 +203,7 @@ struct FrameWatcher {
     const py::object innermost = module_of(calls.front()), outermost = module_of(calls.back());
     site.innermost = innermost.ptr();
     site.outermost = outermost.ptr();
-    if (const auto found = layers.find(site); found != layers.end()) {
-      const KnownLayer& known = found->second;
-      if (known.innermost().is(innermost) && known.outermost().is(outermost)) return known.layer;
-    }
+    if (LayerPtr layer = known_layer(site)) return layer;
     py::list modules;
     if (!generated) {
       for (const py::object& call : calls) modules.append(module_of(call));
@@ -198,8 +211,8 @@ struct FrameWatcher {
     const auto [layer, lasting] = described(generated ? py::object(py::none()) : modules);
     if (lasting) {
       store(layers, site,
-            {py::weakref(py::handle(innermost)), py::weakref(py::handle(outermost)), generated,
-             layer});
+            KnownLayer{py::weakref(py::handle(innermost)), py::weakref(py::handle(outermost)),
+                       generated, layer});
     }
     return layer;
   }

@@ -15,14 +15,17 @@ namespace convscope {
 
 // Calls visit(code, first argument or null, offset of the running instruction), innermost frame
 // first, until that returns false. Returns false if this Python's frames cannot be read.
-template <class Visit>
-bool visit_raw_frames([[maybe_unused]] PyThreadState* thread, [[maybe_unused]] Visit visit) {
+// Code for which `skips` holds is not even read, since each lies on a page of its own.
+template <class Skips, class Visit>
+bool visit_raw_frames([[maybe_unused]] PyThreadState* thread, [[maybe_unused]] Skips skips,
+                      [[maybe_unused]] Visit visit) {
 #ifdef CONVSCOPE_READS_RAW_FRAMES
   for (auto* frame = thread->cframe->current_frame; frame; frame = frame->previous) {
-    if (_PyFrame_IsIncomplete(frame)) continue;
+    auto* const code = reinterpret_cast<PyObject*>(frame->f_code);
+    if (skips(code) || _PyFrame_IsIncomplete(frame)) continue;
     PyObject* first = frame->f_code->co_argcount ? frame->localsplus[0] : nullptr;
     const int offset = _PyInterpreterFrame_LASTI(frame) * static_cast<int>(sizeof(_Py_CODEUNIT));
-    if (!visit(reinterpret_cast<PyObject*>(frame->f_code), first, offset)) break;
+    if (!visit(code, first, offset)) break;
   }
   return true;
 #else

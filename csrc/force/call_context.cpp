@@ -102,8 +102,31 @@ thread_local struct LastNoted : RuleStack {
 thread_local Epoch epoch_last_noted = 0;
 thread_local uint64_t sequence_at_last_forward = 0;
 
+enum class NodeKind { Convolution, SecondOrder, Compiled, ReentrantCheckpoint, Other };
+
+NodeKind kind_by_name(const std::string& name) {
+  if (name.starts_with("ConvolutionBackwardBackward")) return NodeKind::SecondOrder;
+  if (name.starts_with("ConvolutionBackward")) return NodeKind::Convolution;
+  if (name.starts_with("CompiledFunction") || name.ends_with("DifferentiableGraphBackward")) {
+    return NodeKind::Compiled;
+  }
+  return name.find("CheckpointFunction") == name.npos ? NodeKind::Other
+                                                      : NodeKind::ReentrantCheckpoint;
+}
+
+// A Python node takes the GIL to give its name, so it is asked once for all the calls that it
+// hides.
+NodeKind kind_of(const Node& node) {
+  thread_local std::tuple<const Node*, uint64_t, uint64_t> last;
+  thread_local NodeKind kind;
+  const std::tuple identity(&node, node.thread_id(), node.sequence_nr());
+  if (identity != last) kind = kind_by_name(node.name());
+  last = identity;
+  return kind;
+}
+
 bool is_reentrant_checkpoint(const Node& node) {
-  return node.name().find("CheckpointFunction") != std::string::npos;
+  return kind_of(node) == NodeKind::ReentrantCheckpoint;
 }
 
 void note_rules(const RuleStack& rules, uint64_t sequence, Epoch epoch) {
@@ -198,13 +221,13 @@ LayerPtr layer_owning(const at::Tensor& weight, Node* node) {
       .model = {},
       .compiled = true,
       .why_unnamed = "it is the backward of scripted or generated code that shows no module"});
-  const std::string name = node ? node->name() : "";
-  if (name.starts_with("CompiledFunction") || name.ends_with("DifferentiableGraphBackward")) {
+  const NodeKind kind = node ? kind_of(*node) : NodeKind::Other;
+  if (kind == NodeKind::Compiled) {
     // Also a compiler: a backward graph is compiled, and tuned, within its node's first run.
     const LayerPtr running = find_layer();
     return running && running->compiled ? running : compiled;
   }
-  if (!name.starts_with("ConvolutionBackward")) return find_layer();
+  if (kind != NodeKind::Convolution && kind != NodeKind::SecondOrder) return find_layer();
 
   // The forward ran outside every block. A block that has the model can still name the weight.
   auto layer = std::make_shared<Layer>();
@@ -246,7 +269,7 @@ CallContext forward_context(const RuleStack& open, bool wants_layer) {
     }
     return {wants_layer ? find_layer() : nullptr, open};
   }
-  if (node->name().starts_with("ConvolutionBackwardBackward")) {
+  if (kind_of(*node) == NodeKind::SecondOrder) {
     const CallContext* tag = tag_of(*node);
     return {tag ? tag->layer : nullptr, nest_rules(open, tag ? tag->rules : nullptr), true};
   }

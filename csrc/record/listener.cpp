@@ -2,6 +2,7 @@
 
 #include "aten/label.h"
 #include "aten/process.h"
+#include "aten/recurring_map.h"
 #include "cudnn/engines.h"
 #include "record/call_listener.h"
 #include "record/jump_slot.h"
@@ -15,7 +16,7 @@ std::atomic<int64_t> outside_hook = 0;
 thread_local int unobserved_depth = 0;
 
 // PyTorch's plans belong to one thread. Addresses are reused, so creating a plan forgets its own.
-thread_local std::unordered_map<const void*, Outcome> known_plans;
+thread_local RecurringMap<const void*, Outcome> known_plans;
 
 const Outcome& describe_plan(RawDescriptor plan, bool with_json) {
   Outcome& what = known_plans[plan];
@@ -74,7 +75,7 @@ cudnnStatus_t on_create(cudnnBackendDescriptorType_t type, RawDescriptor* create
   if (status != CUDNN_STATUS_SUCCESS) return status;
   if (type == CUDNN_BACKEND_EXECUTION_PLAN_DESCRIPTOR) {
     if (CallListener* listener = CallListener::current()) listener->plan_created(*created);
-    known_plans.erase(*created);
+    if (Outcome* stale = known_plans.find(*created)) *stale = {};
     if (known_plans.size() >= kMostKnownPlans) known_plans.clear();
   } else if (const auto operation = operation_described_by(type)) {
     if (CallListener* listener = CallListener::current()) {

@@ -20,6 +20,7 @@ constexpr size_t kRoomForAny = 20'000, kRoomForUnlike = 30'000, kRoomForLayers =
                  kRoomForWrong = 51'000;
 // A row weighs one, and one more for each such run of text, so that the file stays readable too.
 constexpr size_t kBytesOfRow = 1000, kBytesOfTrial = 120;
+constexpr size_t kMostShortcuts = 8192;
 
 std::string printable(std::string text) {
   for (char& c : text) {
@@ -131,15 +132,15 @@ std::optional<size_t> Recorder::look_up_row(const Call& call, const Outcome& out
 
 std::optional<size_t> Recorder::row_for(const Call& call, const Outcome& outcome,
                                         const CallFacts& facts) {
-  const std::array<Serial, 3> key = {call.serial, facts.layer ? facts.layer->serial : 0,
-                                     outcome.plan};
   if (!call.serial || !outcome.plan) return look_up_row(call, outcome, facts);
-  uint64_t hash = 0;
-  for (Serial part : key) hash = (hash + part) * 0x9E3779B97F4A7C15;
-  Shortcut& shortcut = shortcuts_[hash >> (64 - kShortcutBits)];
-  if (shortcut.key == key) return shortcut.row;
+  const Shortcut shortcut{call.serial, facts.layer ? facts.layer->serial : 0, outcome.plan};
+  if (const size_t* known = shortcuts_.find(shortcut)) {
+    if (const size_t* next = shortcuts_.expected()) prefetch(&rows_[*next].counts);
+    return *known;
+  }
   const auto row = look_up_row(call, outcome, facts);
-  if (row) shortcut = {key, *row};
+  if (shortcuts_.size() >= kMostShortcuts) shortcuts_.clear();
+  if (row) shortcuts_[shortcut] = *row;
   return row;
 }
 

@@ -8,6 +8,7 @@
 #include <unordered_set>
 
 #include "aten/layer.h"
+#include "aten/recurring_map.h"
 #include "aten/switches.h"
 #include "record/checker.h"
 #include "record/outcome.h"
@@ -75,10 +76,15 @@ class Recorder : public std::enable_shared_from_this<Recorder> {
   // Finds a row again without reading its names or its problem, which are seldom still in the
   // processor's cache by the next step.
   struct Shortcut {
-    std::array<Serial, 3> key = {};  // call, layer, plan
-    size_t row = 0;
+    Serial call, layer, plan;
+
+    bool operator==(const Shortcut&) const = default;
+    struct Hash {
+      size_t operator()(const Shortcut& key) const {
+        return (key.call * 8191 + key.layer) * 8191 + key.plan;
+      }
+    };
   };
-  static constexpr int kShortcutBits = 11;
 
   double elapsed_seconds() const;
 
@@ -96,7 +102,7 @@ class Recorder : public std::enable_shared_from_this<Recorder> {
 
   std::vector<Row> rows_;
   std::unordered_map<std::string, size_t> index_;
-  std::vector<Shortcut> shortcuts_ = std::vector<Shortcut>(1 << kShortcutBits);
+  RecurringMap<Shortcut, size_t, Shortcut::Hash> shortcuts_;
   std::unordered_set<size_t> kinds_;  // of the rows; see look_up_row
   size_t weight_ = 0;                 // of the rows; see add_row
   int64_t unlisted_calls_ = 0;
