@@ -30,14 +30,19 @@ double bytes_per_us(int device) {
 }  // namespace
 
 // The fused call takes about the heuristic's time less its bias. Unfused, the pick's time grows by
-// the sum and the ReLU.
+// the sum and the ReLU. But on tensor cores cuDNN fuses only in channels-last, and its transposes
+// of a contiguous call's addend and output cost as much as that traffic. The launches are left.
 bool is_worth_unfusing(const Pick& pick, const Call& call) {
   const Problem& timed = pick.problem;
   const bool promises_more = pick.any_batch || pick.max_workspace || timed.deterministic;
   if (promises_more || !pick.time_us || !pick.heuristic_us) return true;
   const double output_us =
       timed.elements(kOutput) * size_of(timed.dtype) / bytes_per_us(call.device);
-  const auto kernel_us = [&](int traffic) { return kLaunchUs + traffic * output_us; };
+  const bool transposes =
+      !timed.channels_last && timed.dtype != DType::Float64 && !timed.forbids_tf32();
+  const auto kernel_us = [&](int traffic) {
+    return kLaunchUs + (transposes ? 0 : traffic * output_us);
+  };
   double price_us = kernel_us(kReluTraffic);
   if (call.problem.has_bias()) price_us += kernel_us(kBiasTraffic);
   if (call.entry == Entry::CudnnAddRelu) price_us += kernel_us(kAddTraffic);

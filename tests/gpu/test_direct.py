@@ -103,6 +103,21 @@ def test_a_fused_call_is_given_up_only_for_a_pick_that_is_worth_it():
     assert applied.unseen == [PLAIN]
 
 
+def test_a_small_lead_unfuses_only_the_layout_that_cudnn_would_transpose():
+    large = Problem((16, 64, 56, 56), (256, 64, 1, 1), dtype="float16")
+
+    def run(problem):
+        tensors = tensors_for(problem, "cuda")
+        picks = picks_for("cuda", Pick(problem, "native", time_us=10.0, heuristic_us=20.0))
+        with convscope.apply(picks) as applied:
+            assert_right("add_relu", problem, tensors, call("add_relu", problem, *tensors))
+        return applied.share
+
+    assert run(large) == 1
+    with pytest.warns(UserWarning, match=r"staying fused .* in 1 call\.$"):
+        assert run(large.replace(layout="channels_last")) == 0
+
+
 def test_a_fused_call_is_timed_but_neither_checked_nor_frozen():
     tensors = tensors_for(PLAIN, "cuda")
     with convscope.record(check=True) as recording:

@@ -13,7 +13,7 @@ from convscope.errors import Error, InputError
 from convscope.native.toolchain import toolchain
 from convscope.picks.coverage import differences
 from convscope.picks.file import Picks
-from convscope.results.coverage import Coverage
+from convscope.results.coverage import STAYED_FUSED, Coverage
 from convscope.values.environment import Environment, cudnn_version_text
 from convscope.values.problem import Problem
 
@@ -130,7 +130,7 @@ def coverage_of(counted: bytes, picks: Picks, cudnn: int, *, explained: bool = T
     if counts.declined:
         causes.append(("the pick could not run, or was banned,", counts.declined))
     if counts.fused:
-        causes.append(("staying fused was predicted to beat the pick", counts.fused))
+        causes.append((STAYED_FUSED, counts.fused))
     if explained:
         unseen: Counter[Problem] = Counter()
         for problem, calls in counts.problems():

@@ -124,7 +124,7 @@ def _applying(
     with _opened((rule, scope)):
         yield applied
     if not has_warned and applied._coverage(explained=False).is_low:
-        warn(f"only {applied} Tune a recording of the job as it runs now.")
+        warn(applied._coverage().complaint())
 
 
 @block

@@ -169,7 +169,7 @@ class ProgramSaver:
         if self._picks is not None:
             applied = coverage_of(bytes(report.coverage), self._picks, report.cudnn)
             if applied.is_low:
-                remarks.append(f"only {applied} Tune a recording of the program as it runs now.")
+                remarks.append(applied.complaint())
             elif applied.share and not self._rank:
                 remarks.append(str(applied))
         return remarks

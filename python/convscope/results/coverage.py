@@ -8,6 +8,7 @@ from convscope.values.units import plural
 
 LOW_SHARE = 0.5  # as in csrc/force/coverage.h
 MOST_CAUSES = 4
+STAYED_FUSED = "staying fused was predicted to beat the pick"
 
 
 @dataclass(frozen=True)
@@ -34,6 +35,12 @@ class Coverage:
     @property
     def is_low(self) -> bool:
         return self.picked + self.nearby + self.heuristic < LOW_SHARE * self.calls
+
+    def complaint(self) -> str:
+        """For a low share. Another tune would not help calls that are faster without their pick."""
+        if [cause for cause, _ in self.causes] == [STAYED_FUSED]:
+            return f"only {self}"
+        return f"only {self} Tune a recording of the job as it runs now."
 
     def __str__(self) -> str:
         if not self.calls:
