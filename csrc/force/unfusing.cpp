@@ -30,16 +30,16 @@ double bytes_per_us(int device) {
 }  // namespace
 
 // The fused call takes about the heuristic's time less its bias. Unfused, the pick's time grows by
-// the sum and the ReLU. But on tensor cores cuDNN fuses only in channels-last, and its transposes
+// the sum and the ReLU. But cuDNN fuses half precision only in channels-last, and its transposes
 // of a contiguous call's addend and output cost as much as that traffic. The launches are left.
+// And a fused depthwise call takes several times as long as even the heuristic's plain one.
 bool is_worth_unfusing(const Pick& pick, const Call& call) {
   const Problem& timed = pick.problem;
   const bool promises_more = pick.any_batch || pick.max_workspace || timed.deterministic;
-  if (promises_more || !pick.time_us || !pick.heuristic_us) return true;
+  if (promises_more || timed.is_depthwise() || !pick.time_us || !pick.heuristic_us) return true;
   const double output_us =
       timed.elements(kOutput) * size_of(timed.dtype) / bytes_per_us(call.device);
-  const bool transposes =
-      !timed.channels_last && timed.dtype != DType::Float64 && !timed.forbids_tf32();
+  const bool transposes = !timed.channels_last && size_of(timed.dtype) == 2;
   const auto kernel_us = [&](int traffic) {
     return kLaunchUs + (transposes ? 0 : traffic * output_us);
   };

@@ -103,7 +103,7 @@ def test_a_fused_call_is_given_up_only_for_a_pick_that_is_worth_it():
     assert applied.unseen == [PLAIN]
 
 
-def test_a_small_lead_unfuses_only_the_layout_that_cudnn_would_transpose():
+def test_a_small_lead_unfuses_only_what_cudnn_fuses_badly():
     large = Problem((16, 64, 56, 56), (256, 64, 1, 1), dtype="float16")
 
     def run(problem):
@@ -114,6 +114,7 @@ def test_a_small_lead_unfuses_only_the_layout_that_cudnn_would_transpose():
         return applied.share
 
     assert run(large) == 1
+    assert run(large.replace(weight=(64, 1, 3, 3), groups=64, layout="channels_last")) == 1
     with pytest.warns(UserWarning, match=r"staying fused .* in 1 call\.$"):
         assert run(large.replace(layout="channels_last")) == 0
 
