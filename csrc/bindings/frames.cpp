@@ -161,14 +161,10 @@ struct FrameWatcher {
     return kind;
   }
 
-  py::object module_of(const py::object& frame) {
-#if PY_VERSION_HEX >= 0x030C0000
-    PyObject* module = PyFrame_GetVar(reinterpret_cast<PyFrameObject*>(frame.ptr()), self.ptr());
-    if (!module) throw py::error_already_set();
-    return py::reinterpret_steal<py::object>(module);
-#else
-    return frame.attr("f_locals")[self];
-#endif
+  py::object module_of(const py::object& frame) const {
+    py::object module = variable_of(frame, self);
+    if (module.is_none()) throw py::cast_error("the frame has no module");
+    return module;
   }
 
   // And whether that may be kept.
@@ -257,6 +253,20 @@ void watch_python_frames(py::object classify, py::object describe, py::object se
   const py::object main = py::module_::import("threading").attr("main_thread")();
   main_thread = main.attr("ident").cast<unsigned long>();
   set_layer_finder(find_running_layer);
+}
+
+py::object variable_of(const py::object& frame, const py::str& name) {
+  if (!PyFrame_Check(frame.ptr())) throw py::type_error("that is no frame");
+#if PY_VERSION_HEX >= 0x030C0000
+  PyObject* value = PyFrame_GetVar(reinterpret_cast<PyFrameObject*>(frame.ptr()), name.ptr());
+  if (value) return py::reinterpret_steal<py::object>(value);
+  PyErr_Clear();  // Dynamo may have put a local with no value before a closure's variable
+#endif
+  const py::object all = frame.attr("f_locals"), found = all.attr("get")(name);
+  // A function's may be a copy, which would keep tensors alive after the function drops them.
+  const int flags = frame.attr("f_code").attr("co_flags").cast<int>();
+  if (PyDict_Check(all.ptr()) && (flags & CO_OPTIMIZED)) PyDict_Clear(all.ptr());
+  return found;
 }
 
 void call_hook(py::object hook, const py::object& argument) {

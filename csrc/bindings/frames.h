@@ -14,6 +14,10 @@ namespace convscope {
 void watch_python_frames(pybind11::object classify, pybind11::object describe,
                          pybind11::object set_eval_frame);
 
+// None if it has no value. Python's own `f_locals` would copy them all, and a compiled function has
+// hundreds.
+pybind11::object variable_of(const pybind11::object& frame, const pybind11::str& name);
+
 // From within an operator, with the GIL held. The hook may be empty, or may empty itself.
 void call_hook(pybind11::object hook, const pybind11::object& argument);
 

@@ -316,6 +316,7 @@ void bind_functions(py::module_& module) {
       .def("attach_listener", attach_listener)
       .def("watch_python_frames", watch_python_frames, py::kw_only(), "classify"_a, "describe"_a,
            "set_eval_frame"_a)
+      .def("variable_of", variable_of, "frame"_a, "name"_a)
       .def("forget_layers", forget_layers)
       .def("convolutions_outside_hook", convolutions_outside_hook)
       .def("matches_layer", matches_layer, "pattern"_a, "name"_a)

@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import inspect
 import re
-import sys
 from collections.abc import Iterable
 from types import FrameType
 from typing import Any, NamedTuple
@@ -12,6 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import fx, nn
 
+from convscope.native import extension
 from convscope.native.layers import MODULE_CALLS
 
 FX_CODE = "<eval_with_key>"
@@ -27,17 +26,8 @@ _START = re.compile(r"(?:[\w.]+\()*([LG])\['(\w+)'\]")
 _STEP = re.compile(r"\.([^.\[\](),']+)|\['([^'\\]*)'\]|, '([^'\\]*)'\)|\[(-?\d+)\]")
 
 
-def variables(frame: FrameType, names: Iterable[str]) -> list[Any]:
-    """None for those that have no value."""
-    values = frame.f_locals
-    found = [values.get(name) for name in names]
-    if sys.version_info < (3, 13) and frame.f_code.co_flags & inspect.CO_OPTIMIZED:
-        values.clear()  # a copy, which would keep tensors alive after the function drops them
-    return found
-
-
 def variable(frame: FrameType, name: str) -> Any:
-    return variables(frame, (name,))[0]
+    return extension.module.variable_of(frame, name)
 
 
 def running_modules(frame: FrameType | None) -> list[nn.Module]:
@@ -117,7 +107,7 @@ class Sources:
 
     def follow(self, frame: FrameType) -> list[Any]:
         """What each of `names` leads to, or None."""
-        found = variables(frame, self._locals)
+        found = [variable(frame, name) for name in self._locals]
         found += map(frame.f_globals.get, self._globals)
         for start, key in self._steps:
             try:

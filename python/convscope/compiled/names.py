@@ -15,7 +15,6 @@ from convscope.compiled.callers import (
     keys_of,
     running_modules,
     variable,
-    variables,
 )
 from convscope.compiled.inductor import watch_inductor
 from convscope.compiled.runs import NOT_IN_FORWARD, UNTOLD, CompiledGraph, GraphRun
@@ -68,7 +67,7 @@ def _at(frame: FrameType) -> RunningLayer | None:
         line = linecache.getline(file, frame.f_lineno, frame.f_globals)
         return _in_fx_graph(frame, variable(frame, "self"), line.split()[0].rstrip(":"))
     if frame.f_code is _INTERPRETER:
-        interpreter, node = variables(frame, ("self", "n"))
+        interpreter, node = variable(frame, "self"), variable(frame, "n")
         return _in_fx_graph(frame, interpreter.module, node.name)._replace(lasting=False)
     return None
 
@@ -83,7 +82,7 @@ def _in_inductors_code(frame: FrameType) -> RunningLayer:
         outer = outer.f_back
     if outer is None:
         raise Unnamed(UNKNOWN_CODE)
-    run, graph = variables(outer, ("self", "graph"))
+    run, graph = variable(outer, "self"), variable(outer, "graph")
     try:
         if graph.code.is_cpp:
             raise Unnamed(CPP_WRAPPER)
