@@ -147,7 +147,7 @@ def _exported(frame: FrameType, module: nn.Module, node: fx.Node) -> RunningLaye
     stack, weight = traced.entered_at(node), traced.weight_of(node)
     held = str(weight.target) if isinstance(weight, fx.Node) and weight.op == "get_attr" else None
     path = stack[-1].path if stack else None
-    if name := traced.called_directly(node):
+    if name := traced.called_directly(node, held):
         path = traced.owner_of(held, name)
     if path is None or not traced.is_convolution(node) or traced.was_unwrapped(node):
         raise Unnamed(UNTOLD)

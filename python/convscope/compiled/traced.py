@@ -15,6 +15,7 @@ _CONVOLUTION = re.compile(r"(conv(_transpose)?[123]d|convolution)(\.\w+)?")
 # Operators whose first subgraph is traced in their place. Those of cond and the like stay apart.
 _INLINED = re.compile(r"tag_activation_checkpoint|autograd_function_apply|wrap(_\w+)?")
 _FORWARD_CALL = re.compile(r"(\w+|\])\.forward\b")
+_FUNCTIONAL_CALL = re.compile(r"conv(_transpose)?[123]d\(|convolution\(|weight")
 _WEIGHT = re.compile(r"(.*)(?:\._parameters\['weight'\]|\.weight)")
 
 
@@ -52,15 +53,33 @@ def entered_at(node: fx.Node) -> tuple[Entered, ...]:
     return tuple(Entered(*entry) for entry in (node.meta.get("nn_module_stack") or {}).values())
 
 
-def called_directly(node: fx.Node) -> str | None:
-    """The `conv` of `self.conv.forward(x)`, a call that no tracer notes as a module's."""
+def _keys_in(path: str) -> list[str]:
+    return [word for word in re.findall(r"\w+", path) if word != "_modules"]
+
+
+def _is_anothers(weight: str | None, stack: tuple[Entered, ...]) -> bool:
+    """Whether it is the `weight` of a module that is not the caller."""
+    if not (owner := _WEIGHT.fullmatch(weight or "")):
+        return False
+    keys = _keys_in(owner[1])
+    return keys != _keys_in(stack[-1].path) if stack else len(keys) > len(["L", "self"])
+
+
+def called_directly(node: fx.Node, weight: str | None) -> str | None:
+    """The `conv` of `self.conv.forward(x)`, a call that no tracer notes as a module's.
+
+    It has no word in it if the line does not say whose, as where the bound method was stored.
+    """
     kind = stack[-1].kind if (stack := entered_at(node)) else None
     if issubclass(kind, CONVOLUTIONS) if isinstance(kind, type) else ".modules.conv." in str(kind):
         return None
     frames = (node.meta.get("stack_trace") or "").split('File "')
     own = [frame for frame in frames if "/torch/nn/" not in frame.partition("\n")[0]]
-    call = _FORWARD_CALL.search(own[-1].partition("\n")[2]) if own else None
-    return call[1] if call else None
+    if not own:
+        return None
+    if call := _FORWARD_CALL.search(line := own[-1].partition("\n")[2]):
+        return call[1]
+    return "?" if _is_anothers(weight, stack) and not _FUNCTIONAL_CALL.search(line) else None
 
 
 def was_unwrapped(node: fx.Node) -> bool:
@@ -72,12 +91,12 @@ def owner_of(weight: str | None, name: str) -> str | None:
     """The path of a weight's module, if it ends in `name`. A tied weight may have another's."""
     owner = _WEIGHT.fullmatch(weight or "")
     words = re.findall(r"\w+", name)
-    keys = [word for word in re.findall(r"\w+", owner[1] if owner else "") if word != "_modules"]
+    keys = _keys_in(owner[1] if owner else "")
     return owner[1] if owner and words and keys[-len(words) :] == words else None
 
 
 def _modules_of(node: fx.Node, weight: str | None) -> tuple[Entered, ...] | None:
-    stack, name = entered_at(node), called_directly(node)
+    stack, name = entered_at(node), called_directly(node, weight)
     if stack and isinstance(stack[-1].kind, str):
         # An exported module was compiled. Its paths start from it, wherever that is.
         name = name or stack[-1].path
