@@ -73,7 +73,7 @@ def called_directly(node: fx.Node, weight: str | None) -> str | None:
     kind = stack[-1].kind if (stack := entered_at(node)) else None
     if issubclass(kind, CONVOLUTIONS) if isinstance(kind, type) else ".modules.conv." in str(kind):
         return None
-    frames = (node.meta.get("stack_trace") or "").split('File "')
+    frames = (node.meta.get("stack_trace") or "").split('File "')[1:]
     own = [frame for frame in frames if "/torch/nn/" not in frame.partition("\n")[0]]
     if not own:
         return None
