@@ -1,6 +1,7 @@
 """What several test files share. The reference is torch's own CPU convolution in float64."""
 
 import contextlib
+import ctypes
 import json
 import os
 import subprocess
@@ -37,6 +38,19 @@ def run_code(code, **options):
     done = python("-c", textwrap.dedent(code), **options)
     assert done.returncode == 0, done.stderr
     return done.stdout
+
+
+def heap_bytes():
+    """What malloc has handed out. Resident memory includes its gaps, which vary by megabytes."""
+
+    class Counts(ctypes.Structure):  # glibc's struct mallinfo
+        _fields_ = (("fields", ctypes.c_uint * 10),)
+
+    mallinfo = ctypes.CDLL(None).mallinfo
+    mallinfo.restype = Counts
+    counts = mallinfo().fields
+    mapped, in_arenas = counts[4], counts[7]
+    return mapped + in_arenas
 
 
 @contextlib.contextmanager

@@ -252,8 +252,8 @@ def test_run_takes_nearby(tmp_path, cli):
 
 def test_ever_new_shapes_leave_memory_bounded():
     code = """
-        import resource, torch, convscope
-        from helpers import picks_for
+        import sys, torch, convscope
+        from helpers import heap_bytes, picks_for
         torch.backends.mkldnn.enabled = False
         weight, x = torch.ones(1, 1, 1, 1), torch.randn(200 * 200)
         homes = [convscope.Problem((1, 1, n, n), weight.shape) for n in (10, 30, 90)]
@@ -264,8 +264,11 @@ def test_ever_new_shapes_leave_memory_bounded():
                     image = x[: height * width].view(1, 1, height, width)
                     torch.conv2d(image, weight, stride=1 + width % 4)
                 if height in (80, 160):
-                    print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss)
+                    print(heap_bytes(), sys.getallocatedblocks())
         print(len(applied.unseen))
     """
-    halfway_kib, end_kib, unseen = map(int, run_code(code, forked=True).split())
-    assert unseen == 10_000 and end_kib - halfway_kib < 3000
+    heap, objects, later_heap, later_objects, unseen = map(int, run_code(code, forked=True).split())
+    new_shapes = 80 * 200
+    assert unseen == 10_000
+    assert later_heap - heap < 16 * new_shapes  # less than malloc's smallest block for each
+    assert later_objects - objects < new_shapes / 2
