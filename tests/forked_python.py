@@ -106,7 +106,8 @@ def _look_after(connection):
 
     def kill_when_closed():
         connection.recv(1)
-        os.kill(child, signal.SIGKILL)
+        with contextlib.suppress(ProcessLookupError):  # it has usually ended by itself
+            os.kill(child, signal.SIGKILL)
 
     threading.Thread(target=kill_when_closed, daemon=True).start()
     with contextlib.suppress(OSError):
