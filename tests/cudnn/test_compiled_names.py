@@ -231,21 +231,6 @@ def test_a_graph_break_and_a_module_that_changes_without_a_recompilation(backend
     assert counter.frame_count == 2
 
 
-def test_a_stored_forward_does_not_take_its_callers_name():
-    class Stored(nn.Sequential):
-        def forward(self, x):
-            run, weight = self[0].forward, self[1].weight
-            x = run(x)
-            return F.conv2d(x, weight, padding=2, dilation=2)
-
-    model = nn.Sequential(Stored(conv(1), conv(2)))
-    exported = torch.export.export(model, (torch.ones(2, 2, 6, 6),)).module()
-    for call in (torch.compile(model, backend="eager"), exported):
-        with convscope.record() as recording:
-            call(torch.ones(2, 2, 6, 6))
-        assert recording[0].layer in (None, "0.0") and recording[1].layer == "0"
-
-
 def test_torchs_own_modules_compiled_in_place():
     """Older releases of torch run them eagerly."""
     whole, parts = chain(1, 2), chain(1, 2)

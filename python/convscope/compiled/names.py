@@ -16,6 +16,7 @@ from convscope.compiled.callers import (
     running_modules,
     variable,
 )
+from convscope.compiled.direct_forward import entered_at, has_weight_of, maker_of, weight_of
 from convscope.compiled.inductor import watch_inductor
 from convscope.compiled.runs import NOT_IN_FORWARD, UNTOLD, CompiledGraph, GraphRun
 from convscope.compiled.traced import Unnamed
@@ -127,7 +128,7 @@ def _runs_by_itself(frame: FrameType, node: fx.Node) -> bool:
     """As a graph of torch.fx or torch.export does, unless it was then compiled."""
     if "val" not in node.meta and "example_value" not in node.meta:
         return True
-    is_exported = any(isinstance(entered.kind, str) for entered in traced.entered_at(node))
+    is_exported = any(isinstance(entered.kind, str) for entered in entered_at(node))
     is_backward = any(one.name.startswith("tangents_") for one in node.graph.nodes)
     return is_exported and not is_backward and callers_of(frame).rewritten is None
 
@@ -138,27 +139,38 @@ def _is_part_of(graph: nn.Module, caller: nn.Module) -> bool:
     return type(caller).__module__ == "torch.export.unflatten"
 
 
+def _down_from(root: nn.Module, path: str | None) -> tuple[list[nn.Module], list[str]]:
+    """The modules along a path, innermost first, and the keys at its end that lead to none."""
+    if path is None or ("[" in path and not keys_of(path)):
+        raise Unnamed(UNTOLD)
+    # Older releases of strict export leave some paths as Dynamo's sources.
+    keys = [*map(str, keys_of(path)[2:])] if "[" in path else [*filter(None, path.split("."))]
+    if any("(" in key or key == "__self__" for key in keys):
+        raise Unnamed(UNTOLD)
+    modules = [root]
+    while keys and (child := modules[0]._modules.get(keys[0])) is not None:
+        modules.insert(0, child)
+        del keys[0]
+    return modules, keys
+
+
 def _exported(frame: FrameType, module: nn.Module, node: fx.Node) -> RunningLayer:
     """torch.export and torch.fx note each call's path, and keep a module for those with tensors."""
     running = running_modules(frame)
     running = running if running and running[0] is module else [module, *running]
     while running[1:] and _is_part_of(running[0], running[1]):
         del running[0]  # its paths start from the whole
-    stack, weight = traced.entered_at(node), traced.weight_of(node)
+    stack, weight = entered_at(node), weight_of(node)
     held = str(weight.target) if isinstance(weight, fx.Node) and weight.op == "get_attr" else None
-    path = stack[-1].path if stack else None
-    if name := traced.called_directly(node, held):
-        path = traced.owner_of(held, name)
-    if path is None or not traced.is_convolution(node) or traced.was_unwrapped(node):
+    maker = maker_of(node, held)
+    if maker is None or not traced.is_convolution(node) or traced.was_unwrapped(node):
         raise Unnamed(UNTOLD)
-    # Older releases of strict export leave some paths as Dynamo's sources.
-    keys = [*map(str, keys_of(path)[2:])] if "[" in path else [*filter(None, path.split("."))]
-    if any("(" in key for key in keys) or ("[" in path and not keys_of(path)):
-        raise Unnamed(UNTOLD)
-    while keys and (child := running[0]._modules.get(keys[0])) is not None:
-        running.insert(0, child)
-        del keys[0]
-    layer = layer_of(running)
+    entered, keys = _down_from(running[0], maker.layer or (stack[-1].path if stack else None))
+    if maker.owner:
+        owners, missing = _down_from(running[0], maker.owner)
+        if keys or missing or not has_weight_of(entered[0], owners[0]):
+            raise Unnamed(UNTOLD)
+    layer = layer_of([*entered, *running[1:]])
     if keys:
         if held:  # then its module would be there, had the paths started from this graph
             raise Unnamed(UNTOLD)

@@ -22,6 +22,7 @@ import torch
 from torch import fx, nn
 
 from convscope.compiled.callers import Sources, callers_of, running_modules
+from convscope.compiled.direct_forward import has_weight_of
 from convscope.compiled.graph_text import AtenCall, AtenGraph, GeneratedCode, Inputs
 from convscope.compiled.traced import TracedCall, Unnamed, traced_calls
 from convscope.native import layers
@@ -122,7 +123,8 @@ class CompiledGraph:
             if (traced := callers.traced if traced is None else traced) is None:
                 return self._lost
             self.traced = traced_calls(traced)
-            self._sources = Sources({m.path for call in self.traced for m in call.modules or ()})
+            paths = {m.path for call in self.traced for m in call.modules or ()}
+            self._sources = Sources(paths | {call.owner or "" for call in self.traced})
         inner = self._sources.follow(callers.rewritten)
         # A wrapper may be gone before the backward, as in torch.compile(model)(x).
         outer = [*map(layers.unwrapped, running_modules(callers.rewritten))]
@@ -164,21 +166,25 @@ class GraphRun:
         """This frame shows the extension, and names.py, which run a convolution belongs to."""
         return stock(*arguments)
 
+    def _module(self, source: str, kind: type | str | None = None) -> nn.Module:
+        module = self._inner[source]() if source in self._inner else None
+        if module is None or (kind and type(module) is not kind):
+            raise Unnamed(NO_MODULE)
+        return module
+
     def modules_of(self, traced: TracedCall) -> list[nn.Module]:
         """Those that eager code would be running, innermost first."""
         if self._why or traced.modules is None:
             raise Unnamed(self._why or UNTOLD)
-        modules = []
-        for source, kind in reversed(traced.modules):
-            module = self._inner[source]() if source in self._inner else None
-            if module is None or (kind and type(module) is not kind):
-                raise Unnamed(NO_MODULE)
-            modules.append(module)
+        modules = [self._module(*entered) for entered in reversed(traced.modules)]
         running = [*modules, *(reference() for reference in self._outer)]
         # One in between, such as a slice of a Sequential, may be gone. It has no part in a name.
         if running and (running[0] is None or running[-1] is None):
             raise Unnamed(NO_MODULE)
-        return [module for module in running if module is not None]
+        modules = [module for module in running if module is not None]
+        if traced.owner and not (modules and has_weight_of(modules[0], self._module(traced.owner))):
+            raise Unnamed(UNTOLD)
+        return modules
 
     def modules_at(self, call: AtenCall, graph: CompiledGraph) -> list[nn.Module]:
         if self._why:
