@@ -1,8 +1,8 @@
 // A map for keys that come round in the same order at each step, as a job's calls do.
 //
-// By then an entry has left the processor's caches, and the wait for each link of a hash chain is
-// most of what recording costs. So an entry notes the one that followed it, which is fetched while
-// the job goes on, and tried first.
+// By then an entry has left the processor's caches, so each link of a hash chain is a wait for
+// memory. An entry therefore notes the one that followed it, which is fetched while the job goes
+// on, and tried first.
 #pragma once
 
 #include <cstddef>
