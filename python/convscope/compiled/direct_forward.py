@@ -46,6 +46,11 @@ class Maker(NamedTuple):
     owner: str | None = None  # of the weight, for `has_weight_of` to check the noted module by
 
 
+class _Frame(NamedTuple):
+    place: str = ""  # its file, line number and function
+    line: str = ""  # the first of its statement
+
+
 def entered_at(node: fx.Node) -> tuple[Entered, ...]:
     return tuple(Entered(*entry) for entry in (node.meta.get("nn_module_stack") or {}).values())
 
@@ -56,8 +61,9 @@ def weight_of(node: fx.Node) -> object:
 
 def _is_same(one: torch.Tensor | None, other: torch.Tensor) -> bool:
     """torch.export.load gives tied weights as two parameters on one piece of memory."""
-    are_plain = type(one) is nn.Parameter and type(other) is nn.Parameter
-    return one is other or (one is not None and are_plain and one.data_ptr() == other.data_ptr())
+    if type(one) is nn.Parameter and type(other) is nn.Parameter:
+        return one.data_ptr() == other.data_ptr()
+    return one is other
 
 
 def has_weight_of(module: nn.Module, owner: nn.Module) -> bool:
@@ -90,11 +96,11 @@ def _is_layer(kind: type | str | None, has_the_weight: bool) -> bool:
     return issubclass(kind, CONVOLUTIONS) if isinstance(kind, type) else has_the_weight
 
 
-def _own_frame(node: fx.Node) -> list[str]:
-    """The place and first line of the innermost frame outside torch, or nothing."""
+def _own_frame(node: fx.Node) -> _Frame:
+    """The innermost one outside torch. It is empty if there is none."""
     frames = [frame.splitlines() for frame in (node.meta.get("stack_trace") or "").split('File "')]
     own = [lines for lines in frames[1:] if not re.search(r"/torch/(nn|_dynamo)/", lines[0])]
-    return own[-1][:2] if own else []
+    return _Frame(*own[-1][:2]) if own else _Frame()
 
 
 def _is_aten(node: fx.Node) -> bool:
@@ -125,14 +131,14 @@ def _is_functional(node: fx.Node, line: str) -> bool:
     return bool(_OPERATOR_CALL.search(line)) and not any(map(_may_be_a_forward, callees))
 
 
-def _has_a_rival(node: fx.Node, line: str) -> bool:
+def _has_a_rival(node: fx.Node, frame: _Frame) -> bool:
     """Another call on its line has its weight, so what the line says may be meant for that one."""
-    weight, place = weight_of(node), (_own_frame(node), node.meta.get("nn_module_stack"))
+    weight, site = weight_of(node), (frame, node.meta.get("nn_module_stack"))
     users = weight.users if isinstance(weight, fx.Node) else ()
-    return len(_CALLEE.findall(line)) > 1 and any(
+    return len(_CALLEE.findall(frame.line)) > 1 and any(
         user is not node
         and user.target == node.target
-        and (_own_frame(user), user.meta.get("nn_module_stack")) == place
+        and (_own_frame(user), user.meta.get("nn_module_stack")) == site
         for user in users
     )
 
@@ -148,24 +154,24 @@ def _forwards_in(line: str, caller: str | None) -> list[list[str]]:
 def maker_of(node: fx.Node, weight: str | None) -> Maker | None:
     """None if the graph does not tell. `weight` is that tensor's path, if it is a graph's input."""
     frame, stack, owner = _own_frame(node), entered_at(node), _owner_of(node, weight)
-    line = "".join(frame[1:])
+    place, line = frame
     noted, kind = stack[-1] if stack else (None, None)
     if owner and noted and _keys_in(owner) == _keys_in(noted):
         owner = noted  # so that there is one source less to follow at each run
     is_layer = _is_layer(kind, has_the_weight=owner is not None and owner == noted)
-    if stack and not is_layer and frame and frame[0].endswith(" in _conv_forward"):
+    if stack and not is_layer and place.endswith(" in _conv_forward"):
         return None  # a subclass's, which is called by a forward that is not among the frames
     if _is_functional(node, line):
         return Maker()
-    if owner == _COMPILED_METHODS_SELF and not frame and not stack:
+    if owner == _COMPILED_METHODS_SELF and not place and not stack:
         return Maker(layer=owner)
     if is_layer and owner in (None, noted):
         return Maker(owner=owner)
-    if _has_a_rival(node, line):
+    if _has_a_rival(node, frame):
         return None
     if owner and _keys_in(owner) in _forwards_in(line, noted):
         return Maker(layer=owner)
-    may_be_functional = not _shows_layers(node) and (not frame or _OPERATOR_CALL.search(line))
+    may_be_functional = not _shows_layers(node) and (not place or _OPERATOR_CALL.search(line))
     is_its_own = is_layer or may_be_functional or _BASES_FORWARD.search(line)
     return Maker(owner=owner) if is_its_own else None
 
@@ -173,8 +179,7 @@ def maker_of(node: fx.Node, weight: str | None) -> Maker | None:
 def exported_layer(node: fx.Node, weight: str | None) -> str | None:
     """Its path, where an exported module was compiled. The noted paths then start from that."""
     owner, noted = _owner_of(node, weight), entered_at(node)[-1].path
-    line = "".join(_own_frame(node)[1:])
-    for keys in [_keys_in(noted), *_forwards_in(line, noted)]:
+    for keys in [_keys_in(noted), *_forwards_in(_own_frame(node).line, noted)]:
         if owner and keys and _keys_in(owner)[-len(keys) :] == keys:
             return owner
     return None

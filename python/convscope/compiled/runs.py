@@ -124,7 +124,7 @@ class CompiledGraph:
                 return self._lost
             self.traced = traced_calls(traced)
             paths = {m.path for call in self.traced for m in call.modules or ()}
-            self._sources = Sources(paths | {call.owner or "" for call in self.traced})
+            self._sources = Sources(paths | {call.owner for call in self.traced if call.owner})
         inner = self._sources.follow(callers.rewritten)
         # A wrapper may be gone before the backward, as in torch.compile(model)(x).
         outer = [*map(layers.unwrapped, running_modules(callers.rewritten))]
