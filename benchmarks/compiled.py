@@ -54,6 +54,11 @@ def recorded(step: Work) -> convscope.Recording:
     return recording
 
 
+def ratio(name: str, times: list[float], plain: list[float]) -> Figures:
+    added, step_ms = median_gap(times, plain), statistics.median(plain)
+    return {name: 1 + added.value / step_ms, f"{name}, margin": added.margin / step_ms}
+
+
 def names(step: Work, _: Path) -> Figures:
     def sites(recording: convscope.Recording) -> set[object]:
         return {(r.layer, r.pass_, r.problem.input, r.problem.weight) for r in recording}
@@ -66,13 +71,11 @@ def names(step: Work, _: Path) -> Figures:
         print(line, flush=True)
     blocks: dict[str, Block] = {"plain": unwatched, "recorded": convscope.record}
     plain, watched = steps_until_precise(step, blocks, RECORDING_PRECISION, TIMING_SECONDS)
-    added, step_ms = median_gap(watched, plain), statistics.median(plain)
     return {
         "compiled rows": sum(row.compiled for row in recording),
         "rows without their eager name": len(found - wanted),
         "eager rows that are missing": len(wanted - found),
-        "recorded step / step": 1 + added.value / step_ms,
-        "recorded step / step, margin": added.margin / step_ms,
+        **ratio("recorded step / step", watched, plain),
         "turns of recording": len(plain),
     }
 
@@ -95,9 +98,7 @@ def picks(step: Work, eager_picks: Path) -> Figures:
     step_ms = statistics.median(plain)
     figures = {"compiled, ms": step_ms, "turns of picks": len(plain)}
     for side, times in zip(SIDES, (best, carried), strict=True):
-        added = median_gap(times, plain)
-        figures[f"{side} / compiled"] = 1 + added.value / step_ms
-        figures[f"{side} / compiled, margin"] = added.margin / step_ms
+        figures |= ratio(f"{side} / compiled", times, plain)
     figures["compiled calls with an eager pick"] = applied.share or 0
     gain, lost = median_gap(plain, best), median_gap(carried, best)
     if gain.value > max(LEAST_GAIN * step_ms, gain.margin):
