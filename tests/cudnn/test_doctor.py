@@ -12,9 +12,8 @@ import convscope
 from convscope.native import build
 from convscope.results.diagnosis import SELF_TESTS
 from convscope.tasks import doctor, self_tests
+from convscope.values.device import CPU
 from convscope.values.ids import AlgorithmId
-
-CPU = -1
 
 
 def test_doctor_proves_the_set_up_and_names_no_user_or_host(cli, monkeypatch, tmp_path):

@@ -20,6 +20,7 @@ from convscope.blocks.block import Block
 from convscope.launch import script
 from convscope.native import build, extension, recipe
 from convscope.tuning.auto import block
+from convscope.values.device import CPU
 from helpers import SAMPLES
 from manual import PAGES, blocks, command_lines
 
@@ -77,7 +78,7 @@ def on_the_cpu(files, tmp_path, monkeypatch):
     shutil.copytree(files, tmp_path, symlinks=True, dirs_exist_ok=True)
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("CONVSCOPE_CACHE", str(files / "cache"))
-    monkeypatch.setattr(client, "device_index", lambda device: client.CPU)
+    monkeypatch.setattr(client, "device_index", lambda device: CPU)
 
 
 @pytest.mark.filterwarnings("ignore")  # a rule for cuDNN has no effect here, and says so

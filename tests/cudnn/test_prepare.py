@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import convscope
-from convscope import Pick, Problem
+from convscope import InputError, Pick, Problem
 from helpers import convolve, picks_for, tensors_for
 
 # Preparing this one checks it on test data, which the profiler can see.
@@ -71,6 +71,15 @@ def test_preparing_leaves_no_trace_in_the_job(device):
         assert [row.problem.input for row in recording] == [(1, 1, 4)]
         assert not applied.share
     assert torch.equal(state, torch.get_rng_state())
+
+
+@pytest.mark.parametrize(
+    ("named", "complaint"), [("meta", "not a device"), (-1, "not a device"), ("cuda:99", "no GPU")]
+)
+def test_a_device_that_is_not_there_is_refused(named, complaint):
+    picks = picks_for("cpu", Pick(Problem((1, 1, 3, 3), (1, 1, 1, 1)), "native"))
+    with convscope.apply(picks) as applied, pytest.raises(InputError, match=complaint):
+        applied.prepare(named)
 
 
 def test_a_pick_that_cannot_be_prepared_is_named(device):

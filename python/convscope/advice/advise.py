@@ -19,6 +19,7 @@ from convscope.results.analysis.remedies import findings_of, variants_of
 from convscope.results.problem_files import workload
 from convscope.results.recording import Recording
 from convscope.values import defaults, files
+from convscope.values.device import CPU
 from convscope.values.environment import same_engines
 from convscope.values.table import Interrupted
 from convscope.values.units import positive
@@ -41,7 +42,7 @@ def advise(
         recording = Recording.load(recording)
     if not isinstance(recording, Recording):
         raise InputError(f"advise takes a recording or its file, not {type(recording).__name__}.")
-    work = workload(recording, cpu_rows=client.device_index(device) == client.CPU)
+    work = workload(recording, cpu_rows=client.device_index(device) == CPU)
     if work.observed_on is None:
         raise InputError("Advice needs an observed recording, and this one is a prediction.")
     # Shuffled, so that any first part is a fair sample.
@@ -71,7 +72,7 @@ def advise(
             f"{len(measured)} of {len(jobs)} problems were measured, "
             "and the figures scaled up by work."
         )
-    if not picks_hold and worker.device != client.CPU:
+    if not picks_hold and worker.device != CPU:
         notes.append(
             f"The recording was made on {work.observed_on}; the advice is for this machine."
         )

@@ -5,7 +5,6 @@ from __future__ import annotations
 import atexit
 import contextlib
 import os
-import re
 import signal
 import socket
 import subprocess
@@ -19,8 +18,9 @@ import msgspec
 
 from convscope.bench import own_python, wire
 from convscope.bench.protocol import Failed, ShortOfMemory, decode, encode
-from convscope.errors import Error, InputError
+from convscope.errors import Error
 from convscope.native import build, extension, recipe
+from convscope.values.device import CPU, parse_device
 from convscope.values.environment import Environment
 from convscope.values.problem import Problem, as_text_fields
 from convscope.values.words import Status
@@ -31,7 +31,6 @@ RELEASE_SECONDS = 60.0
 KILL_SECONDS = 10.0
 # A worker is retired this long before it would leave by itself, which could pass for a crash.
 IDLE_MARGIN_SECONDS = 5.0
-CPU = -1
 
 # These change what PyTorch and cuDNN do, and are read once. A worker is replaced when they change.
 STEERING_VARIABLES = ("CUDNN_", "TORCH_CUDNN_", "NVIDIA_TF32_", "TORCH_ALLOW_TF32_", "CUBLAS_")
@@ -58,14 +57,9 @@ def _steering() -> dict[str, str]:
 
 
 def device_index(device: object) -> int:
-    """From None, a number, "cuda:1", "cpu" or a torch.device."""
-    text = "cuda" if device is None else str(device).strip().lower()
-    if text == "cpu":
-        return CPU
-    if match := re.fullmatch(r"(?:cuda:)?([0-9]{1,3})", text):
-        return int(match[1])
-    if text != "cuda":
-        raise InputError(f"{device!r} is not a device. Give a GPU's number, cuda:N or cpu.")
+    """Where it names none, the current GPU, or else the rank's own."""
+    if (index := parse_device(device)) is not None:
+        return index
     torch = sys.modules.get("torch")
     if torch and torch.cuda.is_initialized():
         return int(torch.cuda.current_device())

@@ -14,6 +14,7 @@ from convscope.native.toolchain import toolchain
 from convscope.picks.coverage import differences
 from convscope.picks.file import Picks
 from convscope.results.coverage import STAYED_FUSED, Coverage
+from convscope.values.device import CPU, parse_device
 from convscope.values.environment import Environment, cudnn_version_text
 from convscope.values.problem import Problem
 
@@ -49,23 +50,16 @@ class _Prepared(msgspec.Struct):
     messages: list[str]
 
 
-def _device_index(device: object) -> int:
+def _started_device(device: object) -> int:
     import torch
 
-    if device is None:
-        device = "cuda" if torch.cuda.is_available() else "cpu"
-    try:
-        named = torch.device(f"cuda:{device}" if isinstance(device, int) else str(device))
-    except RuntimeError:
-        raise InputError(
-            f"{device!r} is not a device. Give a GPU's number, cuda:N or cpu."
-        ) from None
-    if named.type == "cpu":
-        return -1
-    if named.type != "cuda" or (named.index or 0) >= torch.cuda.device_count():
-        raise InputError(f"There is no GPU {device}: torch sees {torch.cuda.device_count()}.")
+    index, count = parse_device(device), torch.cuda.device_count()
+    if index == CPU or (device is None and not torch.cuda.is_available()):
+        return CPU
+    if (index or 0) >= count:
+        raise InputError(f"There is no GPU {device}: torch sees {count}.")
     current = torch.cuda.current_device()  # which also starts CUDA
-    return current if named.index is None else named.index
+    return current if index is None else index
 
 
 class Applied:
@@ -81,7 +75,7 @@ class Applied:
         It runs each once on zeros, on the current GPU unless `device` names another, and returns
         for how many problems. A pick that cannot run warns; in a strict block it raises.
         """
-        reply = self._rule.prepare(_device_index(device)).decode(errors="replace")
+        reply = self._rule.prepare(_started_device(device)).decode(errors="replace")
         prepared = msgspec.json.decode(reply, type=_Prepared)
         if prepared.failed and self._strict:
             raise Error("\n".join(prepared.messages))

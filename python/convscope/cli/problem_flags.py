@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 from typer import Argument, Option
 
 from convscope.errors import InputError
+from convscope.values.device import CPU
 
 if TYPE_CHECKING:
     from convscope.results.problem_files import Workload
@@ -65,7 +66,7 @@ class ProblemFlags:
         self, path: Path | None, device: str | None, may_be_empty: bool = False
     ) -> Workload:
         """From the flags, or from a file, in whose problems the flags then replace their fields."""
-        from convscope.bench.client import CPU, device_index
+        from convscope.bench.client import device_index
         from convscope.blocks.scope import parse_passes
         from convscope.results.problem_files import Job, Workload, workload
 

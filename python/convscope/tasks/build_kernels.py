@@ -11,6 +11,7 @@ from convscope.errors import InputError
 from convscope.native import extension, kernel_file
 from convscope.picks.file import Picks
 from convscope.values import files
+from convscope.values.device import CPU
 
 
 def build_kernels(picks_path: files.PathLike, path: files.PathLike, device: object) -> int:
@@ -18,7 +19,7 @@ def build_kernels(picks_path: files.PathLike, path: files.PathLike, device: obje
     picks = Picks.load(picks_path)
     kernel_file.check_replaceable(path)
     index = client.device_index(device)
-    if index == client.CPU or not torch.cuda.is_available():
+    if index == CPU or not torch.cuda.is_available():
         raise InputError("Kernels are compiled on a GPU of the model that the picks were made for.")
     here = extension.environment(start_gpu(index)[0])
     extension.module.begin_kernel_file()

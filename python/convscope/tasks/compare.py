@@ -17,6 +17,7 @@ from convscope.search.observing import recorded_choice
 from convscope.search.search import Search
 from convscope.tasks.find import COLD_NOTE
 from convscope.values import defaults, files
+from convscope.values.device import CPU
 from convscope.values.environment import same_engines
 from convscope.values.problem import runnable
 from convscope.values.table import Interrupted, printable
@@ -100,7 +101,7 @@ def compare(
     All of it runs in a worker process, so the caller's flags and plan cache are untouched.
     """
     deadline = time.monotonic() + (math.inf if budget is None else positive("budget", budget))
-    work = workload(source, cpu_rows=client.device_index(device) == client.CPU)
+    work = workload(source, cpu_rows=client.device_index(device) == CPU)
     options = Unfinished(0, counted("repeat", repeat), bool(cold), parse_bytes(max_workspace))
     positive("time_limit", time_limit)
     positive("hang_timeout", hang_timeout)

@@ -25,6 +25,7 @@ from convscope.errors import Error
 from convscope.native import build, extension, recipe, toolchain, versions
 from convscope.results.diagnosis import REPORT_IT, SELF_TESTS, Diagnosis, Health, Probe
 from convscope.results.problem_files import Job
+from convscope.values.device import CPU
 from convscope.values.environment import cudnn_version_text
 from convscope.values.problem import Problem
 from convscope.version import __version__
@@ -167,7 +168,7 @@ def _extension(device: int) -> Iterator[Probe]:
         yield Probe("listener", Health.OK, "attached to libtorch_cuda.so")
     for doubt in extension.module.policy_doubts():
         yield Probe("errata", Health.WARNING, doubt)
-    if device != client.CPU and not torch.cuda.is_available():
+    if device != CPU and not torch.cuda.is_available():
         remedy = (
             "Check nvidia-smi and CUDA_VISIBLE_DEVICES. With no GPU, use --gpu h200 to predict, "
             "and doctor --device cpu for the self-tests that need none."
@@ -181,7 +182,7 @@ def _extension(device: int) -> Iterator[Probe]:
 
 def _worker(device: int) -> Probe:
     try:
-        with client.borrow("cpu" if device == client.CPU else device) as worker:
+        with client.borrow("cpu" if device == CPU else device) as worker:
             problem = Problem((8, 32, 16, 16), (32, 32, 3, 3))
             row = RemoteBench(worker, Job(problem)).observe(benchmark=False, limit=10, timed=False)
     except (Error, Failed) as error:
@@ -192,7 +193,7 @@ def _worker(device: int) -> Probe:
     finally:
         client.stop_all()  # a GPU in exclusive-process mode takes one process at a time
     seen = f"{worker.environment.gpu} ran a test convolution on {row.backend}: {row.algorithm}"
-    if device == client.CPU:
+    if device == CPU:
         return Probe("GPU", Health.INFO, "none was asked for, so the self-tests run on the CPU")
     if row.backend.startswith("cudnn"):
         return Probe("GPU", Health.OK, seen)

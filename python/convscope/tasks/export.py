@@ -17,6 +17,7 @@ from convscope.native import recipe
 from convscope.progress import say
 from convscope.results.problem_files import Job
 from convscope.rows.fault import OPERANDS
+from convscope.values.device import CPU
 from convscope.values.environment import Environment
 from convscope.values.ids import FAMILIES, HEURISTIC, AlgorithmId, Selector
 from convscope.values.problem import FULL_ALIGNMENT, Problem, runnable
@@ -132,7 +133,7 @@ def _resolved(
     import torch
 
     is_id = selector.pattern.is_cudnn
-    if client.device_index(device) == client.CPU or not torch.cuda.is_available():
+    if client.device_index(device) == CPU or not torch.cuda.is_available():
         if not is_id:
             raise InputError("With no GPU, --export needs an id: --algorithm eng46_k2=4_k5=2.")
         return selector.pattern, None

@@ -11,6 +11,7 @@ from convscope.rows.kernels import Kernel, KernelProfile, KernelProfiles, kernel
 from convscope.search.observing import observe
 from convscope.search.search import Search
 from convscope.tasks.find import find
+from convscope.values.device import CPU
 from convscope.values.ids import Selector
 from convscope.values.problem import Problem, runnable
 
@@ -21,7 +22,7 @@ def kernels(problem: Problem, algorithm: str | None = None, device: object = Non
     """With no algorithm, for the one that PyTorch is seen to pick with benchmark=False."""
     job = Job(runnable(problem))
     selector = None if algorithm is None else Selector.parse(algorithm)
-    if client.device_index(device) == client.CPU:
+    if client.device_index(device) == CPU:
         raise InputError("Kernels can be listed for a GPU only.")
     with client.borrow(device) as worker, timing_bench(worker, job, PATIENCE) as bench:
         search = Search(bench)

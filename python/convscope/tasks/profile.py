@@ -16,6 +16,7 @@ from convscope.errors import Error, InputError, as_input_error
 from convscope.native import build, extension, recipe
 from convscope.progress import say
 from convscope.results.problem_files import Job, Workload
+from convscope.values.device import CPU
 from convscope.values.environment import same_engines
 from convscope.values.ids import NATIVE, AlgorithmId, Selector
 from convscope.values.problem import Problem, as_text_fields, runnable
@@ -52,7 +53,7 @@ def command_for(
     if algorithm is not None:
         algorithm = "all" if algorithm.lower() == "all" else Selector.parse(algorithm)
     with_torch = algorithm == NATIVE or bool(AlgorithmId(algorithm or "").route)
-    if index == client.CPU and (tool or not with_torch):
+    if index == CPU and (tool or not with_torch):
         raise InputError(f"{tool or 'The standalone program'} runs on a GPU only.")
     arguments = ["--iterations", str(iterations), "--device", str(index)]
     if problem.bias and not with_torch:

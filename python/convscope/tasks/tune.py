@@ -28,6 +28,7 @@ from convscope.tuning.forms import CompiledForms
 from convscope.tuning.output import Output
 from convscope.tuning.sharing import tell_of_failure, tune_together
 from convscope.values import defaults, files
+from convscope.values.device import CPU
 from convscope.values.problem import choice, runnable
 from convscope.values.units import counted, parse_bytes, positive
 
@@ -64,7 +65,7 @@ def _work_and_device(
         model = cast("nn.Module", source)
         device = models.device_of(model, inputs) if device is None else device
         source = models.record_untouched(model, inputs)
-    on_cpu = client.device_index(device) == client.CPU
+    on_cpu = client.device_index(device) == CPU
     work = workload(source, cpu_rows=on_cpu, may_be_empty=True)
     for job in work.jobs:
         runnable(job.problem)
@@ -136,7 +137,7 @@ def tune(
             tell_of_failure(group, error)
             raise
         store = Output(SharedDevice(worker, deadline), options, known, output)
-        forms = CompiledForms([] if eager_only else work.jobs, on_cpu=worker.device == client.CPU)
+        forms = CompiledForms([] if eager_only else work.jobs, on_cpu=worker.device == CPU)
         both = dataclasses.replace(work, jobs=[*work.jobs, *forms.jobs()])
         picks, fates, of_forms = tune_together(store, both, group)
     account, all_fates = account_of(fates, of_forms), {*fates, *of_forms}

@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterator
 import torch
 
 from convscope.bench import wire
-from convscope.bench.client import CPU, Worker
+from convscope.bench.client import Worker
 from convscope.bench.protocol import Failed, OutOfTime
 from convscope.bench.remote import RemoteBench
 from convscope.bench.turns import turn_on
@@ -22,6 +22,7 @@ from convscope.native.neighbours import BUSY, watch_on
 from convscope.results.problem_files import Job
 from convscope.tuning.attempt import Disturbed
 from convscope.tuning.auto.pauses import Pauses
+from convscope.values.device import CPU
 from convscope.values.units import show_bytes
 from convscope.values.words import Status
 
