@@ -2,6 +2,7 @@
 // there is no matrix product worth the name, and cuDNN and PyTorch run far above the memory floor.
 #include <c10/cuda/CUDAStream.h>
 
+#include "core/rounding.h"
 #include "gpu/launcher.h"
 #include "kernels/common/route.h"
 #include "kernels/direct/direct_plan.h"
@@ -39,7 +40,7 @@ struct DirectCall {
   // For the tiles of one strip. In backward_filter they are turns, which the parts share out.
   int blocks_in_strip() const {
     const int across = filter ? plan.lanes : plan.channel_tiles();
-    return (batch * plan.tiles_in_sample() * across - 1) / kThreads + 1;
+    return pieces_of(batch * plan.tiles_in_sample() * across, kThreads);
   }
   int at_once() const {
     return filter ? std::max(kernels.wave / blocks_in_part(), 1) : kernels.wave;
