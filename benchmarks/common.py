@@ -11,7 +11,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager
 from functools import partial
@@ -80,16 +80,26 @@ def seconds(work: Work, times: int = 1) -> float:
     return (time.perf_counter() - start) / times
 
 
-def interleaved(sides: Mapping[str, Callable[[], float]], rounds: int) -> dict[str, list[float]]:
-    samples: dict[str, list[float]] = {name: [] for name in sides}
+def interleaved(sides: Mapping[str, Callable[[], T]], rounds: int) -> dict[str, list[T]]:
+    samples: dict[str, list[T]] = {name: [] for name in sides}
     for turn in range(rounds):
         for name in list(sides)[:: -1 if turn % 2 else 1]:
             samples[name].append(sides[name]())
     return samples
 
 
-def paired_ratio(samples: Mapping[str, list[float]], name: str, base: str) -> float:
-    return statistics.median(a / b for a, b in zip(samples[name], samples[base], strict=True))
+class Median(NamedTuple):
+    """`margin` is half the width of its 95% interval, by ranks, which assumes no distribution."""
+
+    value: float
+    margin: float
+
+
+def paired_ratio(samples: Mapping[str, list[float]], name: str, base: str) -> Median:
+    """Of the ratios within each turn, which the host's slow spells mostly leave alone."""
+    ratios = sorted(a / b for a, b in zip(samples[name], samples[base], strict=True))
+    outside = max(int((len(ratios) - 1.96 * math.sqrt(len(ratios)) - 1) / 2), 0)
+    return Median(statistics.median(ratios), (ratios[-1 - outside] - ratios[outside]) / 2)
 
 
 def step_ms(step: Work, block: Block) -> float:
@@ -106,24 +116,10 @@ def steps_in_turn(step: Work, blocks: Mapping[str, Block], rounds: int = 6) -> d
     return {f"{name}, ms": statistics.median(times) for name, times in samples.items()}
 
 
-class Median(NamedTuple):
-    """`margin` is half the width of its 95% interval, by ranks, which assumes no distribution."""
-
-    value: float
-    margin: float
-
-
-def median_gap(ours: Iterable[float], theirs: Iterable[float]) -> Median:
-    """Of the differences within each turn, which the host's slow spells mostly leave alone."""
-    gaps = sorted(a - b for a, b in zip(ours, theirs, strict=True))
-    outside = max(int((len(gaps) - 1.96 * math.sqrt(len(gaps)) - 1) / 2), 0)
-    return Median(statistics.median(gaps), (gaps[-1 - outside] - gaps[outside]) / 2)
-
-
 def steps_until_precise(
     step: Work, blocks: Mapping[str, Block], precision: float, most_seconds: float
-) -> list[list[float]]:
-    """Each block's steps, in turns of every order, until all gaps are known to that part of a step.
+) -> dict[str, list[float]]:
+    """Each block's steps, in turns of every order, until all their ratios are known so precisely.
 
     When it ends depends on the margins and the clock alone, never on which side leads.
     """
@@ -132,11 +128,10 @@ def steps_until_precise(
     while True:
         for name in itertools.chain(*itertools.permutations(blocks)):
             samples[name].append(step_ms(step, blocks[name]))
-        sides = list(samples.values())
-        margin = max(median_gap(*pair).margin for pair in itertools.combinations(sides, 2))
-        is_precise = margin <= precision * statistics.median(sides[0])
-        if len(sides[0]) >= LEAST_TURNS and (is_precise or time.monotonic() > deadline):
-            return sides
+        pairs = itertools.combinations(blocks, 2)
+        is_precise = all(paired_ratio(samples, b, a).margin <= precision for a, b in pairs)
+        if len(samples[name]) >= LEAST_TURNS and (is_precise or time.monotonic() > deadline):
+            return samples
 
 
 def peak_mib(work: Work) -> float:

@@ -25,7 +25,7 @@ import torch
 
 import convscope
 import workloads
-from common import Block, Work, median_gap, report, steps_until_precise
+from common import Block, Median, Work, paired_ratio, report, steps_until_precise
 from convscope.bench import client
 from convscope.compiled.inductor import OUTPUT_CODE
 from forked import Figures, Forked, show
@@ -35,8 +35,8 @@ COMPILING_SECONDS = 300
 LEAST_GAIN = 0.02  # a share of less would be all noise
 # Parts of a step. A tenth of a small gain is finer than what recording may cost.
 PICKS_PRECISION, RECORDING_PRECISION = 0.002, 0.005
-TIMING_SECONDS = 40  # for each part, on a host too noisy for those
-SIDES = ("with picks", "with eager picks")
+PICKS_SECONDS, RECORDING_SECONDS = 40, 120  # on a host too noisy for those
+OWN, EAGER = SIDES = ("with picks", "with eager picks")
 eager = partial(torch.compiler.set_stance, "force_eager")
 
 
@@ -54,9 +54,8 @@ def recorded(step: Work) -> convscope.Recording:
     return recording
 
 
-def ratio(name: str, times: list[float], plain: list[float]) -> Figures:
-    added, step_ms = median_gap(times, plain), statistics.median(plain)
-    return {name: 1 + added.value / step_ms, f"{name}, margin": added.margin / step_ms}
+def with_margin(name: str, figure: Median) -> Figures:
+    return {name: figure.value, f"{name}, margin": figure.margin}
 
 
 def names(step: Work, _: Path) -> Figures:
@@ -70,13 +69,13 @@ def names(step: Work, _: Path) -> Figures:
     for line in (*recording.notes, *list(found ^ wanted)[:6]):
         print(line, flush=True)
     blocks: dict[str, Block] = {"plain": unwatched, "recorded": convscope.record}
-    plain, watched = steps_until_precise(step, blocks, RECORDING_PRECISION, TIMING_SECONDS)
+    samples = steps_until_precise(step, blocks, RECORDING_PRECISION, RECORDING_SECONDS)
     return {
         "compiled rows": sum(row.compiled for row in recording),
         "rows without their eager name": len(found - wanted),
         "eager rows that are missing": len(wanted - found),
-        **ratio("recorded step / step", watched, plain),
-        "turns of recording": len(plain),
+        **with_margin("recorded step / step", paired_ratio(samples, "recorded", "plain")),
+        "turns of recording": len(samples["plain"]),
     }
 
 
@@ -87,23 +86,25 @@ def picks(step: Work, eager_picks: Path) -> Figures:
             recording = recorded(step)
         convscope.tune(recording, output=eager_picks)
     blocks: dict[str, Block] = {
-        "none": unwatched,
-        "own": partial(convscope.apply, own, strict=True),
-        "eager": partial(convscope.apply, eager_picks),
+        "plain": unwatched,
+        OWN: partial(convscope.apply, own, strict=True),
+        EAGER: partial(convscope.apply, eager_picks),
     }
     with convscope.apply(eager_picks) as applied:
         step()
     print(applied, flush=True)
-    plain, best, carried = steps_until_precise(step, blocks, PICKS_PRECISION, TIMING_SECONDS)
-    step_ms = statistics.median(plain)
-    figures = {"compiled, ms": step_ms, "turns of picks": len(plain)}
-    for side, times in zip(SIDES, (best, carried), strict=True):
-        figures |= ratio(f"{side} / compiled", times, plain)
-    figures["compiled calls with an eager pick"] = applied.share or 0
-    gain, lost = median_gap(plain, best), median_gap(carried, best)
-    if gain.value > max(LEAST_GAIN * step_ms, gain.margin):
-        figures["eager picks' share of the gain"] = 1 - lost.value / gain.value
-        figures["eager picks' share of the gain, margin"] = lost.margin / gain.value
+    samples = steps_until_precise(step, blocks, PICKS_PRECISION, PICKS_SECONDS)
+    figures = {
+        "compiled, ms": statistics.median(samples["plain"]),
+        "turns of picks": len(samples["plain"]),
+        "compiled calls with an eager pick": applied.share or 0,
+    }
+    for side in SIDES:
+        figures |= with_margin(f"{side} / compiled", paired_ratio(samples, side, "plain"))
+    plain, carried = (paired_ratio(samples, side, OWN) for side in ("plain", EAGER))
+    if (gain := plain.value - 1) > max(LEAST_GAIN, plain.margin):
+        share = Median(1 - (carried.value - 1) / gain, carried.margin / gain)
+        figures |= with_margin("eager picks' share of the gain", share)
     return figures
 
 

@@ -120,7 +120,9 @@ class Deployment:
             samples = interleaved(sides, rounds=5)
         for name, times in samples.items():
             report(f"{name}, ms", statistics.median(times))
-        gains = [paired_ratio(samples, side, f"{side} with picks") for side in ("C++", "Python")]
+        gains = [
+            paired_ratio(samples, side, f"{side} with picks").value for side in ("C++", "Python")
+        ]
         report("Speed-up in C++", gains[0])
         report("Speed-up in Python", gains[1])
         report("The first over the second", gains[0] / gains[1])

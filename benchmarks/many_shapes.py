@@ -68,7 +68,7 @@ def measure(kind: str) -> list[float]:
                     torch.conv2d(x, weight)
             if batch in (EARLY_BATCHES, BATCHES):
                 figures.append(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024)
-                figures.append(paired_ratio(interleaved(sides, 31), "nearby", "peer"))
+                figures.append(paired_ratio(interleaved(sides, 31), "nearby", "peer").value)
     return figures
 
 

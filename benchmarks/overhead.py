@@ -31,7 +31,7 @@ def idle_cost() -> list[float]:
     sides = {"convolution": lambda: host_seconds(call), "relu": lambda: host_seconds(x.relu)}
     ratios = []
     for _ in range(2):
-        ratios.append(paired_ratio(interleaved(sides, 100), "convolution", "relu"))
+        ratios.append(paired_ratio(interleaved(sides, 100), "convolution", "relu").value)
         with convscope.record():
             pass
     return ratios
@@ -52,7 +52,7 @@ def recording_cost() -> None:
     samples = interleaved({"plain": lambda: seconds(job.step), "recorded": recorded}, 200)
     plain = statistics.median(samples["plain"])
     report("ResNet-50 step, ms", 1000 * plain)
-    report("recorded / plain", paired_ratio(samples, "recorded", "plain"))
+    report("recorded / plain", paired_ratio(samples, "recorded", "plain").value)
     with torch.profiler.profile():
         report("torch.profiler / plain", seconds(job.step, 3) / plain)
 
@@ -71,7 +71,7 @@ def forcing_cost() -> None:
 
         samples = interleaved({"own": lambda call=call: host_seconds(call), "forced": forced}, 60)
         report(f"PyTorch's own {name} call, host us", 1e6 * statistics.median(samples["own"]))
-        report(f"forced / own, {name}", paired_ratio(samples, "forced", "own"))
+        report(f"forced / own, {name}", paired_ratio(samples, "forced", "own").value)
 
 
 if __name__ == "__main__":
