@@ -2,7 +2,9 @@
 
 import pytest
 import torch
+import torch.distributed as dist
 from torch import nn
+from torch.distributed import fsdp
 from torch.utils.checkpoint import checkpoint
 
 import convscope
@@ -55,6 +57,58 @@ def test_blocks_that_share_a_graph_keep_their_names_while_it_is_captured():
             step()
     assert sites(recording) == sites(eager) == sites(r for r in recording if r.captured_calls)
     assert all(row.compiled for row in recording)
+    assert set(forced(recording)) == {("1.b", name) for name in PASSES}
+
+
+def test_only_a_layer_that_freezing_folds_loses_its_name():
+    block = Block()
+    model = nn.Sequential(block.a, nn.BatchNorm2d(32), block.b, nn.ReLU(), block.c).cuda().eval()
+    with (
+        torch._inductor.config.patch(freezing=True),
+        torch.no_grad(),
+        convscope.record() as recording,
+    ):
+        torch.compile(model)(torch.randn(4, 32, 16, 16, device="cuda"))
+    assert {row.problem.dilation[0]: row.layer for row in recording} == {1: None, 2: "2", 3: "4"}
+    assert "could not be matched" in " ".join(recording.notes)
+
+
+@pytest.fixture
+def group(tmp_path, monkeypatch):
+    monkeypatch.setenv("NCCL_SOCKET_IFNAME", "lo")
+    monkeypatch.setattr(dist, "_DEFAULT_FIRST_BUCKET_BYTES", 8)  # no larger than the others
+    dist.init_process_group("nccl", f"file://{tmp_path}/store", rank=0, world_size=1)
+    yield
+    dist.destroy_process_group()
+
+
+def data_parallel(kind, model):
+    if kind == "ddp":  # with buckets so small that Dynamo splits its graph
+        return nn.parallel.DistributedDataParallel(model, bucket_cap_mb=0.01)
+    if kind == "fsdp":
+        policy = fsdp.wrap.ModuleWrapPolicy({Block})
+        return fsdp.FullyShardedDataParallel(model, auto_wrap_policy=policy, use_orig_params=True)
+    for module in (*model, model):
+        fsdp.fully_shard(module, mp_policy=fsdp.MixedPrecisionPolicy(param_dtype=torch.bfloat16))
+    return model
+
+
+@pytest.mark.filterwarnings("ignore:FSDP is switching", "ignore:When using ``NO_SHARD")
+@pytest.mark.parametrize("kind", ["ddp", "fsdp", "fully_shard"])
+def test_names_under_data_parallel_wrappers_with_dynamic_shapes(group, kind):
+    model = data_parallel(kind, nn.Sequential(Block(), Block()).cuda())
+    compiled = torch.compile(model, dynamic=True)
+    with convscope.record() as recording, convscope.force("native", layers="1.b"):
+        for size in (12, 20):
+            x = torch.randn(4, 32, size, size, device="cuda", requires_grad=True)
+            compiled(x).sum().backward()
+    assert sites(recording) == {
+        (f"{block}.{layer}", name, (dilation, dilation))
+        for block in range(2)
+        for dilation, layer in enumerate("abc", 1)
+        for name in PASSES
+    }
+    assert any(row.compiled for row in recording)
     assert set(forced(recording)) == {("1.b", name) for name in PASSES}
 
 
