@@ -130,7 +130,8 @@ def steps_until_precise(
             samples[name].append(step_ms(step, blocks[name]))
         pairs = itertools.combinations(blocks, 2)
         is_precise = all(paired_ratio(samples, b, a).margin <= precision for a, b in pairs)
-        if len(samples[name]) >= LEAST_TURNS and (is_precise or time.monotonic() > deadline):
+        turns = min(map(len, samples.values()))
+        if turns >= LEAST_TURNS and (is_precise or time.monotonic() > deadline):
             return samples
 
 
