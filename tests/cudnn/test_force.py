@@ -284,10 +284,10 @@ def test_memory_stays_bounded(device):
     algorithm = "eng0" if device == "cuda" else "route:matmul"
     code = f"""
         import torch, convscope
-        from helpers import heap_bytes
         torch.set_num_threads(1)
         def used():
-            return heap_bytes() + (torch.cuda.memory_allocated() if {device == "cuda"} else 0)
+            host = int(open("/proc/self/statm").read().split()[1]) * 4096
+            return host + (torch.cuda.memory_allocated() if {device == "cuda"} else 0)
         w = torch.ones(2, 2, 1, 1, device={device!r}, requires_grad=True)
         memory = torch.ones(1, 2, 1, 5000, device={device!r})
         def shapes(first, last):
